@@ -1,0 +1,85 @@
+//! `local`: the stand-in as a server, for `cargo lambda watch` and the AWS CLI.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Outcome, files, print};
+use crate::arn::{Arn, Resource};
+use crate::testing::http::Server;
+use crate::testing::stand_in::{StandIn, arn};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// The port on 127.0.0.1 (0 takes a free one)
+    #[arg(long, default_value_t = 8083)]
+    port: u16,
+    /// Tasks to queue at the start, one JSON input a line
+    #[arg(long, value_name = "TASKS.jsonl")]
+    tasks: Option<PathBuf>,
+    /// Queue those tasks this many times
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "tasks")]
+    repeat: usize,
+    /// Add this much time to every call
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    latency_ms: u16,
+}
+
+const MOST_QUEUED: usize = 1_000_000;
+
+/// The stand-in with what the template deploys: an activity, a machine that uses it and a release machine.
+pub(crate) struct Stack {
+    pub(crate) stand_in: StandIn,
+    pub(crate) activity: Arn,
+    pub(crate) machine: Arn,
+    pub(crate) release: Arn,
+}
+
+impl Stack {
+    /// `state` holds the timeouts and `Retry` of the machine's Task.
+    pub(crate) fn new(state: Value) -> Outcome<Self> {
+        let (stand_in, activity) = (StandIn::new(), arn(Resource::Activity, "sample")?);
+        let machine = stand_in.add_machine("sample", &activity, state)?;
+        let release = stand_in.add_release_machine("release", &activity)?;
+        Ok(Self { stand_in, activity, machine, release })
+    }
+
+    pub(crate) fn start(&self, input: Arc<str>) -> Outcome<usize> {
+        Ok(self.stand_in.with(|model, now| model.start(now, &self.machine, None, input))?)
+    }
+}
+
+/// The timeouts and `Retry` of the template's sample machine.
+pub(crate) fn sample_state() -> Outcome<Value> {
+    let sample: Value = serde_json::from_str(include_str!("../../statemachines/sample.asl.json"))?;
+    let fields = ["TimeoutSeconds", "HeartbeatSeconds", "Retry"];
+    Ok(json!(serde_json::Map::from_iter(fields.map(|name| (name.to_owned(), sample["States"]["Work"][name].clone())))))
+}
+
+pub(super) async fn run(options: Options) -> Outcome {
+    crate::init_logging();
+    let stack = Stack::new(sample_state()?)?;
+    let tasks = options.tasks.as_deref().map(files::tasks).transpose()?.unwrap_or_default();
+    let tasks: Vec<Arc<str>> = tasks.into_iter().map(Arc::from).collect();
+    let queued = tasks.len().saturating_mul(options.repeat);
+    if queued > MOST_QUEUED {
+        return Err(format!("that is {queued} tasks, and the limit is {MOST_QUEUED}. Lower --repeat").into());
+    }
+    for input in tasks.iter().cycle().take(queued) {
+        stack.start(input.clone())?;
+    }
+    let (port, latency) = (options.port, Duration::from_millis(options.latency_ms.into()));
+    let server = Server::start(stack.stand_in.clone(), port, latency).await;
+    let server = server.map_err(|error| format!("can't listen on 127.0.0.1:{port}: {error}. Choose another --port"))?;
+    let Stack { activity, machine, release, .. } = &stack;
+    let endpoint = server.endpoint();
+    print(format_args!(
+        "AWS_ENDPOINT_URL={endpoint}\nAWS_ACCESS_KEY_ID=local\nAWS_SECRET_ACCESS_KEY=local\nAWS_REGION=us-east-1\n\
+         AWS_DEFAULT_REGION=us-east-1\nAWS_EC2_METADATA_DISABLED=true\nWORKER_ACTIVITY_ARN={activity}\n\
+         WORKER_RELEASE_ARN={release}\nSTATE_MACHINE_ARN={machine}"
+    ))?;
+    eprintln!("The stand-in serves {endpoint} with {queued} tasks queued. Ctrl-C stops it, and nothing is kept.");
+    std::future::pending().await
+}

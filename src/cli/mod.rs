@@ -1,0 +1,107 @@
+//! The command line. Public only for the binary's sake, and no part of the library's interface.
+
+mod demo;
+pub(crate) mod echo;
+mod files;
+pub(crate) mod local;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::logging::inside_lambda;
+use crate::worker::Shutdown;
+use crate::{Builder, Error, Worker};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// Runs AWS Step Functions activities, and strands no task.
+///
+/// Inside Lambda, with no command, it serves invocations.
+#[derive(Parser)]
+#[command(version, after_help = "Settings are WORKER_* environment variables: see docs/settings.md.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Drain sample tasks from an embedded stand-in for Step Functions. Needs no AWS account
+    Demo {
+        /// Your own tasks, one JSON input a line (- for standard input)
+        #[arg(value_name = "TASKS.jsonl")]
+        tasks: Option<PathBuf>,
+    },
+    /// Run one invocation here, against the configured endpoint, and print its summary
+    Invoke {
+        /// The invocation's event (- for standard input)
+        #[arg(value_name = "EVENT.json")]
+        event: PathBuf,
+        /// The function's timeout
+        #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+        timeout: Duration,
+    },
+    /// Serve the stand-in on 127.0.0.1, and print the settings that reach it
+    Local(local::Options),
+}
+
+/// Runs the command that the process's arguments name.
+pub async fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        None if inside_lambda() => serve_lambda().await,
+        None => print(Arguments::command().render_long_help()),
+        Some(Command::Demo { tasks }) => demo::run(tasks.as_deref()).await,
+        Some(Command::Invoke { event, timeout }) => invoke(event, timeout).await,
+        Some(Command::Local(options)) => local::run(options).await,
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The worker that the environment describes.
+fn builder() -> Builder {
+    let mut builder = Worker::from_env();
+    builder.default_handler = Some(echo::handler());
+    builder
+}
+
+async fn serve_lambda() -> Outcome {
+    Ok(builder().build()?.serve_lambda().await?)
+}
+
+async fn invoke(event: PathBuf, timeout: Duration) -> Outcome {
+    crate::init_logging();
+    let event = files::event(&event)?;
+    let result = builder().build()?.drain_until(event, Some(timeout), Shutdown::on_signal()).await;
+    print_summary(result)
+}
+
+/// A drain that failed has a summary too, and both are shown.
+fn print_summary(result: Result<crate::Summary, Error>) -> Outcome {
+    if let Some(summary) = result.as_ref().map_or_else(Error::summary, Some) {
+        print(serde_json::to_string(summary)?)?;
+    }
+    Ok(result.map(drop)?)
+}
+
+/// A reader that has left, such as `head`, is no error.
+fn print(line: impl std::fmt::Display) -> Outcome {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or_else(|| "use a number of seconds, like 300 or 2.5".to_owned())
+}

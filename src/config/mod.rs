@@ -1,0 +1,157 @@
+//! The worker's settings, checked together.
+
+mod reader;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use crate::arn::{Arn, Resource};
+use crate::{Error, ErrorKind};
+use reader::Reader;
+
+pub(crate) const ACTIVITY_ARN: &str = "WORKER_ACTIVITY_ARN";
+pub(crate) const CONCURRENCY: &str = "WORKER_CONCURRENCY";
+pub(crate) const MIN_POLLERS: &str = "WORKER_MIN_POLLERS";
+pub(crate) const MAX_POLLERS: &str = "WORKER_MAX_POLLERS";
+pub(crate) const POLL_MODE: &str = "WORKER_POLL_MODE";
+pub(crate) const POLL_SECONDS: &str = "WORKER_POLL_SECONDS";
+pub(crate) const RELEASE_ARN: &str = "WORKER_RELEASE_ARN";
+pub(crate) const TASK_SECONDS: &str = "WORKER_TASK_SECONDS";
+pub(crate) const RESERVE_SECONDS: &str = "WORKER_RESERVE_SECONDS";
+pub(crate) const HEARTBEAT_SECONDS: &str = "WORKER_HEARTBEAT_SECONDS";
+pub(crate) const NAME: &str = "WORKER_NAME";
+
+/// Step Functions allows this many open polls on one activity.
+const MOST_POLLERS: usize = 1_000;
+const MOST_SLOTS: usize = 100_000;
+
+/// Settings as they were written, by variable name. The builder and the environment both fill it.
+pub(crate) type Settings = BTreeMap<String, String>;
+
+/// How the polls that are still open end when a drain stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PollMode {
+    /// Each poll is sent a no-op task through the release machine. Short, and strands no task.
+    Release,
+    /// Each poll is left to the service, which ends it within 60 seconds. Strands no task.
+    Wait,
+    /// The worker closes the connection. The service may still give that poll a task, which is
+    /// then **stranded** until its state times out.
+    HangUp,
+}
+
+impl fmt::Display for PollMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Release => "release",
+            Self::Wait => "wait",
+            Self::HangUp => "hang-up",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Config {
+    pub(crate) activities: Vec<Arn>,
+    /// In release mode, one for each activity.
+    pub(crate) release_machines: Vec<Arn>,
+    pub(crate) concurrency: usize,
+    pub(crate) min_pollers: usize,
+    pub(crate) max_pollers: usize,
+    pub(crate) poll_mode: PollMode,
+    pub(crate) poll_time: Duration,
+    pub(crate) task_time: Duration,
+    pub(crate) reserve: Duration,
+    pub(crate) heartbeat: Option<Duration>,
+    pub(crate) name: Option<String>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Config {
+    /// Reads every setting, and returns what is wrong with them beside the result.
+    pub(crate) fn read(settings: &Settings) -> (Self, Vec<String>) {
+        let mut reader = Reader::new(settings);
+        let activities = reader.arns(ACTIVITY_ARN, Resource::Activity);
+        if reader.text(ACTIVITY_ARN).is_none() {
+            reader.reject(ACTIVITY_ARN, format!("set it to {}", Resource::Activity.pattern()));
+        }
+        let release_machines = reader.arns(RELEASE_ARN, Resource::StateMachine);
+        let poll_mode = poll_mode(&mut reader);
+        let (wanted, given) = (reader.list(ACTIVITY_ARN).len(), reader.list(RELEASE_ARN).len());
+        if poll_mode == PollMode::Release && given != wanted.max(1) {
+            let fix = format!(
+                "release mode needs one release machine for each activity, in the same order \
+                 ({wanted} wanted, {given} given); list them, or set {POLL_MODE}=wait"
+            );
+            reader.reject(RELEASE_ARN, fix);
+        }
+        let min_pollers = reader.count(MIN_POLLERS, MOST_POLLERS).unwrap_or(1);
+        let max_pollers = reader.count(MAX_POLLERS, MOST_POLLERS).unwrap_or(min_pollers.max(16));
+        if max_pollers < min_pollers {
+            reader.reject(MAX_POLLERS, format!("raise it to {MIN_POLLERS} ({min_pollers}), or unset it"));
+        }
+        let mut config = Self {
+            activities,
+            release_machines,
+            concurrency: reader.count(CONCURRENCY, MOST_SLOTS).unwrap_or(64),
+            min_pollers,
+            max_pollers,
+            poll_mode,
+            poll_time: reader.seconds(POLL_SECONDS, 0.01, 5),
+            task_time: reader.seconds(TASK_SECONDS, 0.01, 30),
+            reserve: reader.seconds(RESERVE_SECONDS, 1.0, 5),
+            heartbeat: heartbeat(&mut reader),
+            name: reader.text(NAME).map(str::to_owned),
+            warnings: Vec::new(),
+        };
+        config.warnings = reader.unknown_names();
+        if poll_mode == PollMode::HangUp {
+            config.warnings.push(format!(
+                "{POLL_MODE}=hang-up can strand tasks: Step Functions may give one to a poll that \
+                 the worker has closed. Use release or wait to lose none"
+            ));
+        }
+        (config, reader.into_problems())
+    }
+
+    /// Every region that the worker calls.
+    pub(crate) fn regions(&self) -> impl Iterator<Item = &str> {
+        self.activities.iter().chain(&self.release_machines).map(Arn::region)
+    }
+}
+
+pub(crate) fn from_env() -> Settings {
+    std::env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
+        .filter(|(name, _)| name.to_ascii_uppercase().starts_with("WORKER_"))
+        .collect()
+}
+
+pub(crate) fn refuse(problems: &[String]) -> Result<(), Error> {
+    if problems.is_empty() {
+        return Ok(());
+    }
+    let message = format!("invalid settings:\n  - {}", problems.join("\n  - "));
+    Err(Error::new(ErrorKind::InvalidSettings, message))
+}
+
+fn poll_mode(reader: &mut Reader) -> PollMode {
+    let written = reader.text(POLL_MODE).map(|mode| mode.to_lowercase().replace(['-', '_', ' '], ""));
+    match written.as_deref() {
+        None if reader.text(RELEASE_ARN).is_some() => PollMode::Release,
+        Some("release") => PollMode::Release,
+        None | Some("wait") => PollMode::Wait,
+        Some("hangup") => PollMode::HangUp,
+        Some(_) => {
+            reader.reject(POLL_MODE, "use release, wait or hang-up");
+            PollMode::Wait
+        }
+    }
+}
+
+fn heartbeat(reader: &mut Reader) -> Option<Duration> {
+    let off = reader.text(HEARTBEAT_SECONDS).is_some_and(|text| text.parse() == Ok(0.0));
+    (!off).then(|| reader.seconds(HEARTBEAT_SECONDS, 0.01, 10))
+}

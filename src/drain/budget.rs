@@ -1,0 +1,66 @@
+//! The rule for when a poll may start. Pure: the caller brings the time.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::config::{Config, POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS};
+use crate::{Error, ErrorKind, PollMode};
+
+/// The service holds a poll for 60 s, and asks clients to wait for 65.
+pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Budget<'a> {
+    config: &'a Config,
+    deadline: Option<Instant>,
+}
+
+impl<'a> Budget<'a> {
+    pub(crate) fn new(config: &'a Config, deadline: Option<Instant>) -> Self {
+        Self { config, deadline }
+    }
+
+    fn longest_poll(self) -> Duration {
+        if self.config.poll_mode == PollMode::HangUp { self.config.poll_time } else { POLL_TIMEOUT }
+    }
+
+    /// What a task needs from the moment that it is received.
+    fn after_receipt(self) -> Duration {
+        self.config.task_time + self.config.reserve
+    }
+
+    fn time_left(self, now: Instant) -> Duration {
+        self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now))
+    }
+
+    pub(super) fn allows_poll(self, now: Instant) -> bool {
+        self.time_left(now) >= self.longest_poll() + self.after_receipt()
+    }
+
+    /// The last moment at which a task may be received. Only `hang-up` has polls open by then.
+    pub(super) fn last_receipt(self) -> Option<Instant> {
+        self.deadline.map(|deadline| deadline - self.after_receipt())
+    }
+
+    pub(crate) fn require_one_poll(self, now: Instant) -> Result<(), Error> {
+        if self.allows_poll(now) {
+            return Ok(());
+        }
+        let [left, poll, task, reserve, sum] = [
+            self.time_left(now),
+            self.longest_poll(),
+            self.config.task_time,
+            self.config.reserve,
+            self.longest_poll() + self.after_receipt(),
+        ]
+        .map(|span| span.as_millis() as f64 / 1000.0);
+        let poll_name = if self.config.poll_mode == PollMode::HangUp { POLL_SECONDS } else { "the longest poll" };
+        let message = format!(
+            "the invocation has {left} s left, and one poll needs {sum} s: {poll} s ({poll_name}) \
+             + {task} s ({TASK_SECONDS}) + {reserve} s ({RESERVE_SECONDS}). Raise the function's \
+             timeout well above {sum} s (Lambda bills only the time used), or lower {TASK_SECONDS}"
+        );
+        Err(Error::new(ErrorKind::TimeoutTooShort, message))
+    }
+}

@@ -1,0 +1,125 @@
+//! One activity's share of a drain: its slots, and the calls that it starts.
+
+use std::future::{Future, pending};
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::budget::POLL_TIMEOUT;
+use super::pollers::Pollers;
+use super::release::{self, Rounds};
+use crate::PollMode;
+use crate::arn::Arn;
+use crate::config::Config;
+use crate::service::{CALL_TIMEOUT, ServiceError, Task, within};
+use crate::task::{Desk, Ended};
+
+/// What a piece of background work comes back with.
+pub(super) enum Event {
+    Polled { began: Instant, reply: Result<Option<Task>, ServiceError> },
+    HungUp { began: Instant },
+    TaskEnded(Ended),
+    ReleaseStarted(Result<(), ServiceError>),
+    MarkerAnswered(Result<(), crate::Error>),
+}
+
+pub(super) struct Lane {
+    pub(super) desk: Arc<Desk>,
+    pub(super) pollers: Pollers,
+    pub(super) rounds: Rounds,
+    pub(super) in_hand: usize,
+    /// How many more tasks the event's `max_tasks` allows.
+    allowance: u64,
+    slots: usize,
+    release_machine: Option<Arn>,
+    /// Only `hang-up` has one: in the other modes nothing can end a poll early.
+    hang_up: Option<CancellationToken>,
+}
+
+impl Lane {
+    pub(super) fn new(config: &Config, index: usize, desk: Desk, allowance: u64, now: Instant) -> Self {
+        Self {
+            desk: Arc::new(desk),
+            pollers: Pollers::new(config, now),
+            rounds: Rounds::default(),
+            in_hand: 0,
+            allowance,
+            slots: config.concurrency,
+            release_machine: (config.poll_mode == PollMode::Release).then(|| config.release_machines[index].clone()),
+            hang_up: (config.poll_mode == PollMode::HangUp).then(CancellationToken::new),
+        }
+    }
+
+    pub(super) fn reached_max_tasks(&self) -> bool {
+        self.allowance == 0
+    }
+
+    /// When another poll may start, the budget aside. Polls can't be taken back, so each open one
+    /// holds a slot and a share of `max_tasks`.
+    pub(super) fn next_poll(&self) -> Option<Instant> {
+        let open = self.pollers.open();
+        let has_room = self.in_hand + open < self.slots && (open as u64) < self.allowance;
+        self.pollers.next_wanted().filter(|_| has_room)
+    }
+
+    pub(super) fn poll(&mut self, now: Instant, worker: Arc<str>) -> impl Future<Output = Event> + use<> {
+        self.pollers.opened(now);
+        let (desk, hang_up) = (self.desk.clone(), self.hang_up.clone());
+        async move {
+            let hung_up = async {
+                match &hang_up {
+                    Some(signal) => signal.cancelled().await,
+                    None => pending().await,
+                }
+            };
+            // Dropping the poll is not safe. It is what `hang-up` mode opts into.
+            tokio::select! {
+                biased;
+                reply = within(POLL_TIMEOUT, desk.service.poll(&desk.activity, &worker)) => {
+                    Event::Polled { began: now, reply }
+                }
+                () = hung_up => Event::HungUp { began: now },
+            }
+        }
+    }
+
+    pub(super) fn take(&mut self, task: Task, now: Instant) -> impl Future<Output = Event> + use<> {
+        self.in_hand += 1;
+        self.allowance -= 1;
+        let desk = self.desk.clone();
+        async move { Event::TaskEnded(crate::task::see_through(&desk, task, now).await) }
+    }
+
+    pub(super) fn answer_marker(&self, marker: Task) -> impl Future<Output = Event> + use<> {
+        let desk = self.desk.clone();
+        async move { Event::MarkerAnswered(release::answer(&desk, &marker.token).await) }
+    }
+
+    /// When the open polls are due a round of markers, if the mode has them.
+    pub(super) fn next_release(&self, now: Instant) -> Option<Instant> {
+        self.rounds.due(now).filter(|_| self.release_machine.is_some() && self.pollers.open() > 0)
+    }
+
+    /// Starts one execution of the release machine for each open poll.
+    pub(super) fn release(&mut self, now: Instant) -> Vec<impl Future<Output = Event> + use<>> {
+        let markers = self.pollers.open();
+        self.rounds.begin(markers);
+        let patience = self.desk.horizon.io_end(now).map_or(CALL_TIMEOUT, |end| CALL_TIMEOUT.min(end - now));
+        let start = |machine: &Arn| {
+            let (desk, machine) = (self.desk.clone(), machine.clone());
+            async move {
+                let input = release::marker(&desk.activity).to_string();
+                Event::ReleaseStarted(within(patience, desk.service.start_execution(&machine, None, &input)).await)
+            }
+        };
+        self.release_machine.iter().cycle().take(markers).map(start).collect()
+    }
+
+    /// Closes the open polls, if the mode allows it.
+    pub(super) fn hang_up(&mut self) {
+        if let Some(signal) = &mut self.hang_up {
+            std::mem::take(signal).cancel();
+        }
+    }
+}

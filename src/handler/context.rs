@@ -1,0 +1,87 @@
+//! What a handler can know about its task.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::arn::Arn;
+use crate::horizon::Horizon;
+
+/// A handler's view of its task: the activity, the deadline and cancellation. Cheap to clone.
+///
+/// A task is cancelled when its time is up or Step Functions has closed it. The handler's future is
+/// then dropped: at once, or after up to two seconds for cleaning up if it has ever called
+/// [`cancelled`](Self::cancelled) or [`is_cancelled`](Self::is_cancelled).
+#[derive(Clone)]
+pub struct Context(Arc<Inner>);
+
+struct Inner {
+    activity: Arn,
+    horizon: Horizon,
+    start: Instant,
+    cancellation: CancellationToken,
+    watches_cancellation: AtomicBool,
+}
+
+impl Context {
+    pub(crate) fn new(activity: Arn, horizon: Horizon, start: Instant) -> Self {
+        Self(Arc::new(Inner {
+            activity,
+            horizon,
+            start,
+            cancellation: CancellationToken::new(),
+            watches_cancellation: AtomicBool::new(false),
+        }))
+    }
+
+    /// The ARN of the activity that this task came from.
+    pub fn activity_arn(&self) -> &str {
+        self.0.activity.as_str()
+    }
+
+    /// When the handler will be cancelled. A long-running worker has no deadline until it is told
+    /// to stop.
+    pub fn deadline(&self) -> Option<std::time::Instant> {
+        self.cutoff().map(Instant::into_std)
+    }
+
+    /// The time until the [`deadline`](Self::deadline).
+    pub fn time_left(&self) -> Option<Duration> {
+        self.cutoff().map(|at| at.saturating_duration_since(Instant::now()))
+    }
+
+    /// Whether the task is cancelled, for work on a blocking thread to check as it goes.
+    pub fn is_cancelled(&self) -> bool {
+        self.watch_cancellation().is_cancelled()
+    }
+
+    /// Completes when the task is cancelled. What the handler returns after that is ignored.
+    pub async fn cancelled(&self) {
+        self.watch_cancellation().cancelled().await;
+    }
+
+    fn cutoff(&self) -> Option<Instant> {
+        self.0.horizon.cutoff(self.0.start).map(|(at, _)| at)
+    }
+
+    fn watch_cancellation(&self) -> &CancellationToken {
+        self.0.watches_cancellation.store(true, Ordering::Relaxed);
+        &self.0.cancellation
+    }
+
+    /// Cancels the task, and says whether its handler may notice.
+    pub(crate) fn cancel(&self) -> bool {
+        self.0.cancellation.cancel();
+        self.0.watches_cancellation.load(Ordering::Relaxed)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("activity_arn", &self.activity_arn()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,85 @@
+//! A task's failure, as a state machine's `Retry` and `Catch` rules see it.
+
+use std::fmt;
+
+use crate::error::chain;
+use crate::service::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, cut};
+
+/// State machines match on these, so they never change.
+pub(crate) mod names {
+    pub(crate) const INVALID_INPUT: &str = "Worker.InvalidInput";
+    pub(crate) const TASK_FAILED: &str = "Worker.TaskFailed";
+    pub(crate) const PANICKED: &str = "Worker.Panicked";
+    pub(crate) const OUTPUT_TOO_LARGE: &str = "Worker.OutputTooLarge";
+    pub(crate) const INVALID_OUTPUT: &str = "Worker.InvalidOutput";
+    pub(crate) const DEADLINE_EXCEEDED: &str = "Worker.DeadlineExceeded";
+    pub(crate) const SHUTDOWN: &str = "Worker.Shutdown";
+    pub(crate) const RETRYABLE: &str = "Worker.Retryable";
+}
+
+/// Why a task failed: an error name for `Retry` and `Catch`, and a cause for people.
+///
+/// `?` turns any error into a failure named `Worker.TaskFailed`, with the error's chain as its cause.
+///
+/// ```
+/// use sfn_activity_worker::{Context, Failure};
+///
+/// async fn charge(cents: String, _: Context) -> Result<u32, Failure> {
+///     let cents: u32 = cents.parse()?;
+///     if cents > 50_000 {
+///         return Err(Failure::new("Payment.OverLimit", "the limit is $500"));
+///     }
+///     Ok(cents)
+/// }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    error: String,
+    cause: String,
+}
+
+impl Failure {
+    /// A failure with a name of your own.
+    ///
+    /// The name is cut to 256 bytes and the cause to 32,768. Step Functions keeps names that start
+    /// with `States.` to itself, so such a name gets `Worker.` in front.
+    pub fn new(error: impl AsRef<str>, cause: impl fmt::Display) -> Self {
+        let error = match error.as_ref() {
+            name if name.trim().is_empty() => names::TASK_FAILED.to_owned(),
+            name if name.starts_with("States.") => format!("Worker.{name}"),
+            name => name.to_owned(),
+        };
+        Self {
+            error: cut(&error, MAX_ERROR_BYTES).to_owned(),
+            cause: cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned(),
+        }
+    }
+
+    /// Asks for another try, as `Worker.Retryable`. The state's `Retry` rule decides when.
+    pub fn retryable(cause: impl fmt::Display) -> Self {
+        Self::new(names::RETRYABLE, cause)
+    }
+
+    /// The name that `Retry` and `Catch` match.
+    pub fn error(&self) -> &str {
+        &self.error
+    }
+
+    /// What happened, in words.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+}
+
+// `Failure` can't implement `std::error::Error`, or this would collide with `From<T> for T`.
+impl<E: Into<Box<dyn std::error::Error>>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(names::TASK_FAILED, chain(error.into().as_ref()))
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.error, self.cause)
+    }
+}

@@ -1,0 +1,31 @@
+#![doc = include_str!("../README.md")]
+
+mod arn;
+mod builder;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod drain;
+mod error;
+mod event;
+mod handler;
+mod horizon;
+mod host;
+mod invocation;
+mod logging;
+mod service;
+mod task;
+#[cfg(feature = "testing")]
+pub mod testing;
+#[cfg(all(test, feature = "cli"))]
+mod tests;
+mod worker;
+
+pub use builder::Builder;
+pub use config::PollMode;
+pub use drain::{Stopped, Summary};
+pub use error::{Error, ErrorKind};
+pub use handler::{Context, Failure};
+pub use logging::init_logging;
+pub use worker::Worker;

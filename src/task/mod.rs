@@ -1,0 +1,98 @@
+//! One task, from receipt to report.
+
+mod heartbeat;
+pub(crate) mod report;
+mod running;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+use tracing::{debug, warn};
+
+use crate::arn::Arn;
+use crate::handler::{Answer, Handler, names};
+use crate::horizon::{Cutoff, Horizon};
+use crate::service::{Service, Task};
+use crate::{Error, Failure};
+use report::{Delivery, Recipient};
+use running::Running;
+
+/// What all tasks of one activity share.
+pub(crate) struct Desk {
+    pub(crate) activity: Arn,
+    pub(crate) handler: Handler,
+    /// Handlers run apart from the worker's I/O, so that one that blocks can't hold up a heartbeat.
+    pub(crate) handler_runtime: Handle,
+    pub(crate) service: Arc<dyn Service>,
+    pub(crate) horizon: Horizon,
+    pub(crate) heartbeat: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Succeeded,
+    Failed,
+    Revoked,
+    Unreported,
+}
+
+pub(crate) struct Ended {
+    pub(crate) outcome: Outcome,
+    pub(crate) duration: Duration,
+    /// An error that must stop the drain and fail the invocation.
+    pub(crate) error: Option<Error>,
+    pub(crate) handler_blocked: bool,
+}
+
+/// Owns the task's token, and returns once the task is answered and its handler has stopped.
+/// The handler starts at `start`.
+pub(crate) async fn see_through(desk: &Desk, task: Task, start: Instant) -> Ended {
+    let Task { token, input } = task;
+    let recipient = Recipient { service: &*desk.service, region: desk.activity.region(), token: &token };
+    let mut gone = pin!(heartbeat::until_gone(recipient, desk.heartbeat));
+    let mut running = Running::start(desk, input, start);
+
+    // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
+    let answer = tokio::select! {
+        biased;
+        answer = running.answer() => Some(answer),
+        () = desk.horizon.until_cutoff(start, Duration::ZERO) => Some(out_of_time(&desk.horizon, start)),
+        () = &mut gone => None,
+    };
+    let duration = start.elapsed();
+
+    let reporting = async {
+        let Some(answer) = answer else { return Delivery::REVOKED };
+        if let Err(failure) = &answer {
+            warn!(activity = desk.activity.name(), error = failure.error(), "task failed");
+        }
+        let mut delivery = pin!(report::deliver(recipient, answer, || desk.horizon.io_end(start)));
+        // Only the report's own reply decides now: a heartbeat that finds the task closed may be
+        // seeing this very report. A heartbeat is safe to drop.
+        tokio::select! {
+            biased;
+            delivery = &mut delivery => delivery,
+            () = gone => delivery.await,
+        }
+    };
+    let (Delivery { outcome, error }, stopped) = tokio::join!(biased; reporting, running.stop(&desk.horizon, start));
+
+    if outcome == Outcome::Revoked {
+        warn!(activity = desk.activity.name(), "Step Functions had closed the task: it timed out or was stopped");
+    }
+    debug!(activity = desk.activity.name(), ?outcome, milliseconds = duration.as_millis() as u64, "task ended");
+    Ended { outcome, duration, error, handler_blocked: !stopped }
+}
+
+fn out_of_time(horizon: &Horizon, start: Instant) -> Answer {
+    let (name, when) = match horizon.cutoff(start) {
+        Some((_, Cutoff::Shutdown)) => (names::SHUTDOWN, "because the worker was told to stop"),
+        _ => (names::DEADLINE_EXCEEDED, "at the invocation's deadline"),
+    };
+    let seconds = start.elapsed().as_secs_f64();
+    let fix = "raise WORKER_TASK_SECONDS if tasks need longer";
+    Err(Failure::new(name, format!("the handler was cancelled after {seconds:.1} s {when}; {fix}")))
+}

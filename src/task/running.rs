@@ -1,0 +1,74 @@
+//! A handler at work on its own runtime.
+
+use std::time::Duration;
+
+use tokio::task::JoinError;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::Desk;
+use crate::handler::{Answer, names};
+use crate::horizon::Horizon;
+use crate::{Context, Failure};
+
+/// How long a handler that watches for cancellation has to clean up.
+const CLEAN_UP: Duration = Duration::from_secs(2);
+
+pub(super) struct Running {
+    context: Context,
+    handler: AbortOnDropHandle<Answer>,
+    answered: bool,
+}
+
+impl Running {
+    pub(super) fn start(desk: &Desk, input: String, start: Instant) -> Self {
+        let context = Context::new(desk.activity.clone(), desk.horizon.clone(), start);
+        let (handler, its_context) = (desk.handler.clone(), context.clone());
+        let work = async move {
+            if start > Instant::now() {
+                sleep_until(start).await;
+            }
+            handler.call(input, its_context).await
+        };
+        let handler = AbortOnDropHandle::new(desk.handler_runtime.spawn(work.in_current_span()));
+        Self { context, handler, answered: false }
+    }
+
+    pub(super) async fn answer(&mut self) -> Answer {
+        let joined = (&mut self.handler).await;
+        self.answered = true;
+        joined.unwrap_or_else(|error| Err(interrupted(error)))
+    }
+
+    /// Cancels the handler if it is still at work, and says whether it stopped in time.
+    pub(super) async fn stop(mut self, horizon: &Horizon, start: Instant) -> bool {
+        if self.answered {
+            return true;
+        }
+        if self.context.cancel() {
+            // The other half of the time is for dropping the handler.
+            let half = horizon.io_end(start).map(|end| end.saturating_duration_since(Instant::now()) / 2);
+            if timeout(half.unwrap_or(CLEAN_UP).min(CLEAN_UP), &mut self.handler).await.is_ok() {
+                return true;
+            }
+        }
+        self.handler.abort();
+        // The handler is aborted already; the branches only wait.
+        tokio::select! {
+            biased;
+            _ = &mut self.handler => true,
+            () = horizon.until_io_end(start) => false,
+        }
+    }
+}
+
+fn interrupted(error: JoinError) -> Failure {
+    match error.try_into_panic() {
+        Ok(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            Failure::new(names::PANICKED, message.unwrap_or("the handler panicked"))
+        }
+        Err(_) => Failure::new(names::SHUTDOWN, "the handler's runtime was shut down"),
+    }
+}

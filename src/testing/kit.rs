@@ -1,0 +1,196 @@
+//! The stand-in as a test kit for users' handlers.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use super::execution::Ending;
+use super::refusal::Refusal;
+use super::stand_in::{StandIn, arn};
+use crate::arn::{Arn, Resource};
+use crate::horizon::{Stop, deadline_after};
+use crate::invocation::{Invocation, Plan};
+use crate::{Builder, Error, ErrorKind, PollMode, Summary, config};
+
+/// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
+/// Task with no timeouts and no `Retry`.
+///
+/// Everything runs on the test's own runtime, so `#[tokio::test(start_paused = true)]` makes long
+/// handlers and deadlines pass at once.
+pub struct TestKit {
+    stand_in: StandIn,
+    plan: Plan,
+    /// One for each activity.
+    machines: Vec<Arn>,
+}
+
+/// An execution that a [`TestKit`] has started.
+#[derive(Clone)]
+pub struct Execution {
+    stand_in: StandIn,
+    id: usize,
+}
+
+/// Where an execution stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Its task is queued, in hand or deferred.
+    Running,
+    /// Its task succeeded with this output.
+    Succeeded(Value),
+    /// Its task failed.
+    #[non_exhaustive]
+    Failed {
+        /// The name that `Retry` and `Catch` would match.
+        error: String,
+        /// What happened, in words.
+        cause: String,
+    },
+    /// It was stopped.
+    Stopped,
+}
+
+impl TestKit {
+    /// Takes the builder that your `main` uses. It needs no ARN: activities are made for its
+    /// handlers. The kit sets release mode and, unless you set one, an idle bound of 10 ms.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Builder::build`].
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn new(mut builder: Builder) -> Result<Self, Error> {
+        let own = builder.handlers.iter().map(|(activity, _)| activity.as_str());
+        let names = builder.default_handler.iter().map(|_| "test").chain(own);
+        let mut arns = Vec::new();
+        for name in names {
+            let arn = Arn::parse(name, Resource::Activity).map_or_else(|| arn(Resource::Activity, name), Ok);
+            arns.extend(Some(arn.map_err(refused)?.to_string()).filter(|arn| !arns.contains(arn)));
+        }
+        builder = builder.or_set(config::ACTIVITY_ARN, arns.join(",")).or_set(config::POLL_SECONDS, 0.01);
+        let mut plan = builder.poll_mode(PollMode::Wait).release_arn("").plan()?;
+
+        let (stand_in, mut machines) = (StandIn::new(), Vec::new());
+        for (index, activity) in plan.config.activities.iter().enumerate() {
+            machines.push(stand_in.add_machine(&format!("test-{index}"), activity, json!({})).map_err(refused)?);
+            let release = stand_in.add_release_machine(&format!("release-{index}"), activity).map_err(refused)?;
+            plan.config.release_machines.push(release);
+        }
+        plan.config.poll_mode = PollMode::Release;
+        Ok(Self { stand_in, plan, machines })
+    }
+
+    /// Starts an execution with this input, runs one invocation, and returns how the execution
+    /// ended. The invocation's timeout is the template's 300 s, or longer if the task time needs that.
+    ///
+    /// # Errors
+    ///
+    /// Whatever would fail the invocation.
+    ///
+    /// # Panics
+    ///
+    /// As [`start`](Self::start) does.
+    pub async fn run(&self, input: impl Serialize) -> Result<Outcome, Error> {
+        let execution = self.start(input);
+        let config = &self.plan.config;
+        let timeout = (config.task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300));
+        self.invoke(json!({}), timeout).await?;
+        Ok(execution.outcome())
+    }
+
+    /// Queues a task on the first activity: that of the default handler, if there is one.
+    ///
+    /// # Panics
+    ///
+    /// If the input is not JSON of at most 262,144 bytes.
+    pub fn start(&self, input: impl Serialize) -> Execution {
+        self.start_on(self.plan.config.activities[0].as_str(), input)
+    }
+
+    /// Queues a task on the activity with this name or ARN.
+    ///
+    /// # Panics
+    ///
+    /// If the worker has no such activity, or the input is not JSON of at most 262,144 bytes.
+    pub fn start_on(&self, activity: &str, input: impl Serialize) -> Execution {
+        let index = self.plan.config.activities.iter().position(|arn| arn.is_called(activity));
+        let machine = &self.machines[index.unwrap_or_else(|| panic!("the worker has no activity {activity:?}"))];
+        let input = serde_json::to_string(&input).unwrap_or_else(|error| panic!("the input is not JSON: {error}"));
+        let started = self.stand_in.with(|model, now| model.start(now, machine, None, input.into()));
+        let id = started.unwrap_or_else(|refusal| panic!("{}", refusal.message));
+        Execution { stand_in: self.stand_in.clone(), id }
+    }
+
+    /// Runs one invocation with this event and timeout.
+    ///
+    /// # Errors
+    ///
+    /// Whatever would fail the invocation.
+    pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
+        let invocation = Invocation {
+            service: Arc::new(self.stand_in.clone()),
+            handler_runtime: Handle::current(),
+            default_name: "test-kit".to_owned(),
+            deadline: Some(deadline_after(Instant::now(), timeout)),
+            stop: Stop::default(),
+        };
+        invocation.run(&self.plan, &event).await
+    }
+}
+
+fn refused(refusal: Refusal) -> Error {
+    Error::new(ErrorKind::InvalidSettings, refusal.message)
+}
+
+impl Execution {
+    /// Where the execution stands now.
+    ///
+    /// # Panics
+    ///
+    /// If the output is nested too deeply for a [`Value`].
+    pub fn outcome(&self) -> Outcome {
+        match self.stand_in.with(|model, _| model.executions[self.id].ending().cloned()) {
+            None => Outcome::Running,
+            Some(Ending::Succeeded { output }) => {
+                Outcome::Succeeded(serde_json::from_str(&output).expect("the output should fit a Value"))
+            }
+            Some(Ending::Failed { error, cause }) => Outcome::Failed { error, cause },
+            Some(Ending::Aborted | Ending::TimedOut) => Outcome::Stopped,
+        }
+    }
+
+    /// Stops the execution, as StopExecution would. The worker learns of it at its next heartbeat.
+    pub fn stop(&self) {
+        self.stand_in.with(|model, now| model.stop(now, self.id));
+    }
+}
+
+impl Outcome {
+    /// The error's name, if the task failed.
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::Failed { error, .. } => Some(error),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Debug for TestKit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TestKit").field(&self.plan.config).finish()
+    }
+}
+
+impl fmt::Debug for Execution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Execution").field(&self.id).finish()
+    }
+}

@@ -1,0 +1,38 @@
+//! Runs your handler through the real worker in a unit test, against a stand-in for Step Functions.
+//!
+//! Turn on the `testing` feature in `[dev-dependencies]`. Nothing here opens a socket or needs AWS.
+//!
+//! ```
+//! use serde_json::json;
+//! use sfn_activity_worker::testing::{Outcome, TestKit};
+//! use sfn_activity_worker::{Context, Failure, Worker};
+//!
+//! async fn double(number: u32, _: Context) -> Result<u32, Failure> {
+//!     number.checked_mul(2).ok_or_else(|| Failure::new("TooBig", "it would overflow"))
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), sfn_activity_worker::Error> {
+//! let kit = TestKit::new(Worker::builder().handler(double))?;
+//! assert_eq!(kit.run(21).await?, Outcome::Succeeded(json!(42)));
+//! assert_eq!(kit.run(u32::MAX).await?.error(), Some("TooBig"));
+//! assert_eq!(kit.run("21").await?.error(), Some("Worker.InvalidInput"));
+//! # Ok(())
+//! # }
+//! ```
+
+// Without the command line, nothing reads the parts of the model that its HTTP front shows.
+#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+
+pub(crate) mod definition;
+pub(crate) mod execution;
+#[cfg(feature = "cli")]
+pub(crate) mod http;
+mod kit;
+pub(crate) mod model;
+#[cfg(feature = "cli")]
+mod operations;
+pub(crate) mod refusal;
+pub(crate) mod stand_in;
+
+pub use kit::{Execution, Outcome, TestKit};

@@ -1,0 +1,173 @@
+//! What lies between a worker and the stand-in: it delays, spoils and records calls.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::arn::Arn;
+use crate::service::{Call, Report, Service, ServiceError, Task, TaskToken};
+use crate::testing::stand_in::StandIn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Op {
+    Poll,
+    Heartbeat,
+    Success,
+    Failure,
+    Start,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Effect {
+    Pass,
+    /// The service turns the call away with this code.
+    Refuse(&'static str),
+    /// The request never arrives, and the caller hears nothing.
+    LoseRequest,
+    /// The call has its effect, and the caller hears nothing.
+    LoseReply,
+    /// The call has its effect, and the connection breaks.
+    Break,
+    /// A poll comes back empty at once.
+    Empty,
+    /// The call is acknowledged now and has its effect this much later.
+    Late(Duration),
+}
+
+pub(super) const THROTTLE: Effect = Effect::Refuse("ThrottlingException");
+pub(super) const ERROR_500: Effect = Effect::Refuse("InternalFailure");
+pub(super) const DENY: Effect = Effect::Refuse("AccessDeniedException");
+
+#[derive(Clone, Debug)]
+pub(super) struct Record {
+    pub(super) op: Op,
+    pub(super) effect: Effect,
+    pub(super) began: Instant,
+    /// When the caller got its reply. A call that it gave up on has none.
+    pub(super) replied: Option<Instant>,
+    /// The token that was sent, or that a poll brought back.
+    pub(super) token: Option<TaskToken>,
+    /// The service accepted the call.
+    pub(super) landed: bool,
+}
+
+type Script = Box<dyn FnMut(Op) -> Effect + Send>;
+
+pub(super) struct Network {
+    stand_in: StandIn,
+    round_trip: Duration,
+    script: Mutex<Script>,
+    records: Mutex<Vec<Record>>,
+}
+
+impl Network {
+    pub(super) fn new(stand_in: StandIn, round_trip: Duration) -> Arc<Self> {
+        let script: Script = Box::new(|_| Effect::Pass);
+        Arc::new(Self { stand_in, round_trip, script: Mutex::new(script), records: Mutex::default() })
+    }
+
+    pub(super) fn follow(&self, script: impl FnMut(Op) -> Effect + Send + 'static) {
+        *self.script.lock().unwrap() = Box::new(script);
+    }
+
+    /// Spoils the next `times` calls of `op`.
+    pub(super) fn spoil(&self, op: Op, effect: Effect, mut times: usize) {
+        let mut script = self.script.lock().unwrap();
+        let mut earlier = std::mem::replace(&mut *script, Box::new(|_| Effect::Pass));
+        *script = Box::new(move |called| match earlier(called) {
+            Effect::Pass if called == op && times > 0 => {
+                times -= 1;
+                effect
+            }
+            other => other,
+        });
+    }
+
+    pub(super) fn records(&self) -> Vec<Record> {
+        self.records.lock().unwrap().clone()
+    }
+
+    pub(super) fn calls(&self, op: Op) -> Vec<Record> {
+        self.records().into_iter().filter(|record| record.op == op).collect()
+    }
+
+    fn carry<'a, T: Reply>(&'a self, op: Op, token: Option<&TaskToken>, call: Call<'static, T>) -> Call<'a, T> {
+        let token = token.cloned();
+        Box::pin(async move {
+            let effect = self.script.lock().unwrap()(op);
+            let index = {
+                let mut records = self.records.lock().unwrap();
+                records.push(Record { op, effect, began: Instant::now(), replied: None, token, landed: false });
+                records.len() - 1
+            };
+            self.travel().await;
+            let reply = match effect {
+                Effect::Refuse(code) => Err(ServiceError::refused(code, "")),
+                Effect::LoseRequest => std::future::pending().await,
+                Effect::Empty => Ok(T::default()),
+                Effect::Late(delay) => {
+                    tokio::spawn(async move { drop((sleep(delay).await, call.await)) });
+                    Ok(T::default())
+                }
+                Effect::Pass | Effect::LoseReply | Effect::Break => call.await,
+            };
+            self.records.lock().unwrap()[index].landed = reply.is_ok();
+            self.travel().await;
+            let reply = match effect {
+                Effect::LoseReply => std::future::pending().await,
+                Effect::Break => Err(ServiceError::no_reply("connection reset".to_owned())),
+                _ => reply,
+            };
+            let record = &mut self.records.lock().unwrap()[index];
+            record.replied = Some(Instant::now());
+            record.token = record.token.take().or_else(|| reply.as_ref().ok()?.token());
+            reply
+        })
+    }
+
+    async fn travel(&self) {
+        if !self.round_trip.is_zero() {
+            sleep(self.round_trip / 2).await;
+        }
+    }
+}
+
+trait Reply: Default + Send + 'static {
+    fn token(&self) -> Option<TaskToken> {
+        None
+    }
+}
+
+impl Reply for () {}
+
+impl Reply for Option<Task> {
+    fn token(&self) -> Option<TaskToken> {
+        self.as_ref().map(|task| task.token.clone())
+    }
+}
+
+impl Service for Network {
+    fn poll<'a>(&'a self, activity: &'a Arn, worker: &'a str) -> Call<'a, Option<Task>> {
+        let (service, activity, worker) = (self.stand_in.clone(), activity.clone(), worker.to_owned());
+        self.carry(Op::Poll, None, Box::pin(async move { service.poll(&activity, &worker).await }))
+    }
+
+    fn heartbeat<'a>(&'a self, _: &'a str, token: &'a TaskToken) -> Call<'a, ()> {
+        let (service, own) = (self.stand_in.clone(), token.clone());
+        self.carry(Op::Heartbeat, Some(token), Box::pin(async move { service.heartbeat("", &own).await }))
+    }
+
+    fn report<'a>(&'a self, _: &'a str, token: &'a TaskToken, report: &'a Report) -> Call<'a, ()> {
+        let op = if matches!(report, Report::Success { .. }) { Op::Success } else { Op::Failure };
+        let (service, own, report) = (self.stand_in.clone(), token.clone(), report.clone());
+        self.carry(op, Some(token), Box::pin(async move { service.report("", &own, &report).await }))
+    }
+
+    fn start_execution<'a>(&'a self, machine: &'a Arn, name: Option<&'a str>, input: &'a str) -> Call<'a, ()> {
+        let (service, machine) = (self.stand_in.clone(), machine.clone());
+        let (name, input) = (name.map(str::to_owned), input.to_owned());
+        let call = async move { service.start_execution(&machine, name.as_deref(), &input).await };
+        self.carry(Op::Start, None, Box::pin(call))
+    }
+}

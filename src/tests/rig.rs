@@ -1,0 +1,130 @@
+//! A worker's surroundings for one test.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep};
+
+use super::network::Network;
+use crate::cli::echo;
+use crate::cli::local::Stack;
+use crate::horizon::Stop;
+use crate::invocation::Invocation;
+use crate::testing::execution::{Ending, Step};
+use crate::{Builder, Error, Summary, Worker};
+
+pub(super) const ALWAYS: usize = usize::MAX;
+
+pub(super) fn secs(seconds: impl Into<f64>) -> Duration {
+    Duration::from_secs_f64(seconds.into())
+}
+
+#[track_caller]
+pub(super) fn assert_about(took: Duration, seconds: impl Into<f64>) {
+    let seconds = seconds.into();
+    assert!((took.as_secs_f64() - seconds).abs() < 0.5, "took {took:?}, not about {seconds} s");
+}
+
+#[track_caller]
+pub(super) fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
+}
+
+pub(super) struct Rig {
+    pub(super) stack: Stack,
+    pub(super) network: Arc<Network>,
+    pub(super) stop: Stop,
+    pub(super) began: Instant,
+}
+
+impl Rig {
+    /// The machine's Task has `HeartbeatSeconds` and no `Retry`, so a stranded task shows.
+    pub(super) fn new() -> Self {
+        Self::with_state(json!({"HeartbeatSeconds": 30}))
+    }
+
+    pub(super) fn with_state(state: Value) -> Self {
+        let stack = Stack::new(state).unwrap();
+        let network = Network::new(stack.stand_in.clone(), Duration::from_millis(20));
+        Self { stack, network, stop: Stop::default(), began: Instant::now() }
+    }
+
+    /// Release mode, and the `echo` handler.
+    pub(super) fn worker(&self) -> Builder {
+        let mut builder = Worker::builder();
+        builder.default_handler = Some(echo::handler());
+        builder.activity_arn(self.stack.activity.as_str()).release_arn(self.stack.release.as_str())
+    }
+
+    pub(super) fn start(&self, input: impl ToString) -> usize {
+        self.stack.start(input.to_string().into()).unwrap()
+    }
+
+    pub(super) fn start_many(&self, count: usize, input: &Value) -> Vec<usize> {
+        (0..count).map(|_| self.start(input)).collect()
+    }
+
+    pub(super) async fn start_after(&self, seconds: impl Into<f64>, input: Value) -> usize {
+        sleep(secs(seconds)).await;
+        self.start(input)
+    }
+
+    pub(super) async fn invoke(&self, worker: Builder) -> Result<Summary, Error> {
+        self.invoke_with(worker, json!({}), Some(secs(300))).await
+    }
+
+    pub(super) async fn invoke_with(
+        &self,
+        worker: Builder,
+        event: Value,
+        timeout: Option<Duration>,
+    ) -> Result<Summary, Error> {
+        let invocation = Invocation {
+            service: self.network.clone(),
+            handler_runtime: Handle::current(),
+            default_name: "rig".to_owned(),
+            deadline: timeout.map(|timeout| Instant::now() + timeout),
+            stop: self.stop.clone(),
+        };
+        invocation.run(&worker.plan()?, &event).await
+    }
+
+    pub(super) fn ending(&self, id: usize) -> Option<Ending> {
+        self.stack.stand_in.with(|model, _| model.executions[id].ending().cloned())
+    }
+
+    #[track_caller]
+    pub(super) fn output(&self, id: usize) -> String {
+        match self.ending(id) {
+            Some(Ending::Succeeded { output }) => output,
+            other => panic!("expected a success, not {other:?}"),
+        }
+    }
+
+    /// The error's name and the cause.
+    #[track_caller]
+    pub(super) fn failure(&self, id: usize) -> (String, String) {
+        match self.ending(id) {
+            Some(Ending::Failed { error, cause }) => (error, cause),
+            other => panic!("expected a failure, not {other:?}"),
+        }
+    }
+
+    /// When the task was last given to a poll, from the start of the test.
+    pub(super) fn picked_up(&self, id: usize) -> Option<Duration> {
+        let history = self.stack.stand_in.with(|model, _| model.executions[id].history.clone());
+        history.iter().rfind(|(_, step)| matches!(step, Step::Started { .. })).map(|(at, _)| *at - self.began)
+    }
+
+    /// The polls that the service holds, whether or not their clients have left.
+    pub(super) fn open_polls(&self) -> usize {
+        self.stack.stand_in.with(|model, _| model.activities.values().map(|queue| queue.polls.len()).sum())
+    }
+
+    pub(super) fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+}

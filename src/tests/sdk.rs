@@ -1,0 +1,166 @@
+//! The worker through the real SDK and its own I/O thread. These tests use sockets and real time.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use aws_sdk_sfn::config::retry::RetryConfig;
+use aws_sdk_sfn::config::timeout::TimeoutConfig;
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use super::contract::{skip, until_polled};
+use super::rig::{Rig, assert_mentions, secs};
+use crate::horizon::Stop;
+use crate::service::aws::Aws;
+use crate::service::{Fault, Service, ServiceError};
+use crate::testing::http::Server;
+use crate::{ErrorKind, PollMode, Stopped};
+
+async fn serve(rig: &Rig, port: u16) -> Server {
+    Server::start(rig.stack.stand_in.clone(), port, Duration::ZERO).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_poll_silent_for_60_s_is_idleness_whatever_timeouts_the_user_has_set() {
+    let rig = Rig::new();
+    let server = serve(&rig, 0).await;
+    let timeouts =
+        TimeoutConfig::builder().read_timeout(secs(20)).operation_timeout(secs(20)).operation_attempt_timeout(secs(20));
+    let sdk = server.sdk_config().into_builder().timeout_config(timeouts.build()).build();
+    let worker = rig.worker().poll_mode(PollMode::Wait).sdk_config(sdk).build().unwrap();
+    let (event, deadline) = (json!({}), Some(Instant::now() + secs(300)));
+    // On this runtime, so that skipping ahead moves the worker's and the SDK's timers too.
+    let drain = worker.drain(&event, Handle::current(), "test".to_owned(), deadline, Stop::default());
+    let wait = async {
+        until_polled(&rig).await;
+        skip(59.8).await;
+    };
+    let summary = tokio::join!(drain, wait).0.unwrap();
+    assert_eq!((summary.stopped, summary.polls), (Stopped::Idle, 1));
+    assert!(rig.elapsed() >= secs(60));
+}
+
+/// What the SDK makes of one reply to a poll. A retry would find the port closed.
+async fn poll_answered_with(status: u16, body: &str) -> Result<bool, ServiceError> {
+    let (rig, listener) = (Rig::new(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let sdk = serve(&rig, 0).await.sdk_config().into_builder().retry_config(RetryConfig::standard());
+    let sdk = sdk.endpoint_url(format!("http://{}", listener.local_addr().unwrap())).build();
+    let reply = format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len());
+    tokio::spawn(async move {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        drop(listener);
+        while stream.read_u8().await.unwrap() != b'}' {}
+        stream.write_all(reply.as_bytes()).await.unwrap();
+    });
+    Aws::new(&sdk, ["us-east-1"]).poll(&rig.stack.activity, "test").await.map(|task| task.is_some())
+}
+
+#[tokio::test]
+async fn an_absent_null_or_empty_token_is_no_task() {
+    for body in ["{}", r#"{"taskToken":null}"#, r#"{"taskToken":""}"#] {
+        assert!(!poll_answered_with(200, body).await.unwrap());
+    }
+    assert!(poll_answered_with(200, r#"{"taskToken":"t","input":"{}"}"#).await.unwrap());
+}
+
+#[tokio::test]
+async fn errors_are_classified_by_code_and_the_sdk_retries_none() {
+    for (status, code, fault) in [
+        (400, "ThrottlingException", Fault::Throttled),
+        (400, "com.amazonaws.swf.service.v2.model#ActivityWorkerLimitExceeded", Fault::Throttled),
+        (400, "KmsThrottlingException", Fault::Throttled),
+        (400, "KmsAccessDeniedException", Fault::KeyUnusable),
+        (400, "AccessDeniedException", Fault::Permanent),
+        (500, "InternalFailure", Fault::Uncertain),
+    ] {
+        let error = poll_answered_with(status, &json!({"__type": code}).to_string()).await.unwrap_err();
+        assert_eq!((error.fault, code.ends_with(&error.to_string())), (fault, true), "{error}");
+    }
+    assert_mentions(poll_answered_with(503, "<html>").await.unwrap_err(), &["503"]);
+}
+
+#[tokio::test]
+async fn a_message_that_may_quote_a_token_is_left_out() {
+    let body = json!({"__type": "ValidationException", "message": "Value 'SECRET' at 'taskToken'"}).to_string();
+    assert_eq!(poll_answered_with(400, &body).await.unwrap_err().to_string(), "ValidationException");
+}
+
+#[tokio::test]
+async fn connections_closed_between_invocations_do_no_harm() {
+    let rig = Rig::new();
+    let mut server = serve(&rig, 0).await;
+    let worker = rig.worker().poll_time(secs(0.05)).sdk_config(server.sdk_config()).build().unwrap();
+    for _ in 0..2 {
+        let task = rig.start(json!({}));
+        worker.invoke(json!({}), secs(300)).await.unwrap();
+        assert_mentions(rig.output(task), &["SUCCESS"]);
+        let port = server.port;
+        drop(server);
+        tokio::task::yield_now().await;
+        server = serve(&rig, port).await;
+    }
+}
+
+#[tokio::test]
+async fn heartbeats_and_the_deadlines_report_go_out_while_the_handler_blocks_its_only_thread() {
+    let rig = Rig::with_state(json!({}));
+    let server = serve(&rig, 0).await;
+    let task = rig.start(json!({}));
+    let (unblock, blocked) = mpsc::channel::<()>();
+    let blocked = Arc::new(Mutex::new(blocked));
+    let worker = rig.worker().poll_mode(PollMode::HangUp).poll_time(secs(0.1)).task_time(secs(0.1));
+    let worker = worker.reserve_time(secs(3)).heartbeat_interval(secs(0.2)).sdk_config(server.sdk_config());
+    let worker = worker.handler(move |_: Value, _| std::future::ready(Ok(blocked.lock().unwrap().recv().is_ok())));
+    let worker = worker.build().unwrap();
+
+    let handlers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let (runtime, deadline) = (handlers.handle().clone(), Some(Instant::now() + secs(6)));
+    let drain = async move || worker.drain(&json!({}), runtime, "test".to_owned(), deadline, Stop::default()).await;
+    let result = crate::host::on_io_thread(drain).await;
+    drop(unblock);
+    handlers.shutdown_background();
+
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::HandlerBlocked);
+    assert_eq!(rig.failure(task).0, "Worker.DeadlineExceeded");
+    assert!(rig.stack.stand_in.with(|model, _| model.executions[task].heartbeats) >= 2);
+}
+
+#[tokio::test]
+async fn invoke_heartbeats_while_its_callers_runtime_is_blocked() {
+    let rig = Rig::with_state(json!({}));
+    let server = serve(&rig, 0).await;
+    let (task, stand_in) = (rig.start(json!({})), rig.stack.stand_in.clone());
+    let block_until_heartbeats = move |_: Value, _| {
+        let heartbeats = || stand_in.with(|model, _| model.executions[task].heartbeats);
+        let arrived = (0..2_000).inspect(|_| std::thread::sleep(secs(0.01))).any(|_| heartbeats() >= 3);
+        std::future::ready(Ok(arrived))
+    };
+    let worker = rig.worker().poll_time(secs(0.05)).heartbeat_interval(secs(0.05)).sdk_config(server.sdk_config());
+    let worker = worker.handler(block_until_heartbeats).build().unwrap();
+    let caller = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(worker.invoke(json!({}), secs(300)))
+    };
+    tokio::task::spawn_blocking(caller).await.unwrap().unwrap();
+    assert_eq!(rig.output(task), "true");
+}
+
+#[tokio::test]
+async fn dropping_an_invocation_releases_its_poll() {
+    let rig = Rig::new();
+    let server = serve(&rig, 0).await;
+    let worker = rig.worker().poll_time(secs(200)).sdk_config(server.sdk_config()).build().unwrap();
+    // Dropping the invocation is the point.
+    tokio::select! {
+        _ = worker.invoke(json!({}), secs(300)) => unreachable!("it is not idle yet"),
+        () = until_polled(&rig) => {}
+    }
+    while rig.stack.stand_in.with(|model, _| model.executions.first().is_none_or(|marker| marker.ending().is_none())) {
+        assert!(rig.elapsed() < secs(50), "no marker was answered");
+        tokio::time::sleep(secs(0.01)).await;
+    }
+    assert_eq!((rig.output(0).as_str(), rig.open_polls()), ("{}", 0));
+}

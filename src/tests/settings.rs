@@ -1,0 +1,81 @@
+//! Settings, as people write them.
+
+use super::rig::{assert_mentions, secs};
+use crate::config::Config;
+use crate::{Error, ErrorKind, PollMode, Worker};
+
+const ACTIVITY: &str = "arn:aws:states:eu-west-1:123456789012:activity:a";
+const RELEASE: &str = "arn:aws:states:eu-west-1:123456789012:stateMachine:r";
+
+fn read(settings: &[(&str, &str)]) -> Result<Config, Error> {
+    let builder = Worker::builder().activity_arn(ACTIVITY).handler(async |(): (), _| Ok(()));
+    Ok(settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)).plan()?.config)
+}
+
+#[test]
+fn the_defaults_are_the_documented_ones() {
+    let config = read(&[]).unwrap();
+    assert_eq!((config.concurrency, config.min_pollers, config.max_pollers), (64, 1, 16));
+    assert_eq!((config.poll_time, config.task_time, config.reserve), (secs(5), secs(30), secs(5)));
+    assert_eq!((config.poll_mode, config.heartbeat, config.warnings.len()), (PollMode::Wait, Some(secs(10)), 0));
+    assert_eq!(read(&[("WORKER_RELEASE_ARN", RELEASE)]).unwrap().poll_mode, PollMode::Release);
+    assert_eq!(read(&[("WORKER_MIN_POLLERS", "100")]).unwrap().max_pollers, 100);
+}
+
+#[test]
+fn blanks_line_ends_and_letter_case_change_nothing() {
+    let clean = read(&[("WORKER_POLL_MODE", "hang-up"), ("WORKER_POLL_SECONDS", "2.5")]).unwrap();
+    let messy = read(&[
+        ("WORKER_ACTIVITY_ARN", &format!(" {ACTIVITY} ,\r\n")),
+        ("WORKER_POLL_MODE", " Hang_Up\r"),
+        ("WORKER_POLL_SECONDS", "2.50 "),
+        ("WORKER_RELEASE_ARN", ""),
+        ("WORKER_CONCURRENCY", "  "),
+    ]);
+    assert_eq!((messy.unwrap(), clean.poll_time), (clean.clone(), secs(2.5)));
+    assert_mentions(&clean.warnings[0], &["can strand tasks"]);
+}
+
+#[test]
+fn all_problems_are_reported_together_with_value_and_fix() {
+    let error = read(&[
+        ("WORKER_ACTIVITY_ARN", RELEASE),
+        ("WORKER_CONCURRENCY", "0"),
+        ("WORKER_MIN_POLLERS", "8"),
+        ("WORKER_MAX_POLLERS", "4"),
+        ("WORKER_POLL_MODE", "release"),
+        ("WORKER_POLL_SECONDS", "NaN"),
+        ("WORKER_TASK_SECONDS", "30s"),
+        ("WORKER_RESERVE_SECONDS", "0.5"),
+        ("WORKER_HEARTBEAT_SECONDS", "-1"),
+    ])
+    .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidSettings);
+    assert_mentions(
+        error,
+        &[
+            "arn:aws:states:REGION:ACCOUNT:activity:NAME",
+            r#"WORKER_CONCURRENCY is "0": use a whole number from 1"#,
+            r#"WORKER_MAX_POLLERS is "4": raise it"#,
+            "WORKER_RELEASE_ARN is not set",
+            r#"WORKER_POLL_SECONDS is "NaN""#,
+            r#"WORKER_TASK_SECONDS is "30s""#,
+            r#"WORKER_RESERVE_SECONDS is "0.5""#,
+            r#"WORKER_HEARTBEAT_SECONDS is "-1""#,
+        ],
+    );
+}
+
+#[test]
+fn a_missing_or_repeated_arn_and_a_missing_handler_are_refused() {
+    assert_mentions(read(&[("WORKER_ACTIVITY_ARN", "")]).unwrap_err(), &["WORKER_ACTIVITY_ARN is not set"]);
+    assert_mentions(read(&[("WORKER_ACTIVITY_ARN", ",")]).unwrap_err(), &["holds no ARN"]);
+    assert_mentions(read(&[("WORKER_ACTIVITY_ARN", &format!("{ACTIVITY},{ACTIVITY}"))]).unwrap_err(), &["only once"]);
+    assert_mentions(Worker::builder().activity_arn(ACTIVITY).build().unwrap_err(), &["has no handler"]);
+}
+
+#[test]
+fn an_unknown_name_gets_a_warning() {
+    let config = read(&[("WORKER_CONCURENCY", "8")]).unwrap();
+    assert_mentions(&config.warnings[0], &["WORKER_CONCURENCY", "not a setting", "WORKER_CONCURRENCY"]);
+}
