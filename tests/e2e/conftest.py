@@ -1,0 +1,46 @@
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import samcli
+from harness import BUILD, Function, StepFunctions, free_port, process, wait_until
+from template import Template
+
+
+@pytest.fixture(scope="session")
+def sfn(tmp_path_factory: pytest.TempPathFactory) -> Iterator[StepFunctions]:
+    port, log = free_port(), tmp_path_factory.mktemp("localstack") / "log"
+    with process([Path(__file__).parent / "localstack/start", str(port)], log, dict(os.environ)) as localstack:
+        # The first start installs it.
+        wait_until(lambda: "Ready." in log.read_text() or localstack.poll() is not None, 900)
+        assert localstack.poll() is None, log.read_text()
+        yield StepFunctions(port)
+
+
+@pytest.fixture
+def launch(sfn: StepFunctions, tmp_path: Path) -> Iterator[Callable[..., Function]]:
+    """Starts a function with the template's settings, under the emulator that ships inside SAM."""
+    emulator = tmp_path / "emulator"
+    shutil.copy(Path(samcli.__file__).parent / "local/rapid/aws-lambda-rie-x86_64", emulator)
+    emulator.chmod(0o755)
+    with ExitStack() as running:
+
+        def start(template: Template, binary: Path = BUILD / "Worker/bootstrap", **settings: str) -> Function:
+            port, worker = free_port(), template.properties("Worker")
+            function = Function(port, tmp_path / f"{port}.log")
+            host = {
+                "AWS_LAMBDA_FUNCTION_TIMEOUT": worker["Timeout"],
+                "AWS_LAMBDA_LOG_FORMAT": worker["LoggingConfig"]["LogFormat"],
+                "AWS_LAMBDA_LOG_LEVEL": worker["LoggingConfig"]["ApplicationLogLevel"],
+            }
+            addresses = ["--runtime-interface-emulator-address", f"127.0.0.1:{port}"]
+            addresses += ["--runtime-api-address", f"127.0.0.1:{free_port()}"]
+            environment = {**sfn.environment, **host, **template.environment(), **settings}
+            running.enter_context(process([emulator, *addresses, binary], function.log, environment))
+            wait_until(function.is_listening)
+            return function
+
+        yield start

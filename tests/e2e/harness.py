@@ -1,0 +1,112 @@
+"""Processes on loopback: LocalStack's Step Functions, and a function under the emulator."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import boto3
+from template import ROOT, Template
+
+BUILD = ROOT / ".aws-sam/build"
+CREDENTIALS = {
+    "AWS_ACCESS_KEY_ID": "local",
+    "AWS_SECRET_ACCESS_KEY": "local",
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition: Callable[[], Any], seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"it did not happen in {seconds} s"
+        time.sleep(0.2)
+
+
+@contextmanager
+def process(command: list[Any], log: Path, env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs `command` in a process group of its own, which is killed at the end."""
+    with log.open("wb") as output:
+        child = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+    try:
+        yield child
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        # pytest shows this if the test fails.
+        print(log.read_text()[-10_000:])
+
+
+class StepFunctions:
+    def __init__(self, port: int) -> None:
+        self.environment = {**CREDENTIALS, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "PATH": os.environ["PATH"]}
+        self.client = self.connect("stepfunctions")
+
+    def connect(self, service: str) -> Any:
+        session = boto3.Session("local", "local", region_name="us-east-1")
+        return session.client(service, endpoint_url=self.environment["AWS_ENDPOINT_URL"])
+
+    def create_machine(self, definition: str) -> str:
+        role = "arn:aws:iam::000000000000:role/machine"
+        created = self.client.create_state_machine(name=uuid.uuid4().hex, definition=definition, roleArn=role)
+        return created["stateMachineArn"]
+
+    def deploy(self, **parameters: str) -> Template:
+        """Creates the template's activity and state machines afresh."""
+        template = Template(**parameters)
+        template.ids["Activity"] = self.client.create_activity(name=uuid.uuid4().hex)["activityArn"]
+        for name, resource in template.source["Resources"].items():
+            if resource["Type"] == "AWS::Serverless::StateMachine" and template.exists(name):
+                template.ids[name] = self.create_machine(template.definition(name))
+        return template
+
+    def start(self, machine: str, task: Any) -> str:
+        return self.client.start_execution(stateMachineArn=machine, input=json.dumps(task))["executionArn"]
+
+    def describe(self, execution: str) -> dict[str, Any]:
+        return self.client.describe_execution(executionArn=execution)
+
+    def is_running(self, execution: str) -> bool:
+        return self.describe(execution)["status"] == "RUNNING"
+
+    def result(self, execution: str) -> Any:
+        """The output, or the error's name and the cause."""
+        wait_until(lambda: not self.is_running(execution))
+        ended = self.describe(execution)
+        return json.loads(ended["output"]) if ended["status"] == "SUCCEEDED" else (ended["error"], ended.get("cause"))
+
+    def events(self, execution: str, kind: str) -> list[dict[str, Any]]:
+        history = self.client.get_execution_history(executionArn=execution, maxResults=1000)["events"]
+        return [event for event in history if event["type"] == kind]
+
+
+class Function:
+    def __init__(self, port: int, log: Path) -> None:
+        self.port, self.log = port, log
+
+    def is_listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def invoke(self, event: Any = None) -> dict[str, Any]:
+        body = (ROOT / "events/schedule.json").read_text() if event is None else json.dumps(event)
+        url = f"http://127.0.0.1:{self.port}/2015-03-31/functions/function/invocations"
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, body.encode(), 320) as reply:
+            summary = json.load(reply)
+        assert "stopped" in summary, summary
+        return summary

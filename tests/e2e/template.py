@@ -1,0 +1,62 @@
+"""template.yaml as CloudFormation would see it, for given parameters."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from samcli.yamlhelper import yaml_parse
+
+ROOT = Path(__file__).parents[2]
+NO_VALUE = object()
+
+
+class Template:
+    """`ids` holds what a Ref to each deployed resource gives; any other resolves to its own name."""
+
+    def __init__(self, **parameters: str) -> None:
+        self.source = yaml_parse((ROOT / "template.yaml").read_text())
+        defaults = {name: str(spec["Default"]) for name, spec in self.source["Parameters"].items()}
+        assert parameters.keys() <= defaults.keys()
+        self.ids: dict[str, Any] = {**defaults, **parameters, "AWS::NoValue": NO_VALUE}
+
+    def exists(self, resource: str) -> bool:
+        condition = self.source["Resources"][resource].get("Condition")
+        return condition is None or self.resolve({"Condition": condition})
+
+    def properties(self, resource: str) -> dict[str, Any]:
+        assert self.exists(resource)
+        return self.resolve(self.source["Resources"][resource]["Properties"])
+
+    def definition(self, machine: str) -> str:
+        properties = self.properties(machine)
+        return substitute(ROOT / properties["DefinitionUri"], **properties.get("DefinitionSubstitutions", {}))
+
+    def environment(self) -> dict[str, str]:
+        return self.properties("Worker")["Environment"]["Variables"]
+
+    def resolve(self, node: Any) -> Any:
+        match node:
+            case {"Ref": name} | {"Fn::GetAtt": [name, _]}:
+                assert name not in self.source["Resources"] or self.exists(name)
+                return self.ids.get(name, name)
+            case {"Condition": str(name)}:
+                return self.resolve(self.source["Conditions"][name])
+            case {"Fn::If": [condition, then, otherwise]}:
+                return self.resolve(then if self.resolve({"Condition": condition}) else otherwise)
+            case {"Fn::Equals": [left, right]}:
+                return self.resolve(left) == self.resolve(right)
+            case {"Fn::Not": [operand]}:
+                return not self.resolve(operand)
+            case {"Fn::And": operands}:
+                return all(self.resolve(operands))
+            case {"Fn::Or": operands}:
+                return any(self.resolve(operands))
+            case dict():
+                return {key: value for key in node if (value := self.resolve(node[key])) is not NO_VALUE}
+            case list():
+                return [value for item in node if (value := self.resolve(item)) is not NO_VALUE]
+        return node
+
+
+def substitute(definition: Path, **values: str) -> str:
+    return re.sub(r"\$\{(\w+)\}", lambda found: values[found[1]], definition.read_text())

@@ -1,0 +1,54 @@
+//! The test kit, through the public interface alone.
+
+#![cfg(feature = "testing")]
+
+use std::time::Duration;
+
+use serde_json::json;
+use sfn_activity_worker::testing::{Outcome, TestKit};
+use sfn_activity_worker::{Context, ErrorKind, Failure, Worker};
+
+async fn nap(seconds: u64, _: Context) -> Result<u64, Failure> {
+    tokio::time::sleep(Duration::from_secs(seconds)).await;
+    Ok(seconds)
+}
+
+#[tokio::test(start_paused = true)]
+async fn long_handlers_and_deadlines_pass_at_once_on_a_paused_clock() {
+    let kit = TestKit::new(Worker::builder().handler(nap)).unwrap();
+    assert_eq!(kit.run(200).await.unwrap(), Outcome::Succeeded(json!(200)));
+    assert_eq!(kit.run(400).await.unwrap().error(), Some("Worker.DeadlineExceeded"));
+
+    let patient = TestKit::new(Worker::builder().handler(nap).task_time(Duration::from_secs(400))).unwrap();
+    assert_eq!(patient.run(400).await.unwrap(), Outcome::Succeeded(json!(400)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stopped_execution_is_revoked() {
+    let kit = TestKit::new(Worker::builder().handler(nap)).unwrap();
+    let execution = kit.start(100);
+    assert_eq!(execution.outcome(), Outcome::Running);
+    let stop = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        execution.stop();
+    };
+    let (summary, ()) = tokio::join!(kit.invoke(json!({}), Duration::from_secs(300)), stop);
+    assert_eq!((summary.unwrap().revoked, execution.outcome()), (1, Outcome::Stopped));
+}
+
+#[tokio::test]
+async fn each_named_handler_gets_an_activity() {
+    let builder = Worker::builder()
+        .handler_for("double", async |n: u32, _| Ok(n * 2))
+        .handler_for("arn:aws:states:eu-west-1:111111111111:activity:square", async |n: u32, _| Ok(n * n));
+    let kit = TestKit::new(builder).unwrap();
+    let (doubled, squared) = (kit.start_on("double", 5), kit.start_on("square", 5));
+    kit.invoke(json!({}), Duration::MAX).await.unwrap();
+    assert_eq!([doubled.outcome(), squared.outcome()], [10, 25].map(|n| Outcome::Succeeded(json!(n))));
+}
+
+#[tokio::test]
+async fn bad_settings_are_refused_as_in_production() {
+    let error = TestKit::new(Worker::builder().handler(nap).concurrency(0)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidSettings);
+}

@@ -1,0 +1,141 @@
+//! The Lambda host, against a small Lambda runtime API on loopback.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use common::{Finished, Local, Process, isolated};
+use serde_json::{Value, json};
+use sfn_activity_worker::Worker;
+
+struct Function {
+    api: TcpListener,
+    process: Process,
+}
+
+impl Function {
+    fn start(command: &mut Command) -> Self {
+        let api = TcpListener::bind("127.0.0.1:0").unwrap();
+        command.env("AWS_LAMBDA_RUNTIME_API", api.local_addr().unwrap().to_string()).envs([
+            ("AWS_LAMBDA_FUNCTION_NAME", "worker"),
+            ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128"),
+            ("AWS_LAMBDA_FUNCTION_VERSION", "1"),
+        ]);
+        Self { api, process: Process::start(command) }
+    }
+
+    /// The next request's connection, first line and body.
+    fn request(&self) -> (TcpStream, String, Vec<u8>) {
+        let mut reader = BufReader::new(self.api.accept().unwrap().0);
+        let head: Vec<_> = reader.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+        let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
+        reader.read_exact(&mut body).unwrap();
+        (reader.into_inner(), head[0].clone(), body)
+    }
+
+    /// The reply, or the error that the function posted.
+    fn invoke(&self, event: Value, deadline_ms: u128) -> Result<Value, Value> {
+        let respond = |mut stream: TcpStream, headers: &str, body: String| {
+            let head = format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}", body.len());
+            write!(stream, "{head}\r\n{headers}\r\n{body}").unwrap();
+        };
+        let headers =
+            format!("lambda-runtime-aws-request-id: request-1\r\nlambda-runtime-deadline-ms: {deadline_ms}\r\n");
+        respond(self.request().0, &headers, event.to_string());
+        let (stream, line, body) = self.request();
+        respond(stream, "", String::new());
+        let body = serde_json::from_slice(&body).unwrap();
+        if line.contains("/request-1/response") { Ok(body) } else { Err(body) }
+    }
+
+    fn kill(mut self) -> Finished {
+        self.process.child().kill().unwrap();
+        self.process.finish()
+    }
+}
+
+fn in_seconds(seconds: u64) -> u128 {
+    (SystemTime::now() + Duration::from_secs(seconds)).duration_since(UNIX_EPOCH).unwrap().as_millis()
+}
+
+#[test]
+fn a_failed_invocation_names_its_error_and_the_next_one_works() {
+    let local = Local::start(&[]);
+    let function = Function::start(&mut local.worker(&[]));
+    let execution = local.start_execution(json!({}));
+    assert_eq!(function.invoke(json!({}), in_seconds(3)).unwrap_err()["errorType"], "TimeoutTooShort");
+
+    let mut summary = function.invoke(json!({}), in_seconds(300)).unwrap();
+    assert!(summary["polls"].take().as_u64() >= Some(2) && summary["releases"].take().as_u64() >= Some(1));
+    let counts = json!({
+        "stopped": "idle", "polls": null, "releases": null,
+        "received": 1, "succeeded": 1, "failed": 0, "revoked": 0, "unreported": 0, "deferred": 0,
+    });
+    assert_eq!(summary, counts);
+    assert!(local.history(&execution).contains(r#""workerName":"worker-request-1""#));
+}
+
+#[test]
+fn the_deadline_of_cargo_lambda_watch_is_taken_for_600_s() {
+    let local = Local::start(&[]);
+    let function = Function::start(&mut local.worker(&[]));
+    assert_eq!(function.invoke(json!({}), 600_000).unwrap()["stopped"], "idle");
+    assert!(function.kill().stdout.contains("assuming 600 s"));
+}
+
+fn logs_at(level: &str) -> Vec<Value> {
+    let local = Local::start(&[]);
+    let function =
+        Function::start(local.worker(&[]).envs([("AWS_LAMBDA_LOG_FORMAT", "JSON"), ("AWS_LAMBDA_LOG_LEVEL", level)]));
+    local.start_execution(json!({"value": "SECRET"}));
+    local.start_execution(json!({"fail": {"error": "Two\nlines", "cause": "SECRET"}}));
+    function.invoke(json!({"detail": "SECRET"}), in_seconds(300)).unwrap();
+    let Finished { stdout, stderr, .. } = function.kill();
+    assert!(stderr.is_empty() && !stdout.contains("SECRET") && !stdout.contains("AAAAAAAA"), "{stdout}{stderr}");
+    stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn logs_follow_lambdas_level_and_format_and_hold_no_token_or_payload() {
+    let all = logs_at("TRACE");
+    assert!(all.iter().all(|line| line["timestamp"].is_string() && line["level"].is_string()), "{all:?}");
+    assert!(all.iter().any(|line| line["level"] == "DEBUG"));
+    assert!(all.iter().any(|line| line["message"] == "summary" && line["span"]["requestId"] == "request-1"));
+
+    let warnings = logs_at("warn");
+    assert!(warnings.iter().all(|line| line["level"] == "WARN"), "{warnings:?}");
+    assert!(warnings.iter().any(|line| line["error"] == "Two\nlines"));
+}
+
+/// The test runs itself again as the function, since only a process of its own can exit.
+#[test]
+fn a_blocked_handler_is_reported_and_then_ends_the_process() {
+    if std::env::var_os("AWS_LAMBDA_RUNTIME_API").is_some() {
+        let worker = Worker::from_env().handler(|_: Value, _| {
+            std::thread::sleep(Duration::from_secs(600));
+            std::future::ready(Ok(()))
+        });
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        panic!("the function returned {:?}", runtime.block_on(worker.build().unwrap().serve_lambda()));
+    }
+    let local = Local::start(&[]);
+    let execution = local.start_execution(json!({}));
+    let mut command = isolated(std::env::current_exe().unwrap());
+    command.arg("a_blocked_handler_is_reported").envs(&local.settings).envs([
+        ("WORKER_POLL_MODE", "hang-up"),
+        ("WORKER_POLL_SECONDS", "0.1"),
+        ("WORKER_TASK_SECONDS", "0.1"),
+        ("WORKER_RESERVE_SECONDS", "3"),
+        ("WORKER_CONCURRENCY", "1"),
+    ]);
+    let function = Function::start(&mut command);
+    assert_eq!(function.invoke(json!({}), in_seconds(7)).unwrap_err()["errorType"], "HandlerBlocked");
+    assert_eq!(function.process.finish().code, Some(1));
+    assert!(local.history(&execution).contains("Worker.DeadlineExceeded"));
+}
