@@ -31,6 +31,16 @@ Parameters:
     Default: 64
     MinValue: 1
     Description: Tasks in hand at once, in one invocation.
+  TasksPerSecond:
+    Type: String
+    Default: ""
+    AllowedPattern: "|[0-9]*[.]?[0-9]+"
+    ConstraintDescription: must be empty or a number, like 10 or 0.5
+    Description: Handler starts per second, in one invocation. Empty sets no limit.
+  Command:
+    Type: String
+    Default: ""
+    Description: A program in commands/bin to run for each task, with its arguments. Empty keeps the built-in handler.
   TaskSeconds:
     Type: Number
     Default: 30
@@ -80,6 +90,7 @@ Conditions:
   Releases: !Or
     - !Equals [!Ref PollMode, release]
     - !And [!Condition AutoMode, !Condition CreatesActivity]
+  HasCommand: !Not [!Equals [!Ref Command, ""]]
   RunsAlone: !Equals [!Ref OneInvocationAtATime, "true"]
 
 Resources:
@@ -104,6 +115,7 @@ Resources:
       Timeout: !Ref Timeout
       Role: !GetAtt WorkerRole.Arn
       ReservedConcurrentExecutions: !If [RunsAlone, 1, !Ref AWS::NoValue]
+      Layers: !If [HasCommand, [!Ref Commands], !Ref AWS::NoValue]
       LoggingConfig:
         LogGroup: !Ref Logs
         LogFormat: JSON
@@ -115,6 +127,8 @@ Resources:
           WORKER_POLL_MODE: !If [AutoMode, "", !Ref PollMode]
           WORKER_CONCURRENCY: !Ref Concurrency
           WORKER_TASK_SECONDS: !Ref TaskSeconds
+          WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
+          WORKER_COMMAND: !Ref Command
       # The next tick does the same work, so a tick that failed or was throttled must not pile up.
       EventInvokeConfig:
         MaximumEventAgeInSeconds: 60
@@ -127,6 +141,17 @@ Resources:
             RetryPolicy:
               MaximumEventAgeInSeconds: 60
               MaximumRetryAttempts: 0
+
+  # The Rust build packs only the binary. A layer's bin folder is on the function's PATH.
+  Commands:
+    Type: AWS::Serverless::LayerVersion
+    Condition: HasCommand
+    Metadata:
+      BuildMethod: makefile
+      BuildArchitecture: x86_64
+    Properties:
+      ContentUri: commands
+      RetentionPolicy: Delete
 
   Logs:
     Type: AWS::Logs::LogGroup

@@ -5,13 +5,12 @@ use std::future::Future;
 use std::time::Duration;
 
 use aws_config::SdkConfig;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::{self, Config, Settings};
 use crate::handler::Handler;
 use crate::invocation::Plan;
-use crate::{Context, Error, Failure, PollMode, Worker};
+use crate::{Context, Error, Failure, Output, PollMode, Worker};
 
 /// Collects a worker's handlers and settings. [`build`](Self::build) checks them together.
 ///
@@ -23,8 +22,13 @@ pub struct Builder {
     pub(crate) default_handler: Option<Handler>,
     /// By the activity's name or ARN.
     pub(crate) handlers: Vec<(String, Handler)>,
+    /// Only the binary runs commands.
+    pub(crate) command_handler: Option<CommandHandler>,
     sdk: Option<SdkConfig>,
 }
+
+/// Makes the handler for a command line, or says what is wrong with it.
+type CommandHandler = fn(&str) -> Result<Handler, String>;
 
 impl Builder {
     /// The handler for every activity that has none of its own.
@@ -50,7 +54,7 @@ impl Builder {
         F: Fn(I, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<O, Failure>> + Send + 'static,
         I: DeserializeOwned,
-        O: Serialize,
+        O: Output,
     {
         self.default_handler = Some(Handler::typed(handler));
         self
@@ -62,7 +66,7 @@ impl Builder {
         F: Fn(I, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<O, Failure>> + Send + 'static,
         I: DeserializeOwned,
-        O: Serialize,
+        O: Output,
     {
         self.handlers.push((activity.into(), Handler::typed(handler)));
         self
@@ -136,6 +140,12 @@ impl Builder {
         self.set(config::NAME, name.into())
     }
 
+    /// `WORKER_TASKS_PER_SECOND`: handler starts per second, per activity, evenly spaced. It may be
+    /// a fraction. No limit by default.
+    pub fn tasks_per_second(self, rate: f64) -> Self {
+        self.set(config::TASKS_PER_SECOND, rate)
+    }
+
     /// Checks the settings and handlers together.
     ///
     /// # Errors
@@ -158,8 +168,16 @@ impl Builder {
         if is_set { self } else { self.set(name, value) }
     }
 
-    pub(crate) fn plan(self) -> Result<Plan, Error> {
+    pub(crate) fn plan(mut self) -> Result<Plan, Error> {
         let (mut config, mut problems) = Config::read(&self.settings);
+        if let Some(command) = &config.command {
+            let name = config::COMMAND;
+            match self.command_handler.map(|make| make(command)) {
+                Some(Ok(handler)) => self.default_handler = Some(handler),
+                Some(Err(fix)) => problems.push(format!("{name} is {command:?}: {fix}")),
+                None => config.warnings.push(format!("{name} is ignored: this program has handlers of its own")),
+            }
+        }
         let mut handlers = Vec::new();
         for activity in &config.activities {
             let own = self.handlers.iter().rfind(|(key, _)| activity.is_called(key)).map(|(_, handler)| handler);

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Summary;
 
-/// Why the worker could not start, or why an invocation failed.
+/// Why the worker could not start, or why an invocation or a callback failed.
 #[derive(Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -31,6 +31,12 @@ pub enum ErrorKind {
     HandlerBlocked,
     /// The host failed: the Lambda runtime API, a thread or a signal handler.
     Host,
+    /// A text is not a token in its URL-safe form.
+    InvalidToken,
+    /// A [`Callbacks`](crate::Callbacks) call found no open task with its token.
+    TaskClosed,
+    /// An output given to [`Callbacks::succeed`](crate::Callbacks::succeed) could not be used, and failed the task.
+    OutputRejected,
 }
 
 impl Error {

@@ -2,6 +2,7 @@
 
 mod arn;
 mod builder;
+mod callbacks;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -23,9 +24,11 @@ mod tests;
 mod worker;
 
 pub use builder::Builder;
+pub use callbacks::Callbacks;
 pub use config::PollMode;
 pub use drain::{Stopped, Summary};
 pub use error::{Error, ErrorKind};
-pub use handler::{Context, Failure};
+pub use handler::{Context, Failure, Output, Reply};
 pub use logging::init_logging;
+pub use service::TaskToken;
 pub use worker::Worker;

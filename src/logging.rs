@@ -11,6 +11,9 @@ use tracing_subscriber::prelude::*;
 /// Below WARN these crates log whole requests and events, tokens and payloads included.
 const TALKATIVE_CRATES: [&str; 5] = ["aws_", "h2", "hyper", "lambda_runtime", "rustls"];
 
+/// The target of the lines that a command writes to standard error.
+pub(crate) const COMMAND_TARGET: &str = "command";
+
 /// Installs a `tracing` subscriber that follows `AWS_LAMBDA_LOG_LEVEL` and `AWS_LAMBDA_LOG_FORMAT`.
 ///
 /// It writes to standard output inside Lambda and to standard error elsewhere, and does nothing if
@@ -23,6 +26,7 @@ pub(crate) fn init_logging_at(default: LevelFilter) {
     let level = lambda_level().unwrap_or(default);
     let filter = Targets::new()
         .with_default(level)
+        .with_target(COMMAND_TARGET, lambda_level().unwrap_or(LevelFilter::INFO))
         .with_targets(TALKATIVE_CRATES.map(|name| (name, level.min(LevelFilter::WARN))));
     let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer());
     let lines = if variable("AWS_LAMBDA_LOG_FORMAT") == "JSON" {

@@ -32,12 +32,13 @@ struct Inner {
 /// What stops a drain outside Lambda.
 pub(crate) struct Shutdown<F> {
     when: F,
-    on_signal: bool,
+    /// If signals are obeyed, what to do before a second one ends the process.
+    on_signal: Option<fn()>,
 }
 
 impl Shutdown<Pending<()>> {
-    pub(crate) fn on_signal() -> Self {
-        Self { when: pending(), on_signal: true }
+    pub(crate) fn on_signal(before_exit: fn()) -> Self {
+        Self { when: pending(), on_signal: Some(before_exit) }
     }
 }
 
@@ -69,9 +70,11 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// Outside Lambda, or if the Lambda runtime API fails. A failed invocation is no error here.
+    /// Outside Lambda, if the concurrency can't fit Lambda's file descriptors, or if the Lambda
+    /// runtime API fails. A failed invocation is no error here.
     pub async fn serve_lambda(self) -> Result<(), Error> {
         crate::init_logging();
+        self.0.plan.require_fit_in_lambda()?;
         host::lambda::serve(self).await
     }
 
@@ -83,7 +86,32 @@ impl Worker {
     ///
     /// Whatever would fail the invocation: see [`ErrorKind`](crate::ErrorKind).
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
-        self.drain_until(event, Some(timeout), Shutdown { when: pending(), on_signal: false }).await
+        self.drain_until(event, Some(timeout), Shutdown { when: pending(), on_signal: None }).await
+    }
+
+    /// Runs with no deadline, for EC2, ECS or a laptop, until SIGTERM or Ctrl-C.
+    ///
+    /// The signal ends the open polls as the mode says, and gives running tasks `WORKER_TASK_SECONDS`
+    /// before they fail as `Worker.Shutdown`. A second signal exits the process at once. It calls
+    /// [`init_logging`](crate::init_logging).
+    ///
+    /// # Errors
+    ///
+    /// A permanent error in polling or reporting, once running tasks are finished. Passing errors
+    /// are retried for ever.
+    pub async fn run(&self) -> Result<Summary, Error> {
+        crate::init_logging();
+        self.drain_until(Value::Null, None, Shutdown::on_signal(|| ())).await
+    }
+
+    /// Like [`run`](Self::run), for a program with its own signals and logs: it stops when `shutdown`
+    /// completes, or when this future is dropped.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run).
+    pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<Summary, Error> {
+        self.drain_until(Value::Null, None, Shutdown { when: shutdown, on_signal: None }).await
     }
 
     pub(crate) async fn drain_until(
@@ -92,13 +120,19 @@ impl Worker {
         timeout: Option<Duration>,
         shutdown: Shutdown<impl Future<Output = ()>>,
     ) -> Result<Summary, Error> {
+        if timeout.is_some() {
+            self.0.plan.require_fit_in_lambda()?;
+        }
         let deadline = timeout.map(|timeout| deadline_after(Instant::now(), timeout));
         let Shutdown { when, on_signal } = shutdown;
         let (worker, handler_runtime) = (self.clone(), Handle::current());
         let name = format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
         host::with_stop(when, move |stop| async move {
             let drain = worker.drain(&event, handler_runtime, name, deadline, stop.clone());
-            if on_signal { host::signals::obey(stop, drain).await } else { drain.await }
+            match on_signal {
+                Some(before_exit) => host::signals::obey(stop, before_exit, drain).await,
+                None => drain.await,
+            }
         })
         .await
     }

@@ -11,7 +11,6 @@ use super::{Outcome, files, print, print_summary};
 use crate::service::cut;
 use crate::testing::execution::{Ending, Execution, Stage};
 use crate::testing::http::Server;
-use crate::worker::Shutdown;
 use crate::{config, logging};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
@@ -34,7 +33,7 @@ pub(super) async fn run(tasks: Option<&Path>) -> Outcome {
     let ids = tasks.into_iter().map(|input| stack.start(input.into())).collect::<Result<Vec<_>, _>>()?;
     print(format_args!("Draining {} tasks from a stand-in for Step Functions at {}\n", ids.len(), server.endpoint()))?;
     let began = Instant::now();
-    let result = worker.drain_until(json!({}), Some(TIMEOUT), Shutdown::on_signal()).await;
+    let result = worker.drain_until(json!({}), Some(TIMEOUT), super::on_signal()).await;
     for id in ids {
         print(stack.stand_in.with(|model, _| show(id + 1, &model.executions[id])))?;
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::Failure;
 use crate::handler::{Handler, decode};
+use crate::{Failure, Reply};
 
 #[derive(Default, Deserialize)]
 struct Request<'a> {
@@ -33,6 +33,6 @@ pub(crate) fn handler() -> Handler {
         if let Some(Fail { error, cause }) = request.fail {
             return Err(Failure::new(error, cause));
         }
-        Ok([r#"{"result":"SUCCESS","echo":"#, request.value.map_or("null", RawValue::get), "}"].concat())
+        Ok(Reply::Now([r#"{"result":"SUCCESS","echo":"#, request.value.map_or("null", RawValue::get), "}"].concat()))
     })
 }

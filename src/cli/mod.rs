@@ -1,16 +1,20 @@
 //! The command line. Public only for the binary's sake, and no part of the library's interface.
 
+#[cfg(unix)]
+mod command;
 mod demo;
 pub(crate) mod echo;
 mod files;
 pub(crate) mod local;
 
+use std::future::Pending;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use serde_json::Value;
 
 use crate::logging::inside_lambda;
 use crate::worker::Shutdown;
@@ -47,6 +51,8 @@ enum Command {
     },
     /// Serve the stand-in on 127.0.0.1, and print the settings that reach it
     Local(local::Options),
+    /// Work until SIGTERM or Ctrl-C, on EC2, ECS or a laptop, and then print the summary
+    Run,
 }
 
 /// Runs the command that the process's arguments name.
@@ -55,8 +61,9 @@ pub async fn main() -> ExitCode {
         None if inside_lambda() => serve_lambda().await,
         None => print(Arguments::command().render_long_help()),
         Some(Command::Demo { tasks }) => demo::run(tasks.as_deref()).await,
-        Some(Command::Invoke { event, timeout }) => invoke(event, timeout).await,
+        Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
         Some(Command::Local(options)) => local::run(options).await,
+        Some(Command::Run) => drain(Value::Null, None).await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -71,18 +78,34 @@ pub async fn main() -> ExitCode {
 fn builder() -> Builder {
     let mut builder = Worker::from_env();
     builder.default_handler = Some(echo::handler());
+    builder.command_handler = Some(command::handler);
     builder
+}
+
+fn on_signal() -> Shutdown<Pending<()>> {
+    Shutdown::on_signal(command::kill_all)
+}
+
+#[cfg(not(unix))]
+mod command {
+    pub(super) fn handler(_: &str) -> Result<crate::handler::Handler, String> {
+        Err("commands need Linux or macOS; on Windows, use WSL".to_owned())
+    }
+
+    pub(super) fn kill_all() {}
 }
 
 async fn serve_lambda() -> Outcome {
     Ok(builder().build()?.serve_lambda().await?)
 }
 
-async fn invoke(event: PathBuf, timeout: Duration) -> Outcome {
+async fn invoke(event: &Path, timeout: Duration) -> Outcome {
+    drain(files::event(event)?, Some(timeout)).await
+}
+
+async fn drain(event: Value, timeout: Option<Duration>) -> Outcome {
     crate::init_logging();
-    let event = files::event(&event)?;
-    let result = builder().build()?.drain_until(event, Some(timeout), Shutdown::on_signal()).await;
-    print_summary(result)
+    print_summary(builder().build()?.drain_until(event, timeout, on_signal()).await)
 }
 
 /// A drain that failed has a summary too, and both are shown.

@@ -21,6 +21,8 @@ pub(crate) const TASK_SECONDS: &str = "WORKER_TASK_SECONDS";
 pub(crate) const RESERVE_SECONDS: &str = "WORKER_RESERVE_SECONDS";
 pub(crate) const HEARTBEAT_SECONDS: &str = "WORKER_HEARTBEAT_SECONDS";
 pub(crate) const NAME: &str = "WORKER_NAME";
+pub(crate) const TASKS_PER_SECOND: &str = "WORKER_TASKS_PER_SECOND";
+pub(crate) const COMMAND: &str = "WORKER_COMMAND";
 
 /// Step Functions allows this many open polls on one activity.
 const MOST_POLLERS: usize = 1_000;
@@ -66,6 +68,8 @@ pub(crate) struct Config {
     pub(crate) reserve: Duration,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) name: Option<String>,
+    pub(crate) tasks_per_second: Option<f64>,
+    pub(crate) command: Option<String>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -104,6 +108,8 @@ impl Config {
             reserve: reader.seconds(RESERVE_SECONDS, 1.0, 5),
             heartbeat: heartbeat(&mut reader),
             name: reader.text(NAME).map(str::to_owned),
+            tasks_per_second: reader.number(TASKS_PER_SECOND, "no value for no limit, or a number", 0.0001..=100_000.0),
+            command: reader.text(COMMAND).map(str::to_owned),
             warnings: Vec::new(),
         };
         config.warnings = reader.unknown_names();

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::config::{Config, POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS};
+use super::pace::Rate;
+use crate::config::{Config, POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
 use crate::{Error, ErrorKind, PollMode};
 
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
@@ -14,11 +15,12 @@ pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
 pub(crate) struct Budget<'a> {
     config: &'a Config,
     deadline: Option<Instant>,
+    rate_wait: Duration,
 }
 
 impl<'a> Budget<'a> {
     pub(crate) fn new(config: &'a Config, deadline: Option<Instant>) -> Self {
-        Self { config, deadline }
+        Self { config, deadline, rate_wait: Rate::new(config.tasks_per_second).longest_wait() }
     }
 
     fn longest_poll(self) -> Duration {
@@ -27,7 +29,7 @@ impl<'a> Budget<'a> {
 
     /// What a task needs from the moment that it is received.
     fn after_receipt(self) -> Duration {
-        self.config.task_time + self.config.reserve
+        self.rate_wait + self.config.task_time + self.config.reserve
     }
 
     fn time_left(self, now: Instant) -> Duration {
@@ -47,17 +49,19 @@ impl<'a> Budget<'a> {
         if self.allows_poll(now) {
             return Ok(());
         }
-        let [left, poll, task, reserve, sum] = [
+        let [left, poll, wait, task, reserve, sum] = [
             self.time_left(now),
             self.longest_poll(),
+            self.rate_wait,
             self.config.task_time,
             self.config.reserve,
             self.longest_poll() + self.after_receipt(),
         ]
         .map(|span| span.as_millis() as f64 / 1000.0);
         let poll_name = if self.config.poll_mode == PollMode::HangUp { POLL_SECONDS } else { "the longest poll" };
+        let wait = if wait > 0.0 { format!(" + {wait} s (waiting on {TASKS_PER_SECOND})") } else { String::new() };
         let message = format!(
-            "the invocation has {left} s left, and one poll needs {sum} s: {poll} s ({poll_name}) \
+            "the invocation has {left} s left, and one poll needs {sum} s: {poll} s ({poll_name}){wait} \
              + {task} s ({TASK_SECONDS}) + {reserve} s ({RESERVE_SECONDS}). Raise the function's \
              timeout well above {sum} s (Lambda bills only the time used), or lower {TASK_SECONDS}"
         );

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::budget::POLL_TIMEOUT;
+use super::pace::{Pace, Rate};
 use super::pollers::Pollers;
 use super::release::{self, Rounds};
 use crate::PollMode;
@@ -28,6 +29,7 @@ pub(super) struct Lane {
     pub(super) desk: Arc<Desk>,
     pub(super) pollers: Pollers,
     pub(super) rounds: Rounds,
+    pub(super) pace: Pace,
     pub(super) in_hand: usize,
     /// How many more tasks the event's `max_tasks` allows.
     allowance: u64,
@@ -43,6 +45,7 @@ impl Lane {
             desk: Arc::new(desk),
             pollers: Pollers::new(config, now),
             rounds: Rounds::default(),
+            pace: Pace::new(Rate::new(config.tasks_per_second), now),
             in_hand: 0,
             allowance,
             slots: config.concurrency,
@@ -56,11 +59,11 @@ impl Lane {
     }
 
     /// When another poll may start, the budget aside. Polls can't be taken back, so each open one
-    /// holds a slot and a share of `max_tasks`.
+    /// holds a slot, and a share of `max_tasks` and of the rate.
     pub(super) fn next_poll(&self) -> Option<Instant> {
         let open = self.pollers.open();
         let has_room = self.in_hand + open < self.slots && (open as u64) < self.allowance;
-        self.pollers.next_wanted().filter(|_| has_room)
+        Some(self.pollers.next_wanted().filter(|_| has_room)?.max(self.pace.next_poll(open)?))
     }
 
     pub(super) fn poll(&mut self, now: Instant, worker: Arc<str>) -> impl Future<Output = Event> + use<> {
@@ -87,8 +90,8 @@ impl Lane {
     pub(super) fn take(&mut self, task: Task, now: Instant) -> impl Future<Output = Event> + use<> {
         self.in_hand += 1;
         self.allowance -= 1;
-        let desk = self.desk.clone();
-        async move { Event::TaskEnded(crate::task::see_through(&desk, task, now).await) }
+        let (desk, start) = (self.desk.clone(), self.pace.book(now));
+        async move { Event::TaskEnded(crate::task::see_through(&desk, task, start).await) }
     }
 
     pub(super) fn answer_marker(&self, marker: Task) -> impl Future<Output = Event> + use<> {

@@ -5,6 +5,7 @@
 
 mod budget;
 mod lane;
+mod pace;
 mod pollers;
 mod release;
 mod summary;
@@ -102,7 +103,16 @@ impl<'a> Drain<'a> {
     }
 
     fn is_done(&self, now: Instant) -> bool {
-        self.lanes.iter().all(|lane| lane.in_hand == 0 && (self.is_quiet(lane, now) || self.is_spent(lane, now)))
+        self.lanes.iter().all(|lane| {
+            let has_finished = self.is_quiet(lane, now) || self.is_spent(lane, now);
+            lane.in_hand == 0 && has_finished && self.rested_at(lane).is_none_or(|at| at <= now)
+        })
+    }
+
+    /// The next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
+    fn rested_at(&self, lane: &Lane) -> Option<Instant> {
+        let last_receipt = self.budget.last_receipt().filter(|_| !lane.reached_max_tasks())?;
+        Some(lane.pace.next_start().min(last_receipt))
     }
 
     /// Opens the polls that are due, and says when to look again.
@@ -125,6 +135,7 @@ impl<'a> Drain<'a> {
             }
             moments.extend(lane.next_poll());
             moments.extend(self.quiet_at(&self.lanes[index]));
+            moments.extend(self.rested_at(&self.lanes[index]));
         }
         moments.into_iter().filter(|at| *at > now).min()
     }

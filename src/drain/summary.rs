@@ -68,6 +68,7 @@ impl Summary {
             Outcome::Failed => &mut self.failed,
             Outcome::Revoked => &mut self.revoked,
             Outcome::Unreported => &mut self.unreported,
+            Outcome::Deferred => &mut self.deferred,
         } += 1;
     }
 

@@ -10,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::arn::Arn;
 use crate::horizon::Horizon;
+use crate::service::TaskToken;
 
-/// A handler's view of its task: the activity, the deadline and cancellation. Cheap to clone.
+/// A handler's view of its task: the activity, the token, the deadline and cancellation. Cheap to clone.
 ///
 /// A task is cancelled when its time is up or Step Functions has closed it. The handler's future is
 /// then dropped: at once, or after up to two seconds for cleaning up if it has ever called
@@ -21,6 +22,7 @@ pub struct Context(Arc<Inner>);
 
 struct Inner {
     activity: Arn,
+    token: TaskToken,
     horizon: Horizon,
     start: Instant,
     cancellation: CancellationToken,
@@ -28,9 +30,10 @@ struct Inner {
 }
 
 impl Context {
-    pub(crate) fn new(activity: Arn, horizon: Horizon, start: Instant) -> Self {
+    pub(crate) fn new(activity: Arn, token: TaskToken, horizon: Horizon, start: Instant) -> Self {
         Self(Arc::new(Inner {
             activity,
+            token,
             horizon,
             start,
             cancellation: CancellationToken::new(),
@@ -43,6 +46,11 @@ impl Context {
         self.0.activity.as_str()
     }
 
+    /// The task's token, to pass on before returning [`Reply::Deferred`](crate::Reply::Deferred).
+    pub fn token(&self) -> &TaskToken {
+        &self.0.token
+    }
+
     /// When the handler will be cancelled. A long-running worker has no deadline until it is told
     /// to stop.
     pub fn deadline(&self) -> Option<std::time::Instant> {
@@ -52,6 +60,18 @@ impl Context {
     /// The time until the [`deadline`](Self::deadline).
     pub fn time_left(&self) -> Option<Duration> {
         self.cutoff().map(|at| at.saturating_duration_since(Instant::now()))
+    }
+
+    /// Completes `lead` before the [`deadline`](Self::deadline): the signal to return a cursor and
+    /// leave the rest of the work to the next task. Keep `lead` below `WORKER_TASK_SECONDS`, or a
+    /// task may be told to wrap up as it starts.
+    pub async fn wrap_up(&self, lead: Duration) {
+        self.0.horizon.until_cutoff(self.0.start, lead).await;
+    }
+
+    /// Whether [`wrap_up`](Self::wrap_up) is due, for a loop to check between two steps.
+    pub fn should_wrap_up(&self, lead: Duration) -> bool {
+        self.time_left().is_some_and(|left| left <= lead)
     }
 
     /// Whether the task is cancelled, for work on a blocking thread to check as it goes.

@@ -2,6 +2,7 @@
 
 mod context;
 mod failure;
+mod reply;
 
 use std::future::Future;
 use std::pin::Pin;
@@ -13,12 +14,17 @@ use serde::de::DeserializeOwned;
 pub use context::Context;
 pub use failure::Failure;
 pub(crate) use failure::names;
+pub use reply::{Output, Reply};
 
-pub(crate) type Answer = Result<String, Failure>;
+pub(crate) type Answer = Result<Reply<String>, Failure>;
 type Answering = Pin<Box<dyn Future<Output = Answer> + Send>>;
 
 #[derive(Clone)]
-pub(crate) struct Handler(Arc<dyn Fn(String, Context) -> Answering + Send + Sync>);
+pub(crate) struct Handler {
+    function: Arc<dyn Fn(String, Context) -> Answering + Send + Sync>,
+    /// The file descriptors that each running task is known to hold.
+    pub(crate) descriptors: usize,
+}
 
 impl Handler {
     pub(crate) fn raw<F, Fut>(function: F) -> Self
@@ -26,7 +32,7 @@ impl Handler {
         F: Fn(String, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Answer> + Send + 'static,
     {
-        Self(Arc::new(move |input, context| Box::pin(function(input, context))))
+        Self { function: Arc::new(move |input, context| Box::pin(function(input, context))), descriptors: 0 }
     }
 
     pub(crate) fn typed<F, Fut, I, O>(function: F) -> Self
@@ -34,16 +40,16 @@ impl Handler {
         F: Fn(I, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<O, Failure>> + Send + 'static,
         I: DeserializeOwned,
-        O: Serialize,
+        O: Output,
     {
         Self::raw(move |input, context| {
             let running = decode(&input).map(|input| function(input, context));
-            async move { encode(&running?.await?) }
+            async move { running?.await?.into_answer() }
         })
     }
 
     pub(crate) fn call(&self, input: String, context: Context) -> Answering {
-        (self.0)(input, context)
+        (self.function)(input, context)
     }
 }
 

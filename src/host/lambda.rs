@@ -41,7 +41,7 @@ pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
             }
             posted
         });
-        let served = Runtime::new(service_fn(|event| invoke(event))).layer(exit_if_blocked).run().await;
+        let served = Runtime::new(service_fn(&invoke)).layer(exit_if_blocked).run().await;
         served.map_err(|error| Error::host("the Lambda runtime API failed", error))
     })
     .await

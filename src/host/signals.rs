@@ -9,7 +9,11 @@ use crate::Error;
 use crate::horizon::Stop;
 
 /// Runs on the I/O thread, so a blocked handler can't keep a signal from being seen.
-pub(crate) async fn obey<T>(stop: Stop, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+pub(crate) async fn obey<T>(
+    stop: Stop,
+    before_exit: fn(),
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
     let mut signals = Signals::listen().map_err(|error| Error::host("can't listen for signals", error))?;
     let obeying = async {
         signals.next().await;
@@ -17,6 +21,7 @@ pub(crate) async fn obey<T>(stop: Stop, work: impl Future<Output = Result<T, Err
         stop.signal();
         signals.next().await;
         warn!("exiting at once: tasks in hand come back only through their state's timeout");
+        before_exit();
         std::process::exit(130)
     };
     // `obeying` never returns, so the work is never dropped.

@@ -16,7 +16,7 @@ use crate::arn::Arn;
 use crate::handler::{Answer, Handler, names};
 use crate::horizon::{Cutoff, Horizon};
 use crate::service::{Service, Task};
-use crate::{Error, Failure};
+use crate::{Error, Failure, Reply};
 use report::{Delivery, Recipient};
 use running::Running;
 
@@ -37,6 +37,7 @@ pub(crate) enum Outcome {
     Failed,
     Revoked,
     Unreported,
+    Deferred,
 }
 
 pub(crate) struct Ended {
@@ -53,7 +54,7 @@ pub(crate) async fn see_through(desk: &Desk, task: Task, start: Instant) -> Ende
     let Task { token, input } = task;
     let recipient = Recipient { service: &*desk.service, region: desk.activity.region(), token: &token };
     let mut gone = pin!(heartbeat::until_gone(recipient, desk.heartbeat));
-    let mut running = Running::start(desk, input, start);
+    let mut running = Running::start(desk, token.clone(), input, start);
 
     // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
     let answer = tokio::select! {
@@ -65,11 +66,13 @@ pub(crate) async fn see_through(desk: &Desk, task: Task, start: Instant) -> Ende
     let duration = start.elapsed();
 
     let reporting = async {
-        let Some(answer) = answer else { return Delivery::REVOKED };
-        if let Err(failure) = &answer {
-            warn!(activity = desk.activity.name(), error = failure.error(), "task failed");
-        }
-        let mut delivery = pin!(report::deliver(recipient, answer, || desk.horizon.io_end(start)));
+        let result = match answer {
+            None => return Delivery::unsent(Outcome::Revoked),
+            Some(Ok(Reply::Deferred)) => return Delivery::unsent(Outcome::Deferred),
+            Some(Ok(Reply::Now(output))) => Ok(output),
+            Some(Err(failure)) => Err(failure),
+        };
+        let mut delivery = pin!(report::deliver(recipient, result, || desk.horizon.io_end(start)));
         // Only the report's own reply decides now: a heartbeat that finds the task closed may be
         // seeing this very report. A heartbeat is safe to drop.
         tokio::select! {
@@ -78,8 +81,12 @@ pub(crate) async fn see_through(desk: &Desk, task: Task, start: Instant) -> Ende
             () = gone => delivery.await,
         }
     };
-    let (Delivery { outcome, error }, stopped) = tokio::join!(biased; reporting, running.stop(&desk.horizon, start));
+    let (delivery, stopped) = tokio::join!(biased; reporting, running.stop(&desk.horizon, start));
 
+    let Delivery { outcome, failure, error } = delivery;
+    if let Some(failure) = failure {
+        warn!(activity = desk.activity.name(), error = failure.error(), "task failed");
+    }
     if outcome == Outcome::Revoked {
         warn!(activity = desk.activity.name(), "Step Functions had closed the task: it timed out or was stopped");
     }

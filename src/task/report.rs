@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::Outcome;
-use crate::handler::{Answer, names};
+use crate::handler::names;
 use crate::service::{
     Backoff, CALL_TIMEOUT, Call, Fault, MAX_PAYLOAD_BYTES, Report, Service, ServiceError, TaskToken, within,
 };
@@ -22,11 +22,15 @@ pub(crate) struct Recipient<'a> {
 
 pub(crate) struct Delivery {
     pub(crate) outcome: Outcome,
+    /// The handler's failure, or the one that took the place of its output.
+    pub(crate) failure: Option<Failure>,
     pub(crate) error: Option<Error>,
 }
 
 impl Delivery {
-    pub(super) const REVOKED: Self = Self { outcome: Outcome::Revoked, error: None };
+    pub(super) fn unsent(outcome: Outcome) -> Self {
+        Self { outcome, failure: None, error: None }
+    }
 }
 
 /// A call that was tried for as long as that made sense.
@@ -36,35 +40,43 @@ pub(crate) struct GaveUp {
     may_have_landed: bool,
 }
 
-/// Reports `answer`, trying until the time that `end` gives. A stop signal may move that time.
-pub(crate) async fn deliver(to: Recipient<'_>, answer: Answer, end: impl Fn() -> Option<Instant>) -> Delivery {
-    let mut report = match answer.and_then(within_limit) {
-        Ok(output) => Report::Success { output },
-        Err(failure) => failure.into(),
+/// Reports `result`, trying until the time that `end` gives. A stop signal may move that time.
+pub(crate) async fn deliver(
+    to: Recipient<'_>,
+    result: Result<String, Failure>,
+    end: impl Fn() -> Option<Instant>,
+) -> Delivery {
+    let (mut report, mut failure) = match result.and_then(within_limit) {
+        Ok(output) => (Report::Success { output }, None),
+        Err(failure) => ((&failure).into(), Some(failure)),
     };
     let mut fatal = None;
     loop {
         let outcome = if matches!(report, Report::Success { .. }) { Outcome::Succeeded } else { Outcome::Failed };
         let sent = persist(report.action(), &end, || to.service.report(to.region, to.token, &report)).await;
         let Err(GaveUp { error, may_have_landed }) = sent else {
-            return Delivery { outcome, error: fatal };
+            return Delivery { outcome, failure, error: fatal };
         };
         report = match (error.fault, &report) {
             (Fault::TaskGone | Fault::InvalidToken, _) => {
                 // After a lost reply, "closed" most likely means closed by this very report.
                 let outcome = if may_have_landed { outcome } else { Outcome::Revoked };
-                return Delivery { outcome, error: fatal };
+                return Delivery { outcome, failure, error: fatal };
             }
             // Earlier attempts carried the same output, so none of them can have landed.
             (Fault::Rejected, Report::Success { .. }) => {
-                Failure::new(names::INVALID_OUTPUT, format!("Step Functions rejected the output: {error}")).into()
+                let cause = format!("Step Functions rejected the output: {error}");
+                Report::from(&*failure.insert(Failure::new(names::INVALID_OUTPUT, cause)))
             }
             (Fault::Rejected, Report::Failure { .. }) => Report::BareFailure,
             (Fault::KeyUnusable, Report::Success { .. } | Report::Failure { .. }) if !may_have_landed => {
                 fatal = Some(undelivered(report.action(), &error));
                 Report::BareFailure
             }
-            _ => return Delivery { outcome: Outcome::Unreported, error: Some(undelivered(report.action(), &error)) },
+            _ => {
+                let error = Some(undelivered(report.action(), &error));
+                return Delivery { outcome: Outcome::Unreported, failure, error };
+            }
         };
     }
 }
@@ -118,8 +130,8 @@ pub(crate) fn undelivered(action: &str, error: &ServiceError) -> Error {
     Error::new(ErrorKind::ReportFailed, format!("{action} could not be delivered: {error}. {advice}"))
 }
 
-impl From<Failure> for Report {
-    fn from(failure: Failure) -> Self {
+impl From<&Failure> for Report {
+    fn from(failure: &Failure) -> Self {
         Self::Failure { error: failure.error().to_owned(), cause: failure.cause().to_owned() }
     }
 }

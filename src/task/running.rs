@@ -10,7 +10,7 @@ use tracing::Instrument;
 use super::Desk;
 use crate::handler::{Answer, names};
 use crate::horizon::Horizon;
-use crate::{Context, Failure};
+use crate::{Context, Failure, TaskToken};
 
 /// How long a handler that watches for cancellation has to clean up.
 const CLEAN_UP: Duration = Duration::from_secs(2);
@@ -22,8 +22,8 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn start(desk: &Desk, input: String, start: Instant) -> Self {
-        let context = Context::new(desk.activity.clone(), desk.horizon.clone(), start);
+    pub(super) fn start(desk: &Desk, token: TaskToken, input: String, start: Instant) -> Self {
+        let context = Context::new(desk.activity.clone(), token, desk.horizon.clone(), start);
         let (handler, its_context) = (desk.handler.clone(), context.clone());
         let work = async move {
             if start > Instant::now() {

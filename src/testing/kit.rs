@@ -15,7 +15,7 @@ use super::stand_in::{StandIn, arn};
 use crate::arn::{Arn, Resource};
 use crate::horizon::{Stop, deadline_after};
 use crate::invocation::{Invocation, Plan};
-use crate::{Builder, Error, ErrorKind, PollMode, Summary, config};
+use crate::{Builder, Callbacks, Error, ErrorKind, PollMode, Summary, config};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
 /// Task with no timeouts and no `Retry`.
@@ -127,6 +127,11 @@ impl TestKit {
         let started = self.stand_in.with(|model, now| model.start(now, machine, None, input.into()));
         let id = started.unwrap_or_else(|refusal| panic!("{}", refusal.message));
         Execution { stand_in: self.stand_in.clone(), id }
+    }
+
+    /// Answers the tasks that a handler has deferred.
+    pub fn callbacks(&self) -> Callbacks {
+        Callbacks::with_service(Arc::new(self.stand_in.clone()), self.plan.config.activities[0].region())
     }
 
     /// Runs one invocation with this event and timeout.

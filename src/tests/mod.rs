@@ -1,11 +1,15 @@
 //! Tests of the whole worker against the stand-in. Most run in memory on a paused clock.
 
 mod contract;
+mod daemon;
+mod deferred;
 mod drain;
 mod echo;
 mod network;
+mod rate;
 mod release;
 mod rig;
 mod sdk;
 mod settings;
+mod slices;
 mod task;

@@ -79,3 +79,16 @@ fn an_unknown_name_gets_a_warning() {
     let config = read(&[("WORKER_CONCURENCY", "8")]).unwrap();
     assert_mentions(&config.warnings[0], &["WORKER_CONCURENCY", "not a setting", "WORKER_CONCURRENCY"]);
 }
+
+#[test]
+fn a_rate_is_a_positive_number() {
+    assert_eq!(read(&[("WORKER_TASKS_PER_SECOND", " .5 ")]).unwrap().tasks_per_second, Some(0.5));
+    for bad in ["0", "-1", "inf", "5/s"] {
+        assert_mentions(read(&[("WORKER_TASKS_PER_SECOND", bad)]).unwrap_err(), &[bad, "no limit"]);
+    }
+}
+
+#[test]
+fn a_library_worker_says_that_it_ignores_a_command() {
+    assert_mentions(&read(&[("WORKER_COMMAND", "cat")]).unwrap().warnings[0], &["WORKER_COMMAND is ignored"]);
+}

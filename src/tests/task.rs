@@ -123,7 +123,7 @@ async fn an_output_that_is_no_json_or_is_rejected_becomes_a_named_failure() {
 
     let rejected = rig.start(json!({}));
     let mut worker = rig.worker();
-    worker.default_handler = Some(Handler::raw(async |_, _| Ok("{".to_owned().into())));
+    worker.default_handler = Some(Handler::raw(async |_, _| Ok(crate::Reply::Now("{".to_owned()))));
     assert_eq!(rig.invoke(worker).await.unwrap().failed, 1);
     assert_eq!(rig.failure(rejected).0, "Worker.InvalidOutput");
 }

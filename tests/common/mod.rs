@@ -148,3 +148,14 @@ impl Local {
         self.call("GetExecutionHistory", execution.clone()).to_string()
     }
 }
+
+/// A `WORKER_COMMAND` that runs this shell script.
+pub fn shell(script: &str) -> String {
+    format!("sh -c {}", shlex::try_quote(script).unwrap())
+}
+
+/// A zombie, which waits only for init to notice it, doesn't count.
+pub fn is_running(pid: &str) -> bool {
+    let state = Command::new("ps").args(["-o", "stat=", "-p", pid.trim()]).output().unwrap().stdout;
+    state.trim_ascii().first().is_some_and(|state| *state != b'Z')
+}

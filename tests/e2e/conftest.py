@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import samcli
-from harness import BUILD, Function, StepFunctions, free_port, process, wait_until
+from harness import BUILD, Function, StepFunctions, free_port, is_listening, process, wait_until
 from template import Template
 
 
@@ -40,7 +40,7 @@ def launch(sfn: StepFunctions, tmp_path: Path) -> Iterator[Callable[..., Functio
             addresses += ["--runtime-api-address", f"127.0.0.1:{free_port()}"]
             environment = {**sfn.environment, **host, **template.environment(), **settings}
             running.enter_context(process([emulator, *addresses, binary], function.log, environment))
-            wait_until(function.is_listening)
+            wait_until(lambda: is_listening(port))
             return function
 
         yield start

@@ -30,6 +30,11 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def wait_until(condition: Callable[[], Any], seconds: float = 60) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
@@ -98,10 +103,6 @@ class StepFunctions:
 class Function:
     def __init__(self, port: int, log: Path) -> None:
         self.port, self.log = port, log
-
-    def is_listening(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def invoke(self, event: Any = None) -> dict[str, Any]:
         body = (ROOT / "events/schedule.json").read_text() if event is None else json.dumps(event)

@@ -1,0 +1,175 @@
+//! `WORKER_COMMAND`, with real processes.
+
+#![cfg(all(feature = "cli", unix))]
+
+mod common;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use common::{Finished, Local, Process, binary, is_running, run, shell, wait_until};
+use serde_json::{Value, json};
+
+/// The execution as it stands after one invocation, and the worker's own output.
+fn serve(command: &str, input: Value) -> (Value, Finished) {
+    let local = Local::start(&[]);
+    let execution = local.start_execution(input);
+    let mut worker = local.worker(&["invoke", "-"]);
+    let worker = run(worker.env("WORKER_COMMAND", command), r#"{"worker": {"max_tasks": 1}}"#);
+    assert_eq!(worker.code, Some(0), "{worker:?}");
+    (local.describe(&execution), worker)
+}
+
+#[track_caller]
+fn output(script: &str, input: Value) -> Value {
+    let (execution, _) = serve(&shell(script), input);
+    serde_json::from_str(execution["output"].as_str().unwrap_or_else(|| panic!("{execution}"))).unwrap()
+}
+
+#[track_caller]
+fn assert_fails_as(script: &str, error: &str, cause: &str) {
+    let (execution, _) = serve(&shell(script), json!({}));
+    assert!(execution["error"] == error && execution["cause"].as_str().unwrap().contains(cause), "{execution}");
+}
+
+#[test]
+fn the_largest_input_and_output_pass_whole() {
+    let largest = json!("語".repeat(87_380) + "ab");
+    assert_eq!(largest.to_string().len(), 262_144);
+    assert!(output("cat; echo", largest.clone()) == largest);
+}
+
+#[test]
+fn the_input_arrives_byte_for_byte_and_is_never_run() {
+    let input = r#"{ "a":1.10,  "b": "$(exit 3) `exit 3`" }"#;
+    run(binary(&["demo", "-"]).env("WORKER_COMMAND", "cat"), input).assert_prints(&[&format!("-> {input}")]);
+}
+
+#[test]
+fn no_output_is_an_empty_object_even_if_the_input_is_never_read() {
+    assert_eq!(output("true", json!("x".repeat(200_000))), json!({}));
+    assert_eq!(output(r"printf '\357\273\277 [1]\r\n'", json!({})), json!([1]));
+}
+
+#[test]
+fn the_environment_describes_the_task_and_its_folder_is_removed() {
+    let script =
+        r#"touch "$TASK_DIR/file"; echo "[\"$TASK_ACTIVITY_ARN\", \"$TASK_DIR\", $TASK_DEADLINE_MS, \"$AWS_REGION\"]""#;
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64;
+    let (before, seen) = (now(), output(&format!("set -e; {script}"), json!({})));
+    assert_eq!([&seen[0], &seen[3]], ["arn:aws:states:us-east-1:123456789012:activity:sample", "us-east-1"]);
+    assert!(!Path::new(seen[1].as_str().unwrap()).exists());
+    assert!((before..=now()).contains(&(seen[2].as_u64().unwrap() - 295_000)));
+}
+
+#[test]
+fn each_way_to_fail_has_its_name() {
+    assert_fails_as("seq 9999 >&2; echo the end >&2; exit 3", "Command.Failed", "9999\nthe end");
+    assert_fails_as(r"printf 'bad \377' >&2; echo '[\42a\42]'; exit 3", "Command.Failed", "3: bad \u{fffd}");
+    assert_fails_as(r#"echo '{"error": "Mine", "cause": "why"}'; exit 1"#, "Mine", "why");
+    assert_fails_as(r#"echo '{"error": "States.X", "cause": {"n": 1}}'; exit 1"#, "Worker.States.X", r#"{"n":1}"#);
+    assert_fails_as("kill -KILL $$", "Command.Killed", "SIGKILL");
+    assert_fails_as("echo done", "Worker.InvalidOutput", "logs on standard error");
+    assert_fails_as(r#"printf '"\377"'"#, "Worker.InvalidOutput", "not UTF-8");
+    assert_fails_as("head -c 1000000 /dev/zero", "Worker.OutputTooLarge", "1000000 bytes");
+    assert_fails_as("yes", "Worker.OutputTooLarge", "more than");
+    let retry = run(binary(&["demo", "-"]).env("WORKER_COMMAND", shell("echo busy >&2; exit 75")), "{}");
+    retry.assert_prints(&["Worker.Retryable: exit status: 75: busy"]);
+    assert!(retry.stderr.contains("busy"));
+}
+
+#[test]
+fn standard_error_is_logged_as_text_and_a_flood_of_it_is_cut() {
+    let forged = r#"{"_aws": {}}"#;
+    let (execution, worker) = serve(&shell(&format!("yes '{forged}' | head -n 2000000 >&2")), json!({}));
+    assert_eq!(execution["status"], "SUCCEEDED");
+    assert_eq!(worker.stderr.matches(&format!("{forged:?}")).count(), 1_000);
+    assert!(worker.stderr.contains("past 1000 lines is not logged") && !worker.stderr.contains(forged));
+}
+
+#[test]
+fn children_that_are_left_behind_are_killed() {
+    let child = output("sleep 600 & echo $!", json!({}));
+    wait_until(|| !is_running(&child.to_string()));
+}
+
+#[test]
+fn exit_79_defers_and_the_token_answers_later() {
+    let (local, folder) = (Local::start(&[]), tempfile::tempdir().unwrap());
+    let (execution, file) = (local.start_execution(json!({})), folder.path().join("token"));
+    let mut worker = local.worker(&["invoke", "-"]);
+    worker.env("FILE", &file).env("WORKER_COMMAND", shell(r#"printf %s "$TASK_TOKEN" > "$FILE"; exit 79"#));
+    assert_eq!(run(&mut worker, "{}").summary()["deferred"], 1);
+    local.call("SendTaskSuccess", json!({"taskToken": fs::read_to_string(file).unwrap(), "output": "7"}));
+    assert_eq!(local.describe(&execution)["output"], "7");
+}
+
+#[test]
+fn a_cancelled_command_may_clean_up_and_one_that_ignores_sigterm_is_killed_with_its_children() {
+    let (local, folder) = (Local::start(&[]), tempfile::tempdir().unwrap());
+    let script = r#"
+        cd "$FOLDER"
+        (trap 'sleep 0.6; touch cleaned; exit' TERM; touch ready; while :; do sleep 0.1; done) >/dev/null 2>&1 &
+        (trap '' TERM; sleep 600 & echo $! > child; wait) &
+        wait"#;
+    let execution = local.start_execution(json!({}));
+    let mut worker = local.worker(&["invoke", "events/schedule.json"]);
+    worker.env("FOLDER", folder.path()).env("WORKER_COMMAND", shell(script)).env("WORKER_HEARTBEAT_SECONDS", "0.1");
+    let worker = Process::start(&mut worker);
+    let child = || fs::read_to_string(folder.path().join("child")).unwrap_or_default();
+    wait_until(|| child().ends_with('\n') && folder.path().join("ready").exists());
+    assert!(is_running(&child()));
+    local.call("StopExecution", execution);
+    assert_eq!(worker.finish().summary()["revoked"], 1);
+    assert!(folder.path().join("cleaned").exists());
+    wait_until(|| !is_running(&child()));
+}
+
+#[test]
+fn a_command_that_cannot_run_is_refused_before_any_task_is_claimed() {
+    let (local, folder) = (Local::start(&[]), tempfile::tempdir().unwrap());
+    let execution = local.start_execution(json!({}));
+    let script = |name: &str, text: &str, mode| {
+        let path = folder.path().join(name);
+        fs::write(&path, text).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+        format!("./{name}")
+    };
+    for (command, cause) in [
+        ("no-such-program --flag".to_owned(), "there is no program \"no-such-program\""),
+        ("echo 'open".to_owned(), "close its quotes"),
+        (script("plain", "#!/bin/sh\n", 0o644), "chmod +x"),
+        ("plain".to_owned(), "write it as \"./plain\""),
+        (script("crlf", "#!/bin/sh\r\n", 0o755), "LF line ends"),
+        (script("bom", "\u{feff}#!/bin/sh\n", 0o755), "byte-order mark"),
+        (script("bare", "echo 1\n", 0o755), "no #! line"),
+        (script("foreign", "#!/usr/bin/env no-such-language\n", 0o755), "needs \"no-such-language\""),
+    ] {
+        let mut worker = local.worker(&["invoke", "-"]);
+        run(worker.current_dir(&folder).env("WORKER_COMMAND", command), "{}").assert_fails(&["WORKER_COMMAND", cause]);
+    }
+    assert!(!local.history(&execution).contains("ActivityStarted"));
+}
+
+#[test]
+fn a_program_that_vanishes_after_the_start_is_not_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let link = folder.path().join("sh");
+    std::os::unix::fs::symlink("/bin/sh", &link).unwrap();
+    let command = format!("{link:?} -c 'rm \"$0\"' {link:?}");
+    let demo = run(binary(&["demo", "-"]).env("WORKER_COMMAND", command).env("WORKER_CONCURRENCY", "1"), "1\n2");
+    demo.assert_prints(&["Command.NotFound", r#""succeeded":1"#]);
+}
+
+#[test]
+fn a_concurrency_that_cannot_fit_lambdas_descriptors_is_refused() {
+    let local = Local::start(&[]);
+    let invoke = |slots, command| {
+        run(local.worker(&["invoke", "-"]).envs([("WORKER_CONCURRENCY", slots), ("WORKER_COMMAND", command)]), "{}")
+    };
+    invoke("473", "").assert_fails(&["1024", "lower it to 472"]);
+    invoke("472", "cat").assert_fails(&["lower it to 157"]);
+    invoke("472", "").assert_prints(&["idle"]);
+}
