@@ -6,7 +6,7 @@ Parameters:
   ActivityArn:
     Type: String
     Default: ""
-    AllowedPattern: "|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:activity:[^:, *?]+"
+    AllowedPattern: '|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:activity:[^:, *?"\\]+'
     ConstraintDescription: must be empty or one activity's ARN
     Description: An existing activity in this account and region. Empty creates one.
   ActivityKmsKeyArn:
@@ -19,6 +19,19 @@ Parameters:
     Type: String
     Default: rate(1 minute)
     Description: When the function is invoked, as an EventBridge schedule expression.
+  WatchArns:
+    Type: CommaDelimitedList
+    Default: ""
+    AllowedPattern: "|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+"
+    ConstraintDescription: must be empty or state machines' ARNs, with commas and no version or alias
+    Description: >-
+      Every state machine that uses the activity. A task of an unlisted one can wait for an hour.
+      Empty watches the sample machine if the activity is new, and otherwise polls at every tick.
+  PollEveryTick:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Turns watching and waking off, which costs more when idle and less when always busy.
   PollMode:
     Type: String
     Default: auto
@@ -75,6 +88,40 @@ Parameters:
     Type: Number
     Default: 30
     Description: How long logs are kept. CloudWatch takes only certain values, such as 7, 30, 90 and 365.
+  MetricsNamespace:
+    Type: String
+    Default: SfnActivityWorker
+    AllowedPattern: "[a-zA-Z0-9._/#:-]{1,255}"
+    ConstraintDescription: must be off, or letters, digits and ._/#:-
+    Description: The CloudWatch namespace of the worker's metrics. off writes none.
+  Alarms:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds alarms for failed invocations, no invocations, timed-out tasks and long waits.
+  AlarmTopicArn:
+    Type: String
+    Default: ""
+    AllowedPattern: "|arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[a-zA-Z0-9_-]+"
+    ConstraintDescription: must be empty or an SNS topic's ARN
+    Description: A topic that hears of each alarm and its end. Setting it turns the alarms on.
+  LongestWaitSeconds:
+    Type: Number
+    Default: 300
+    # A release marker waits for 15 s at most.
+    MinValue: 20
+    Description: A task that waited longer than this for a worker raises an alarm.
+  LongestSilenceMinutes:
+    Type: Number
+    Default: 20
+    MinValue: 2
+    MaxValue: 1440
+    Description: No invocation for this long raises an alarm. Keep it above the schedule's period plus the timeout.
+  Dashboard:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds a CloudWatch dashboard.
 
 Rules:
   KeyNeedsActivity:
@@ -90,6 +137,13 @@ Conditions:
   Releases: !Or
     - !Equals [!Ref PollMode, release]
     - !And [!Condition AutoMode, !Condition CreatesActivity]
+  HasWatchArns: !Not [!Equals [!Join ["", !Ref WatchArns], ""]]
+  Watches: !And
+    - !Equals [!Ref PollEveryTick, "false"]
+    - !Or [!Condition HasWatchArns, !Condition CreatesActivity]
+  HasTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
+  HasAlarms: !Or [!Equals [!Ref Alarms, "true"], !Condition HasTopic]
+  HasDashboard: !Equals [!Ref Dashboard, "true"]
   HasCommand: !Not [!Equals [!Ref Command, ""]]
   RunsAlone: !Equals [!Ref OneInvocationAtATime, "true"]
 
@@ -129,6 +183,9 @@ Resources:
           WORKER_TASK_SECONDS: !Ref TaskSeconds
           WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
           WORKER_COMMAND: !Ref Command
+          WORKER_WATCH_ARNS: !If [Watches, !If [HasWatchArns, !Join [",", !Ref WatchArns], !Ref SampleMachine], ""]
+          WORKER_WAKE_GATE_ARN: !If [Watches, !Ref GateMachine, ""]
+          WORKER_METRICS_NAMESPACE: !Ref MetricsNamespace
       # The next tick does the same work, so a tick that failed or was throttled must not pile up.
       EventInvokeConfig:
         MaximumEventAgeInSeconds: 60
@@ -141,6 +198,56 @@ Resources:
             RetryPolicy:
               MaximumEventAgeInSeconds: 60
               MaximumRetryAttempts: 0
+
+  Wake:
+    Type: AWS::Events::Rule
+    Condition: Watches
+    Properties:
+      Description: Wakes the worker when a watched execution starts.
+      EventPattern:
+        source: [aws.states]
+        detail-type: [Step Functions Execution Status Change]
+        detail:
+          status: [RUNNING]
+          stateMachineArn: !If [HasWatchArns, !Ref WatchArns, [!Ref SampleMachine]]
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          # The whole event would carry the execution's input, which the worker has no use for.
+          InputTransformer:
+            InputPathsMap: { time: $.time, machine: $.detail.stateMachineArn }
+            InputTemplate: '{"source": "aws.states", "time": "<time>", "detail": {"stateMachineArn": "<machine>"}}'
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  WakePermission:
+    Type: AWS::Lambda::Permission
+    Condition: Watches
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt Wake.Arn
+
+  Sweep:
+    Type: AWS::Events::Rule
+    Condition: Watches
+    Properties:
+      Description: Polls once an hour, for the machines that nobody listed.
+      ScheduleExpression: rate(1 hour)
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          Input: '{"worker": {"always_poll": true}}'
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  SweepPermission:
+    Type: AWS::Lambda::Permission
+    Condition: Watches
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt Sweep.Arn
 
   # The Rust build packs only the binary. A layer's bin folder is on the function's PATH.
   Commands:
@@ -189,6 +296,18 @@ Resources:
                   Resource: !Ref ReleaseMachine
                 - !Ref AWS::NoValue
               - !If
+                - Watches
+                - Effect: Allow
+                  Action: states:ListExecutions
+                  Resource: !If [HasWatchArns, !Ref WatchArns, !Ref SampleMachine]
+                - !Ref AWS::NoValue
+              - !If
+                - Watches
+                - Effect: Allow
+                  Action: states:StartExecution
+                  Resource: !Ref GateMachine
+                - !Ref AWS::NoValue
+              - !If
                 - HasKey
                 - Effect: Allow
                   Action: kms:Decrypt
@@ -219,6 +338,26 @@ Resources:
             Condition:
               StringEquals: { aws:SourceAccount: !Ref AWS::AccountId }
       ManagedPolicyArns: !If [HasKey, [!Ref MachineKeyPolicy], !Ref AWS::NoValue]
+
+  GateMachine:
+    Type: AWS::Serverless::StateMachine
+    Condition: Watches
+    Properties:
+      DefinitionUri: statemachines/gate.asl.json
+      Role: !GetAtt GateMachineRole.Arn
+
+  GateMachineRole:
+    Type: AWS::IAM::Role
+    Condition: Watches
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: states.amazonaws.com }
+            Action: sts:AssumeRole
+            Condition:
+              StringEquals: { aws:SourceAccount: !Ref AWS::AccountId }
 
   SampleMachine:
     Type: AWS::Serverless::StateMachine
@@ -255,9 +394,140 @@ Resources:
               StringEquals:
                 kms:EncryptionContext:aws:states:activityArn: !Ref ActivityArn
 
+  FailedInvocationsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: An invocation of the worker failed. Its ERROR line gives the cause and the fix.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
+      Statistic: Sum
+      # Lambda dates an error by its invocation's start, so the alarm looks back past the timeout.
+      Period: 60
+      EvaluationPeriods: !Ref LongestSilenceMinutes
+      DatapointsToAlarm: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  NoInvocationsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: The worker is not being invoked. Check its schedule, and whether it is throttled.
+      Namespace: AWS/Lambda
+      MetricName: Invocations
+      Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
+      Statistic: Sum
+      Period: 60
+      EvaluationPeriods: !Ref LongestSilenceMinutes
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  # A marker's state has no timeout of its own, so a marker that nobody answers is not counted here.
+  TimedOutTasksAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: A task passed its TimeoutSeconds or HeartbeatSeconds.
+      Metrics:
+        - { Id: tasks, Label: Timed-out tasks, Expression: "FILL(timeouts, 0) + FILL(heartbeats, 0)" }
+        - Id: timeouts
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivitiesTimedOut
+              Dimensions: [{ Name: ActivityArn, Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn] }]
+        - Id: heartbeats
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivitiesHeartbeatTimedOut
+              Dimensions: [{ Name: ActivityArn, Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn] }]
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  # Markers are picked up at once, so they would pull an average or a percentile down, but not the maximum.
+  LongWaitsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: A task waited too long for a worker. Its machine may be missing from WatchArns.
+      Metrics:
+        - { Id: seconds, Label: Longest wait in seconds, Expression: waited / 1000 }
+        - Id: waited
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Maximum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivityScheduleTime
+              Dimensions: [{ Name: ActivityArn, Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn] }]
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: !Ref LongestWaitSeconds
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  Overview:
+    Type: AWS::CloudWatch::Dashboard
+    Condition: HasDashboard
+    Properties:
+      DashboardBody: !Sub
+        - |
+          {"widgets": [
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["${MetricsNamespace}", "Succeeded", "Activity", "${Name}"],
+                ["${MetricsNamespace}", "Failed", "Activity", "${Name}"],
+                ["${MetricsNamespace}", "Revoked", "Activity", "${Name}"],
+                ["${MetricsNamespace}", "Unreported", "Activity", "${Name}"],
+                ["${MetricsNamespace}", "Deferred", "Activity", "${Name}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Task duration", "region": "${AWS::Region}", "metrics": [
+                ["${MetricsNamespace}", "TaskDuration", "Activity", "${Name}", {"stat": "p50"}],
+                ["${MetricsNamespace}", "TaskDuration", "Activity", "${Name}", {"stat": "p99"}]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Longest wait for a worker", "region": "${AWS::Region}", "stat": "Maximum", "metrics": [
+                ["AWS/States", "ActivityScheduleTime", "ActivityArn", "${Arn}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Timed-out tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["AWS/States", "ActivitiesTimedOut", "ActivityArn", "${Arn}"],
+                ["AWS/States", "ActivitiesHeartbeatTimedOut", "ActivityArn", "${Arn}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Invocations and releases", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["AWS/Lambda", "Invocations", "FunctionName", "${Worker}"],
+                ["AWS/Lambda", "Errors", "FunctionName", "${Worker}"],
+                ["AWS/Lambda", "Throttles", "FunctionName", "${Worker}"],
+                ["${MetricsNamespace}", "Releases", "Activity", "${Name}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Function time", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["AWS/Lambda", "Duration", "FunctionName", "${Worker}"]]}}
+          ]}
+        - Arn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+          Name: !Select [6, !Split [":", !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]]]
+
 Outputs:
   ActivityArn:
-    Description: The Resource for a Task state that this worker is to run.
+    Description: The Resource for a Task state that this worker is to run. Add that state's machine to WatchArns.
     Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
   SampleMachineArn:
     Description: Start an execution of this machine to try the worker.

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::config::{self, Config, Settings};
 use crate::handler::Handler;
-use crate::invocation::Plan;
+use crate::plan::Plan;
 use crate::{Context, Error, Failure, Output, PollMode, Worker};
 
 /// Collects a worker's handlers and settings. [`build`](Self::build) checks them together.
@@ -146,6 +146,22 @@ impl Builder {
         self.set(config::TASKS_PER_SECOND, rate)
     }
 
+    /// `WORKER_WATCH_ARNS`: state machines, with commas. While none has a running execution, an
+    /// invocation doesn't poll.
+    pub fn watch_arns(self, arns: impl Into<String>) -> Self {
+        self.set(config::WATCH_ARNS, arns.into())
+    }
+
+    /// `WORKER_WAKE_GATE_ARN`: the state machine that lets one of a burst of wake-ups through.
+    pub fn wake_gate_arn(self, arn: impl Into<String>) -> Self {
+        self.set(config::WAKE_GATE_ARN, arn.into())
+    }
+
+    /// `WORKER_METRICS_NAMESPACE`: `SfnActivityWorker` by default; `off` writes no metrics.
+    pub fn metrics_namespace(self, namespace: impl Into<String>) -> Self {
+        self.set(config::METRICS_NAMESPACE, namespace.into())
+    }
+
     /// Checks the settings and handlers together.
     ///
     /// # Errors
@@ -204,7 +220,7 @@ impl Builder {
                     .to_owned(),
             );
         }
-        Ok(Plan { config, handlers })
+        Ok(Plan { config, handlers, gate: Default::default() })
     }
 }
 

@@ -1,10 +1,11 @@
 //! When work must end: at an invocation's deadline, or some time after a stop signal.
 
 use std::future::pending;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
 
@@ -13,11 +14,13 @@ const REPLY_MARGIN: Duration = Duration::from_millis(500);
 
 /// Tells a drain to stop. Dropping it tells nothing.
 #[derive(Clone, Default)]
-pub(crate) struct Stop(watch::Sender<Option<Instant>>);
+pub(crate) struct Stop(Arc<(OnceLock<Instant>, CancellationToken)>);
 
 impl Stop {
     pub(crate) fn signal(&self) {
-        self.0.send_modify(|at| *at = at.or(Some(Instant::now())));
+        let (at, signal) = &*self.0;
+        at.get_or_init(Instant::now);
+        signal.cancel();
     }
 }
 
@@ -45,7 +48,7 @@ impl Horizon {
     }
 
     fn stopped_at(&self) -> Option<Instant> {
-        *self.stop.0.borrow()
+        self.stop.0.0.get().copied()
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
@@ -53,8 +56,7 @@ impl Horizon {
     }
 
     pub(crate) async fn stopping(&self) {
-        // `self` holds a sender, so the channel cannot close.
-        let _ = self.stop.0.subscribe().wait_for(Option::is_some).await;
+        self.stop.0.1.cancelled().await;
     }
 
     /// When a handler that starts at `start` is cancelled, and why.

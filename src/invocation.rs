@@ -1,60 +1,37 @@
 //! One invocation, from its event to its summary, on any host and against any service.
 
-use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use crate::config::{self, Config};
-use crate::drain::Drain;
-use crate::event::Options;
-use crate::handler::Handler;
+use crate::drain::{Budget, Drain, MetricsSink, Terms};
+use crate::event::Event;
 use crate::horizon::{Horizon, Stop};
+use crate::plan::Plan;
 use crate::service::{MAX_WORKER_NAME_BYTES, Service, cut};
 use crate::task::Desk;
-use crate::{Error, Summary};
-
-/// The checked settings, and a handler for each of their activities.
-pub(crate) struct Plan {
-    pub(crate) config: Config,
-    pub(crate) handlers: Vec<Handler>,
-}
-
-impl Plan {
-    /// Refuses a concurrency that could run a Lambda function out of file descriptors.
-    pub(crate) fn require_fit_in_lambda(&self) -> Result<(), Error> {
-        const LIMIT: usize = 1_024;
-        const FOR_THE_PROCESS: usize = 64;
-        let Config { concurrency, max_pollers, .. } = self.config;
-        // A task's report may go out beside its heartbeat, and each open poll may need a release.
-        let per_slot: usize = self.handlers.iter().map(|handler| 2 + handler.descriptors).sum();
-        let needed = |slots: usize| FOR_THE_PROCESS + slots * per_slot + max_pollers.min(slots) * self.handlers.len();
-        if needed(concurrency) <= LIMIT {
-            return Ok(());
-        }
-        let fix = match (1..concurrency.min(LIMIT)).rfind(|slots| needed(*slots) <= LIMIT) {
-            Some(most) => format!("lower it to {most}"),
-            None => "serve fewer activities from one function".to_owned(),
-        };
-        config::refuse(&[format!(
-            "{} is {concurrency}: that can take {} file descriptors, and Lambda allows {LIMIT}; {fix}",
-            config::CONCURRENCY,
-            needed(concurrency)
-        )])
-    }
-}
+use crate::{Error, Stopped, Summary, wake, watch};
 
 /// What the host supplies.
 pub(crate) struct Invocation {
     pub(crate) service: Arc<dyn Service>,
     pub(crate) handler_runtime: Handle,
-    /// The worker's name, unless the settings give one.
-    pub(crate) default_name: String,
+    /// Tells this invocation from others. It is the worker's name, unless the settings give one.
+    pub(crate) id: String,
     /// A long-running worker has none.
     pub(crate) deadline: Option<Instant>,
     pub(crate) stop: Stop,
+    pub(crate) metrics: MetricsSink,
+}
+
+enum Decision {
+    Skip(Stopped),
+    Drain,
+    /// Drain on behalf of all the executions that start within this time.
+    DrainWoken(Duration),
 }
 
 impl Invocation {
@@ -67,9 +44,15 @@ impl Invocation {
     }
 
     async fn drain(self, plan: &Plan, event: &Value) -> Result<Summary, Error> {
-        let config = &plan.config;
-        let options = Options::from_event(event)?;
-        let horizon = Horizon::new(config, self.deadline, self.stop);
+        let (config, event) = (&plan.config, Event::read(event)?);
+        // Here too, so that a timeout that is too short shows before there is any work.
+        Budget::new(config, self.deadline, None).require_one_poll(Instant::now())?;
+        let window = match self.decide(plan, &event).await? {
+            Decision::Skip(stopped) => return Ok(Summary::empty(stopped)),
+            Decision::Drain => None,
+            Decision::DrainWoken(window) => Some(window),
+        };
+        let (now, horizon) = (Instant::now(), Horizon::new(config, self.deadline, self.stop));
         let desks = config.activities.iter().zip(&plan.handlers).map(|(activity, handler)| Desk {
             activity: activity.clone(),
             handler: handler.clone(),
@@ -79,8 +62,28 @@ impl Invocation {
             heartbeat: config.heartbeat,
         });
         let desks = desks.collect();
-        let name = cut(config.name.as_ref().unwrap_or(&self.default_name), MAX_WORKER_NAME_BYTES);
-        let max_tasks = options.max_tasks.map_or(u64::MAX, NonZeroU64::get);
-        Drain::new(config, horizon, desks, name, max_tasks).run().await
+        let terms = Terms {
+            worker_name: cut(config.name.as_ref().unwrap_or(&self.id), MAX_WORKER_NAME_BYTES).into(),
+            max_tasks: event.max_tasks,
+            busy_until: now + window.unwrap_or_default(),
+            last_poll: window.map(|_| now + wake::CLAIMING_TIME),
+            metrics: self.metrics,
+        };
+        Drain::new(config, horizon, desks, terms).run().await
+    }
+
+    async fn decide(&self, plan: &Plan, event: &Event<'_>) -> Result<Decision, Error> {
+        let config = &plan.config;
+        // A rule that matches every machine would have the worker wake itself for ever.
+        if config.own_machines().any(|machine| Some(machine.as_str()) == event.woken_by) {
+            return Ok(Decision::Skip(Stopped::AlreadyAwake));
+        }
+        if let (Some(machine), Some(started)) = (&config.wake_gate, event.woken_at) {
+            let window = plan.gate.pass(&*self.service, machine, started, &self.id).await?;
+            return Ok(window.map_or(Decision::Skip(Stopped::AlreadyAwake), Decision::DrainWoken));
+        }
+        let may_skip = self.deadline.is_some() && !event.always_poll;
+        let skips = may_skip && watch::nothing_runs(&self.service, &config.watched).await;
+        Ok(if skips { Decision::Skip(Stopped::NothingRunning) } else { Decision::Drain })
     }
 }

@@ -15,12 +15,16 @@ mod horizon;
 mod host;
 mod invocation;
 mod logging;
+mod plan;
 mod service;
 mod task;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(all(test, feature = "cli"))]
 mod tests;
+mod timestamp;
+mod wake;
+mod watch;
 mod worker;
 
 pub use builder::Builder;

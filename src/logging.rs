@@ -1,10 +1,11 @@
 //! Logs that follow Lambda's log level and format.
 
 use std::env;
-use std::io;
+use std::io::{self, Write};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
 
@@ -36,6 +37,18 @@ pub(crate) fn init_logging_at(default: LevelFilter) {
     };
     // The only error is that the program has its own subscriber, which then stays.
     let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+}
+
+/// A level that Lambda's filter lets through, for a line that must not be dropped.
+pub(crate) fn least_level_kept() -> &'static str {
+    let level = variable("AWS_LAMBDA_LOG_LEVEL");
+    ["WARN", "ERROR", "FATAL"].into_iter().find(|name| *name == level).unwrap_or("INFO")
+}
+
+/// Writes a line beside the logs, whatever the subscriber and its format.
+pub(crate) fn write_line(line: &str) {
+    // One write keeps the line whole. A log that can't be written has nowhere to say so.
+    let _ = writer().make_writer().write_all([line, "\n"].concat().as_bytes());
 }
 
 fn lambda_level() -> Option<LevelFilter> {

@@ -12,7 +12,8 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use crate::horizon::{Stop, deadline_after};
-use crate::invocation::{Invocation, Plan};
+use crate::invocation::Invocation;
+use crate::plan::Plan;
 use crate::service::aws::{self, Aws};
 use crate::{Builder, Error, Summary, config, host};
 
@@ -142,7 +143,7 @@ impl Worker {
         &self,
         event: &Value,
         handler_runtime: Handle,
-        default_name: String,
+        id: String,
         deadline: Option<Instant>,
         stop: Stop,
     ) -> Result<Summary, Error> {
@@ -152,7 +153,8 @@ impl Worker {
         let sdk = sdk.get_or_init(|| aws::load_config(config.activities[0].region())).await;
         // Fresh connections each time: those kept through a freeze may be dead without a sign.
         let service = Arc::new(Aws::new(sdk, config.regions()));
-        Invocation { service, handler_runtime, default_name, deadline, stop }.run(plan, event).await
+        let metrics = Arc::new(crate::logging::write_line);
+        Invocation { service, handler_runtime, id, deadline, stop, metrics }.run(plan, event).await
     }
 }
 

@@ -109,6 +109,7 @@ fn logs_follow_lambdas_level_and_format_and_hold_no_token_or_payload() {
     assert!(all.iter().any(|line| line["message"] == "summary" && line["span"]["requestId"] == "request-1"));
 
     let warnings = logs_at("warn");
+    assert!(warnings.iter().any(|line| line["_aws"].is_object() && line["Succeeded"] == 1), "{warnings:?}");
     assert!(warnings.iter().all(|line| line["level"] == "WARN"), "{warnings:?}");
     assert!(warnings.iter().any(|line| line["error"] == "Two\nlines"));
 }

@@ -26,6 +26,7 @@ pub(super) async fn run(tasks: Option<&Path>) -> Outcome {
     let stack = Stack::new(json!({}))?;
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let builder = super::builder().activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str());
+    let builder = builder.watch_arns("").wake_gate_arn("").metrics_namespace("off");
     let builder = builder.or_set(config::POLL_SECONDS, 0.3).or_set(config::HEARTBEAT_SECONDS, 0.5);
     let worker = builder.sdk_config(server.sdk_config()).build()?;
     worker.config().warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));

@@ -17,11 +17,11 @@ struct Request<'a> {
     fail: Option<Fail>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, expecting = r#"an object like {"error": "Name", "cause": "Why"}"#)]
+#[derive(Deserialize)]
+#[serde(expecting = r#"an object like {"error": "Name", "cause": "Why"}"#)]
 struct Fail {
-    error: String,
-    cause: String,
+    error: Option<String>,
+    cause: Option<String>,
 }
 
 pub(crate) fn handler() -> Handler {
@@ -31,7 +31,7 @@ pub(crate) fn handler() -> Handler {
             tokio::time::sleep(Duration::from_millis(delay)).await;
         }
         if let Some(Fail { error, cause }) = request.fail {
-            return Err(Failure::new(error, cause));
+            return Err(Failure::new(error.unwrap_or_default(), cause.unwrap_or_default()));
         }
         Ok(Reply::Now([r#"{"result":"SUCCESS","echo":"#, request.value.map_or("null", RawValue::get), "}"].concat()))
     })

@@ -16,12 +16,8 @@ const MOST_TASKS_MIB: u64 = 64;
 const MOST_TASKS: usize = 100_000;
 
 pub(super) fn event(path: &Path) -> Outcome<Value> {
-    json(path, MOST_EVENT_MIB, "An event is one JSON value, such as {}")
-}
-
-pub(super) fn json(path: &Path, most_mib: u64, fix: &str) -> Outcome<Value> {
-    let parsed = serde_json::from_str(&text(path, most_mib)?);
-    Ok(parsed.map_err(|error| format!("{path:?} is not JSON: {error}. {fix}"))?)
+    let parsed = serde_json::from_str(&text(path, MOST_EVENT_MIB)?);
+    Ok(parsed.map_err(|error| format!("{path:?} is not JSON: {error}. An event is one JSON value, such as {{}}"))?)
 }
 
 pub(super) fn tasks(path: &Path) -> Outcome<Vec<String>> {
@@ -53,7 +49,7 @@ pub(super) fn parse_tasks(text: &str) -> Result<Vec<String>, String> {
 }
 
 /// `-` is standard input.
-fn text(path: &Path, most_mib: u64) -> Outcome<String> {
+pub(super) fn text(path: &Path, most_mib: u64) -> Outcome<String> {
     let unreadable = |error| format!("can't read {path:?}: {error}");
     let source: Box<dyn Read> =
         if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path).map_err(unreadable)?) };

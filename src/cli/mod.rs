@@ -1,5 +1,6 @@
 //! The command line. Public only for the binary's sake, and no part of the library's interface.
 
+mod check;
 #[cfg(unix)]
 mod command;
 mod demo;
@@ -53,6 +54,8 @@ enum Command {
     Local(local::Options),
     /// Work until SIGTERM or Ctrl-C, on EC2, ECS or a laptop, and then print the summary
     Run,
+    /// Hold state machines against the worker's settings, and say what could lose a task
+    Check(check::Options),
 }
 
 /// Runs the command that the process's arguments name.
@@ -64,6 +67,7 @@ pub async fn main() -> ExitCode {
         Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
         Some(Command::Local(options)) => local::run(options).await,
         Some(Command::Run) => drain(Value::Null, None).await,
+        Some(Command::Check(options)) => check::run(options).await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -23,10 +23,15 @@ pub(crate) const HEARTBEAT_SECONDS: &str = "WORKER_HEARTBEAT_SECONDS";
 pub(crate) const NAME: &str = "WORKER_NAME";
 pub(crate) const TASKS_PER_SECOND: &str = "WORKER_TASKS_PER_SECOND";
 pub(crate) const COMMAND: &str = "WORKER_COMMAND";
+pub(crate) const WATCH_ARNS: &str = "WORKER_WATCH_ARNS";
+pub(crate) const WAKE_GATE_ARN: &str = "WORKER_WAKE_GATE_ARN";
+pub(crate) const METRICS_NAMESPACE: &str = "WORKER_METRICS_NAMESPACE";
 
 /// Step Functions allows this many open polls on one activity.
 const MOST_POLLERS: usize = 1_000;
 const MOST_SLOTS: usize = 100_000;
+/// Each costs a ListExecutions a minute, of the account's 120 in the smaller regions.
+const MOST_WATCHED: usize = 30;
 
 /// Settings as they were written, by variable name. The builder and the environment both fill it.
 pub(crate) type Settings = BTreeMap<String, String>;
@@ -70,6 +75,9 @@ pub(crate) struct Config {
     pub(crate) name: Option<String>,
     pub(crate) tasks_per_second: Option<f64>,
     pub(crate) command: Option<String>,
+    pub(crate) watched: Vec<Arn>,
+    pub(crate) wake_gate: Option<Arn>,
+    pub(crate) metrics_namespace: Option<String>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -77,10 +85,20 @@ impl Config {
     /// Reads every setting, and returns what is wrong with them beside the result.
     pub(crate) fn read(settings: &Settings) -> (Self, Vec<String>) {
         let mut reader = Reader::new(settings);
-        let activities = reader.arns(ACTIVITY_ARN, Resource::Activity);
         if reader.text(ACTIVITY_ARN).is_none() {
             reader.reject(ACTIVITY_ARN, format!("set it to {}", Resource::Activity.pattern()));
         }
+        Self::read_from(reader)
+    }
+
+    /// The same, for a use that needs no activity.
+    #[cfg(feature = "cli")]
+    pub(crate) fn read_partial(settings: &Settings) -> (Self, Vec<String>) {
+        Self::read_from(Reader::new(settings))
+    }
+
+    fn read_from(mut reader: Reader) -> (Self, Vec<String>) {
+        let activities = reader.arns(ACTIVITY_ARN, Resource::Activity);
         let release_machines = reader.arns(RELEASE_ARN, Resource::StateMachine);
         let poll_mode = poll_mode(&mut reader);
         let (wanted, given) = (reader.list(ACTIVITY_ARN).len(), reader.list(RELEASE_ARN).len());
@@ -110,8 +128,20 @@ impl Config {
             name: reader.text(NAME).map(str::to_owned),
             tasks_per_second: reader.number(TASKS_PER_SECOND, "no value for no limit, or a number", 0.0001..=100_000.0),
             command: reader.text(COMMAND).map(str::to_owned),
+            watched: reader.arns(WATCH_ARNS, Resource::StateMachine),
+            wake_gate: wake_gate(&mut reader),
+            metrics_namespace: metrics_namespace(&mut reader),
             warnings: Vec::new(),
         };
+        if config.watched.len() > MOST_WATCHED {
+            let fix = format!(
+                "list at most {MOST_WATCHED}, as ListExecutions has a small quota, or unset it to poll at every tick"
+            );
+            reader.reject(WATCH_ARNS, fix);
+        }
+        if let Some(own) = config.own_machines().find(|own| config.watched.contains(own)) {
+            reader.reject(WATCH_ARNS, format!("remove {own}: the worker starts that machine itself"));
+        }
         config.warnings = reader.unknown_names();
         if poll_mode == PollMode::HangUp {
             config.warnings.push(format!(
@@ -124,7 +154,12 @@ impl Config {
 
     /// Every region that the worker calls.
     pub(crate) fn regions(&self) -> impl Iterator<Item = &str> {
-        self.activities.iter().chain(&self.release_machines).map(Arn::region)
+        self.activities.iter().chain(self.own_machines()).chain(&self.watched).map(Arn::region)
+    }
+
+    /// The machines that the worker starts.
+    pub(crate) fn own_machines(&self) -> impl Iterator<Item = &Arn> {
+        self.release_machines.iter().chain(&self.wake_gate)
     }
 }
 
@@ -160,4 +195,22 @@ fn poll_mode(reader: &mut Reader) -> PollMode {
 fn heartbeat(reader: &mut Reader) -> Option<Duration> {
     let off = reader.text(HEARTBEAT_SECONDS).is_some_and(|text| text.parse() == Ok(0.0));
     (!off).then(|| reader.seconds(HEARTBEAT_SECONDS, 0.01, 10))
+}
+
+fn wake_gate(reader: &mut Reader) -> Option<Arn> {
+    let mut machines = reader.arns(WAKE_GATE_ARN, Resource::StateMachine);
+    if machines.len() > 1 {
+        reader.reject(WAKE_GATE_ARN, "give one machine; it serves all activities");
+    }
+    machines.pop()
+}
+
+fn metrics_namespace(reader: &mut Reader) -> Option<String> {
+    let name = reader.text(METRICS_NAMESPACE).unwrap_or("SfnActivityWorker");
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || ".-_/#: ".contains(c);
+    if name.len() > 255 || name.starts_with("AWS/") || !name.chars().all(is_allowed) {
+        let fix = "use off, or up to 255 letters, digits, spaces and .-_/#: that don't start with AWS/";
+        reader.reject(METRICS_NAMESPACE, fix);
+    }
+    (!name.eq_ignore_ascii_case("off")).then(|| name.to_owned())
 }

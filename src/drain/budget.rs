@@ -15,12 +15,13 @@ pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
 pub(crate) struct Budget<'a> {
     config: &'a Config,
     deadline: Option<Instant>,
+    last_poll: Option<Instant>,
     rate_wait: Duration,
 }
 
 impl<'a> Budget<'a> {
-    pub(crate) fn new(config: &'a Config, deadline: Option<Instant>) -> Self {
-        Self { config, deadline, rate_wait: Rate::new(config.tasks_per_second).longest_wait() }
+    pub(crate) fn new(config: &'a Config, deadline: Option<Instant>, last_poll: Option<Instant>) -> Self {
+        Self { config, deadline, last_poll, rate_wait: Rate::new(config.tasks_per_second).longest_wait() }
     }
 
     fn longest_poll(self) -> Duration {
@@ -37,7 +38,7 @@ impl<'a> Budget<'a> {
     }
 
     pub(super) fn allows_poll(self, now: Instant) -> bool {
-        self.time_left(now) >= self.longest_poll() + self.after_receipt()
+        self.time_left(now) >= self.longest_poll() + self.after_receipt() && self.last_poll.is_none_or(|at| now <= at)
     }
 
     /// The last moment at which a task may be received. Only `hang-up` has polls open by then.

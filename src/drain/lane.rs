@@ -6,7 +6,9 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::Terms;
 use super::budget::POLL_TIMEOUT;
+use super::metrics::Metrics;
 use super::pace::{Pace, Rate};
 use super::pollers::Pollers;
 use super::release::{self, Rounds};
@@ -30,6 +32,7 @@ pub(super) struct Lane {
     pub(super) pollers: Pollers,
     pub(super) rounds: Rounds,
     pub(super) pace: Pace,
+    pub(super) metrics: Metrics,
     pub(super) in_hand: usize,
     /// How many more tasks the event's `max_tasks` allows.
     allowance: u64,
@@ -40,14 +43,16 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(config: &Config, index: usize, desk: Desk, allowance: u64, now: Instant) -> Self {
+    pub(super) fn new(config: &Config, index: usize, desk: Desk, terms: &Terms, now: Instant) -> Self {
+        let output = config.metrics_namespace.clone().map(|namespace| (namespace, terms.metrics.clone()));
         Self {
+            metrics: Metrics::new(output, desk.activity.clone()),
             desk: Arc::new(desk),
             pollers: Pollers::new(config, now),
             rounds: Rounds::default(),
             pace: Pace::new(Rate::new(config.tasks_per_second), now),
             in_hand: 0,
-            allowance,
+            allowance: terms.max_tasks,
             slots: config.concurrency,
             release_machine: (config.poll_mode == PollMode::Release).then(|| config.release_machines[index].clone()),
             hang_up: (config.poll_mode == PollMode::HangUp).then(CancellationToken::new),

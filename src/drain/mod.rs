@@ -5,6 +5,7 @@
 
 mod budget;
 mod lane;
+mod metrics;
 mod pace;
 mod pollers;
 mod release;
@@ -24,9 +25,22 @@ use crate::task::{Desk, Ended};
 use crate::{Error, ErrorKind};
 pub(crate) use budget::Budget;
 use lane::{Event, Lane};
-#[cfg(test)]
+pub(crate) use metrics::Sink as MetricsSink;
+#[cfg(all(test, feature = "cli"))]
 pub(crate) use release::marker;
 pub use summary::{Stopped, Summary};
+
+/// What one invocation adds to the settings.
+pub(crate) struct Terms {
+    pub(crate) worker_name: Arc<str>,
+    /// Per activity.
+    pub(crate) max_tasks: u64,
+    /// Idleness counts from here at the earliest.
+    pub(crate) busy_until: Instant,
+    /// No poll starts after this, whatever time is left.
+    pub(crate) last_poll: Option<Instant>,
+    pub(crate) metrics: MetricsSink,
+}
 
 pub(crate) struct Drain<'a> {
     config: &'a Config,
@@ -43,17 +57,18 @@ pub(crate) struct Drain<'a> {
 }
 
 impl<'a> Drain<'a> {
-    pub(crate) fn new(config: &'a Config, horizon: Horizon, desks: Vec<Desk>, name: &str, max_tasks: u64) -> Self {
+    pub(crate) fn new(config: &'a Config, horizon: Horizon, desks: Vec<Desk>, terms: Terms) -> Self {
         let now = Instant::now();
-        let lanes = desks.into_iter().enumerate().map(|(index, desk)| Lane::new(config, index, desk, max_tasks, now));
+        let lanes = desks.into_iter().enumerate().map(|(index, desk)| Lane::new(config, index, desk, &terms, now));
+        let lanes = lanes.collect();
         Self {
             config,
-            budget: Budget::new(config, horizon.deadline()),
+            budget: Budget::new(config, horizon.deadline(), terms.last_poll),
             horizon,
-            worker_name: name.into(),
-            lanes: lanes.collect(),
+            worker_name: terms.worker_name,
+            lanes,
             work: JoinSet::new(),
-            busy_until: now,
+            busy_until: terms.busy_until,
             summary: Summary::empty(Stopped::Idle),
             error: None,
             blocked_handlers: 0,
@@ -70,6 +85,7 @@ impl<'a> Drain<'a> {
                 return self.finish(now);
             }
             let wake = if winding_down { self.end_polls(now) } else { self.keep_polling(now) };
+            let wake = self.lanes.iter_mut().filter_map(|lane| lane.metrics.flush_if_due(now)).chain(wake).min();
             // All three only wait: the work itself lives in the set.
             let joined = tokio::select! {
                 biased;
@@ -167,7 +183,10 @@ impl<'a> Drain<'a> {
             Event::ReleaseStarted(started) => {
                 lane.rounds.started(now, started.as_ref().err());
                 match started {
-                    Ok(()) => self.summary.releases += 1,
+                    Ok(()) => {
+                        self.summary.releases += 1;
+                        lane.metrics.released(now);
+                    }
                     Err(error) => warn!(
                         activity = lane.desk.activity.name(),
                         %error,
@@ -194,6 +213,7 @@ impl<'a> Drain<'a> {
 
     fn task_ended(&mut self, index: usize, ended: Ended, now: Instant) {
         self.lanes[index].in_hand -= 1;
+        self.lanes[index].metrics.task_ended(ended.outcome, ended.duration, now);
         self.busy_until = self.busy_until.max(now);
         self.summary.count(ended.outcome);
         self.blocked_handlers += usize::from(ended.handler_blocked);
@@ -218,6 +238,7 @@ impl<'a> Drain<'a> {
     }
 
     fn finish(mut self, now: Instant) -> Result<Summary, Error> {
+        self.lanes.iter_mut().for_each(|lane| lane.metrics.flush());
         let restless: Vec<_> = self.lanes.iter().filter(|lane| !self.is_quiet(lane, now)).collect();
         self.summary.stopped = if self.horizon.is_stopping() {
             Stopped::Shutdown

@@ -37,12 +37,16 @@ pub struct Summary {
 pub enum Stopped {
     /// No task came for `WORKER_POLL_SECONDS`.
     Idle,
-    /// There was no time for another poll.
+    /// There was no time for another poll, or a woken invocation had polled for its minute.
     Budget,
     /// An activity reached the event's `max_tasks`.
     MaxTasks,
     /// The worker was told to stop.
     Shutdown,
+    /// No machine in `WORKER_WATCH_ARNS` had a running execution, so there was no poll.
+    NothingRunning,
+    /// An execution's start woke this invocation, and it left the polling to another.
+    AlreadyAwake,
     /// The drain failed. Only the summary inside an [`Error`](crate::Error) says this.
     Error,
 }

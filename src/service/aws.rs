@@ -8,6 +8,7 @@ use aws_sdk_sfn::config::retry::RetryConfig;
 use aws_sdk_sfn::config::timeout::TimeoutConfig;
 use aws_sdk_sfn::config::{Builder, StalledStreamProtectionConfig};
 use aws_sdk_sfn::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_sfn::types::ExecutionStatus;
 
 use super::{Call, Report, Service, ServiceError, Task, TaskToken};
 use crate::arn::Arn;
@@ -30,6 +31,16 @@ impl Aws {
             clients.entry(region.to_owned()).or_insert_with(|| client(sdk, region));
         }
         Self { clients }
+    }
+
+    /// A machine's definition, and whether it is an Express machine.
+    #[cfg(feature = "cli")]
+    pub(crate) fn describe<'a>(&'a self, machine: &'a Arn) -> Call<'a, (String, bool)> {
+        Box::pin(async move {
+            let request = self.clients[machine.region()].describe_state_machine();
+            let reply = request.state_machine_arn(machine.as_str()).send().await?;
+            Ok((reply.definition, reply.r#type == aws_sdk_sfn::types::StateMachineType::Express))
+        })
     }
 }
 
@@ -86,6 +97,15 @@ impl Service for Aws {
             let request = self.clients[machine.region()].start_execution().state_machine_arn(machine.as_str());
             request.set_name(name.map(str::to_owned)).input(input).send().await?;
             Ok(())
+        })
+    }
+
+    fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool> {
+        Box::pin(async move {
+            let request = self.clients[machine.region()].list_executions().state_machine_arn(machine.as_str());
+            let page = request.status_filter(ExecutionStatus::Running).max_results(1).send().await?;
+            // An empty page with more to come settles nothing.
+            Ok(!page.executions.is_empty() || page.next_token.is_some_and(|token| !token.is_empty()))
         })
     }
 }

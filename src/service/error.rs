@@ -9,6 +9,8 @@ pub(crate) enum Fault {
     /// The task is closed, by a timeout, a stopped execution or an earlier report.
     TaskGone,
     InvalidToken,
+    /// The machine has had an execution of that name.
+    NameTaken,
     /// The service refuses what the call carries.
     Rejected,
     /// The activity's KMS key can't be used.
@@ -31,6 +33,7 @@ impl ServiceError {
             "ThrottlingException" | "KmsThrottlingException" | "ActivityWorkerLimitExceeded" => Fault::Throttled,
             "TaskTimedOut" | "TaskDoesNotExist" => Fault::TaskGone,
             "InvalidToken" => Fault::InvalidToken,
+            "ExecutionAlreadyExists" => Fault::NameTaken,
             "InvalidOutput" | "ValidationException" => Fault::Rejected,
             "KmsAccessDeniedException" | "KmsInvalidStateException" => Fault::KeyUnusable,
             "AccessDeniedException"

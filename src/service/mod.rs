@@ -58,6 +58,7 @@ pub(crate) trait Service: Send + Sync {
     fn heartbeat<'a>(&'a self, region: &'a str, token: &'a TaskToken) -> Call<'a, ()>;
     fn report<'a>(&'a self, region: &'a str, token: &'a TaskToken, report: &'a Report) -> Call<'a, ()>;
     fn start_execution<'a>(&'a self, machine: &'a Arn, name: Option<&'a str>, input: &'a str) -> Call<'a, ()>;
+    fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool>;
 }
 
 pub(crate) async fn within<T>(limit: Duration, call: Call<'_, T>) -> Result<T, ServiceError> {

@@ -14,7 +14,8 @@ use super::refusal::Refusal;
 use super::stand_in::{StandIn, arn};
 use crate::arn::{Arn, Resource};
 use crate::horizon::{Stop, deadline_after};
-use crate::invocation::{Invocation, Plan};
+use crate::invocation::Invocation;
+use crate::plan::Plan;
 use crate::{Builder, Callbacks, Error, ErrorKind, PollMode, Summary, config};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
@@ -76,7 +77,7 @@ impl TestKit {
             arns.extend(Some(arn.map_err(refused)?.to_string()).filter(|arn| !arns.contains(arn)));
         }
         builder = builder.or_set(config::ACTIVITY_ARN, arns.join(",")).or_set(config::POLL_SECONDS, 0.01);
-        let mut plan = builder.poll_mode(PollMode::Wait).release_arn("").plan()?;
+        let mut plan = builder.poll_mode(PollMode::Wait).release_arn("").watch_arns("").wake_gate_arn("").plan()?;
 
         let (stand_in, mut machines) = (StandIn::new(), Vec::new());
         for (index, activity) in plan.config.activities.iter().enumerate() {
@@ -143,9 +144,10 @@ impl TestKit {
         let invocation = Invocation {
             service: Arc::new(self.stand_in.clone()),
             handler_runtime: Handle::current(),
-            default_name: "test-kit".to_owned(),
+            id: "test-kit".to_owned(),
             deadline: Some(deadline_after(Instant::now(), timeout)),
             stop: Stop::default(),
+            metrics: Arc::new(|_| ()),
         };
         invocation.run(&self.plan, &event).await
     }

@@ -99,6 +99,12 @@ impl Model {
         self.machines.get(arn).ok_or_else(missing)
     }
 
+    pub(crate) fn has_running_execution(&self, machine: &Arn) -> Result<bool, Refusal> {
+        let machine = self.machine(machine)?;
+        let is_running = |execution: &Execution| execution.ending().is_none() && execution.machine.arn == machine.arn;
+        Ok(self.executions.iter().rev().any(is_running))
+    }
+
     pub(crate) fn execution_id(&self, arn: &str) -> Result<usize, Refusal> {
         let missing = || Refusal::new("ExecutionDoesNotExist", format!("there is no execution {arn}"));
         self.ids.get(arn).copied().ok_or_else(missing)

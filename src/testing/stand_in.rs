@@ -97,4 +97,8 @@ impl Service for StandIn {
     fn start_execution<'a>(&'a self, machine: &'a Arn, name: Option<&'a str>, input: &'a str) -> Call<'a, ()> {
         Box::pin(async move { Ok(self.with(|model, now| model.start(now, machine, name, input.into())).map(drop)?) })
     }
+
+    fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool> {
+        Box::pin(async move { Ok(self.with(|model, _| model.has_running_execution(machine))?) })
+    }
 }

@@ -1,10 +1,12 @@
 //! Tests of the whole worker against the stand-in. Most run in memory on a paused clock.
 
 mod contract;
+mod cost;
 mod daemon;
 mod deferred;
 mod drain;
 mod echo;
+mod metrics;
 mod network;
 mod rate;
 mod release;
@@ -13,3 +15,4 @@ mod sdk;
 mod settings;
 mod slices;
 mod task;
+mod watch;

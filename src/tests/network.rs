@@ -16,6 +16,7 @@ pub(super) enum Op {
     Success,
     Failure,
     Start,
+    List,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,6 +142,8 @@ trait Reply: Default + Send + 'static {
 
 impl Reply for () {}
 
+impl Reply for bool {}
+
 impl Reply for Option<Task> {
     fn token(&self) -> Option<TaskToken> {
         self.as_ref().map(|task| task.token.clone())
@@ -169,5 +172,10 @@ impl Service for Network {
         let (name, input) = (name.map(str::to_owned), input.to_owned());
         let call = async move { service.start_execution(&machine, name.as_deref(), &input).await };
         self.carry(Op::Start, None, Box::pin(call))
+    }
+
+    fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool> {
+        let (service, machine) = (self.stand_in.clone(), machine.clone());
+        self.carry(Op::List, None, Box::pin(async move { service.has_running_execution(&machine).await }))
     }
 }

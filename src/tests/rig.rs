@@ -1,6 +1,6 @@
 //! A worker's surroundings for one test.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -38,6 +38,8 @@ pub(super) struct Rig {
     pub(super) network: Arc<Network>,
     pub(super) stop: Stop,
     pub(super) began: Instant,
+    /// Each line of metrics, and when it was written.
+    pub(super) metrics: Arc<Mutex<Vec<(Instant, String)>>>,
 }
 
 impl Rig {
@@ -49,7 +51,7 @@ impl Rig {
     pub(super) fn with_state(state: Value) -> Self {
         let stack = Stack::new(state).unwrap();
         let network = Network::new(stack.stand_in.clone(), Duration::from_millis(20));
-        Self { stack, network, stop: Stop::default(), began: Instant::now() }
+        Self { stack, network, stop: Stop::default(), began: Instant::now(), metrics: Arc::default() }
     }
 
     /// Release mode, and the `echo` handler.
@@ -82,14 +84,31 @@ impl Rig {
         event: Value,
         timeout: Option<Duration>,
     ) -> Result<Summary, Error> {
-        let invocation = Invocation {
+        self.invocation(timeout).run(&worker.plan()?, &event).await
+    }
+
+    pub(super) fn invocation(&self, timeout: Option<Duration>) -> Invocation {
+        let metrics = self.metrics.clone();
+        Invocation {
             service: self.network.clone(),
             handler_runtime: Handle::current(),
-            default_name: "rig".to_owned(),
+            id: "rig".to_owned(),
             deadline: timeout.map(|timeout| Instant::now() + timeout),
             stop: self.stop.clone(),
-        };
-        invocation.run(&worker.plan()?, &event).await
+            metrics: Arc::new(move |line| metrics.lock().unwrap().push((Instant::now(), line.to_owned()))),
+        }
+    }
+
+    /// The worker as the template deploys it: it watches the machine, and has a wake gate.
+    pub(super) fn watching_worker(&self) -> Builder {
+        let gate = self.stack.stand_in.add_definition("gate", include_str!("../../statemachines/gate.asl.json"));
+        self.worker().watch_arns(self.stack.machine.as_str()).wake_gate_arn(gate.unwrap().as_str())
+    }
+
+    /// What the template's rule sends for an execution that starts now. The test began in 1970.
+    pub(super) fn wake_event(&self) -> Value {
+        let time = crate::timestamp::format(std::time::UNIX_EPOCH + Duration::from_secs(self.elapsed().as_secs()));
+        json!({"source": "aws.states", "time": time})
     }
 
     pub(super) fn ending(&self, id: usize) -> Option<Ending> {

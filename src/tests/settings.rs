@@ -92,3 +92,17 @@ fn a_rate_is_a_positive_number() {
 fn a_library_worker_says_that_it_ignores_a_command() {
     assert_mentions(&read(&[("WORKER_COMMAND", "cat")]).unwrap().warnings[0], &["WORKER_COMMAND is ignored"]);
 }
+
+#[test]
+fn watching_and_metrics_settings_are_checked() {
+    let own = read(&[("WORKER_RELEASE_ARN", RELEASE), ("WORKER_WATCH_ARNS", RELEASE)]);
+    assert_mentions(own.unwrap_err(), &["starts that machine itself"]);
+    let machines = |count| Vec::from_iter((0..count).map(|n| format!("{RELEASE}{n}"))).join(", ");
+    assert_eq!(read(&[("WORKER_WATCH_ARNS", &machines(30))]).unwrap().watched.len(), 30);
+    assert_mentions(read(&[("WORKER_WATCH_ARNS", &machines(31))]).unwrap_err(), &["at most 30"]);
+    assert_mentions(read(&[("WORKER_WAKE_GATE_ARN", &machines(2))]).unwrap_err(), &["give one machine"]);
+    assert_eq!(read(&[("WORKER_METRICS_NAMESPACE", " Off\r")]).unwrap().metrics_namespace, None);
+    for bad in ["AWS/States", "a\"b", &"a".repeat(256)] {
+        assert_mentions(read(&[("WORKER_METRICS_NAMESPACE", bad)]).unwrap_err(), &["use off, or up to 255"]);
+    }
+}

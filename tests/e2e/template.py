@@ -18,6 +18,9 @@ class Template:
         defaults = {name: str(spec["Default"]) for name, spec in self.source["Parameters"].items()}
         assert parameters.keys() <= defaults.keys()
         self.ids: dict[str, Any] = {**defaults, **parameters, "AWS::NoValue": NO_VALUE}
+        for name, spec in self.source["Parameters"].items():
+            if spec["Type"] == "CommaDelimitedList":
+                self.ids[name] = [item.strip() for item in self.ids[name].split(",")]
 
     def exists(self, resource: str) -> bool:
         condition = self.source["Resources"][resource].get("Condition")
@@ -51,6 +54,14 @@ class Template:
                 return all(self.resolve(operands))
             case {"Fn::Or": operands}:
                 return any(self.resolve(operands))
+            case {"Fn::Join": [separator, items]}:
+                return separator.join(self.resolve(items))
+            case {"Fn::Split": [separator, text]}:
+                return self.resolve(text).split(separator)
+            case {"Fn::Select": [index, items]}:
+                return self.resolve(items)[index]
+            case {"Fn::Sub": [text, values]}:
+                return re.sub(r"\$\{(.+?)\}", lambda found: self.resolve(values.get(found[1], {"Ref": found[1]})), text)
             case dict():
                 return {key: value for key in node if (value := self.resolve(node[key])) is not NO_VALUE}
             case list():

@@ -15,7 +15,7 @@ BINARIES = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/ex
 
 
 def deploy(sfn: StepFunctions, example: str, **parameters: str) -> tuple[Template, str]:
-    template = sfn.deploy(**parameters)
+    template = sfn.deploy(PollEveryTick="true", **parameters)
     machine = sfn.create_machine(
         substitute(EXAMPLES / example / "machine.asl.json", ActivityArn=template.ids["Activity"])
     )

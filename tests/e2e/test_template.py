@@ -1,5 +1,6 @@
 """What the template's parameters do."""
 
+import json
 from typing import Any
 
 from template import Template
@@ -48,3 +49,34 @@ def test_a_key_reaches_the_worker_and_both_machines() -> None:
 
 def test_one_invocation_at_a_time_reserves_a_concurrency_of_one() -> None:
     assert Template(OneInvocationAtATime="true").properties("Worker")["ReservedConcurrentExecutions"] == 1
+
+
+def test_it_watches_the_sample_or_the_listed_machines_or_nothing() -> None:
+    for template, watched in [
+        (Template(), ["SampleMachine"]),
+        (Template(ActivityArn=ACTIVITY, WatchArns="one, two"), ["one", "two"]),
+    ]:
+        assert template.environment()["WORKER_WATCH_ARNS"] == ",".join(watched)
+        assert grants(template)["states:ListExecutions"] == watched
+        assert template.properties("Wake")["EventPattern"]["detail"]["stateMachineArn"] == watched
+        assert template.environment()["WORKER_WAKE_GATE_ARN"] in grants(template)["states:StartExecution"]
+    for template in [Template(ActivityArn=ACTIVITY), Template(PollEveryTick="true")]:
+        assert template.environment()["WORKER_WATCH_ARNS"] == ""
+        assert not any(template.exists(name) for name in ["Wake", "Sweep", "GateMachine"])
+
+
+def test_alarms_are_optional_and_a_topic_turns_them_on() -> None:
+    alarms = [name for name, it in Template().source["Resources"].items() if it["Type"] == "AWS::CloudWatch::Alarm"]
+    assert len(alarms) == 4
+    for alarm in alarms:
+        assert not Template().exists(alarm)
+        assert "AlarmActions" not in Template(Alarms="true").properties(alarm)
+        assert Template(AlarmTopicArn="topic").properties(alarm)["AlarmActions"] == ["topic"]
+
+
+def test_markers_can_neither_trip_nor_mask_an_alarm() -> None:
+    template = Template(Alarms="true")
+    release = json.loads(template.definition("ReleaseMachine"))
+    assert not {"TimeoutSeconds", "HeartbeatSeconds"} & release["States"]["Release"].keys()
+    assert release["TimeoutSeconds"] < template.source["Parameters"]["LongestWaitSeconds"]["MinValue"]
+    assert template.properties("LongWaitsAlarm")["Metrics"][1]["MetricStat"]["Stat"] == "Maximum"

@@ -1,0 +1,152 @@
+//! The tables of docs/cost.md, from the real drain on a simulated clock.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::rig::{Rig, secs};
+use crate::cli::local::sample_state;
+use crate::testing::execution::Step;
+use crate::{Builder, PollMode};
+
+const GB_SECOND: f64 = 0.000_016_666_7;
+const REQUEST: f64 = 0.000_000_2;
+const TRANSITION: f64 = 0.000_025;
+const HOURS_A_MONTH: f64 = 720.0;
+/// A new TLS connection and the runtime's own work, which the paused clock doesn't see.
+const OVERHEAD: Duration = Duration::from_millis(100);
+/// From an execution's start to the invocation that it wakes.
+const WAKE_DELAY: Duration = Duration::from_secs(1);
+
+struct Load {
+    title: &'static str,
+    mean_gap_seconds: Option<f64>,
+    hours: u32,
+}
+
+const IDLE: Load = Load { title: "Idle: no task", mean_gap_seconds: None, hours: 24 };
+const TRICKLING: Load = Load { title: "Trickling: a task every 10 minutes", mean_gap_seconds: Some(600.0), hours: 72 };
+const BUSY: Load = Load { title: "Busy: a task a second", mean_gap_seconds: Some(1.0), hours: 2 };
+
+struct Month {
+    /// Lambda's requests, and the transitions that the worker causes.
+    fixed_dollars: f64,
+    function_seconds: f64,
+    /// From each execution's start to the start of its last try, shortest first.
+    waits: Vec<Duration>,
+    stranded: usize,
+}
+
+impl Month {
+    fn dollars(&self, gigabytes: f64) -> f64 {
+        self.fixed_dollars + self.function_seconds * gigabytes * GB_SECOND
+    }
+}
+
+/// Returns the time that Lambda would bill.
+async fn invoke(rig: Arc<Rig>, worker: Builder, event: Value, delay: Duration) -> Duration {
+    sleep(delay).await;
+    let began = Instant::now();
+    rig.invoke_with(worker, event, Some(secs(300))).await.unwrap();
+    began.elapsed() + OVERHEAD
+}
+
+/// Each moment at which a tick fires or, for `None`, an execution starts.
+fn timetable(load: &Load, watching: bool) -> Vec<(Duration, Option<Value>)> {
+    let end = secs(load.hours * 3_600);
+    let ticks = (0..load.hours * 60).map(|minute| (secs(minute * 60), Some(json!({}))));
+    let hourly = (0..load.hours).map(|hour| (secs(hour * 3_600 + 30), Some(json!({"worker": {"always_poll": true}}))));
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut after = |at: &Duration| Some(*at + secs(-load.mean_gap_seconds? * (1.0 - random.f64()).ln()));
+    let arrivals = std::iter::successors(after(&Duration::ZERO), after).take_while(|at| *at < end);
+    let mut timetable = Vec::from_iter(ticks.chain(hourly.filter(|_| watching)).chain(arrivals.map(|at| (at, None))));
+    timetable.sort_by_key(|(at, _)| *at);
+    timetable
+}
+
+async fn simulate(load: &Load, mode: PollMode, watching: bool) -> Month {
+    let rig = Arc::new(Rig::with_state(sample_state().unwrap()));
+    let worker = if watching { rig.watching_worker() } else { rig.worker() }.poll_mode(mode);
+    let mut invocations = JoinSet::new();
+    for (at, tick) in timetable(load, watching) {
+        sleep_until(rig.began + at).await;
+        let (event, delay) = match tick {
+            Some(event) => (Some(event), Duration::ZERO),
+            None => {
+                rig.start(json!({"delay_ms": 1_000}));
+                (watching.then(|| rig.wake_event()), WAKE_DELAY)
+            }
+        };
+        invocations.extend(event.map(|event| invoke(rig.clone(), worker.clone(), event, delay)));
+    }
+    let billed = invocations.join_all().await;
+    let scale = HOURS_A_MONTH / f64::from(load.hours);
+    rig.stack.stand_in.with(|model, _| {
+        let (tasks, own): (Vec<_>, Vec<_>) =
+            model.executions.iter().partition(|it| it.machine.arn == rig.stack.machine);
+        let timeouts = Vec::from_iter(
+            tasks.iter().map(|task| task.history.iter().filter(|(_, step)| *step == Step::TimedOut).count()),
+        );
+        let transitions = 2 * own.len() + timeouts.iter().sum::<usize>();
+        let mut waits = Vec::from_iter(tasks.iter().filter_map(|task| {
+            Some(task.history.iter().rfind(|(_, step)| matches!(step, Step::Started { .. }))?.0 - task.began)
+        }));
+        waits.sort();
+        Month {
+            fixed_dollars: scale * (billed.len() as f64 * REQUEST + transitions as f64 * TRANSITION),
+            function_seconds: scale * billed.iter().sum::<Duration>().as_secs_f64(),
+            waits,
+            stranded: timeouts.iter().filter(|count| **count > 0).count(),
+        }
+    })
+}
+
+async fn assert_documented(load: Load) {
+    let has_tasks = load.mean_gap_seconds.is_some();
+    let (heads, rules) =
+        if has_tasks { (" Mean wait | 95% wait at most | Stranded |", " ---: | ---: | ---: |") } else { ("", "") };
+    let mut table = format!(
+        "### {}\n\n| Mode | Watching | 128 MB | 2 GB |{heads}\n| --- | --- | ---: | ---: |{rules}\n",
+        load.title
+    );
+    for mode in [PollMode::Release, PollMode::Wait, PollMode::HangUp] {
+        for (watching, word) in [(true, "yes"), (false, "no")] {
+            let month = simulate(&load, mode, watching).await;
+            write!(table, "| `{mode}` | {word} | ${:.2} | ${:.2} |", month.dollars(0.125), month.dollars(2.0)).unwrap();
+            if let count @ 1.. = month.waits.len() {
+                let mean = month.waits.iter().sum::<Duration>().as_secs_f64() / count as f64;
+                let (slow, stranded) =
+                    (month.waits[count * 95 / 100].as_secs_f64(), 100.0 * month.stranded as f64 / count as f64);
+                write!(table, " {mean:.1} s | {slow:.1} s | {stranded:.1}% |").unwrap();
+            }
+            table.push('\n');
+            assert!(month.stranded == 0 || mode == PollMode::HangUp);
+        }
+    }
+    println!("{table}");
+    assert!(include_str!("../../docs/cost.md").contains(&table), "put the table above in docs/cost.md");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_deployment_costs_under_ten_cents_a_month() {
+    assert!(simulate(&IDLE, PollMode::Release, true).await.dollars(0.125) < 0.10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_idle_table_is_current() {
+    assert_documented(IDLE).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_trickling_table_is_current() {
+    assert_documented(TRICKLING).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_busy_table_is_current() {
+    assert_documented(BUSY).await;
+}

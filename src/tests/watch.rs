@@ -1,0 +1,140 @@
+//! Skipping a tick while nothing runs, and waking when something starts.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::network::{DENY, Effect, Op, THROTTLE};
+use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
+use crate::{Builder, Error, ErrorKind, Stopped, Summary};
+
+async fn invoke(rig: &Rig, worker: Builder, event: Value) -> Result<Summary, Error> {
+    rig.invoke_with(worker, event, Some(secs(300))).await
+}
+
+fn with_second_machine(rig: &Rig) -> Builder {
+    let other = rig.stack.stand_in.add_machine("other", &rig.stack.activity, json!({})).unwrap();
+    rig.worker().watch_arns(format!("{other},{}", rig.stack.machine))
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_nothing_running_a_tick_is_one_round_trip() {
+    let rig = Rig::new();
+    let summary = rig.invoke(with_second_machine(&rig)).await.unwrap();
+    assert_eq!((json!(summary)["stopped"].as_str(), summary.polls), (Some("nothing_running"), 0));
+    assert_eq!((rig.elapsed(), rig.network.records().len()), (secs(0.02), 2));
+    assert!(rig.metrics.lock().unwrap().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_running_machine_is_enough_to_poll() {
+    let rig = Rig::new();
+    rig.start(json!({}));
+    assert_eq!(rig.invoke(with_second_machine(&rig)).await.unwrap().succeeded, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_error_means_a_poll_and_no_second_question() {
+    for effect in [THROTTLE, DENY, Effect::LoseReply] {
+        let rig = Rig::new();
+        rig.network.spoil(Op::List, effect, 1);
+        assert_eq!(rig.invoke(with_second_machine(&rig)).await.unwrap().stopped, Stopped::Idle);
+        assert_eq!(rig.network.calls(Op::List).len(), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn always_poll_a_wake_up_and_a_long_running_worker_ask_nothing() {
+    let rig = Rig::new();
+    let started: Value = serde_json::from_str(include_str!("../../events/execution-started.json")).unwrap();
+    for event in [json!({"worker": {"always_poll": true}}), json!({"source": "aws.states"}), started] {
+        assert_eq!(invoke(&rig, rig.watching_worker(), event).await.unwrap().stopped, Stopped::Idle);
+    }
+    rig.stop.signal();
+    assert_eq!(rig.invoke_with(rig.watching_worker(), json!({}), None).await.unwrap().stopped, Stopped::Shutdown);
+    assert!(rig.network.calls(Op::List).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_that_is_too_short_shows_while_nothing_runs() {
+    let rig = Rig::new();
+    let error = rig.invoke_with(rig.watching_worker(), json!({}), Some(secs(30))).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimeoutTooShort);
+}
+
+/// Starts executions evenly over `seconds`, each waking an invocation in a process of its own.
+async fn burst(rig: &Arc<Rig>, count: u32, seconds: u32) -> Vec<Summary> {
+    let mut invocations = JoinSet::new();
+    for number in 0..count {
+        let rig = rig.clone();
+        invocations.spawn(async move {
+            sleep(secs(seconds) * number / count).await;
+            rig.start(json!({}));
+            invoke(&rig, rig.watching_worker(), rig.wake_event()).await.unwrap()
+        });
+    }
+    invocations.join_all().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_a_thousand_starts_wakes_one_drain() {
+    let rig = Arc::new(Rig::new());
+    let (aside, drains): (Vec<_>, Vec<_>) =
+        burst(&rig, 1_000, 0).await.into_iter().partition(|summary| summary.stopped == Stopped::AlreadyAwake);
+    assert_eq!((drains.len(), drains[0].succeeded, drains[0].releases), (1, 1_000, 16));
+    assert!(aside.iter().all(|summary| summary.polls + summary.releases == 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_of_starts_wakes_one_drain_in_20_s_and_each_leaves_after_a_minute() {
+    let rig = Arc::new(Rig::new());
+    let drains = Vec::from_iter(burst(&rig, 3_000, 200).await.into_iter().filter(|summary| summary.polls > 0));
+    assert_eq!((drains.len(), drains.iter().map(|drain| drain.succeeded).sum::<u64>()), (10, 3_000));
+    assert_eq!(drains[0].stopped, Stopped::Budget);
+    assert_eq!(drains.iter().filter(|drain| drain.stopped == Stopped::Idle).count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_woken_drain_listens_for_those_that_its_window_turns_away() {
+    let rig = Rig::new();
+    sleep(secs(3)).await;
+    let late = async {
+        let task = rig.start_after(16.9, json!({})).await;
+        (task, invoke(&rig, rig.watching_worker(), rig.wake_event()).await.unwrap())
+    };
+    let (first, (task, second)) = tokio::join!(invoke(&rig, rig.watching_worker(), rig.wake_event()), late);
+    assert_eq!((first.unwrap().succeeded, second.stopped), (1, Stopped::AlreadyAwake));
+    assert_about(rig.picked_up(task).unwrap(), 19.9);
+    assert_about(rig.elapsed(), 25);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_warm_process_asks_the_gate_once_for_a_window_unless_the_answer_was_unclear() {
+    let rig = Rig::new();
+    let (plan, event) = (rig.watching_worker().plan().unwrap(), rig.wake_event());
+    rig.network.spoil(Op::Start, THROTTLE, 1);
+    for expected in [Stopped::AlreadyAwake, Stopped::Idle, Stopped::AlreadyAwake] {
+        assert_eq!(rig.invocation(Some(secs(300))).run(&plan, &event).await.unwrap().stopped, expected);
+    }
+    // Two at the gate, and one release.
+    assert_eq!(rig.network.calls(Op::Start).len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_that_is_denied_fails_the_invocation() {
+    let rig = Rig::new();
+    rig.network.spoil(Op::Start, DENY, ALWAYS);
+    let error = invoke(&rig, rig.watching_worker(), rig.wake_event()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::WakeFailed);
+    assert_mentions(error, &["states:StartExecution", "stateMachine:gate"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_release_machine_never_wakes_the_worker() {
+    let rig = Rig::new();
+    let event = json!({"source": "aws.states", "detail": {"stateMachineArn": rig.stack.release.as_str()}});
+    assert_eq!(invoke(&rig, rig.worker(), event).await.unwrap().stopped, Stopped::AlreadyAwake);
+    assert!(rig.network.records().is_empty());
+}

@@ -1,0 +1,30 @@
+//! Whether a tick can skip its drain, because no watched state machine is running.
+
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use crate::arn::Arn;
+use crate::service::{CALL_TIMEOUT, Service, within};
+
+/// Asks about every machine at once, and only once: the quota is small, and doubt just means a poll.
+pub(crate) async fn nothing_runs(service: &Arc<dyn Service>, machines: &[Arn]) -> bool {
+    // The calls only read, so those that are still open at an early return are safe to drop.
+    let mut answers = JoinSet::from_iter(machines.iter().cloned().map(|machine| {
+        let service = service.clone();
+        async move { (within(CALL_TIMEOUT, service.has_running_execution(&machine)).await, machine) }
+    }));
+    while let Some(answer) = answers.join_next().await {
+        match answer {
+            Ok((Ok(false), _)) => {}
+            Ok((Err(error), machine)) => {
+                let (action, machine) = ("states:ListExecutions", machine.as_str());
+                warn!(machine, %error, "{action} failed, so the worker polls. {}", error.advice(action));
+                return false;
+            }
+            _ => return false,
+        }
+    }
+    !machines.is_empty()
+}

@@ -1,0 +1,179 @@
+//! `check`, on files and on deployed machines.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use std::io::{Read, Write};
+use std::process::Command;
+
+use common::{Local, binary, run};
+use serde_json::{Value, json};
+
+const ACTIVITY: &str = "arn:aws:states:us-east-1:123456789012:activity:sample";
+
+fn task(changes: Value) -> Value {
+    let retry = json!([{"ErrorEquals": ["States.ALL"]}]);
+    let mut task = json!({"Type": "Task", "Resource": ACTIVITY, "HeartbeatSeconds": 30, "Retry": retry, "End": true});
+    let fields = task.as_object_mut().unwrap();
+    fields.extend(changes.as_object().unwrap().clone());
+    fields.retain(|_, value| !value.is_null());
+    task
+}
+
+fn machine(state: Value) -> Value {
+    json!({"StartAt": "A", "TimeoutSeconds": 600, "States": {"A": state}})
+}
+
+/// Each finding as "severity code state". The exit code must agree, and each must have its fix.
+#[track_caller]
+fn findings(command: &mut Command, input: impl ToString) -> Vec<String> {
+    let checked = run(command.arg("--json"), input.to_string());
+    let report = checked.summary();
+    assert_eq!(checked.code, Some(i32::from(report["errors"] != 0)), "{checked:?}");
+    let findings = report["machines"].as_array().unwrap().iter().flat_map(|it| it["findings"].as_array().unwrap());
+    let words = |finding: &Value| {
+        assert!(finding["fix"].as_str().unwrap().len() > 10);
+        Vec::from_iter(["severity", "code", "state"].iter().filter_map(|field| finding[field].as_str())).join(" ")
+    };
+    findings.map(words).collect()
+}
+
+fn stdin() -> Command {
+    binary(&["check", "-"])
+}
+
+#[track_caller]
+fn assert_finds(changes: Value, expected: &[&str]) {
+    assert_eq!(findings(&mut stdin(), machine(task(changes))), expected);
+}
+
+#[test]
+fn our_own_definitions_pass() {
+    let mut check = binary(&["check", "statemachines/sample.asl.json", "statemachines/release.asl.json"]);
+    check.args(["vendor", "approval", "export"].map(|name| format!("examples/{name}/machine.asl.json")));
+    let checked = run(&mut check, "");
+    assert_eq!((checked.code, checked.stdout.matches("1 activity Task(s), no problem").count()), (Some(0), 5));
+    assert_eq!(findings(&mut binary(&["check", "statemachines/gate.asl.json"]), ""), ["warning no-activity"]);
+}
+
+#[test]
+fn heartbeat_seconds_is_held_against_the_interval() {
+    assert_finds(json!({"HeartbeatSeconds": 20}), &[]);
+    assert_finds(json!({"HeartbeatSeconds": 19}), &["error heartbeat-too-short A"]);
+    assert_finds(json!({"HeartbeatSeconds": null}), &["error no-heartbeat A"]);
+    assert_finds(json!({"HeartbeatSeconds": null, "HeartbeatSecondsPath": "$.s"}), &["warning heartbeat-unknown A"]);
+    assert_finds(json!({"QueryLanguage": "JSONata", "HeartbeatSeconds": "{% $s %}"}), &["warning heartbeat-unknown A"]);
+    for interval in ["16", "0"] {
+        let found = findings(stdin().env("WORKER_HEARTBEAT_SECONDS", interval), machine(task(json!({}))));
+        assert_eq!(found, ["error heartbeat-too-short A"]);
+    }
+    run(stdin().env("WORKER_HEARTBEAT_SECONDS", "soon"), "{}").assert_fails(&["WORKER_HEARTBEAT_SECONDS"]);
+}
+
+#[test]
+fn only_the_first_matching_retry_counts_and_task_failed_is_no_timeout() {
+    assert_finds(json!({"Retry": [{"ErrorEquals": ["States.TaskFailed"]}]}), &["error no-timeout-retry A"]);
+    let timeout_only = json!({"Retry": [{"ErrorEquals": ["States.Timeout"]}]});
+    assert_finds(timeout_only, &["error no-deadline-retry A", "warning no-shutdown-retry A"]);
+    let shadowed = json!([{"ErrorEquals": ["States.Timeout"], "MaxAttempts": 0}, {"ErrorEquals": ["States.ALL"]}]);
+    assert_finds(json!({"Retry": shadowed}), &["error no-timeout-retry A"]);
+}
+
+#[test]
+fn tasks_are_found_inside_map_and_parallel() {
+    let silent = task(json!({"HeartbeatSeconds": null}));
+    let express = json!({"Mode": "DISTRIBUTED", "ExecutionType": "EXPRESS"});
+    let lambda =
+        json!({"Type": "Task", "Resource": "arn:aws:states:::lambda:invoke", "Parameters": machine(silent.clone())});
+    let branches = json!([
+        {"States": {"New": {"Type": "Map", "ItemProcessor": {"States": {"B": silent}}}}},
+        {"States": {"Old": {"Type": "Map", "Iterator": {"States": {"C": silent}}}, "Other": lambda}},
+        {"States": {"Fast": {"Type": "Map", "ItemProcessor": {"ProcessorConfig": express, "States": {"D": task(json!({}))}}}}},
+        {"States": {"E": task(json!({"Retry": [{"ErrorEquals": ["States.TaskFailed"]}]}))}},
+    ]);
+    let parallel = json!({"Type": "Parallel", "Branches": branches, "Retry": [{"ErrorEquals": ["States.ALL"]}]});
+    assert_eq!(
+        findings(&mut stdin(), json!({"States": {"A": parallel}})),
+        [
+            "error no-timeout",
+            "error no-heartbeat B",
+            "error no-heartbeat C",
+            "error express D",
+            "warning no-timeout-retry E"
+        ]
+    );
+}
+
+#[test]
+fn deferred_and_release_states_have_rules_of_their_own() {
+    let bare = machine(task(json!({"HeartbeatSeconds": null, "Retry": null})));
+    assert_eq!(findings(stdin().args(["--deferred", "A"]), &bare), [""; 0]);
+    run(stdin().args(["--deferred", "a"]), bare.to_string()).assert_fails(&["\"a\" names no activity Task"]);
+    let marked = json!({"Comment": "SFN-activity-worker:deferred"});
+    assert_finds(marked, &["warning deferred-heartbeat A", "warning deferred-retry A"]);
+    assert_finds(
+        json!({"Comment": "sfn-activity-worker:release", "Parameters": {}}),
+        &["error release-changes-input A"],
+    );
+}
+
+#[test]
+fn substitutions_are_ordinary_input() {
+    let text = machine(task(json!({"Resource": "${Work}", "HeartbeatSeconds": 777, "Comment": "\"${x} \\"})));
+    let text = format!("\u{feff}{text:#}").replace("777", "${Beat}").replace("600", "${Limit}").replace('\n', "\r\n");
+    assert_eq!(findings(&mut stdin(), &text), ["warning heartbeat-unknown A"]);
+    assert_eq!(findings(stdin().args(["--set", "Beat=5"]), &text), ["error heartbeat-too-short A"]);
+    assert_eq!(findings(stdin().args(["--set", "Work=arn:aws:lambda:x"]), &text), ["warning no-activity"]);
+    assert_finds(json!({"Resource": "${ResizeFunctionArn}"}), &["warning no-activity"]);
+    assert_finds(json!({"Resource": "arn:${AWS::Partition}:states:${R}:${A}:activity:a"}), &[]);
+}
+
+#[test]
+fn yaml_is_read_and_one_unreadable_file_does_not_hide_the_others() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("machine.asl.YAML");
+    std::fs::write(&file, "States:\n  A:\n    Type: Task\n    Resource: ${ActivityArn}\n").unwrap();
+    let found = findings(binary(&["check", "missing.json", "events/schedule.json", "README.md"]).arg(file), "");
+    assert_eq!(
+        found[..5],
+        ["error unreadable", "error unreadable", "error unreadable", "error no-timeout", "error no-heartbeat A"]
+    );
+}
+
+#[test]
+fn another_workers_task_is_left_alone_unless_none_is_ours() {
+    let mut both = machine(task(json!({"Resource": format!("{ACTIVITY}-other"), "Retry": null})));
+    assert_eq!(findings(stdin().env("WORKER_ACTIVITY_ARN", ACTIVITY), &both), ["error not-served A"]);
+    both["States"]["B"] = task(json!({}));
+    assert_eq!(findings(stdin().env("WORKER_ACTIVITY_ARN", ACTIVITY), &both), ["warning not-served A"]);
+}
+
+#[test]
+fn a_deployed_machine_is_held_against_the_watch_list_and_nothing_polls() {
+    let local = Local::start(&[]);
+    let execution = local.start_execution(json!({}));
+    let request = json!({"name": "good", "definition": machine(task(json!({}))).to_string()});
+    let good = local.call("CreateStateMachine", request)["stateMachineArn"].as_str().unwrap().to_owned();
+    let check =
+        |arn: &str, watched: &str| findings(local.worker(&["check", arn]).env("WORKER_WATCH_ARNS", watched), "");
+    assert!(check(&good, "").is_empty() && check(&good, &good).is_empty());
+    assert_eq!(check(&good, &local.settings["STATE_MACHINE_ARN"]), ["error unwatched"]);
+    assert!(check(&local.settings["WORKER_RELEASE_ARN"], &good).is_empty());
+    assert_eq!(check(&format!("{good}-missing"), ""), ["error unreadable"]);
+    assert!(!local.history(&execution).contains("ActivityStarted"));
+}
+
+#[test]
+fn an_express_machine_is_an_error() {
+    let service = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", service.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut stream = service.accept().unwrap().0;
+        std::io::BufReader::new(&stream).bytes().find(|byte| matches!(byte, Ok(b'}')));
+        let body = json!({"type": "EXPRESS", "definition": machine(task(json!({}))).to_string()}).to_string();
+        write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+    });
+    let mut check = binary(&["check", "arn:aws:states:us-east-1:123456789012:stateMachine:fast"]);
+    assert_eq!(findings(check.env("AWS_ENDPOINT_URL", endpoint), ""), ["error express"]);
+}
