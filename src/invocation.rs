@@ -45,9 +45,10 @@ impl Invocation {
 
     async fn drain(self, plan: &Plan, event: &Value) -> Result<Summary, Error> {
         let (config, event) = (&plan.config, Event::read(event)?);
-        // Here too, so that a timeout that is too short shows before there is any work.
-        Budget::new(config, self.deadline, None).require_one_poll(Instant::now())?;
-        let window = match self.decide(plan, &event).await? {
+        let (budget, now) = (Budget::new(config, self.deadline, None), Instant::now());
+        // First, so that a timeout that is too short shows before there is any work.
+        budget.require_one_poll(now)?;
+        let window = match self.decide(plan, &event, budget.patience(now)).await? {
             Decision::Skip(stopped) => return Ok(Summary::empty(stopped)),
             Decision::Drain => None,
             Decision::DrainWoken(window) => Some(window),
@@ -72,18 +73,18 @@ impl Invocation {
         Drain::new(config, horizon, desks, terms).run().await
     }
 
-    async fn decide(&self, plan: &Plan, event: &Event<'_>) -> Result<Decision, Error> {
+    async fn decide(&self, plan: &Plan, event: &Event<'_>, patience: Duration) -> Result<Decision, Error> {
         let config = &plan.config;
         // A rule that matches every machine would have the worker wake itself for ever.
         if config.own_machines().any(|machine| Some(machine.as_str()) == event.woken_by) {
             return Ok(Decision::Skip(Stopped::AlreadyAwake));
         }
         if let (Some(machine), Some(started)) = (&config.wake_gate, event.woken_at) {
-            let window = plan.gate.pass(&*self.service, machine, started, &self.id).await?;
+            let window = plan.gate.pass(&*self.service, machine, started, &self.id, patience).await?;
             return Ok(window.map_or(Decision::Skip(Stopped::AlreadyAwake), Decision::DrainWoken));
         }
         let may_skip = self.deadline.is_some() && !event.always_poll;
-        let skips = may_skip && watch::nothing_runs(&self.service, &config.watched).await;
+        let skips = may_skip && watch::nothing_runs(&self.service, &config.watched, patience).await;
         Ok(if skips { Decision::Skip(Stopped::NothingRunning) } else { Decision::Drain })
     }
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use tracing::warn;
 
 use crate::arn::Arn;
-use crate::service::{CALL_TIMEOUT, Fault, Service, within};
+use crate::service::{Fault, Service, within};
 use crate::{Error, ErrorKind};
 
 const WINDOW_SECONDS: i64 = 20;
@@ -36,6 +36,7 @@ impl Gate {
         machine: &Arn,
         started: i64,
         invocation: &str,
+        patience: Duration,
     ) -> Result<Option<Duration>, Error> {
         let window = started.div_euclid(WINDOW_SECONDS);
         if self.0.load(Ordering::Relaxed) == window {
@@ -43,7 +44,7 @@ impl Gate {
         }
         // With the same input too, the service would take a second call for a retry of the first.
         let (name, input) = (format!("wake-{window}"), json!({"invocation": invocation}).to_string());
-        let entered = within(CALL_TIMEOUT, service.start_execution(machine, Some(&name), &input)).await;
+        let entered = within(patience, service.start_execution(machine, Some(&name), &input)).await;
         let action = "states:StartExecution";
         match &entered {
             Err(error) if error.is_passing() => {

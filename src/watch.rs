@@ -1,19 +1,20 @@
 //! Whether a tick can skip its drain, because no watched state machine is running.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tracing::warn;
 
 use crate::arn::Arn;
-use crate::service::{CALL_TIMEOUT, Service, within};
+use crate::service::{Service, within};
 
 /// Asks about every machine at once, and only once: the quota is small, and doubt just means a poll.
-pub(crate) async fn nothing_runs(service: &Arc<dyn Service>, machines: &[Arn]) -> bool {
+pub(crate) async fn nothing_runs(service: &Arc<dyn Service>, machines: &[Arn], patience: Duration) -> bool {
     // The calls only read, so those that are still open at an early return are safe to drop.
     let mut answers = JoinSet::from_iter(machines.iter().cloned().map(|machine| {
         let service = service.clone();
-        async move { (within(CALL_TIMEOUT, service.has_running_execution(&machine)).await, machine) }
+        async move { (within(patience, service.has_running_execution(&machine)).await, machine) }
     }));
     while let Some(answer) = answers.join_next().await {
         match answer {

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::pace::Rate;
 use crate::config::{Config, POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
+use crate::service::CALL_TIMEOUT;
 use crate::{Error, ErrorKind, PollMode};
 
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
@@ -39,6 +40,12 @@ impl<'a> Budget<'a> {
 
     pub(super) fn allows_poll(self, now: Instant) -> bool {
         self.time_left(now) >= self.longest_poll() + self.after_receipt() && self.last_poll.is_none_or(|at| now <= at)
+    }
+
+    /// How long a call before the drain may take, so that a poll can still follow it.
+    pub(crate) fn patience(self, now: Instant) -> Duration {
+        let spare = self.time_left(now).saturating_sub(self.longest_poll() + self.after_receipt());
+        CALL_TIMEOUT.min(spare / 2)
     }
 
     /// The last moment at which a task may be received. Only `hang-up` has polls open by then.

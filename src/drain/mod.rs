@@ -77,7 +77,6 @@ impl<'a> Drain<'a> {
 
     pub(crate) async fn run(mut self) -> Result<Summary, Error> {
         let mut now = Instant::now();
-        self.budget.require_one_poll(now)?;
         loop {
             let stopping = self.horizon.is_stopping();
             let winding_down = stopping || self.error.is_some() || self.is_done(now);

@@ -40,7 +40,7 @@ pub(crate) struct Queue {
 
 pub(crate) struct OpenPoll {
     until: Instant,
-    worker: String,
+    pub(crate) worker: String,
     reply: oneshot::Sender<Task>,
 }
 

@@ -13,6 +13,7 @@ mod release;
 mod rig;
 mod sdk;
 mod settings;
+mod simulation;
 mod slices;
 mod task;
 mod watch;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use crate::arn::Arn;
-use crate::service::{Call, Report, Service, ServiceError, Task, TaskToken};
+use crate::service::{Call, Fault, Report, Service, ServiceError, Task, TaskToken};
 use crate::testing::stand_in::StandIn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub(super) enum Effect {
     Empty,
     /// The call is acknowledged now and has its effect this much later.
     Late(Duration),
+    /// The call takes this long to arrive, and arrives even if its caller has left.
+    Slow(Duration),
 }
 
 pub(super) const THROTTLE: Effect = Effect::Refuse("ThrottlingException");
@@ -47,6 +49,12 @@ pub(super) struct Record {
     pub(super) began: Instant,
     /// When the caller got its reply. A call that it gave up on has none.
     pub(super) replied: Option<Instant>,
+    /// When the caller got its reply or gave up.
+    pub(super) ended: Option<Instant>,
+    /// The error that the caller got.
+    pub(super) fault: Option<Fault>,
+    /// The activity or machine, for the calls that name one.
+    pub(super) resource: Option<Arn>,
     /// The token that was sent, or that a poll brought back.
     pub(super) token: Option<TaskToken>,
     /// The service accepted the call.
@@ -93,15 +101,29 @@ impl Network {
         self.records().into_iter().filter(|record| record.op == op).collect()
     }
 
-    fn carry<'a, T: Reply>(&'a self, op: Op, token: Option<&TaskToken>, call: Call<'static, T>) -> Call<'a, T> {
-        let token = token.cloned();
+    fn carry<'a, T: Reply>(&'a self, op: Op, about: About, call: Call<'static, T>) -> Call<'a, T> {
+        let (resource, token) = match about {
+            About::Resource(arn) => (Some(arn.clone()), None),
+            About::Task(token) => (None, Some(token.clone())),
+        };
         Box::pin(async move {
             let effect = self.script.lock().unwrap()(op);
             let index = {
                 let mut records = self.records.lock().unwrap();
-                records.push(Record { op, effect, began: Instant::now(), replied: None, token, landed: false });
+                records.push(Record {
+                    op,
+                    effect,
+                    began: Instant::now(),
+                    replied: None,
+                    ended: None,
+                    fault: None,
+                    resource,
+                    token,
+                    landed: false,
+                });
                 records.len() - 1
             };
+            let _ending = OnDrop(|| self.records.lock().unwrap()[index].ended = Some(Instant::now()));
             self.travel().await;
             let reply = match effect {
                 Effect::Refuse(code) => Err(ServiceError::refused(code, "")),
@@ -111,6 +133,7 @@ impl Network {
                     tokio::spawn(async move { drop((sleep(delay).await, call.await)) });
                     Ok(T::default())
                 }
+                Effect::Slow(delay) => tokio::spawn(async move { (sleep(delay).await, call.await).1 }).await.unwrap(),
                 Effect::Pass | Effect::LoseReply | Effect::Break => call.await,
             };
             self.records.lock().unwrap()[index].landed = reply.is_ok();
@@ -122,6 +145,7 @@ impl Network {
             };
             let record = &mut self.records.lock().unwrap()[index];
             record.replied = Some(Instant::now());
+            record.fault = reply.as_ref().err().map(|error| error.fault);
             record.token = record.token.take().or_else(|| reply.as_ref().ok()?.token());
             reply
         })
@@ -131,6 +155,19 @@ impl Network {
         if !self.round_trip.is_zero() {
             sleep(self.round_trip / 2).await;
         }
+    }
+}
+
+enum About<'a> {
+    Resource(&'a Arn),
+    Task(&'a TaskToken),
+}
+
+pub(super) struct OnDrop<F: FnMut()>(pub(super) F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
     }
 }
 
@@ -152,30 +189,34 @@ impl Reply for Option<Task> {
 
 impl Service for Network {
     fn poll<'a>(&'a self, activity: &'a Arn, worker: &'a str) -> Call<'a, Option<Task>> {
-        let (service, activity, worker) = (self.stand_in.clone(), activity.clone(), worker.to_owned());
-        self.carry(Op::Poll, None, Box::pin(async move { service.poll(&activity, &worker).await }))
+        let (service, own, worker) = (self.stand_in.clone(), activity.clone(), worker.to_owned());
+        self.carry(Op::Poll, About::Resource(activity), Box::pin(async move { service.poll(&own, &worker).await }))
     }
 
     fn heartbeat<'a>(&'a self, _: &'a str, token: &'a TaskToken) -> Call<'a, ()> {
         let (service, own) = (self.stand_in.clone(), token.clone());
-        self.carry(Op::Heartbeat, Some(token), Box::pin(async move { service.heartbeat("", &own).await }))
+        self.carry(Op::Heartbeat, About::Task(token), Box::pin(async move { service.heartbeat("", &own).await }))
     }
 
     fn report<'a>(&'a self, _: &'a str, token: &'a TaskToken, report: &'a Report) -> Call<'a, ()> {
         let op = if matches!(report, Report::Success { .. }) { Op::Success } else { Op::Failure };
         let (service, own, report) = (self.stand_in.clone(), token.clone(), report.clone());
-        self.carry(op, Some(token), Box::pin(async move { service.report("", &own, &report).await }))
+        self.carry(op, About::Task(token), Box::pin(async move { service.report("", &own, &report).await }))
     }
 
     fn start_execution<'a>(&'a self, machine: &'a Arn, name: Option<&'a str>, input: &'a str) -> Call<'a, ()> {
-        let (service, machine) = (self.stand_in.clone(), machine.clone());
+        let (service, own) = (self.stand_in.clone(), machine.clone());
         let (name, input) = (name.map(str::to_owned), input.to_owned());
-        let call = async move { service.start_execution(&machine, name.as_deref(), &input).await };
-        self.carry(Op::Start, None, Box::pin(call))
+        let call = async move { service.start_execution(&own, name.as_deref(), &input).await };
+        self.carry(Op::Start, About::Resource(machine), Box::pin(call))
     }
 
     fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool> {
-        let (service, machine) = (self.stand_in.clone(), machine.clone());
-        self.carry(Op::List, None, Box::pin(async move { service.has_running_execution(&machine).await }))
+        let (service, own) = (self.stand_in.clone(), machine.clone());
+        self.carry(
+            Op::List,
+            About::Resource(machine),
+            Box::pin(async move { service.has_running_execution(&own).await }),
+        )
     }
 }

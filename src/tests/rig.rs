@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
 use super::network::Network;
+use crate::arn::Arn;
 use crate::cli::echo;
 use crate::cli::local::Stack;
 use crate::horizon::Stop;
@@ -101,8 +102,11 @@ impl Rig {
 
     /// The worker as the template deploys it: it watches the machine, and has a wake gate.
     pub(super) fn watching_worker(&self) -> Builder {
-        let gate = self.stack.stand_in.add_definition("gate", include_str!("../../statemachines/gate.asl.json"));
-        self.worker().watch_arns(self.stack.machine.as_str()).wake_gate_arn(gate.unwrap().as_str())
+        self.worker().watch_arns(self.stack.machine.as_str()).wake_gate_arn(self.gate().as_str())
+    }
+
+    pub(super) fn gate(&self) -> Arn {
+        self.stack.stand_in.add_definition("gate", include_str!("../../statemachines/gate.asl.json")).unwrap()
     }
 
     /// What the template's rule sends for an execution that starts now. The test began in 1970.

@@ -64,6 +64,14 @@ async fn a_timeout_that_is_too_short_shows_while_nothing_runs() {
     assert_eq!(error.kind(), ErrorKind::TimeoutTooShort);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_question_that_hangs_still_leaves_time_for_a_poll() {
+    let rig = Rig::new();
+    rig.network.spoil(Op::List, Effect::LoseReply, 1);
+    rig.start(json!({}));
+    assert_eq!(rig.invoke_with(rig.watching_worker(), json!({}), Some(secs(102))).await.unwrap().succeeded, 1);
+}
+
 /// Starts executions evenly over `seconds`, each waking an invocation in a process of its own.
 async fn burst(rig: &Arc<Rig>, count: u32, seconds: u32) -> Vec<Summary> {
     let mut invocations = JoinSet::new();

@@ -1,0 +1,216 @@
+//! The promises, held against the calls that were made and the service's own record.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::handler::{Behaviour, Job, Run};
+use super::scenario::{FAULTS_END, Scenario};
+use super::world::{History, Invoked};
+use crate::PollMode;
+use crate::arn::Arn;
+use crate::service::Fault;
+use crate::testing::execution::{Ending, Step};
+use crate::tests::network::{Effect, Op, Record};
+use crate::tests::rig::secs;
+
+/// Tokio's timers round up to a millisecond.
+const ROUNDING: Duration = Duration::from_millis(2);
+
+type Checked = Result<(), String>;
+
+macro_rules! require {
+    ($condition:expr, $($complaint:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($complaint)+));
+        }
+    };
+}
+
+/// A real task that reached one invocation.
+struct Held<'a> {
+    activity: &'a Arn,
+    received: Instant,
+    /// When its handler had stopped and its last call had ended.
+    freed: Instant,
+    run: Option<&'a Run>,
+    heartbeats: Vec<&'a Record>,
+    reports: Vec<&'a Record>,
+    /// How the service recorded the end of this try.
+    verdict: Option<&'a Step>,
+}
+
+pub(super) fn all(history: &History) -> Checked {
+    for invoked in &history.invocations {
+        let about = |broken| format!("{}, which ended at {:?}, {broken}", invoked.name, invoked.ended - history.began);
+        one_invocation(history, invoked).map_err(about)?;
+    }
+    executions_end(history)
+}
+
+fn one_invocation(history: &History, invoked: &Invoked) -> Checked {
+    let (scenario, tasks) = (&history.scenario, held(history, invoked));
+    tasks.iter().try_for_each(|task| one_task(scenario, task))?;
+    history.model.activities.keys().try_for_each(|activity| limits(scenario, invoked, &tasks, activity))?;
+    let Some(result) = &invoked.result else { return Ok(()) };
+    let met_faults = invoked.calls.iter().any(|call| call.effect != Effect::Pass);
+    require!(result.is_ok() || met_faults, "failed without a fault: {result:?}");
+    nothing_outlives(scenario, invoked)?;
+    accounts(invoked, &tasks)
+}
+
+fn held<'a>(history: &'a History, invoked: &'a Invoked) -> Vec<Held<'a>> {
+    let task = |poll: &'a Record| {
+        let token = poll.token.as_ref().filter(|_| poll.op == Op::Poll)?;
+        let (id, tries) = history.model.task_of(token.as_str())?;
+        let execution = Some(&history.model.executions[id]).filter(|it| history.machines.contains(&it.machine.arn))?;
+        let mut ends = execution.history.split(|(_, step)| matches!(step, Step::Started { .. }));
+        let calls = || invoked.calls.iter().filter(|call| call.op != Op::Poll && call.token.as_ref() == Some(token));
+        let (heartbeats, reports) = calls().partition(|call| call.op == Op::Heartbeat);
+        let run = invoked.runs.iter().find(|run| run.token == *token);
+        let freed =
+            calls().map(|call| call.ended).chain([run.and_then(|run| run.ended), poll.replied]).flatten().max()?;
+        let verdict = ends.nth(tries as usize)?.first().map(|(_, step)| step);
+        Some(Held {
+            activity: poll.resource.as_ref()?,
+            received: poll.replied?,
+            freed,
+            run,
+            heartbeats,
+            reports,
+            verdict,
+        })
+    };
+    invoked.calls.iter().filter_map(task).collect()
+}
+
+fn nothing_outlives(scenario: &Scenario, invoked: &Invoked) -> Checked {
+    let end = invoked.ended;
+    require!(invoked.deadline.is_none_or(|deadline| end + secs(0.5) <= deadline + ROUNDING), "passed its deadline");
+    let longest_poll = if scenario.mode == PollMode::HangUp { secs(0) } else { secs(65) };
+    let stop_timeout = longest_poll + secs(1) + scenario.task_time + scenario.reserve;
+    // A stop may have to wait for the question of whether to drain at all.
+    require!(invoked.told_to_stop.is_none_or(|at| end <= at + stop_timeout.max(secs(5.5))), "passed its stop timeout");
+    let mut ends = invoked.calls.iter().map(|call| call.ended).chain(invoked.runs.iter().map(|run| run.ended));
+    require!(ends.all(|ended| ended.is_some_and(|at| at <= end)), "left a call or a handler running");
+    if scenario.mode != PollMode::HangUp {
+        let is_dropped = |poll: &Record| poll.replied.is_none() && poll.ended < Some(poll.began + secs(65));
+        require!(!invoked.calls.iter().any(|call| call.op == Op::Poll && is_dropped(call)), "hung up on a poll");
+        require!(invoked.polls_left == 0, "left {} polls at the service", invoked.polls_left);
+    }
+    Ok(())
+}
+
+fn one_task(scenario: &Scenario, task: &Held) -> Checked {
+    let time_left = task.run.and_then(|run| run.time_left).unwrap_or(Duration::MAX - ROUNDING);
+    require!(time_left + ROUNDING >= scenario.task_time, "gave a task {time_left:?}, less than its guaranteed time");
+    let landed = |op| task.reports.iter().any(|call| call.op == op && call.landed);
+    let sent = |op| task.reports.iter().any(|call| call.op == op);
+    let succeeded = landed(Op::Success) || (task.verdict == Some(&Step::Succeeded) && sent(Op::Success));
+    require!(!(succeeded && sent(Op::Failure)), "sent a failure for a task that had succeeded");
+
+    if scenario.heartbeat.is_zero() {
+        require!(task.heartbeats.is_empty(), "sent a heartbeat, though they are off");
+    } else {
+        let closed =
+            task.heartbeats.iter().find(|call| call.fault == Some(Fault::TaskGone)).and_then(|call| call.replied);
+        // A cancelled handler may still be cleaning up after its task's report.
+        let end = closed.or(task.reports.last().and_then(|call| call.ended)).unwrap_or(task.freed);
+        let beats = Vec::from_iter(
+            [task.received].into_iter().chain(task.heartbeats.iter().map(|call| call.began)).chain([end]),
+        );
+        let longest = beats.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default();
+        require!(longest <= scenario.heartbeat + ROUNDING, "held a task for {longest:?} without a heartbeat");
+    }
+    Ok(())
+}
+
+fn limits(scenario: &Scenario, invoked: &Invoked, tasks: &[Held], activity: &Arn) -> Checked {
+    let tasks = Vec::from_iter(tasks.iter().filter(|task| task.activity == activity));
+    require!(invoked.max_tasks.is_none_or(|most| tasks.len() as u64 <= most), "passed max_tasks");
+    let polls = invoked.calls.iter().filter(|call| call.op == Op::Poll && call.resource.as_ref() == Some(activity));
+    let polls = Vec::from_iter(polls.filter_map(|poll| Some((poll.began, poll.ended?))));
+    let slots = polls.iter().copied().chain(tasks.iter().map(|task| (task.received, task.freed)));
+    require!(most_at_once(slots) <= scenario.concurrency, "passed its concurrency");
+    require!(most_at_once(polls.iter().copied()) <= scenario.max_pollers, "passed its most pollers");
+    if let Some(rate) = scenario.rate {
+        let starts = Vec::from_iter(tasks.iter().filter_map(|task| Some((task.received, task.run?.began))));
+        let mut began = Vec::from_iter(starts.iter().map(|(_, began)| *began));
+        began.sort();
+        require!(began.windows(2).all(|pair| pair[1] - pair[0] + ROUNDING >= secs(1.0 / rate)), "passed its rate");
+        let waiting = starts.iter().map(|(received, began)| (*received, *began - ROUNDING));
+        require!(most_at_once(waiting.chain(polls)) as f64 <= rate.max(1.0), "claimed more than a second's worth");
+    }
+    Ok(())
+}
+
+fn most_at_once(spans: impl Iterator<Item = (Instant, Instant)>) -> usize {
+    let mut changes = Vec::from_iter(spans.filter(|(from, to)| from < to).flat_map(|(from, to)| [(from, 1), (to, -1)]));
+    changes.sort();
+    changes.iter().scan(0, |open, (_, change)| Some(*open += change).map(|()| *open)).max().unwrap_or(0) as usize
+}
+
+/// The summary's field for a task, or none where a lost reply kept the worker from knowing.
+fn outcome(task: &Held) -> Option<&'static str> {
+    let was_closed = task.heartbeats.iter().chain(&task.reports).any(|call| call.fault == Some(Fault::TaskGone));
+    let is_unclear = |call: &&Record| call.replied.is_none() || call.fault == Some(Fault::Uncertain);
+    let is_confirmed = task.reports.iter().any(|call| call.replied.is_some() && call.fault.is_none());
+    match task.verdict {
+        Some(Step::Succeeded) if is_confirmed => Some("succeeded"),
+        Some(Step::Failed { .. }) if is_confirmed => Some("failed"),
+        _ if task.reports.iter().any(is_unclear) => None,
+        _ if task.reports.is_empty() && task.run.is_some_and(|run| run.deferred) => (!was_closed).then_some("deferred"),
+        _ if task.reports.last().map_or(was_closed, |call| call.fault == Some(Fault::TaskGone)) => Some("revoked"),
+        _ => Some("unreported"),
+    }
+}
+
+fn accounts(invoked: &Invoked, tasks: &[Held]) -> Checked {
+    let summary = json!(invoked.summary());
+    let count = |field: &str| summary[field].as_u64().unwrap_or(0) as usize;
+    let fields = [
+        ("succeeded", "Succeeded"),
+        ("failed", "Failed"),
+        ("revoked", "Revoked"),
+        ("unreported", "Unreported"),
+        ("deferred", "Deferred"),
+    ];
+    let sum: usize = fields.iter().map(|(field, _)| count(field)).sum();
+    require!([sum, count("received")] == [tasks.len(); 2], "received {} tasks and says {summary}", tasks.len());
+    require!(invoked.runs.len() <= tasks.len(), "ran a handler for a marker, or twice for a task");
+    require!(count("polls") == invoked.calls.iter().filter(|call| call.op == Op::Poll).count(), "miscounted its polls");
+    let metrics = Vec::from_iter(invoked.metrics.iter().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    for (field, metric) in fields.into_iter().chain([("releases", "Releases")]) {
+        let certain = tasks.iter().filter(|task| outcome(task) == Some(field)).count();
+        require!(count(field) >= certain, "had {certain} tasks {field} and says {summary}");
+        let written: u64 = metrics.iter().filter_map(|line| line[metric].as_u64()).sum();
+        require!(written as usize == count(field), "wrote {written} for {metric} and says {summary}");
+    }
+    // Whatever else it knew, a report that was last refused or unanswered was not delivered.
+    let is_undelivered = |call: &&Record| call.replied.is_none() || call.fault.is_some_and(|it| it != Fault::TaskGone);
+    let undelivered = tasks.iter().filter(|task| task.reports.last().is_some_and(is_undelivered)).count();
+    require!(count("unreported") == undelivered, "left {undelivered} tasks unreported and says {summary}");
+    require!(undelivered == 0 || matches!(invoked.result, Some(Err(_))), "left a task unreported and did not fail");
+    Ok(())
+}
+
+fn executions_end(history: &History) -> Checked {
+    let scenario = &history.scenario;
+    // By then the invocations that met a fault, and the polls that killed ones left, are over.
+    let calm = if scenario.mishaps > 0.0 { FAULTS_END + scenario.timeout + secs(200) } else { secs(0) };
+    for execution in history.model.executions.iter().filter(|it| history.machines.contains(&it.machine.arn)) {
+        let (name, steps) = (&execution.arn, &execution.history);
+        require!(execution.ending().is_some(), "{name} never ended: {steps:?}");
+        // Without heartbeats, the state's HeartbeatSeconds bounds a task.
+        let longest = scenario.task_time.min(if scenario.heartbeat.is_zero() { secs(28) } else { Duration::MAX });
+        let fits = |job: Job| job.behaviour == Behaviour::Succeed && job.length + ROUNDING < longest;
+        let must_succeed = scenario.mode != PollMode::HangUp && execution.began - history.began >= calm;
+        if must_succeed && serde_json::from_str(&execution.input).is_ok_and(fits) {
+            let at_first_try = steps.len() == 3 && matches!(execution.ending(), Some(Ending::Succeeded { .. }));
+            require!(at_first_try, "{name} met no fault, and yet: {steps:?}");
+        }
+    }
+    Ok(())
+}

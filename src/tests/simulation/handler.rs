@@ -1,0 +1,90 @@
+//! A handler that behaves as its input says, and keeps a record of each run.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+
+use super::scenario::{pick, up_to};
+use crate::handler::{Answer, Handler, decode};
+use crate::service::{MAX_PAYLOAD_BYTES, Report, Service};
+use crate::testing::stand_in::StandIn;
+use crate::tests::network::OnDrop;
+use crate::tests::rig::secs;
+use crate::{Context, Failure, Reply, TaskToken};
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub(super) enum Behaviour {
+    Succeed,
+    Fail,
+    AskForRetry,
+    Panic,
+    PrintTooMuch,
+    PrintNoJson,
+    Defer,
+    WrapUp,
+    /// Runs until it is cancelled, and then takes its length to clean up.
+    CleanUp,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(super) struct Job {
+    pub(super) behaviour: Behaviour,
+    pub(super) length: Duration,
+}
+
+impl Job {
+    pub(super) fn random(random: &mut Rng, task_time: Duration) -> Self {
+        use Behaviour::*;
+        let odd = pick(random, [Fail, AskForRetry, Panic, PrintTooMuch, PrintNoJson, Defer, Defer, WrapUp, CleanUp]);
+        let longest = pick(random, [secs(0), secs(0.05), secs(3), secs(3), task_time, task_time * 3]);
+        Self { behaviour: pick(random, [Succeed, Succeed, odd]), length: up_to(random, longest) }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Run {
+    pub(super) token: TaskToken,
+    pub(super) began: Instant,
+    pub(super) time_left: Option<Duration>,
+    pub(super) ended: Option<Instant>,
+    pub(super) deferred: bool,
+}
+
+pub(super) type Runs = Arc<Mutex<Vec<Run>>>;
+
+pub(super) fn handler(runs: Runs, stand_in: StandIn) -> Handler {
+    Handler::raw(move |input, context| work(runs.clone(), stand_in.clone(), input, context))
+}
+
+async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context) -> Answer {
+    let (token, began, time_left) = (context.token().clone(), Instant::now(), context.time_left());
+    let index = runs.lock().unwrap().len();
+    runs.lock().unwrap().push(Run { token: token.clone(), began, time_left, ended: None, deferred: false });
+    let _ending = OnDrop(|| runs.lock().unwrap()[index].ended = Some(Instant::now()));
+    let Job { behaviour, length } = decode(&input)?;
+    match behaviour {
+        Behaviour::WrapUp => context.wrap_up(secs(0.3)).await,
+        Behaviour::CleanUp => (context.cancelled().await, sleep(length).await).1,
+        _ => sleep(length).await,
+    }
+    match behaviour {
+        Behaviour::Fail => Err(Failure::new("Mine", "as asked")),
+        Behaviour::AskForRetry => Err(Failure::retryable("as asked")),
+        // Unlike `panic!`, this prints nothing.
+        Behaviour::Panic => std::panic::resume_unwind(Box::new("as asked")),
+        Behaviour::PrintTooMuch => Ok(Reply::Now("1".repeat(MAX_PAYLOAD_BYTES + 1))),
+        Behaviour::PrintNoJson => Ok(Reply::Now("{".to_owned())),
+        Behaviour::Defer => {
+            runs.lock().unwrap()[index].deferred = true;
+            tokio::spawn(async move {
+                sleep(secs(1)).await;
+                stand_in.report("", &token, &Report::Success { output: "{}".to_owned() }).await
+            });
+            Ok(Reply::Deferred)
+        }
+        Behaviour::Succeed | Behaviour::WrapUp | Behaviour::CleanUp => Ok(Reply::Now("{}".to_owned())),
+    }
+}

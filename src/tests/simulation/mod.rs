@@ -1,0 +1,88 @@
+//! Hours of overlapping invocations under faults, on a paused clock. A seed decides everything.
+
+mod checks;
+mod handler;
+mod sabotage;
+mod scenario;
+mod world;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use crate::PollMode;
+use crate::testing::execution::Step;
+use sabotage::Sabotage;
+use scenario::Scenario;
+use world::History;
+
+fn simulate(seed: u64, sabotage: Option<Sabotage>) -> History {
+    // The backoff's jitter comes from here.
+    fastrand::seed(seed);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(world::run(Scenario::new(seed), sabotage))
+}
+
+/// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..300 };
+    let number = |text: &str| text.trim().parse::<u64>().expect("SIMULATION_SEEDS should be like 7 or 0..1000");
+    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+}
+
+/// Invocations, tasks that the worker received, and calls that were spoiled.
+fn try_seed(seed: u64) -> [usize; 3] {
+    let replay = format!("Replay it with: SIMULATION_SEEDS={seed} cargo test --lib every_promise_holds");
+    let history = catch_unwind(|| simulate(seed, None)).unwrap_or_else(|_| panic!("seed {seed} panicked. {replay}"));
+    if let Err(broken) = checks::all(&history) {
+        panic!("seed {seed}: {broken}\n{:?}\n{replay}", history.scenario);
+    }
+    let calls = || history.invocations.iter().flat_map(|invocation| &invocation.calls);
+    let summaries = history.invocations.iter().filter_map(|invocation| invocation.summary());
+    let spoiled = calls().filter(|call| call.effect != super::network::Effect::Pass).count();
+    [history.invocations.len(), summaries.map(|summary| summary.received as usize).sum(), spoiled]
+}
+
+#[test]
+fn every_promise_holds() {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let add = |sum: [usize; 3], more: [usize; 3]| std::array::from_fn(|index| sum[index] + more[index]);
+    let [invocations, tasks, faults] = std::thread::scope(|scope| {
+        let share = |first| scope.spawn(move || seeds().skip(first).step_by(threads).map(try_seed).fold([0; 3], add));
+        let shares = Vec::from_iter((0..threads).map(share));
+        shares.into_iter().map(|share| share.join().expect("a seed failed: see above")).fold([0; 3], add)
+    });
+    println!("seeds {:?}: {invocations} invocations, {tasks} tasks, {faults} faults", seeds());
+    assert!(invocations > 0, "no seed was run");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let steps = |seed| {
+        let history = simulate(seed, None);
+        let steps = history.model.executions.iter().flat_map(|execution| &execution.history);
+        steps.map(|(at, step)| (*at - history.began, step.clone())).collect::<Vec<(_, Step)>>()
+    };
+    (0..10).for_each(|seed| assert!(steps(seed) == steps(seed) && steps(seed) != steps(seed + 1), "seed {seed}"));
+}
+
+#[track_caller]
+fn assert_caught(sabotage: Sabotage, complaint: &str) {
+    let mut lossless = (0..100).filter(|seed| Scenario::new(*seed).mode != PollMode::HangUp);
+    let is_caught = |seed| checks::all(&simulate(seed, Some(sabotage))).is_err_and(|broken| broken.contains(complaint));
+    assert!(lossless.any(is_caught), "no seed said {complaint:?}");
+}
+
+#[test]
+fn it_catches_a_dropped_poll() {
+    assert_caught(Sabotage::DropPolls, "hung up on a poll");
+}
+
+#[test]
+fn it_catches_a_missing_budget_check() {
+    assert_caught(Sabotage::BudgetNoTaskTime, "less than its guaranteed time");
+}
+
+#[test]
+fn it_catches_heartbeats_that_stop_early() {
+    assert_caught(Sabotage::StopHeartbeats, "without a heartbeat");
+}

@@ -1,0 +1,64 @@
+//! Bugs put in on purpose, to show that the checks notice them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use crate::arn::Arn;
+use crate::invocation::Invocation;
+use crate::plan::Plan;
+use crate::service::{Call, Report, Service, Task, TaskToken};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sabotage {
+    /// The usual short poll: a timeout of 5 s around the call.
+    DropPolls,
+    /// Polls start without a check that a task would get its time.
+    BudgetNoTaskTime,
+    /// Heartbeats end 20 s into the invocation.
+    StopHeartbeats,
+}
+
+impl Sabotage {
+    pub(super) fn apply(self, plan: &mut Plan, invocation: &mut Invocation) {
+        if self == Self::BudgetNoTaskTime {
+            plan.config.task_time = Duration::ZERO;
+        }
+        invocation.service =
+            Arc::new(Saboteur { sabotage: self, inner: invocation.service.clone(), began: Instant::now() });
+    }
+}
+
+struct Saboteur {
+    sabotage: Sabotage,
+    inner: Arc<dyn Service>,
+    began: Instant,
+}
+
+impl Service for Saboteur {
+    fn poll<'a>(&'a self, activity: &'a Arn, worker: &'a str) -> Call<'a, Option<Task>> {
+        let poll = self.inner.poll(activity, worker);
+        if self.sabotage != Sabotage::DropPolls {
+            return poll;
+        }
+        Box::pin(async { timeout(Duration::from_secs(5), poll).await.unwrap_or(Ok(None)) })
+    }
+
+    fn heartbeat<'a>(&'a self, region: &'a str, token: &'a TaskToken) -> Call<'a, ()> {
+        let is_skipped = self.sabotage == Sabotage::StopHeartbeats && self.began.elapsed().as_secs() >= 20;
+        if is_skipped { Box::pin(async { Ok(()) }) } else { self.inner.heartbeat(region, token) }
+    }
+
+    fn report<'a>(&'a self, region: &'a str, token: &'a TaskToken, report: &'a Report) -> Call<'a, ()> {
+        self.inner.report(region, token, report)
+    }
+
+    fn start_execution<'a>(&'a self, machine: &'a Arn, name: Option<&'a str>, input: &'a str) -> Call<'a, ()> {
+        self.inner.start_execution(machine, name, input)
+    }
+
+    fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool> {
+        self.inner.has_running_execution(machine)
+    }
+}
