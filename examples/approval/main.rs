@@ -43,7 +43,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             let worker = worker.build()?;
             match std::env::var_os("AWS_LAMBDA_RUNTIME_API") {
                 Some(_) => worker.serve_lambda().await?,
-                None => drop(worker.run().await?),
+                None => println!("{} asked", worker.run().await?.deferred),
             }
         }
         _ => return Err("usage: approval [approve LINK | reject LINK]".into()),

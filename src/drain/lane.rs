@@ -95,8 +95,8 @@ impl Lane {
     pub(super) fn take(&mut self, task: Task, now: Instant) -> impl Future<Output = Event> + use<> {
         self.in_hand += 1;
         self.allowance -= 1;
-        let (desk, start) = (self.desk.clone(), self.pace.book(now));
-        async move { Event::TaskEnded(crate::task::see_through(&desk, task, start).await) }
+        let ending = crate::task::take(self.desk.clone(), task, self.pace.book(now));
+        async move { Event::TaskEnded(ending.await) }
     }
 
     pub(super) fn answer_marker(&self, marker: Task) -> impl Future<Output = Event> + use<> {

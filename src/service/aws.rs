@@ -10,6 +10,7 @@ use aws_sdk_sfn::config::{Builder, StalledStreamProtectionConfig};
 use aws_sdk_sfn::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_sfn::types::ExecutionStatus;
 
+use super::lean::Lean;
 use super::{Call, Report, Service, ServiceError, Task, TaskToken};
 use crate::arn::Arn;
 use crate::error::chain;
@@ -58,6 +59,8 @@ fn client(sdk: &SdkConfig, region: &str) -> Client {
         .retry_config(RetryConfig::disabled())
         .timeout_config(timeouts.build())
         .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
+    // An application's name travels in the SDK's own user agent.
+    let config = if sdk.app_name().is_none() { config.interceptor(Lean) } else { config };
     Client::from_conf(config.build())
 }
 

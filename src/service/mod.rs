@@ -2,6 +2,7 @@
 
 pub(crate) mod aws;
 mod error;
+mod lean;
 mod token;
 
 use std::future::Future;

@@ -16,7 +16,7 @@ use crate::arn::Arn;
 use crate::handler::{Answer, Handler, names};
 use crate::horizon::{Cutoff, Horizon};
 use crate::service::{Service, Task};
-use crate::{Error, Failure, Reply};
+use crate::{Error, Failure, Reply, TaskToken};
 use report::{Delivery, Recipient};
 use running::Running;
 
@@ -48,13 +48,17 @@ pub(crate) struct Ended {
     pub(crate) handler_blocked: bool,
 }
 
-/// Owns the task's token, and returns once the task is answered and its handler has stopped.
-/// The handler starts at `start`.
-pub(crate) async fn see_through(desk: &Desk, task: Task, start: Instant) -> Ended {
-    let Task { token, input } = task;
+/// Sets the handler to start at `start`. The future owns the task's token, and completes once the
+/// task is answered and its handler has stopped.
+pub(crate) fn take(desk: Arc<Desk>, Task { token, input }: Task, start: Instant) -> impl Future<Output = Ended> {
+    // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
+    let running = Running::start(&desk, token.clone(), input, start);
+    async move { see_through(&desk, token, running, start).await }
+}
+
+async fn see_through(desk: &Desk, token: TaskToken, mut running: Running, start: Instant) -> Ended {
     let recipient = Recipient { service: &*desk.service, region: desk.activity.region(), token: &token };
     let mut gone = pin!(heartbeat::until_gone(recipient, desk.heartbeat));
-    let mut running = Running::start(desk, token.clone(), input, start);
 
     // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
     let answer = tokio::select! {

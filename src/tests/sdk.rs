@@ -3,12 +3,14 @@
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
+use aws_config::{AppName, SdkConfig};
 use aws_sdk_sfn::config::retry::RetryConfig;
 use aws_sdk_sfn::config::timeout::TimeoutConfig;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::contract::{skip, until_polled};
@@ -17,7 +19,12 @@ use crate::horizon::Stop;
 use crate::service::aws::Aws;
 use crate::service::{Fault, Service, ServiceError};
 use crate::testing::http::Server;
-use crate::{ErrorKind, PollMode, Stopped};
+use crate::{Builder, ErrorKind, PollMode, Stopped};
+
+/// A real worker's metrics would go to the test run's own standard error.
+fn quiet_worker(rig: &Rig) -> Builder {
+    rig.worker().metrics_namespace("off")
+}
 
 async fn serve(rig: &Rig, port: u16) -> Server {
     Server::start(rig.stack.stand_in.clone(), port, Duration::ZERO).await.unwrap()
@@ -30,7 +37,7 @@ async fn a_poll_silent_for_60_s_is_idleness_whatever_timeouts_the_user_has_set()
     let timeouts =
         TimeoutConfig::builder().read_timeout(secs(20)).operation_timeout(secs(20)).operation_attempt_timeout(secs(20));
     let sdk = server.sdk_config().into_builder().timeout_config(timeouts.build()).build();
-    let worker = rig.worker().poll_mode(PollMode::Wait).sdk_config(sdk).build().unwrap();
+    let worker = quiet_worker(&rig).poll_mode(PollMode::Wait).sdk_config(sdk).build().unwrap();
     let (event, deadline) = (json!({}), Some(Instant::now() + secs(300)));
     // On this runtime, so that skipping ahead moves the worker's and the SDK's timers too.
     let drain = worker.drain(&event, Handle::current(), "test".to_owned(), deadline, Stop::default());
@@ -43,19 +50,69 @@ async fn a_poll_silent_for_60_s_is_idleness_whatever_timeouts_the_user_has_set()
     assert!(rig.elapsed() >= secs(60));
 }
 
-/// What the SDK makes of one reply to a poll. A retry would find the port closed.
-async fn poll_answered_with(status: u16, body: &str) -> Result<bool, ServiceError> {
-    let (rig, listener) = (Rig::new(), TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let sdk = serve(&rig, 0).await.sdk_config().into_builder().retry_config(RetryConfig::standard());
+/// A configuration for a server that gives one reply, and the request that it got. A retry would
+/// find the port closed.
+async fn one_reply(rig: &Rig, status: u16, body: &str) -> (SdkConfig, JoinHandle<String>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let sdk = serve(rig, 0).await.sdk_config().into_builder().retry_config(RetryConfig::standard());
     let sdk = sdk.endpoint_url(format!("http://{}", listener.local_addr().unwrap())).build();
     let reply = format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len());
-    tokio::spawn(async move {
-        let (mut stream, _) = listener.accept().await.unwrap();
+    let request = tokio::spawn(async move {
+        let (mut stream, mut request) = (listener.accept().await.unwrap().0, String::new());
         drop(listener);
-        while stream.read_u8().await.unwrap() != b'}' {}
+        while !request.ends_with('}') {
+            request.push(stream.read_u8().await.unwrap().into());
+        }
         stream.write_all(reply.as_bytes()).await.unwrap();
+        request
     });
+    (sdk, request)
+}
+
+async fn poll_answered_with(status: u16, body: &str) -> Result<bool, ServiceError> {
+    let rig = Rig::new();
+    let (sdk, _) = one_reply(&rig, status, body).await;
     Aws::new(&sdk, ["us-east-1"]).poll(&rig.stack.activity, "test").await.map(|task| task.is_some())
+}
+
+#[tokio::test]
+async fn a_call_is_signed_and_has_a_short_user_agent_unless_the_application_has_a_name() {
+    let request = async |name| {
+        let rig = Rig::new();
+        let (sdk, request) = one_reply(&rig, 200, "{}").await;
+        let mut sdk = sdk.into_builder();
+        sdk.set_app_name(name);
+        Aws::new(&sdk.build(), ["us-east-1"]).poll(&rig.stack.activity, "test").await.unwrap();
+        request.await.unwrap()
+    };
+    let lean = request(None).await;
+    assert_mentions(&lean, &["authorization: AWS4-HMAC-SHA256", "user-agent: sfn-activity-worker/"]);
+    assert!(!lean.contains("amz-sdk-") && !lean.contains("x-amz-user-agent"), "{lean}");
+    assert_mentions(request(AppName::new("mine").ok()).await, &["app/mine"]);
+}
+
+#[tokio::test]
+async fn only_an_empty_last_page_means_that_nothing_runs() {
+    for (page, may_run) in [(r#"{"executions":[]}"#, false), (r#"{"executions":[],"nextToken":"more"}"#, true)] {
+        let rig = Rig::new();
+        let (sdk, request) = one_reply(&rig, 200, page).await;
+        assert_eq!(Aws::new(&sdk, ["us-east-1"]).has_running_execution(&rig.stack.machine).await.unwrap(), may_run);
+        assert_mentions(request.await.unwrap(), &[r#""statusFilter":"RUNNING""#, r#""maxResults":1"#]);
+    }
+}
+
+#[tokio::test]
+async fn run_until_serves_tasks_and_releases_its_poll_when_told_to_stop() {
+    let rig = Rig::new();
+    let server = serve(&rig, 0).await;
+    let (worker, task) = (quiet_worker(&rig).sdk_config(server.sdk_config()).build().unwrap(), rig.start(json!({})));
+    let done = async {
+        while rig.ending(task).is_none() || rig.open_polls() == 0 {
+            tokio::time::sleep(secs(0.01)).await;
+        }
+    };
+    let summary = worker.run_until(done).await.unwrap();
+    assert_eq!((summary.stopped, summary.succeeded, rig.open_polls()), (Stopped::Shutdown, 1, 0));
 }
 
 #[tokio::test]
@@ -92,7 +149,7 @@ async fn a_message_that_may_quote_a_token_is_left_out() {
 async fn connections_closed_between_invocations_do_no_harm() {
     let rig = Rig::new();
     let mut server = serve(&rig, 0).await;
-    let worker = rig.worker().poll_time(secs(0.05)).sdk_config(server.sdk_config()).build().unwrap();
+    let worker = quiet_worker(&rig).poll_time(secs(0.05)).sdk_config(server.sdk_config()).build().unwrap();
     for _ in 0..2 {
         let task = rig.start(json!({}));
         worker.invoke(json!({}), secs(300)).await.unwrap();
@@ -111,7 +168,7 @@ async fn heartbeats_and_the_deadlines_report_go_out_while_the_handler_blocks_its
     let task = rig.start(json!({}));
     let (unblock, blocked) = mpsc::channel::<()>();
     let blocked = Arc::new(Mutex::new(blocked));
-    let worker = rig.worker().poll_mode(PollMode::HangUp).poll_time(secs(0.1)).task_time(secs(0.1));
+    let worker = quiet_worker(&rig).poll_mode(PollMode::HangUp).poll_time(secs(0.1)).task_time(secs(0.1));
     let worker = worker.reserve_time(secs(3)).heartbeat_interval(secs(0.2)).sdk_config(server.sdk_config());
     let worker = worker.handler(move |_: Value, _| std::future::ready(Ok(blocked.lock().unwrap().recv().is_ok())));
     let worker = worker.build().unwrap();
@@ -138,7 +195,8 @@ async fn invoke_heartbeats_while_its_callers_runtime_is_blocked() {
         let arrived = (0..2_000).inspect(|_| std::thread::sleep(secs(0.01))).any(|_| heartbeats() >= 3);
         std::future::ready(Ok(arrived))
     };
-    let worker = rig.worker().poll_time(secs(0.05)).heartbeat_interval(secs(0.05)).sdk_config(server.sdk_config());
+    let worker =
+        quiet_worker(&rig).poll_time(secs(0.05)).heartbeat_interval(secs(0.05)).sdk_config(server.sdk_config());
     let worker = worker.handler(block_until_heartbeats).build().unwrap();
     let caller = move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -152,7 +210,7 @@ async fn invoke_heartbeats_while_its_callers_runtime_is_blocked() {
 async fn dropping_an_invocation_releases_its_poll() {
     let rig = Rig::new();
     let server = serve(&rig, 0).await;
-    let worker = rig.worker().poll_time(secs(200)).sdk_config(server.sdk_config()).build().unwrap();
+    let worker = quiet_worker(&rig).poll_time(secs(200)).sdk_config(server.sdk_config()).build().unwrap();
     // Dropping the invocation is the point.
     tokio::select! {
         _ = worker.invoke(json!({}), secs(300)) => unreachable!("it is not idle yet"),

@@ -149,7 +149,7 @@ fn limits(scenario: &Scenario, invoked: &Invoked, tasks: &[Held], activity: &Arn
 fn most_at_once(spans: impl Iterator<Item = (Instant, Instant)>) -> usize {
     let mut changes = Vec::from_iter(spans.filter(|(from, to)| from < to).flat_map(|(from, to)| [(from, 1), (to, -1)]));
     changes.sort();
-    changes.iter().scan(0, |open, (_, change)| Some(*open += change).map(|()| *open)).max().unwrap_or(0) as usize
+    changes.iter().fold((0, 0), |(open, most), (_, change)| (open + change, most.max(open + change))).1 as usize
 }
 
 /// The summary's field for a task, or none where a lost reply kept the worker from knowing.

@@ -75,7 +75,8 @@ impl Scenario {
             rate: pick(random, [None, None, None, Some(0.03), Some(1.5), Some(7.0)]),
             timeout: longest_poll + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
             watches: random.bool(),
-            round_trip: secs(pick(random, [0.0, 0.02, 0.3])),
+            // The shortest reserve leaves 0.5 s, which must hold a rejected output and its failure.
+            round_trip: secs(pick(random, [0.0, 0.02, 0.2])),
             mishaps,
             storms,
             random: own,
