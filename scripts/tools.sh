@@ -9,7 +9,4 @@ if ! cmp -s scripts/requirements.txt "$tools/installed.txt"; then
   cp scripts/requirements.txt "$tools/installed.txt"
 fi
 export PATH=$tools/bin:$PATH
-
-unset AWS_PROFILE AWS_SESSION_TOKEN
-export AWS_ACCESS_KEY_ID=local AWS_SECRET_ACCESS_KEY=local AWS_REGION=us-east-1 AWS_DEFAULT_REGION=us-east-1
-export AWS_ENDPOINT_URL=http://127.0.0.1:0 AWS_EC2_METADATA_DISABLED=true SAM_CLI_TELEMETRY=0
+source scripts/loopback.sh

@@ -7,6 +7,7 @@ use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
+use crate::arn::Arn;
 use crate::drain::{Budget, Drain, MetricsSink, Terms};
 use crate::event::Event;
 use crate::horizon::{Horizon, Stop};
@@ -53,6 +54,10 @@ impl Invocation {
             Decision::Drain => None,
             Decision::DrainWoken(window) => Some(window),
         };
+        if self.deadline.is_none() {
+            let activities = Vec::from_iter(config.activities.iter().map(Arn::as_str)).join(",");
+            tracing::info!(activities, mode = %config.poll_mode, "polling until told to stop");
+        }
         let (now, horizon) = (Instant::now(), Horizon::new(config, self.deadline, self.stop));
         let desks = config.activities.iter().zip(&plan.handlers).map(|(activity, handler)| Desk {
             activity: activity.clone(),
