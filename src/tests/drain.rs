@@ -74,7 +74,10 @@ async fn an_invocation_too_short_for_one_poll_gives_the_sum_and_the_fix() {
     let rig = Rig::new();
     let error = rig.invoke_with(rig.worker(), json!({}), Some(secs(99.9))).await.unwrap_err();
     assert_eq!((error.kind(), rig.network.records().len()), (ErrorKind::TimeoutTooShort, 0));
-    assert_mentions(error, &["99.9 s left", "needs 100 s", "65 s", "30 s (WORKER_TASK_SECONDS)", "Raise"]);
+    assert_mentions(
+        error,
+        &["99.9 s left", "needs 100 s", "65 s (the longest poll) + 30 s (WORKER_TASK_SECONDS)", "Raise"],
+    );
 
     let error = rig.invoke_with(rig.worker().poll_mode(PollMode::HangUp), json!({}), Some(secs(30))).await.unwrap_err();
     assert_mentions(error, &["needs 40 s", "5 s (WORKER_POLL_SECONDS)"]);
@@ -185,6 +188,18 @@ async fn pollers_grow_only_with_a_backlog() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn tasks_that_trickle_in_are_no_backlog() {
+    let rig = Rig::new();
+    let trickle = async {
+        for _ in 0..20 {
+            rig.start_after(2, json!({})).await;
+        }
+    };
+    let summary = tokio::join!(rig.invoke(rig.worker()), trickle).0.unwrap();
+    assert_eq!((summary.succeeded, summary.releases), (20, 1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn pollers_shrink_as_polls_come_back_empty() {
     let rig = Rig::new();
     rig.start(json!({"delay_ms": 130_000}));
@@ -219,8 +234,14 @@ async fn any_json_starts_a_drain_and_bad_options_are_refused() {
         let summary = rig.invoke_with(rig.worker(), serde_json::from_str(event).unwrap(), Some(secs(300))).await;
         assert_eq!(summary.unwrap().stopped, Stopped::Idle, "{event}");
     }
+    rig.start_many(3, &json!({}));
+    let as_a_float = rig.invoke_with(rig.worker(), json!({"worker": {"max_tasks": 2.0}}), Some(secs(300))).await;
+    assert_eq!(as_a_float.unwrap().received, 2);
+
     let polls = rig.network.calls(Op::Poll).len();
     for (event, named) in [
+        (json!({"worker": {"max_tasks": 1.5}}), "whole number"),
+        (json!({"worker": {"max_tasks": "2"}}), "without quotes"),
         (json!({"worker": {"maxTasks": 1}}), "maxTasks"),
         (json!({"worker": {"max_tasks": 0}}), "worker.max_tasks"),
         (json!({"worker": {"always_poll": "yes"}}), "worker.always_poll"),
@@ -256,4 +277,20 @@ async fn each_activity_has_its_own_handler_slots_and_release_machine() {
     assert_eq!(rig.output(quick), json!(other.as_str()).to_string());
     assert_about(rig.picked_up(quick).unwrap(), 0);
     assert_about(rig.elapsed(), 15);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_activity_that_the_budget_left_unpolled_is_not_called_idle() {
+    let rig = Rig::new();
+    let other = arn(Resource::Activity, "other").unwrap();
+    rig.stack.stand_in.add_machine("other", &other, json!({})).unwrap();
+    let release = rig.stack.stand_in.add_release_machine("other-release", &other).unwrap();
+    rig.network.spoil(Op::Poll, Effect::Empty, 1);
+    let worker = rig
+        .worker()
+        .activity_arn(format!("{},{other}", rig.stack.activity))
+        .release_arn(format!("{},{release}", rig.stack.release));
+    let summary = rig.invoke_with(worker, json!({}), Some(secs(100.1))).await.unwrap();
+    assert_eq!((summary.stopped, summary.polls, summary.releases), (Stopped::Budget, 2, 1));
+    assert_about(rig.elapsed(), 5);
 }

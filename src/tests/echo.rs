@@ -17,3 +17,11 @@ async fn echo_keeps_every_digit_and_answers_any_input_once() {
         assert_eq!(rig.output(task), format!(r#"{{"result":"SUCCESS","echo":{echo}}}"#));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn echo_takes_null_for_a_field_left_out() {
+    let rig = Rig::new();
+    let task = rig.start(r#"{"delay_ms": null, "fail": {"error": "Name", "cause": null}}"#);
+    rig.invoke(rig.worker()).await.unwrap();
+    assert_eq!(rig.failure(task), ("Name".to_owned(), String::new()));
+}

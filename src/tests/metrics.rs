@@ -34,6 +34,13 @@ async fn a_line_declares_just_the_metrics_that_have_a_value_and_markers_are_no_t
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_round_of_releases_is_one_line() {
+    let rig = Rig::new();
+    rig.invoke(rig.worker().min_pollers(4)).await.unwrap();
+    assert_eq!(Vec::from_iter(lines(&rig).iter().map(|line| &line["Releases"])), [&json!(4)]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn no_array_has_more_than_a_hundred_values_and_off_writes_nothing() {
     let rig = Rig::new();
     rig.start_many(250, &json!({}));

@@ -59,6 +59,21 @@ async fn a_real_task_that_beats_the_marker_is_run_and_ends_the_idleness() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn each_return_to_idleness_gets_fresh_rounds_at_once() {
+    let rig = Rig::new();
+    rig.network.spoil(Op::Start, Effect::Late(secs(0.5)), ALWAYS);
+    // Each of these beats a marker, so three rounds are gone before the last idle spell.
+    let tasks = async {
+        for _ in 0..3 {
+            rig.start_after(1.25, json!({})).await;
+        }
+    };
+    let summary = tokio::join!(rig.invoke(rig.worker().poll_time(secs(1))), tasks).0.unwrap();
+    assert_eq!((summary.succeeded, summary.releases), (3, 4));
+    assert_about(rig.elapsed(), 3.0 * 1.25 + 1.0 + 0.5);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stolen_marker_is_sent_again() {
     let rig = Rig::new();
     let thief = rig.stack.stand_in.poll(&rig.stack.activity, "thief");

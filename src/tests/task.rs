@@ -44,6 +44,16 @@ async fn two_bad_heartbeats_in_a_row_harm_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn throttled_heartbeats_are_retried_with_backoff() {
+    let rig = Rig::new();
+    rig.network.spoil(Op::Heartbeat, THROTTLE, ALWAYS);
+    rig.start(json!({"delay_ms": 25_000}));
+    assert_eq!(rig.invoke(rig.worker()).await.unwrap().succeeded, 1);
+    let heartbeats = rig.network.calls(Op::Heartbeat).len();
+    assert!((5..30).contains(&heartbeats), "{heartbeats} in 15 s");
+}
+
+#[tokio::test(start_paused = true)]
 async fn denied_heartbeats_keep_their_pace_and_the_result_is_delivered() {
     let rig = Rig::with_state(json!({}));
     rig.network.spoil(Op::Heartbeat, DENY, ALWAYS);
