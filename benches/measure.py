@@ -1,4 +1,4 @@
-"""The measurements. Each ratio compares figures from this one run."""
+"""The measurements. Each ratio compares neighbouring turns, since a machine's speed drifts."""
 
 import socket
 import sys
@@ -12,7 +12,7 @@ from typing import Any
 from processes import BARE, COMMANDS, NODE, OURS, behind_tls, has_execution, service, worker
 
 SMALL = {"value": "x" * 1000}
-ROUNDS = 5
+ROUNDS = 11
 
 
 @dataclass
@@ -49,28 +49,31 @@ def row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def compare(title: str, unit: str, figures: list[dict[str, float]]) -> None:
-    ours, bare, node = (median(turn[name] for turn in figures) for name in [OURS, BARE, NODE])
-    row(title, *(f"{figure:.1f} {unit}" for figure in [ours, bare, node]), f"{ours / bare:.2f}", f"1/{node / ours:.1f}")
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def compare(title: str, unit: str, turns: list[dict[str, float]]) -> None:
+    figures = (f"{median(turn[name] for turn in turns):.0f} {unit}" for name in [OURS, BARE, NODE])
+    row(title, *figures, *(spread([turn[OURS] / turn[peer] for turn in turns]) for peer in [BARE, NODE]))
 
 
 def peers() -> None:
     row("", OURS, BARE, NODE, "To the loop", "To the npm package")
     row("---", *["---:"] * 5)
     for scheme, tls in [("HTTP", False), ("HTTPS", True)]:
-        # Turn by turn, so that a change in the machine's speed falls on all three.
         turns = [{name: drain(name, SMALL, 20_000, tls=tls) for name in COMMANDS} for _ in range(ROUNDS)]
         compare(
             f"CPU per task, {scheme}", "µs", [{name: it.microseconds for name, it in turn.items()} for turn in turns]
         )
         compare(f"Peak memory, {scheme}", "MiB", [{name: it.peak_mib for name, it in turn.items()} for turn in turns])
-    compare("Launch to first poll", "ms", [{name: launch_ms(name) for name in COMMANDS} for _ in range(3 * ROUNDS)])
+    compare("Launch to first poll", "ms", [{name: launch_ms(name) for name in COMMANDS} for _ in range(ROUNDS)])
 
 
 def scale() -> None:
-    small, large = (drain(OURS, SMALL, count) for count in [10_000, 100_000])
-    row("CPU per task, 100,000 tasks to 10,000", f"{large.microseconds / small.microseconds:.2f}")
-    row("Peak memory, 100,000 tasks to 10,000", f"{large.peak_mib / small.peak_mib:.2f}")
+    turns = [(drain(OURS, SMALL, 10_000), drain(OURS, SMALL, 100_000)) for _ in range(5)]
+    row("CPU per task, 100,000 tasks to 10,000", spread([many.microseconds / few.microseconds for few, many in turns]))
+    row("Peak memory, 100,000 tasks to 10,000", spread([many.peak_mib / few.peak_mib for few, many in turns]))
     largest = drain(OURS, {"value": "x" * 262_000, "delay_ms": 500}, 1_280, tls=True)
     row("Peak memory, 64 slots of 256 KB tasks, HTTPS", f"{largest.peak_mib:.0f} MiB")
 

@@ -42,10 +42,10 @@ class Process:
 
 
 @contextmanager
-def process(command: list[str | Path], settings: Settings, output: Any) -> Iterator[Process]:
+def process(command: list[str | Path], settings: Settings, output: Any, errors: Any = None) -> Iterator[Process]:
     environment = {"PATH": os.environ["PATH"], "AWS_SDK_JS_SUPPRESS_MAINTENANCE_MODE_MESSAGE": "1", **settings}
     began = time.perf_counter()
-    with subprocess.Popen(command, env=environment, stdout=output) as child:
+    with subprocess.Popen(command, env=environment, stdout=output, stderr=errors) as child:
         try:
             yield Process(child, began)
         finally:
@@ -58,11 +58,13 @@ def service(task: Any, count: int, latency_ms: int = 0) -> Iterator[Settings]:
     with tempfile.NamedTemporaryFile("w") as tasks:
         print(json.dumps(task), file=tasks, flush=True)
         options = ["--port", "0", "--tasks", tasks.name, "--repeat", str(count), "--latency-ms", str(latency_ms)]
-        with process([*COMMANDS[OURS], "local", *options], {}, subprocess.PIPE) as local:
+        with process([*COMMANDS[OURS], "local", *options], {}, subprocess.PIPE, subprocess.STDOUT) as local:
             assert local.child.stdout
             settings: Settings = {}
             while "STATE_MACHINE_ARN" not in settings:
-                name, value = local.child.stdout.readline().decode().strip().split("=")
+                line = local.child.stdout.readline().decode().strip()
+                assert "=" in line, f"the stand-in did not start: {line}"
+                name, value = line.split("=")
                 settings[name] = value
             yield settings
 
