@@ -32,7 +32,11 @@ pub(super) async fn run(tasks: Option<&Path>) -> Outcome {
     worker.config().warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
 
     let ids = tasks.into_iter().map(|input| stack.start(input.into())).collect::<Result<Vec<_>, _>>()?;
-    print(format_args!("Draining {} tasks from a stand-in for Step Functions at {}\n", ids.len(), server.endpoint()))?;
+    print(format_args!(
+        "Draining a queue of {} from a stand-in for Step Functions at {}\n",
+        ids.len(),
+        server.endpoint()
+    ))?;
     let began = Instant::now();
     let result = worker.drain_until(json!({}), Some(TIMEOUT), super::on_signal()).await;
     for id in ids {
