@@ -25,42 +25,48 @@
 //!
 //! The package's README and its `docs` folder are the manual.
 
-mod arn;
-mod builder;
-mod callbacks;
+// From the top down: each folder imports only from those after it.
+#[cfg(all(test, feature = "cli"))]
+mod tests;
+
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod config;
-mod drain;
-mod error;
-mod event;
-mod handler;
-mod horizon;
-mod host;
-mod invocation;
-mod logging;
-mod plan;
-mod service;
-mod task;
-#[cfg(feature = "testing")]
+
+#[cfg(feature = "cli")]
+mod check;
+
+#[cfg(feature = "stand-in")]
 pub mod testing;
-#[cfg(all(test, feature = "cli"))]
-mod tests;
-mod timestamp;
-mod wake;
-mod watch;
+
+#[cfg(feature = "stand-in")]
+mod stand_in;
+
 mod worker;
 
-pub use builder::Builder;
-pub use callbacks::Callbacks;
+mod invocation;
+
+mod drain;
+
+mod task;
+
+mod handlers;
+
+mod handler;
+
+mod service;
+
+mod config;
+
+mod telemetry;
+
+mod model;
+
 pub use config::PollMode;
-pub use drain::{Stopped, Summary};
-pub use error::{Error, ErrorKind};
 pub use handler::{Context, Failure, Output, Reply};
-pub use logging::init_logging;
-pub use service::TaskToken;
-pub use worker::Worker;
+pub use model::{Error, ErrorKind, Stopped, Summary, TaskToken};
+pub use telemetry::init_logging;
+pub use worker::{Builder, Callbacks, Worker};
 
 // Compiled as a doctest, but not rendered: its relative links lead nowhere in rustdoc.
 #[cfg(doctest)]

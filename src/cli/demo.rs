@@ -7,18 +7,18 @@ use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
 use super::local::Stack;
-use super::{Outcome, files, print, print_summary};
-use crate::service::cut;
-use crate::testing::execution::{Ending, Execution, Stage};
-use crate::testing::http::Server;
-use crate::{config, logging};
+use super::{CliResult, files, print, print_summary};
+use crate::model::cut;
+use crate::stand_in::execution::{Ending, Execution, Stage};
+use crate::stand_in::http::Server;
+use crate::{config, telemetry};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
 const SHOWN_INPUT_BYTES: usize = 100;
 
-pub(super) async fn run(tasks: Option<&Path>) -> Outcome {
+pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
     // Each result is shown below, so a log line for it would only be noise.
-    logging::init_logging_at(LevelFilter::ERROR);
+    telemetry::init_logging_at(LevelFilter::ERROR);
     let tasks = match tasks {
         Some(path) => files::tasks(path)?,
         None => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,

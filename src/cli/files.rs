@@ -7,21 +7,21 @@ use std::path::Path;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::Outcome;
-use crate::service::MAX_PAYLOAD_BYTES;
+use super::CliResult;
+use crate::model::MAX_PAYLOAD_BYTES;
 
 /// Lambda's limit on an event.
-const MOST_EVENT_MIB: u64 = 6;
-const MOST_TASKS_MIB: u64 = 64;
-const MOST_TASKS: usize = 100_000;
+const MAX_EVENT_MIB: u64 = 6;
+const MAX_TASKS_MIB: u64 = 64;
+const MAX_TASKS: usize = 100_000;
 
-pub(super) fn event(path: &Path) -> Outcome<Value> {
-    let parsed = serde_json::from_str(&text(path, MOST_EVENT_MIB)?);
+pub(super) fn event(path: &Path) -> CliResult<Value> {
+    let parsed = serde_json::from_str(&text(path, MAX_EVENT_MIB)?);
     Ok(parsed.map_err(|error| format!("{path:?} is not JSON: {error}. An event is one JSON value, such as {{}}"))?)
 }
 
-pub(super) fn tasks(path: &Path) -> Outcome<Vec<String>> {
-    Ok(parse_tasks(&text(path, MOST_TASKS_MIB)?).map_err(|problem| format!("{path:?} {problem}"))?)
+pub(super) fn tasks(path: &Path) -> CliResult<Vec<String>> {
+    Ok(parse_tasks(&text(path, MAX_TASKS_MIB)?).map_err(|problem| format!("{path:?} {problem}"))?)
 }
 
 pub(super) fn parse_tasks(text: &str) -> Result<Vec<String>, String> {
@@ -37,8 +37,8 @@ pub(super) fn parse_tasks(text: &str) -> Result<Vec<String>, String> {
             let line_ends = if line.contains('\r') { ", and end lines with LF or CRLF, not CR alone" } else { "" };
             return Err(format!("line {number} is not JSON: {problem}. {fix}{line_ends}"));
         }
-        if tasks.len() == MOST_TASKS {
-            return Err(format!("has more than {MOST_TASKS} tasks. Split it"));
+        if tasks.len() == MAX_TASKS {
+            return Err(format!("has more than {MAX_TASKS} tasks. Split it"));
         }
         tasks.push(line.to_owned());
     }
@@ -49,7 +49,7 @@ pub(super) fn parse_tasks(text: &str) -> Result<Vec<String>, String> {
 }
 
 /// `-` is standard input.
-pub(super) fn text(path: &Path, most_mib: u64) -> Outcome<String> {
+pub(super) fn text(path: &Path, most_mib: u64) -> CliResult<String> {
     let unreadable = |error| format!("can't read {path:?}: {error}");
     let source: Box<dyn Read> =
         if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path).map_err(unreadable)?) };

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Outcome, files, print};
-use crate::arn::{Arn, Resource};
-use crate::testing::http::Server;
-use crate::testing::stand_in::{StandIn, arn};
+use super::{CliResult, files, print};
+use crate::model::{Arn, Resource};
+use crate::stand_in::http::Server;
+use crate::stand_in::{StandIn, arn};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -27,7 +27,7 @@ pub(super) struct Options {
     latency_ms: u16,
 }
 
-const MOST_QUEUED: usize = 1_000_000;
+const MAX_QUEUED: usize = 1_000_000;
 
 /// The stand-in with what the template deploys: an activity, a machine that uses it and a release machine.
 pub(crate) struct Stack {
@@ -39,33 +39,33 @@ pub(crate) struct Stack {
 
 impl Stack {
     /// `state` holds the timeouts and `Retry` of the machine's Task.
-    pub(crate) fn new(state: Value) -> Outcome<Self> {
+    pub(crate) fn new(state: Value) -> CliResult<Self> {
         let (stand_in, activity) = (StandIn::new(), arn(Resource::Activity, "sample")?);
         let machine = stand_in.add_machine("sample", &activity, state)?;
         let release = stand_in.add_release_machine("release", &activity)?;
         Ok(Self { stand_in, activity, machine, release })
     }
 
-    pub(crate) fn start(&self, input: Arc<str>) -> Outcome<usize> {
+    pub(crate) fn start(&self, input: Arc<str>) -> CliResult<usize> {
         Ok(self.stand_in.with(|model, now| model.start(now, &self.machine, None, input))?)
     }
 }
 
 /// The timeouts and `Retry` of the template's sample machine.
-pub(crate) fn sample_state() -> Outcome<Value> {
+pub(crate) fn sample_state() -> CliResult<Value> {
     let sample: Value = serde_json::from_str(include_str!("../../statemachines/sample.asl.json"))?;
     let fields = ["TimeoutSeconds", "HeartbeatSeconds", "Retry"];
     Ok(json!(serde_json::Map::from_iter(fields.map(|name| (name.to_owned(), sample["States"]["Work"][name].clone())))))
 }
 
-pub(super) async fn run(options: Options) -> Outcome {
-    crate::init_logging();
+pub(super) async fn run(options: Options) -> CliResult {
+    crate::telemetry::init_logging();
     let stack = Stack::new(sample_state()?)?;
     let tasks = options.tasks.as_deref().map(files::tasks).transpose()?.unwrap_or_default();
     let tasks: Vec<Arc<str>> = tasks.into_iter().map(Arc::from).collect();
     let queued = tasks.len().saturating_mul(options.repeat);
-    if queued > MOST_QUEUED {
-        return Err(format!("that is {queued} tasks, and the limit is {MOST_QUEUED}. Lower --repeat").into());
+    if queued > MAX_QUEUED {
+        return Err(format!("that is {queued} tasks, and the limit is {MAX_QUEUED}. Lower --repeat").into());
     }
     for input in tasks.iter().cycle().take(queued) {
         stack.start(input.clone())?;

@@ -1,10 +1,7 @@
 //! The command line. Public only for the binary's sake, and no part of the library's interface.
 
 mod check;
-#[cfg(unix)]
-mod command;
 mod demo;
-pub(crate) mod echo;
 mod files;
 pub(crate) mod local;
 
@@ -17,11 +14,14 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser, Subcommand};
 use serde_json::Value;
 
-use crate::logging::inside_lambda;
-use crate::worker::Shutdown;
-use crate::{Builder, Error, Worker};
+#[cfg(unix)]
+use crate::handlers::command;
+use crate::handlers::echo;
+use crate::model::{Error, Summary};
+use crate::telemetry::inside_lambda;
+use crate::worker::{Builder, Shutdown, Worker};
 
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+type CliResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// Runs AWS Step Functions activities, and strands no task.
 ///
@@ -99,21 +99,21 @@ mod command {
     pub(super) fn kill_all() {}
 }
 
-async fn serve_lambda() -> Outcome {
+async fn serve_lambda() -> CliResult {
     Ok(builder().build()?.serve_lambda().await?)
 }
 
-async fn invoke(event: &Path, timeout: Duration) -> Outcome {
+async fn invoke(event: &Path, timeout: Duration) -> CliResult {
     drain(files::event(event)?, Some(timeout)).await
 }
 
-async fn drain(event: Value, timeout: Option<Duration>) -> Outcome {
-    crate::init_logging();
+async fn drain(event: Value, timeout: Option<Duration>) -> CliResult {
+    crate::telemetry::init_logging();
     print_summary(builder().build()?.drain_until(event, timeout, on_signal()).await)
 }
 
 /// A drain that failed has a summary too, and both are shown.
-fn print_summary(result: Result<crate::Summary, Error>) -> Outcome {
+fn print_summary(result: Result<Summary, Error>) -> CliResult {
     if let Some(summary) = result.as_ref().map_or_else(Error::summary, Some) {
         print(serde_json::to_string(summary)?)?;
     }
@@ -121,7 +121,7 @@ fn print_summary(result: Result<crate::Summary, Error>) -> Outcome {
 }
 
 /// A reader that has left, such as `head`, is no error.
-fn print(line: impl std::fmt::Display) -> Outcome {
+fn print(line: impl std::fmt::Display) -> CliResult {
     match writeln!(io::stdout(), "{line}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::arn::{Arn, Resource};
-use crate::{Error, ErrorKind};
+use crate::model::{Arn, Error, ErrorKind, Resource};
 use reader::Reader;
 
 pub(crate) const ACTIVITY_ARN: &str = "WORKER_ACTIVITY_ARN";
@@ -28,10 +27,10 @@ pub(crate) const WAKE_GATE_ARN: &str = "WORKER_WAKE_GATE_ARN";
 pub(crate) const METRICS_NAMESPACE: &str = "WORKER_METRICS_NAMESPACE";
 
 /// Step Functions allows this many open polls on one activity.
-const MOST_POLLERS: usize = 1_000;
-const MOST_SLOTS: usize = 100_000;
+const MAX_OPEN_POLLS: usize = 1_000;
+const MAX_SLOTS: usize = 100_000;
 /// Each costs a ListExecutions a minute, of the account's 120 in the smaller regions.
-const MOST_WATCHED: usize = 30;
+const MAX_WATCHED: usize = 30;
 
 /// Settings as they were written, by variable name. The builder and the environment both fill it.
 pub(crate) type Settings = BTreeMap<String, String>;
@@ -109,15 +108,15 @@ impl Config {
             );
             reader.reject(RELEASE_ARN, fix);
         }
-        let min_pollers = reader.count(MIN_POLLERS, MOST_POLLERS).unwrap_or(1);
-        let max_pollers = reader.count(MAX_POLLERS, MOST_POLLERS).unwrap_or(min_pollers.max(16));
+        let min_pollers = reader.count(MIN_POLLERS, MAX_OPEN_POLLS).unwrap_or(1);
+        let max_pollers = reader.count(MAX_POLLERS, MAX_OPEN_POLLS).unwrap_or(min_pollers.max(16));
         if max_pollers < min_pollers {
             reader.reject(MAX_POLLERS, format!("raise it to {MIN_POLLERS} ({min_pollers}), or unset it"));
         }
         let mut config = Self {
             activities,
             release_machines,
-            concurrency: reader.count(CONCURRENCY, MOST_SLOTS).unwrap_or(64),
+            concurrency: reader.count(CONCURRENCY, MAX_SLOTS).unwrap_or(64),
             min_pollers,
             max_pollers,
             poll_mode,
@@ -133,9 +132,9 @@ impl Config {
             metrics_namespace: metrics_namespace(&mut reader),
             warnings: Vec::new(),
         };
-        if config.watched.len() > MOST_WATCHED {
+        if config.watched.len() > MAX_WATCHED {
             let fix = format!(
-                "list at most {MOST_WATCHED}, as ListExecutions has a small quota, or unset it to poll at every tick"
+                "list at most {MAX_WATCHED}, as ListExecutions has a small quota, or unset it to poll at every tick"
             );
             reader.reject(WATCH_ARNS, fix);
         }

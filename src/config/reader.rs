@@ -7,10 +7,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::Settings;
-use crate::arn::{Arn, Resource};
+use crate::model::{Arn, Resource};
 
 /// No execution lasts longer than a year.
-const MOST_SECONDS: f64 = 31_536_000.0;
+const MAX_SECONDS: f64 = 31_536_000.0;
 
 pub(super) struct Reader<'a> {
     settings: &'a Settings,
@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn seconds(&mut self, name: &'static str, least: f64, default: u64) -> Duration {
-        self.number(name, "a number of seconds, like 2.5,", least..=MOST_SECONDS)
+        self.number(name, "a number of seconds, like 2.5,", least..=MAX_SECONDS)
             .map_or(Duration::from_secs(default), Duration::from_secs_f64)
     }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::pace::Rate;
-use crate::config::{Config, POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
+use super::rate::Rate;
+use crate::config::{Config, POLL_SECONDS, PollMode, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
+use crate::model::{Error, ErrorKind};
 use crate::service::CALL_TIMEOUT;
-use crate::{Error, ErrorKind, PollMode};
 
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
 pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
@@ -43,7 +43,7 @@ impl<'a> Budget<'a> {
     }
 
     /// How long a call before the drain may take, so that a poll can still follow it.
-    pub(crate) fn patience(self, now: Instant) -> Duration {
+    pub(crate) fn call_timeout(self, now: Instant) -> Duration {
         let spare = self.time_left(now).saturating_sub(self.longest_poll() + self.after_receipt());
         CALL_TIMEOUT.min(spare / 2)
     }

@@ -3,13 +3,11 @@
 //! Every poll, task and release is a member of one set of background work, and the drain returns
 //! only when that set is empty. So nothing is left open, and nothing outlives the invocation.
 
+mod activity;
 mod budget;
-mod lane;
-mod metrics;
-mod pace;
 mod pollers;
+mod rate;
 mod release;
-mod summary;
 
 use std::future::Future;
 use std::sync::Arc;
@@ -19,19 +17,17 @@ use tokio::time::Instant;
 use tracing::{Instrument, warn};
 
 use crate::config::Config;
-use crate::horizon::{Horizon, sleep_until_some};
+use crate::model::{Deadlines, Error, ErrorKind, Stopped, Summary, sleep_until_some};
 use crate::service::{ServiceError, Task};
-use crate::task::{Desk, Ended};
-use crate::{Error, ErrorKind};
+use crate::task::{Ended, TaskRunner};
+use crate::telemetry::MetricsSink;
+use activity::{ActivityState, Event};
 pub(crate) use budget::Budget;
-use lane::{Event, Lane};
-pub(crate) use metrics::Sink as MetricsSink;
 #[cfg(all(test, feature = "cli"))]
 pub(crate) use release::marker;
-pub use summary::{Stopped, Summary};
 
 /// What one invocation adds to the settings.
-pub(crate) struct Terms {
+pub(crate) struct DrainOptions {
     pub(crate) worker_name: Arc<str>,
     /// Per activity.
     pub(crate) max_tasks: u64,
@@ -44,10 +40,10 @@ pub(crate) struct Terms {
 
 pub(crate) struct Drain<'a> {
     config: &'a Config,
-    horizon: Horizon,
+    deadlines: Deadlines,
     budget: Budget<'a>,
     worker_name: Arc<str>,
-    lanes: Vec<Lane>,
+    activities: Vec<ActivityState>,
     work: JoinSet<(usize, Event)>,
     /// Idleness counts from here: the last moment at which a task arrived or ended.
     busy_until: Instant,
@@ -57,18 +53,26 @@ pub(crate) struct Drain<'a> {
 }
 
 impl<'a> Drain<'a> {
-    pub(crate) fn new(config: &'a Config, horizon: Horizon, desks: Vec<Desk>, terms: Terms) -> Self {
+    pub(crate) fn new(
+        config: &'a Config,
+        deadlines: Deadlines,
+        runners: Vec<TaskRunner>,
+        options: DrainOptions,
+    ) -> Self {
         let now = Instant::now();
-        let lanes = desks.into_iter().enumerate().map(|(index, desk)| Lane::new(config, index, desk, &terms, now));
-        let lanes = lanes.collect();
+        let activities = runners
+            .into_iter()
+            .enumerate()
+            .map(|(index, runner)| ActivityState::new(config, index, runner, &options, now));
+        let activities = activities.collect();
         Self {
             config,
-            budget: Budget::new(config, horizon.deadline(), terms.last_poll),
-            horizon,
-            worker_name: terms.worker_name,
-            lanes,
+            budget: Budget::new(config, deadlines.deadline(), options.last_poll),
+            deadlines,
+            worker_name: options.worker_name,
+            activities,
             work: JoinSet::new(),
-            busy_until: terms.busy_until,
+            busy_until: options.busy_until,
             summary: Summary::empty(Stopped::Idle),
             error: None,
             blocked_handlers: 0,
@@ -78,23 +82,23 @@ impl<'a> Drain<'a> {
     pub(crate) async fn run(mut self) -> Result<Summary, Error> {
         let mut now = Instant::now();
         loop {
-            let stopping = self.horizon.is_stopping();
+            let stopping = self.deadlines.is_stopping();
             let winding_down = stopping || self.error.is_some() || self.is_done(now);
             if winding_down && self.work.is_empty() {
                 return self.finish(now);
             }
             let wake = if winding_down { self.end_polls(now) } else { self.keep_polling(now) };
-            let wake = self.lanes.iter_mut().filter_map(|lane| lane.metrics.flush_if_due(now)).chain(wake).min();
+            let wake = self.activities.iter_mut().filter_map(|state| state.metrics.flush_if_due(now)).chain(wake).min();
             // All three only wait: the work itself lives in the set.
             let joined = tokio::select! {
                 biased;
                 Some(joined) = self.work.join_next() => Some(joined),
-                () = self.horizon.stopping(), if !stopping => None,
+                () = self.deadlines.stopping(), if !stopping => None,
                 () = sleep_until_some(wake) => None,
             };
             now = Instant::now();
             match joined {
-                Some(Ok((lane, event))) => self.apply(lane, event, now),
+                Some(Ok((state, event))) => self.apply(state, event, now),
                 // Handlers run elsewhere, so this is a bug in the worker and its counts are void.
                 Some(Err(error)) => std::panic::resume_unwind(error.into_panic()),
                 None => {}
@@ -102,92 +106,92 @@ impl<'a> Drain<'a> {
         }
     }
 
-    /// When `lane` will have listened in vain for long enough. Without a deadline, never.
-    fn quiet_at(&self, lane: &Lane) -> Option<Instant> {
-        self.horizon.deadline()?;
-        Some(lane.pollers.listening_since()?.max(self.busy_until) + self.config.poll_time)
+    /// When `state` will have listened in vain for long enough. Without a deadline, never.
+    fn idle_at(&self, state: &ActivityState) -> Option<Instant> {
+        self.deadlines.deadline()?;
+        Some(state.pollers.listening_since()?.max(self.busy_until) + self.config.poll_time)
     }
 
-    fn is_quiet(&self, lane: &Lane, now: Instant) -> bool {
-        self.quiet_at(lane).is_some_and(|at| at <= now)
+    fn is_idle(&self, state: &ActivityState, now: Instant) -> bool {
+        self.idle_at(state).is_some_and(|at| at <= now)
     }
 
-    /// Whether `lane` has no poll open and can never open another.
-    fn is_spent(&self, lane: &Lane, now: Instant) -> bool {
-        lane.pollers.open() == 0 && (lane.reached_max_tasks() || !self.budget.allows_poll(now))
+    /// Whether `state` has no poll open and can never open another.
+    fn is_exhausted(&self, state: &ActivityState, now: Instant) -> bool {
+        state.pollers.open() == 0 && (state.reached_max_tasks() || !self.budget.allows_poll(now))
     }
 
     fn is_done(&self, now: Instant) -> bool {
-        self.lanes.iter().all(|lane| {
-            let has_finished = self.is_quiet(lane, now) || self.is_spent(lane, now);
-            lane.in_hand == 0 && has_finished && self.rested_at(lane).is_none_or(|at| at <= now)
+        self.activities.iter().all(|state| {
+            let has_finished = self.is_idle(state, now) || self.is_exhausted(state, now);
+            state.in_hand == 0 && has_finished && self.rate_gap_end(state).is_none_or(|at| at <= now)
         })
     }
 
     /// The next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
-    fn rested_at(&self, lane: &Lane) -> Option<Instant> {
-        let last_receipt = self.budget.last_receipt().filter(|_| !lane.reached_max_tasks())?;
-        Some(lane.pace.next_start().min(last_receipt))
+    fn rate_gap_end(&self, state: &ActivityState) -> Option<Instant> {
+        let last_receipt = self.budget.last_receipt().filter(|_| !state.reached_max_tasks())?;
+        Some(state.rate.next_start().min(last_receipt))
     }
 
     /// Opens the polls that are due, and says when to look again.
     fn keep_polling(&mut self, now: Instant) -> Option<Instant> {
         let last_receipt = self.budget.last_receipt();
         let mut moments = Vec::from_iter(last_receipt);
-        for index in 0..self.lanes.len() {
-            while self.budget.allows_poll(now) && self.lanes[index].next_poll().is_some_and(|at| at <= now) {
-                let poll = self.lanes[index].poll(now, self.worker_name.clone());
+        for index in 0..self.activities.len() {
+            while self.budget.allows_poll(now) && self.activities[index].next_poll().is_some_and(|at| at <= now) {
+                let poll = self.activities[index].poll(now, self.worker_name.clone());
                 self.spawn(index, poll);
                 self.summary.polls += 1;
             }
-            if self.is_spent(&self.lanes[index], now) && !self.is_quiet(&self.lanes[index], now) {
-                self.lanes[index].pollers.listen_through_open_polls();
+            if self.is_exhausted(&self.activities[index], now) && !self.is_idle(&self.activities[index], now) {
+                self.activities[index].pollers.listen_through_open_polls();
             }
-            let lane = &mut self.lanes[index];
-            lane.rounds.reset();
+            let state = &mut self.activities[index];
+            state.rounds.reset();
             if last_receipt.is_some_and(|at| at <= now) {
-                lane.hang_up();
+                state.hang_up();
             }
-            moments.extend(lane.next_poll());
-            moments.extend(self.quiet_at(&self.lanes[index]));
-            moments.extend(self.rested_at(&self.lanes[index]));
+            moments.extend(state.next_poll());
+            moments.extend(self.idle_at(&self.activities[index]));
+            moments.extend(self.rate_gap_end(&self.activities[index]));
         }
         moments.into_iter().filter(|at| *at > now).min()
     }
 
     /// Ends the open polls as the mode says, and says when to look again.
     fn end_polls(&mut self, now: Instant) -> Option<Instant> {
-        for index in 0..self.lanes.len() {
-            let lane = &mut self.lanes[index];
-            lane.hang_up();
-            if lane.next_release(now).is_some_and(|at| at <= now) {
-                lane.release(now).into_iter().for_each(|start| self.spawn(index, start));
+        for index in 0..self.activities.len() {
+            let state = &mut self.activities[index];
+            state.hang_up();
+            if state.next_release(now).is_some_and(|at| at <= now) {
+                state.release(now).into_iter().for_each(|start| self.spawn(index, start));
             }
         }
-        self.lanes.iter().filter_map(|lane| lane.next_release(now)).min()
+        self.activities.iter().filter_map(|state| state.next_release(now)).min()
     }
 
-    fn spawn(&mut self, lane: usize, work: impl Future<Output = Event> + Send + 'static) {
-        self.work.spawn(async move { (lane, work.await) }.in_current_span());
+    fn spawn(&mut self, state: usize, work: impl Future<Output = Event> + Send + 'static) {
+        self.work.spawn(async move { (state, work.await) }.in_current_span());
     }
 
     fn apply(&mut self, index: usize, event: Event, now: Instant) {
-        let lane = &mut self.lanes[index];
+        let state = &mut self.activities[index];
         match event {
             Event::Polled { began, reply: Ok(Some(task)) } => self.receive(index, task, began, now),
-            Event::Polled { began, reply: Ok(None) } => lane.pollers.got_nothing(began),
+            Event::Polled { began, reply: Ok(None) } => state.pollers.got_nothing(began),
             Event::Polled { began, reply: Err(error) } => self.poll_failed(index, error, began, now),
-            Event::HungUp { began } => lane.pollers.closed(began),
+            Event::HungUp { began } => state.pollers.closed(began),
             Event::TaskEnded(ended) => self.task_ended(index, ended, now),
             Event::ReleaseStarted(started) => {
-                lane.rounds.started(now, started.as_ref().err());
+                state.rounds.started(now, started.as_ref().err());
                 match started {
                     Ok(()) => {
                         self.summary.releases += 1;
-                        lane.metrics.released(now);
+                        state.metrics.released(now);
                     }
                     Err(error) => warn!(
-                        activity = lane.desk.activity.name(),
+                        activity = state.runner.activity.name(),
                         %error,
                         "states:StartExecution failed on the release machine, so a poll may have to be waited out"
                     ),
@@ -198,21 +202,21 @@ impl<'a> Drain<'a> {
     }
 
     fn receive(&mut self, index: usize, task: Task, began: Instant, now: Instant) {
-        let lane = &mut self.lanes[index];
-        if release::is_marker(&task.input, &lane.desk.activity) {
-            lane.pollers.got_reply(began);
-            let answer = lane.answer_marker(task);
+        let state = &mut self.activities[index];
+        if release::is_marker(&task.input, &state.runner.activity) {
+            state.pollers.got_reply(began);
+            let answer = state.answer_marker(task);
             return self.spawn(index, answer);
         }
-        lane.pollers.got_task(began, now);
-        let work = lane.take(task, now);
+        state.pollers.got_task(began, now);
+        let work = state.take(task, now);
         self.spawn(index, work);
         self.summary.received += 1;
     }
 
     fn task_ended(&mut self, index: usize, ended: Ended, now: Instant) {
-        self.lanes[index].in_hand -= 1;
-        self.lanes[index].metrics.task_ended(ended.outcome, ended.duration, now);
+        self.activities[index].in_hand -= 1;
+        self.activities[index].metrics.task_ended(ended.outcome, ended.duration, now);
         self.busy_until = self.busy_until.max(now);
         self.summary.count(ended.outcome);
         self.blocked_handlers += usize::from(ended.handler_blocked);
@@ -220,14 +224,14 @@ impl<'a> Drain<'a> {
     }
 
     fn poll_failed(&mut self, index: usize, error: ServiceError, began: Instant, now: Instant) {
-        let lane = &mut self.lanes[index];
-        let permanent = (!error.is_passing()).then(|| polling_error(lane, "failed", &error));
-        if lane.pollers.got_error(began, now, error.clone()) && permanent.is_none() {
-            warn!(activity = lane.desk.activity.name(), %error, "states:GetActivityTask failed, and is retried");
+        let state = &mut self.activities[index];
+        let permanent = (!error.is_transient()).then(|| polling_error(state, "failed", &error));
+        if state.pollers.got_error(began, now, error.clone()) && permanent.is_none() {
+            warn!(activity = state.runner.activity.name(), %error, "states:GetActivityTask failed, and is retried");
         }
         // A long-running worker has no next invocation to hand over to, so it keeps trying.
-        let lasting = lane.pollers.lasting_outage(now).filter(|_| self.horizon.deadline().is_some());
-        let lasting = lasting.map(|error| polling_error(lane, "met only errors for 30 s", error));
+        let lasting = state.pollers.lasting_outage(now).filter(|_| self.deadlines.deadline().is_some());
+        let lasting = lasting.map(|error| polling_error(state, "met only errors for 30 s", error));
         self.fail(permanent.or(lasting));
     }
 
@@ -237,11 +241,11 @@ impl<'a> Drain<'a> {
     }
 
     fn finish(mut self, now: Instant) -> Result<Summary, Error> {
-        self.lanes.iter_mut().for_each(|lane| lane.metrics.flush());
-        let restless: Vec<_> = self.lanes.iter().filter(|lane| !self.is_quiet(lane, now)).collect();
-        self.summary.stopped = if self.horizon.is_stopping() {
+        self.activities.iter_mut().for_each(|state| state.metrics.flush());
+        let restless: Vec<_> = self.activities.iter().filter(|state| !self.is_idle(state, now)).collect();
+        self.summary.stopped = if self.deadlines.is_stopping() {
             Stopped::Shutdown
-        } else if self.lanes.iter().any(Lane::reached_max_tasks) {
+        } else if self.activities.iter().any(ActivityState::reached_max_tasks) {
             Stopped::MaxTasks
         } else if restless.is_empty() {
             Stopped::Idle
@@ -251,8 +255,8 @@ impl<'a> Drain<'a> {
         // A short budget must not hide a broken set-up.
         let broken = restless
             .iter()
-            .filter(|_| !self.horizon.is_stopping())
-            .find_map(|lane| lane.pollers.only_error().map(|error| polling_error(lane, "met only errors", error)));
+            .filter(|_| !self.deadlines.is_stopping())
+            .find_map(|state| state.pollers.only_error().map(|error| polling_error(state, "met only errors", error)));
         let blocked = (self.blocked_handlers > 0).then(|| blocked_error(self.blocked_handlers, self.error.as_ref()));
         match blocked.or(self.error).or(broken) {
             None => Ok(self.summary),
@@ -261,8 +265,8 @@ impl<'a> Drain<'a> {
     }
 }
 
-fn polling_error(lane: &Lane, what: &str, error: &ServiceError) -> Error {
-    let (action, activity) = ("states:GetActivityTask", &lane.desk.activity);
+fn polling_error(state: &ActivityState, what: &str, error: &ServiceError) -> Error {
+    let (action, activity) = ("states:GetActivityTask", &state.runner.activity);
     let message = format!("{action} on {activity} {what}: {error}. {}", error.advice(action));
     Error::new(ErrorKind::PollFailed, message)
 }

@@ -5,12 +5,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::Error;
-use crate::arn::Arn;
-use crate::service::{Fault, Report};
-use crate::service::{ServiceError, TaskToken};
-use crate::task::Desk;
-use crate::task::report::{Recipient, persist, undelivered};
+use crate::model::{Arn, Error, TaskToken};
+use crate::service::{Fault, Report, ServiceError, retry};
+use crate::task::TaskRunner;
+use crate::task::report::{Recipient, undelivered};
 
 /// Workers of different releases may share an activity, so the marker never changes.
 const MARKER_KEY: &str = "sfn-activity-worker:release";
@@ -18,7 +16,7 @@ const MARKER_KEY: &str = "sfn-activity-worker:release";
 const ROUNDS: u32 = 3;
 /// How long markers get to arrive before they count as lost or taken by another worker.
 const ARRIVAL_TIME: Duration = Duration::from_secs(2);
-/// An unanswered marker only makes its own execution time out, so it gets little patience.
+/// An unanswered marker only makes its own execution time out, so it gets little time.
 const ANSWER_TIME: Duration = Duration::from_secs(4);
 
 pub(crate) fn marker(activity: &Arn) -> Value {
@@ -30,12 +28,12 @@ pub(super) fn is_marker(input: &str, activity: &Arn) -> bool {
 }
 
 /// Answers a marker. It is an error only if the answers to real tasks would be refused too.
-pub(super) async fn answer(desk: &Desk, token: &TaskToken) -> Result<(), Error> {
-    let to = Recipient { service: &*desk.service, region: desk.activity.region(), token };
+pub(super) async fn answer(runner: &TaskRunner, token: &TaskToken) -> Result<(), Error> {
+    let to = Recipient { service: &*runner.service, region: runner.activity.region(), token };
     let now = Instant::now();
-    let end = desk.horizon.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
+    let end = runner.deadlines.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
     let report = Report::Success { output: "{}".to_owned() };
-    match persist(report.action(), || end, || to.service.report(to.region, to.token, &report)).await {
+    match retry(report.action(), || end, || to.service.report(to.region, to.token, &report)).await {
         Err(gave_up) if matches!(gave_up.error.fault, Fault::Permanent | Fault::KeyUnusable) => {
             Err(undelivered(report.action(), &gave_up.error))
         }
@@ -67,7 +65,7 @@ impl Rounds {
     pub(super) fn started(&mut self, now: Instant, error: Option<&ServiceError>) {
         self.being_started -= 1;
         self.last_started = Some(now);
-        self.refused |= error.is_some_and(|error| !error.is_passing());
+        self.refused |= error.is_some_and(|error| !error.is_transient());
     }
 
     /// The drain is at work again, and its next stop gets all the rounds.

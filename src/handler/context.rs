@@ -8,9 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::arn::Arn;
-use crate::horizon::Horizon;
-use crate::service::TaskToken;
+use crate::model::{Arn, Deadlines, TaskToken};
 
 /// A handler's view of its task: the activity, the token, the deadline and cancellation. Cheap to clone.
 ///
@@ -23,18 +21,18 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     activity: Arn,
     token: TaskToken,
-    horizon: Horizon,
+    deadlines: Deadlines,
     start: Instant,
     cancellation: CancellationToken,
     watches_cancellation: AtomicBool,
 }
 
 impl Context {
-    pub(crate) fn new(activity: Arn, token: TaskToken, horizon: Horizon, start: Instant) -> Self {
+    pub(crate) fn new(activity: Arn, token: TaskToken, deadlines: Deadlines, start: Instant) -> Self {
         Self(Arc::new(Inner {
             activity,
             token,
-            horizon,
+            deadlines,
             start,
             cancellation: CancellationToken::new(),
             watches_cancellation: AtomicBool::new(false),
@@ -66,7 +64,7 @@ impl Context {
     /// leave the rest of the work to the next task. Keep `lead` below `WORKER_TASK_SECONDS`, or a
     /// task may be told to wrap up as it starts.
     pub async fn wrap_up(&self, lead: Duration) {
-        self.0.horizon.until_cutoff(self.0.start, lead).await;
+        self.0.deadlines.until_cutoff(self.0.start, lead).await;
     }
 
     /// Whether [`wrap_up`](Self::wrap_up) is due, for a loop to check between two steps.
@@ -85,7 +83,7 @@ impl Context {
     }
 
     fn cutoff(&self) -> Option<Instant> {
-        self.0.horizon.cutoff(self.0.start).map(|(at, _)| at)
+        self.0.deadlines.cutoff(self.0.start).map(|(at, _)| at)
     }
 
     fn watch_cancellation(&self) -> &CancellationToken {

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::error::chain;
-use crate::service::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, cut};
+use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, chain, cut};
 
 /// State machines match on these, so they never change.
 pub(crate) mod names {
@@ -82,4 +81,10 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.error, self.cause)
     }
+}
+
+pub(crate) fn too_large(bytes: impl std::fmt::Display) -> Failure {
+    let fix = "store the data elsewhere, such as in S3, and return where it is";
+    let cause = format!("the output is {bytes} bytes and the limit is {MAX_PAYLOAD_BYTES}; {fix}");
+    Failure::new(names::OUTPUT_TOO_LARGE, cause)
 }

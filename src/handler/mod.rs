@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 pub use context::Context;
 pub use failure::Failure;
-pub(crate) use failure::names;
+pub(crate) use failure::{names, too_large};
 pub use reply::{Output, Reply};
 
 pub(crate) type Answer = Result<Reply<String>, Failure>;

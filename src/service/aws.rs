@@ -10,10 +10,8 @@ use aws_sdk_sfn::config::{Builder, StalledStreamProtectionConfig};
 use aws_sdk_sfn::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_sfn::types::ExecutionStatus;
 
-use super::lean::Lean;
-use super::{Call, Report, Service, ServiceError, Task, TaskToken};
-use crate::arn::Arn;
-use crate::error::chain;
+use super::{Call, Report, Service, ServiceError, Task};
+use crate::model::{Arn, TaskToken, chain};
 
 /// The SDK's defaults. Naming the region spares a look-up that could reach for instance metadata.
 pub(crate) async fn load_config(region: &str) -> SdkConfig {
@@ -60,7 +58,8 @@ fn client(sdk: &SdkConfig, region: &str) -> Client {
         .timeout_config(timeouts.build())
         .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
     // An application's name travels in the SDK's own user agent.
-    let config = if sdk.app_name().is_none() { config.interceptor(Lean) } else { config };
+    #[cfg(feature = "cli")]
+    let config = if sdk.app_name().is_none() { config.interceptor(super::lean::Lean) } else { config };
     Client::from_conf(config.build())
 }
 

@@ -57,7 +57,7 @@ impl ServiceError {
         Self { fault: Fault::Uncertain, message }
     }
 
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         matches!(self.fault, Fault::Throttled | Fault::Uncertain)
     }
 

@@ -13,13 +13,13 @@ use crate::service::{Backoff, CALL_TIMEOUT, Fault, within};
 pub(super) async fn until_gone(to: Recipient<'_>, interval: Option<Duration>) {
     let Some(interval) = interval else { return pending().await };
     // A heartbeat that hangs must not hold up the next for long, yet a slow one must get through.
-    let patience = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
+    let timeout = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
     let mut due = Instant::now() + interval;
     let mut retries = None;
     loop {
         sleep_until(due).await;
         due = Instant::now() + interval;
-        let Err(error) = within(patience, to.service.heartbeat(to.region, to.token)).await else {
+        let Err(error) = within(timeout, to.service.heartbeat(to.region, to.token)).await else {
             retries = None;
             continue;
         };
@@ -35,7 +35,7 @@ pub(super) async fn until_gone(to: Recipient<'_>, interval: Option<Duration>) {
                     warn!(%error, "states:SendTaskHeartbeat failed, and is retried");
                     Backoff::new()
                 });
-                if error.is_passing() {
+                if error.is_transient() {
                     due = due.min(Instant::now() + backoff.pause());
                 }
             }

@@ -7,10 +7,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::Desk;
-use crate::handler::{Answer, names};
-use crate::horizon::Horizon;
-use crate::{Context, Failure, TaskToken};
+use super::TaskRunner;
+use crate::handler::{Answer, Context, Failure, names};
+use crate::model::{Deadlines, TaskToken};
 
 /// How long a handler that watches for cancellation has to clean up.
 const CLEAN_UP: Duration = Duration::from_secs(2);
@@ -22,16 +21,16 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn start(desk: &Desk, token: TaskToken, input: String, start: Instant) -> Self {
-        let context = Context::new(desk.activity.clone(), token, desk.horizon.clone(), start);
-        let (handler, its_context) = (desk.handler.clone(), context.clone());
+    pub(super) fn start(runner: &TaskRunner, token: TaskToken, input: String, start: Instant) -> Self {
+        let context = Context::new(runner.activity.clone(), token, runner.deadlines.clone(), start);
+        let (handler, its_context) = (runner.handler.clone(), context.clone());
         let work = async move {
             if start > Instant::now() {
                 sleep_until(start).await;
             }
             handler.call(input, its_context).await
         };
-        let handler = AbortOnDropHandle::new(desk.handler_runtime.spawn(work.in_current_span()));
+        let handler = AbortOnDropHandle::new(runner.handler_runtime.spawn(work.in_current_span()));
         Self { context, handler, answered: false }
     }
 
@@ -42,13 +41,13 @@ impl Running {
     }
 
     /// Cancels the handler if it is still at work, and says whether it stopped in time.
-    pub(super) async fn stop(mut self, horizon: &Horizon, start: Instant) -> bool {
+    pub(super) async fn stop(mut self, deadlines: &Deadlines, start: Instant) -> bool {
         if self.answered {
             return true;
         }
         if self.context.cancel() {
             // The other half of the time is for dropping the handler.
-            let half = horizon.io_end(start).map(|end| end.saturating_duration_since(Instant::now()) / 2);
+            let half = deadlines.io_end(start).map(|end| end.saturating_duration_since(Instant::now()) / 2);
             if timeout(half.unwrap_or(CLEAN_UP).min(CLEAN_UP), &mut self.handler).await.is_ok() {
                 return true;
             }
@@ -58,7 +57,7 @@ impl Running {
         tokio::select! {
             biased;
             _ = &mut self.handler => true,
-            () = horizon.until_io_end(start) => false,
+            () = deadlines.until_io_end(start) => false,
         }
     }
 }

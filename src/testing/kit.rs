@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::execution::Ending;
-use super::refusal::Refusal;
-use super::stand_in::{StandIn, arn};
-use crate::arn::{Arn, Resource};
-use crate::horizon::{Stop, deadline_after};
-use crate::invocation::Invocation;
-use crate::plan::Plan;
-use crate::{Builder, Callbacks, Error, ErrorKind, PollMode, Summary, config};
+use crate::config;
+use crate::config::PollMode;
+use crate::invocation::{Invocation, Plan};
+use crate::model::{Arn, Error, ErrorKind, Resource, Stop, Summary, deadline_after};
+use crate::stand_in::execution::Ending;
+use crate::stand_in::refusal::Refusal;
+use crate::stand_in::{StandIn, arn};
+use crate::worker::{Builder, Callbacks};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
 /// Task with no timeouts and no `Retry`.

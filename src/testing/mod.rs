@@ -21,18 +21,6 @@
 //! # }
 //! ```
 
-// Without the command line, nothing reads the parts of the model that its HTTP front shows.
-#![cfg_attr(not(feature = "cli"), allow(dead_code))]
-
-pub(crate) mod definition;
-pub(crate) mod execution;
-#[cfg(feature = "cli")]
-pub(crate) mod http;
 mod kit;
-pub(crate) mod model;
-#[cfg(feature = "cli")]
-mod operations;
-pub(crate) mod refusal;
-pub(crate) mod stand_in;
 
 pub use kit::{Execution, Outcome, TestKit};

@@ -7,12 +7,12 @@ use serde_json::json;
 use tokio::task::yield_now;
 
 use super::rig::{Rig, assert_mentions, secs};
-use crate::arn::Resource;
+use crate::model::{Resource, TaskToken};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Report, Service, Task, TaskToken};
-use crate::testing::execution::Ending;
-use crate::testing::http::Server;
-use crate::testing::stand_in::arn;
+use crate::service::{Fault, Report, Service, Task};
+use crate::stand_in::arn;
+use crate::stand_in::execution::Ending;
+use crate::stand_in::http::Server;
 
 /// Jumps ahead. The clock otherwise runs, because a paused one would race ahead of the sockets.
 pub(super) async fn skip(seconds: impl Into<f64>) {

@@ -10,8 +10,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::rig::{Rig, secs};
 use crate::cli::local::sample_state;
-use crate::testing::execution::Step;
-use crate::{Builder, PollMode};
+use crate::config::PollMode;
+use crate::stand_in::execution::Step;
+use crate::worker::Builder;
 
 const GB_SECOND: f64 = 0.000_016_666_7;
 const REQUEST: f64 = 0.000_000_2;

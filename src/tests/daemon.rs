@@ -5,7 +5,9 @@ use tokio::time::sleep;
 
 use super::network::{DENY, ERROR_500, Op};
 use super::rig::{ALWAYS, Rig, assert_about, secs};
-use crate::{Builder, Error, ErrorKind, PollMode, Stopped, Summary};
+use crate::config::PollMode;
+use crate::model::{Error, ErrorKind, Stopped, Summary};
+use crate::worker::Builder;
 
 async fn run_for(rig: &Rig, worker: Builder, seconds: u32) -> Result<Summary, Error> {
     let stop = async {
@@ -54,7 +56,7 @@ async fn a_task_that_falls_into_a_poll_after_the_stop_gets_its_full_time() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn passing_errors_are_retried_for_ever_and_a_permanent_one_ends_it() {
+async fn transient_errors_are_retried_for_ever_and_a_permanent_one_ends_it() {
     let rig = Rig::new();
     rig.network.spoil(Op::Poll, ERROR_500, 500);
     rig.network.spoil(Op::Success, ERROR_500, 500);

@@ -8,7 +8,9 @@ use tokio::time::sleep;
 
 use super::network::{DENY, Effect, Op, THROTTLE};
 use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
-use crate::{Callbacks, Context, ErrorKind, Failure, Reply, TaskToken};
+use crate::handler::{Context, Failure, Reply};
+use crate::model::{ErrorKind, TaskToken};
+use crate::worker::Callbacks;
 
 /// Defers `count` tasks through two slots, and returns their tokens as links would carry them.
 async fn defer(rig: &Rig, count: usize) -> (Callbacks, Vec<TaskToken>) {
@@ -38,7 +40,7 @@ async fn a_thousand_pass_through_two_slots_and_are_answered_months_later() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_holder_heartbeats_and_answers_through_passing_errors_and_only_once() {
+async fn the_holder_heartbeats_and_answers_through_transient_errors_and_only_once() {
     let rig = Rig::new();
     let (callbacks, tokens) = defer(&rig, 1).await;
     rig.network.spoil(Op::Heartbeat, THROTTLE, 3);

@@ -5,9 +5,10 @@ use tokio::time::sleep;
 
 use super::network::{DENY, ERROR_500, Effect, Op, THROTTLE};
 use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
-use crate::arn::Resource;
-use crate::testing::stand_in::arn;
-use crate::{Context, ErrorKind, PollMode, Stopped};
+use crate::config::PollMode;
+use crate::handler::Context;
+use crate::model::{ErrorKind, Resource, Stopped};
+use crate::stand_in::arn;
 
 #[tokio::test(start_paused = true)]
 async fn a_task_scheduled_just_after_an_idle_invocation_is_run_by_the_next() {

@@ -16,7 +16,7 @@ async fn a_line_declares_just_the_metrics_that_have_a_value_and_markers_are_no_t
     rig.start(json!({"fail": {}}));
     rig.invoke(rig.worker().metrics_namespace("My/Team")).await.unwrap();
     let [mut line] = lines(&rig).try_into().unwrap();
-    let written = crate::timestamp::epoch_seconds(line["timestamp"].take().as_str().unwrap());
+    let written = crate::model::timestamp::epoch_seconds(line["timestamp"].take().as_str().unwrap());
     assert_eq!(line["_aws"]["Timestamp"].take().as_i64().map(|milliseconds| milliseconds / 1_000), written);
     let count = |name| json!({"Name": name, "Unit": "Count"});
     let metrics = [

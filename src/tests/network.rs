@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::arn::Arn;
-use crate::service::{Call, Fault, Report, Service, ServiceError, Task, TaskToken};
-use crate::testing::stand_in::StandIn;
+use crate::model::{Arn, TaskToken};
+use crate::service::{Call, Fault, Report, Service, ServiceError, Task};
+use crate::stand_in::StandIn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Op {

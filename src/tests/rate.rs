@@ -8,7 +8,10 @@ use tokio::time::{Instant, sleep};
 
 use super::network::Op;
 use super::rig::{Rig, assert_about, assert_mentions, secs};
-use crate::{Builder, Context, PollMode, Stopped};
+use crate::config::PollMode;
+use crate::handler::Context;
+use crate::model::Stopped;
+use crate::worker::Builder;
 
 /// When each handler started, and the time that it had.
 type Starts = Arc<Mutex<Vec<(Instant, Duration)>>>;

@@ -5,9 +5,10 @@ use tokio::time::sleep;
 
 use super::network::{DENY, Effect, Op, THROTTLE};
 use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
+use crate::config::PollMode;
 use crate::drain::marker;
+use crate::model::{ErrorKind, Stopped};
 use crate::service::Service;
-use crate::{ErrorKind, PollMode, Stopped};
 
 async fn send_marker(rig: &Rig) {
     let input = marker(&rig.stack.activity).to_string();

@@ -8,13 +8,12 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
 use super::network::Network;
-use crate::arn::Arn;
-use crate::cli::echo;
 use crate::cli::local::Stack;
-use crate::horizon::Stop;
+use crate::handlers::echo;
 use crate::invocation::Invocation;
-use crate::testing::execution::{Ending, Step};
-use crate::{Builder, Error, Summary, Worker};
+use crate::model::{Arn, Error, Stop, Summary};
+use crate::stand_in::execution::{Ending, Step};
+use crate::worker::{Builder, Worker};
 
 pub(super) const ALWAYS: usize = usize::MAX;
 
@@ -111,7 +110,8 @@ impl Rig {
 
     /// What the template's rule sends for an execution that starts now. The test began in 1970.
     pub(super) fn wake_event(&self) -> Value {
-        let time = crate::timestamp::format(std::time::UNIX_EPOCH + Duration::from_secs(self.elapsed().as_secs()));
+        let time =
+            crate::model::timestamp::format(std::time::UNIX_EPOCH + Duration::from_secs(self.elapsed().as_secs()));
         json!({"source": "aws.states", "time": time})
     }
 

@@ -15,11 +15,12 @@ use tokio::time::Instant;
 
 use super::contract::{skip, until_polled};
 use super::rig::{Rig, assert_mentions, secs};
-use crate::horizon::Stop;
+use crate::config::PollMode;
+use crate::model::{ErrorKind, Stop, Stopped};
 use crate::service::aws::Aws;
 use crate::service::{Fault, Service, ServiceError};
-use crate::testing::http::Server;
-use crate::{Builder, ErrorKind, PollMode, Stopped};
+use crate::stand_in::http::Server;
+use crate::worker::Builder;
 
 /// A real worker's metrics would go to the test run's own standard error.
 fn quiet_worker(rig: &Rig) -> Builder {
@@ -176,7 +177,7 @@ async fn heartbeats_and_the_deadlines_report_go_out_while_the_handler_blocks_its
     let handlers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let (runtime, deadline) = (handlers.handle().clone(), Some(Instant::now() + secs(6)));
     let drain = async move || worker.drain(&json!({}), runtime, "test".to_owned(), deadline, Stop::default()).await;
-    let result = crate::host::on_io_thread(drain).await;
+    let result = crate::worker::on_io_thread(drain).await;
     drop(unblock);
     handlers.shutdown_background();
 

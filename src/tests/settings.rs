@@ -1,8 +1,9 @@
 //! Settings, as people write them.
 
 use super::rig::{assert_mentions, secs};
-use crate::config::Config;
-use crate::{Error, ErrorKind, PollMode, Worker};
+use crate::config::{Config, PollMode};
+use crate::model::{Error, ErrorKind};
+use crate::worker::Worker;
 
 const ACTIVITY: &str = "arn:aws:states:eu-west-1:123456789012:activity:a";
 const RELEASE: &str = "arn:aws:states:eu-west-1:123456789012:stateMachine:r";

@@ -4,7 +4,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::rig::{Rig, assert_about, secs};
-use crate::{Context, Failure};
+use crate::handler::{Context, Failure};
 
 async fn slice((): (), context: Context) -> Result<[bool; 2], Failure> {
     let at_first = context.should_wrap_up(secs(8));

@@ -11,8 +11,8 @@ use tokio::time::sleep;
 
 use super::network::{DENY, Effect, Op, THROTTLE};
 use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
-use crate::handler::Handler;
-use crate::{Context, ErrorKind, Failure};
+use crate::handler::{Context, Failure, Handler};
+use crate::model::ErrorKind;
 
 #[tokio::test(start_paused = true)]
 async fn heartbeats_begin_one_interval_after_receipt_and_keep_a_long_task_alive() {

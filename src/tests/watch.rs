@@ -8,7 +8,8 @@ use tokio::time::sleep;
 
 use super::network::{DENY, Effect, Op, THROTTLE};
 use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
-use crate::{Builder, Error, ErrorKind, Stopped, Summary};
+use crate::model::{Error, ErrorKind, Stopped, Summary};
+use crate::worker::Builder;
 
 async fn invoke(rig: &Rig, worker: Builder, event: Value) -> Result<Summary, Error> {
     rig.invoke_with(worker, event, Some(secs(300))).await

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::handler::{Behaviour, Job, Run};
 use super::scenario::{FAULTS_END, Scenario};
 use super::world::{History, Invoked};
-use crate::PollMode;
-use crate::arn::Arn;
+use crate::config::PollMode;
+use crate::model::Arn;
 use crate::service::Fault;
-use crate::testing::execution::{Ending, Step};
+use crate::stand_in::execution::{Ending, Step};
 use crate::tests::network::{Effect, Op, Record};
 use crate::tests::rig::secs;
 

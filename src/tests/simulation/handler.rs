@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{pick, up_to};
-use crate::handler::{Answer, Handler, decode};
-use crate::service::{MAX_PAYLOAD_BYTES, Report, Service};
-use crate::testing::stand_in::StandIn;
+use crate::handler::{Answer, Context, Failure, Handler, Reply, decode};
+use crate::model::{MAX_PAYLOAD_BYTES, TaskToken};
+use crate::service::{Report, Service};
+use crate::stand_in::StandIn;
 use crate::tests::network::OnDrop;
 use crate::tests::rig::secs;
-use crate::{Context, Failure, Reply, TaskToken};
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub(super) enum Behaviour {

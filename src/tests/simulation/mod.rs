@@ -9,8 +9,8 @@ mod world;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use crate::PollMode;
-use crate::testing::execution::Step;
+use crate::config::PollMode;
+use crate::stand_in::execution::Step;
 use sabotage::Sabotage;
 use scenario::Scenario;
 use world::History;

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use crate::arn::Arn;
-use crate::invocation::Invocation;
-use crate::plan::Plan;
-use crate::service::{Call, Report, Service, Task, TaskToken};
+use crate::invocation::{Invocation, Plan};
+use crate::model::{Arn, TaskToken};
+use crate::service::{Call, Report, Service, Task};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sabotage {

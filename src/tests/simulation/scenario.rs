@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::config::PollMode;
 use crate::tests::network::{DENY, ERROR_500, Effect, Op, THROTTLE};
 use crate::tests::rig::secs;
-use crate::{Builder, PollMode, Worker};
+use crate::worker::{Builder, Worker};
 
 /// Faults end here. Arrivals go on, so that each seed also shows a healthy worker.
 pub(super) const FAULTS_END: Duration = Duration::from_secs(3_600);
@@ -58,7 +59,7 @@ impl Scenario {
                 pick(random, [Op::Poll, Op::Heartbeat, Op::Success, Op::Failure, Op::Start, Op::List]),
             );
             let refusal = pick(random, [DENY, Effect::Refuse("KmsAccessDeniedException")]);
-            let effect = if random.u8(..5) == 0 { refusal } else { passing_fault(random, op) };
+            let effect = if random.u8(..5) == 0 { refusal } else { transient_fault(random, op) };
             (start..start + up_to(random, secs(400)), op, effect)
         };
         let storms = (0..if mishaps > 0.0 { 6 } else { 0 }).map(storm).collect();
@@ -97,13 +98,13 @@ impl Scenario {
     pub(super) fn effect(&self, random: &mut Rng, elapsed: Duration, op: Op) -> Effect {
         match self.storms.iter().find(|(span, kind, _)| *kind == op && span.contains(&elapsed)) {
             Some((_, _, effect)) if elapsed < FAULTS_END => *effect,
-            _ if self.has_mishap(random, elapsed) => passing_fault(random, op),
+            _ if self.has_mishap(random, elapsed) => transient_fault(random, op),
             _ => Effect::Pass,
         }
     }
 }
 
-fn passing_fault(random: &mut Rng, op: Op) -> Effect {
+fn transient_fault(random: &mut Rng, op: Op) -> Effect {
     // The service asks clients to allow a poll 5 s more than it holds one.
     let slow = Effect::Slow(up_to(random, secs(if op == Op::Poll { 4 } else { 12 })));
     let particular = match op {

@@ -12,15 +12,14 @@ use tokio_util::task::TaskTracker;
 use super::handler::{self, Job, Run, Runs};
 use super::sabotage::Sabotage;
 use super::scenario::{ARRIVALS_END, FAULTS_END, Scenario, pick, up_to};
-use crate::arn::{Arn, Resource};
 use crate::cli::local::sample_state;
-use crate::horizon::Stop;
+use crate::model::{Arn, Error, Resource, Stop, Summary};
 use crate::service::{Report, Service};
-use crate::testing::model::Model;
-use crate::testing::stand_in::arn;
+use crate::stand_in::arn;
+use crate::stand_in::model::Model;
 use crate::tests::network::{Network, Record};
 use crate::tests::rig::{Rig, secs};
-use crate::{Builder, Error, Summary};
+use crate::worker::Builder;
 
 /// Ticks go on until every execution has ended, or this long.
 const LONGEST: Duration = Duration::from_secs(24 * 3_600);
@@ -175,7 +174,7 @@ impl World {
         self.sabotage.inspect(|sabotage| sabotage.apply(&mut plan, &mut invocation));
 
         let after =
-            async |delay: Option<Duration>| crate::horizon::sleep_until_some(delay.map(|it| Instant::now() + it)).await;
+            async |delay: Option<Duration>| crate::model::sleep_until_some(delay.map(|it| Instant::now() + it)).await;
         let mut told_to_stop = None;
         let stopping = async {
             after(stop_after).await;

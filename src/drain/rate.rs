@@ -1,0 +1,60 @@
+//! The rate limit: when handlers start, and when a poll may open. Pure: the caller brings the time.
+//!
+//! Starts are spaced evenly and nothing is saved up, so a quiet spell earns no burst. A start is
+//! booked when its task arrives, which a general rate limiter can't do: the budget has to know the
+//! longest wait before the poll opens.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::model::before;
+
+#[derive(Clone, Copy)]
+pub(super) struct Rate {
+    interval: Duration,
+    /// Open polls plus waiting tasks stay within a second's worth, and at least one.
+    max_ahead: u32,
+}
+
+impl Rate {
+    pub(super) fn new(tasks_per_second: Option<f64>) -> Self {
+        tasks_per_second.map_or(Self { interval: Duration::ZERO, max_ahead: u32::MAX }, |rate| Self {
+            interval: Duration::from_nanos((1e9 / rate).ceil() as u64),
+            max_ahead: (rate as u32).max(1),
+        })
+    }
+
+    /// From a task's arrival to its handler's start.
+    pub(super) fn longest_wait(self) -> Duration {
+        self.interval * (self.max_ahead - 1)
+    }
+}
+
+pub(super) struct RateLimiter {
+    rate: Rate,
+    next_start: Instant,
+}
+
+impl RateLimiter {
+    pub(super) fn new(rate: Rate, now: Instant) -> Self {
+        Self { rate, next_start: now }
+    }
+
+    pub(super) fn next_start(&self) -> Instant {
+        self.next_start
+    }
+
+    /// When a poll may join the `open` ones, if at all: even if all bring tasks at once, none waits too long.
+    pub(super) fn next_poll(&self, open: usize) -> Option<Instant> {
+        let room = (self.rate.max_ahead - 1).checked_sub(u32::try_from(open).ok()?)?;
+        Some(before(self.next_start, self.rate.interval * room))
+    }
+
+    /// Books the start of a task that has just arrived.
+    pub(super) fn book(&mut self, now: Instant) -> Instant {
+        let start = self.next_start.max(now);
+        self.next_start = start + self.rate.interval;
+        start
+    }
+}

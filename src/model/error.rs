@@ -1,0 +1,80 @@
+//! The worker's own errors. A task's failure is a [`Failure`](crate::Failure).
+
+use std::fmt;
+
+use super::Summary;
+
+/// Why the worker could not start, or why an invocation or a callback failed.
+#[derive(Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    summary: Option<Box<Summary>>,
+}
+
+/// The kind of an [`Error`]. Its name is the `errorType` of a failed Lambda invocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is missing, malformed or at odds with another.
+    InvalidSettings,
+    /// The event's `worker` options are malformed.
+    InvalidEvent,
+    /// The invocation has no time for even one poll.
+    TimeoutTooShort,
+    /// Polling met a permanent error, or nothing but errors for 30 seconds.
+    PollFailed,
+    /// The wake gate could not be used.
+    WakeFailed,
+    /// A task's result could not be delivered.
+    ReportFailed,
+    /// A cancelled handler did not stop, because it blocks its thread.
+    HandlerBlocked,
+    /// The host failed: the Lambda runtime API, a thread or a signal handler.
+    Host,
+    /// A text is not a token in its URL-safe form.
+    InvalidToken,
+    /// A [`Callbacks`](crate::Callbacks) call found no open task with its token.
+    TaskClosed,
+    /// An output given to [`Callbacks::succeed`](crate::Callbacks::succeed) could not be used, and failed the task.
+    OutputRejected,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), summary: None }
+    }
+
+    pub(crate) fn host(what: &str, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Host, format!("{what}: {cause}"))
+    }
+
+    pub(crate) fn with_summary(mut self, summary: Summary) -> Self {
+        self.summary = Some(Box::new(summary));
+        self
+    }
+
+    /// What went wrong, for a program to match on.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the drain got done before it failed, if it began.
+    pub fn summary(&self) -> Option<&Summary> {
+        self.summary.as_deref()
+    }
+}
+
+// A `main` that returns an error prints it with Debug, so Debug is the message too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+/// An error and its sources, outermost first.
+pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let links = std::iter::successors(Some(error), |link| link.source());
+    links.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,92 @@
+//! What a drain did.
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TaskOutcome {
+    Succeeded,
+    Failed,
+    Revoked,
+    Unreported,
+    Deferred,
+}
+
+/// What a drain did, over all its activities. This is the Lambda function's reply.
+///
+/// `succeeded`, `failed`, `revoked`, `unreported` and `deferred` add up to `received`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Why the drain ended.
+    pub stopped: Stopped,
+    /// GetActivityTask calls.
+    pub polls: u64,
+    /// Tasks received. Release markers are not tasks.
+    pub received: u64,
+    /// Tasks reported as a success.
+    pub succeeded: u64,
+    /// Tasks reported as a failure.
+    pub failed: u64,
+    /// Tasks that Step Functions had closed: they timed out, or their execution was stopped.
+    pub revoked: u64,
+    /// Tasks whose report could not be delivered. The invocation fails if there are any.
+    pub unreported: u64,
+    /// Tasks left for whoever holds their token to answer.
+    pub deferred: u64,
+    /// Executions of a release machine that were started to end polls.
+    pub releases: u64,
+}
+
+/// Why a drain ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Stopped {
+    /// No task came for `WORKER_POLL_SECONDS`.
+    Idle,
+    /// There was no time for another poll, or a woken invocation had polled for its minute.
+    Budget,
+    /// An activity reached the event's `max_tasks`.
+    MaxTasks,
+    /// The worker was told to stop.
+    Shutdown,
+    /// No machine in `WORKER_WATCH_ARNS` had a running execution, so there was no poll.
+    NothingRunning,
+    /// An execution's start woke this invocation, and it left the polling to another.
+    AlreadyAwake,
+    /// The drain failed. Only the summary inside an [`Error`](crate::Error) says this.
+    Error,
+}
+
+impl Summary {
+    pub(crate) fn empty(stopped: Stopped) -> Self {
+        Self {
+            stopped,
+            polls: 0,
+            received: 0,
+            succeeded: 0,
+            failed: 0,
+            revoked: 0,
+            unreported: 0,
+            deferred: 0,
+            releases: 0,
+        }
+    }
+
+    pub(crate) fn count(&mut self, outcome: TaskOutcome) {
+        *match outcome {
+            TaskOutcome::Succeeded => &mut self.succeeded,
+            TaskOutcome::Failed => &mut self.failed,
+            TaskOutcome::Revoked => &mut self.revoked,
+            TaskOutcome::Unreported => &mut self.unreported,
+            TaskOutcome::Deferred => &mut self.deferred,
+        } += 1;
+    }
+
+    pub(crate) fn log(&self) {
+        let Self { stopped, polls, received, succeeded, failed, revoked, unreported, deferred, releases } = self;
+        let stopped = serde_json::json!(stopped);
+        let stopped = stopped.as_str();
+        tracing::info!(stopped, polls, received, succeeded, failed, revoked, unreported, deferred, releases, "summary");
+    }
+}

@@ -1,0 +1,57 @@
+//! The token that stands for one task.
+
+use std::fmt;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use super::{Error, ErrorKind, MAX_TOKEN_BYTES};
+
+/// The right to answer one task. `Debug` hides it, so that it stays out of logs.
+#[derive(Clone, PartialEq, Eq)]
+pub struct TaskToken(Arc<str>);
+
+impl TaskToken {
+    /// Wraps a token as Step Functions issued it.
+    pub fn new(token: impl AsRef<str>) -> Self {
+        Self(token.as_ref().into())
+    }
+
+    /// The token as Step Functions issued it, for the AWS CLI or another SDK.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The token in letters, digits, `-` and `_`, which any part of a URL carries unchanged.
+    ///
+    /// The format is unpadded base64url, and never changes: links outlive deployments.
+    pub fn to_url_safe(&self) -> String {
+        URL_SAFE_NO_PAD.encode(self.as_str())
+    }
+
+    /// Reads what [`to_url_safe`](Self::to_url_safe) wrote. Line breaks, spaces and padding are ignored.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidToken`] if the text is not such a token.
+    pub fn from_url_safe(text: &str) -> Result<Self, Error> {
+        let invalid = |problem: &str| {
+            let fix = "Pass the whole of what TaskToken::to_url_safe gave, or a token as issued to TaskToken::new";
+            Error::new(ErrorKind::InvalidToken, format!("the token {problem}. {fix}"))
+        };
+        if text.len() > 2 * MAX_TOKEN_BYTES {
+            return Err(invalid("is longer than any that Step Functions issues"));
+        }
+        let text: String = text.split_whitespace().collect();
+        let bytes = URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')).map_err(|_| invalid("is not base64url"))?;
+        let token = str::from_utf8(&bytes).ok().filter(|token| (1..=MAX_TOKEN_BYTES).contains(&token.len()));
+        token.map(Self::new).ok_or_else(|| invalid("does not decode to a task token"))
+    }
+}
+
+impl fmt::Debug for TaskToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("TaskToken(..)")
+    }
+}

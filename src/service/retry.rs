@@ -1,0 +1,69 @@
+//! Timeouts and retries for any call.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use tokio::time::{Instant, sleep};
+use tracing::warn;
+
+use super::{CALL_TIMEOUT, Call, Fault, ServiceError};
+
+/// A call that was tried for as long as that made sense.
+pub(crate) struct GaveUp {
+    pub(crate) error: ServiceError,
+    /// An attempt got no clear reply, so it may have had its effect.
+    pub(crate) may_have_landed: bool,
+}
+
+/// Repeats `call` through transient errors, with backoff, while `end` leaves time.
+pub(crate) async fn retry<'a, T>(
+    action: &str,
+    end: impl Fn() -> Option<Instant>,
+    call: impl Fn() -> Call<'a, T>,
+) -> Result<T, GaveUp> {
+    let time_left = || end().map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+    let mut may_have_landed = false;
+    let mut retries = None;
+    loop {
+        // Half of what is left, so that one hung attempt near the deadline isn't the last.
+        let left = time_left();
+        let timeout = (left / 2).clamp(Duration::from_secs(1), CALL_TIMEOUT).min(left);
+        let error = match within(timeout, call()).await {
+            Ok(reply) => return Ok(reply),
+            Err(error) if !error.is_transient() => return Err(GaveUp { error, may_have_landed }),
+            Err(error) => error,
+        };
+        may_have_landed |= error.fault == Fault::Uncertain;
+        let backoff = retries.get_or_insert_with(|| {
+            warn!(%error, "{action} failed, and is retried while there is time");
+            Backoff::new()
+        });
+        let pause = backoff.pause();
+        if pause >= time_left() {
+            return Err(GaveUp { error, may_have_landed });
+        }
+        sleep(pause).await;
+    }
+}
+
+pub(crate) async fn within<T>(limit: Duration, call: Call<'_, T>) -> Result<T, ServiceError> {
+    tokio::time::timeout(limit, call)
+        .await
+        .unwrap_or_else(|_| Err(ServiceError::no_reply(format!("no reply within {:.1} s", limit.as_secs_f64()))))
+}
+
+/// Pauses that double from 50 ms to one second. Jitter lengthens each by up to as much again.
+pub(crate) struct Backoff(ExponentialBackoff);
+
+impl Backoff {
+    const LONGEST: Duration = Duration::from_secs(1);
+
+    pub(crate) fn new() -> Self {
+        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50));
+        Self(pauses.with_max_delay(Self::LONGEST).with_jitter().without_max_times().build())
+    }
+
+    pub(crate) fn pause(&mut self) -> Duration {
+        self.0.next().unwrap_or(Self::LONGEST)
+    }
+}

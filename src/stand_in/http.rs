@@ -1,0 +1,111 @@
+//! The stand-in's HTTP front: AWS's JSON 1.0 protocol, on loopback only.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use aws_config::{BehaviorVersion, SdkConfig};
+use aws_sdk_sfn::config::{Credentials, SharedCredentialsProvider};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::StandIn;
+use super::operations;
+use super::refusal::Refusal;
+
+/// Room for the largest payload with every character escaped.
+const MAX_BODY_BYTES: usize = 2 << 20;
+
+/// Serves until it is dropped, which also closes its connections.
+pub(crate) struct Server {
+    pub(crate) port: u16,
+    _serving: AbortOnDropHandle<()>,
+}
+
+impl Server {
+    /// Port 0 takes a free one. Half of `latency` comes before each call and half after.
+    pub(crate) async fn start(stand_in: StandIn, port: u16, latency: Duration) -> io::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
+        let port = listener.local_addr()?.port();
+        Ok(Self { port, _serving: AbortOnDropHandle::new(tokio::spawn(accept(listener, stand_in, latency))) })
+    }
+
+    pub(crate) fn endpoint(&self) -> String {
+        format!("http://127.0.0.1:{}", self.port)
+    }
+
+    /// A configuration that can reach nothing but this server, whatever the environment says.
+    pub(crate) fn sdk_config(&self) -> SdkConfig {
+        let credentials = SharedCredentialsProvider::new(Credentials::new("local", "local", None, None, "stand-in"));
+        // From 2025-08-07 on, the SDK's client would send these calls to any HTTP_PROXY.
+        #[expect(deprecated)]
+        let behavior = BehaviorVersion::v2025_01_17();
+        let config = SdkConfig::builder().behavior_version(behavior).endpoint_url(self.endpoint());
+        config.credentials_provider(credentials).build()
+    }
+}
+
+async fn accept(listener: TcpListener, stand_in: StandIn, latency: Duration) {
+    let mut connections = JoinSet::new();
+    loop {
+        while connections.try_join_next().is_some() {}
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                tracing::warn!(%error, "the stand-in could not accept a connection");
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        // Only speed depends on it.
+        let _ = stream.set_nodelay(true);
+        let stand_in = stand_in.clone();
+        let service = service_fn(move |request| respond(stand_in.clone(), request, latency));
+        connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+async fn respond(
+    stand_in: StandIn,
+    request: Request<Incoming>,
+    latency: Duration,
+) -> Result<Response<String>, Infallible> {
+    // Even a sleep of zero lasts until the timer's next tick.
+    let travel = async || {
+        if !latency.is_zero() {
+            sleep(latency / 2).await;
+        }
+    };
+    travel().await;
+    let (status, body) = match call(&stand_in, request).await {
+        Ok(reply) => (StatusCode::OK, reply),
+        Err(Refusal { code, message }) => (StatusCode::BAD_REQUEST, json!({"__type": code, "message": message})),
+    };
+    travel().await;
+    let mut response = Response::new(body.to_string());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
+    Ok(response)
+}
+
+async fn call(stand_in: &StandIn, request: Request<Incoming>) -> Result<Value, Refusal> {
+    let (head, body) = request.into_parts();
+    let target = head.headers.get("x-amz-target").and_then(|target| target.to_str().ok()).unwrap_or_default();
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
+    let body = body.map_err(|error| Refusal::new("ValidationException", format!("the request's body: {error}")))?;
+    let fields = serde_json::from_slice(&body.to_bytes()).map_err(|error| {
+        Refusal::new("SerializationException", format!("the request is not a JSON object: {error}"))
+    })?;
+    operations::call(stand_in, target.strip_prefix("AWSStepFunctions.").unwrap_or(target), fields).await
+}

@@ -1,0 +1,272 @@
+//! Step Functions as the stand-in models it. It does no I/O: the caller brings the time.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::definition::Definition;
+use super::execution::{Ending, Execution, Machine, Stage, Step};
+use super::refusal::Refusal;
+use crate::model::states::TIMEOUT;
+use crate::model::{
+    Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken,
+    is_name,
+};
+use crate::service::{Report, Task};
+
+const POLL_HOLD: Duration = Duration::from_secs(60);
+const MAX_POLLS: usize = 1_000;
+/// Tokens are long, and hold the characters of Base64 that a URL would mangle.
+const TOKEN_PADDING: usize = 600;
+
+#[derive(Default)]
+pub(crate) struct Model {
+    pub(crate) activities: BTreeMap<Arn, Queue>,
+    pub(crate) machines: BTreeMap<Arn, Arc<Machine>>,
+    pub(crate) executions: Vec<Execution>,
+    ids: HashMap<String, usize>,
+    timers: BinaryHeap<Reverse<(Instant, Timer)>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    waiting: VecDeque<usize>,
+    /// Oldest first. A poll stays here even if its client has left.
+    pub(crate) polls: VecDeque<OpenPoll>,
+}
+
+pub(crate) struct OpenPoll {
+    until: Instant,
+    pub(crate) worker: String,
+    reply: oneshot::Sender<Task>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Poll(Arn),
+    Task(usize),
+    Retry(usize),
+    Execution(usize),
+}
+
+impl Model {
+    pub(crate) fn next_timer(&self) -> Option<Instant> {
+        self.timers.peek().map(|Reverse((at, _))| *at)
+    }
+
+    /// Lets everything happen that is due by `now`.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        while self.next_timer().is_some_and(|at| at <= now) {
+            let Some(Reverse((at, timer))) = self.timers.pop() else { return };
+            match timer {
+                Timer::Poll(activity) => self.queue(&activity).polls.retain(|poll| poll.until > at),
+                Timer::Task(id) if self.executions[id].expiry() == Some(at) => {
+                    self.fail(at, id, Step::TimedOut, TIMEOUT, "");
+                }
+                Timer::Retry(id) if self.executions[id].stage == Stage::AwaitingRetry => self.schedule(at, id),
+                Timer::Execution(id) => self.executions[id].end(at, Ending::TimedOut),
+                Timer::Task(_) | Timer::Retry(_) => {}
+            }
+        }
+    }
+
+    pub(crate) fn create_activity(&mut self, activity: &Arn) {
+        self.queue(activity);
+    }
+
+    pub(crate) fn create_machine(&mut self, arn: &Arn, source: &str) -> Result<(), Refusal> {
+        let definition = Definition::parse(source)?;
+        if self.machines.get(arn).is_some_and(|machine| machine.source != source) {
+            return Err(Refusal::new("StateMachineAlreadyExists", format!("{arn} has another definition")));
+        }
+        if let Some(task) = &definition.task {
+            self.require_activity(&task.activity)?;
+        }
+        self.machines.insert(arn.clone(), Arc::new(Machine { arn: arn.clone(), definition, source: source.into() }));
+        Ok(())
+    }
+
+    pub(crate) fn require_activity(&self, arn: &Arn) -> Result<(), Refusal> {
+        let missing = || Refusal::new("ActivityDoesNotExist", format!("there is no activity {arn}"));
+        self.activities.get(arn).map(drop).ok_or_else(missing)
+    }
+
+    pub(crate) fn machine(&self, arn: &Arn) -> Result<&Arc<Machine>, Refusal> {
+        let missing = || Refusal::new("StateMachineDoesNotExist", format!("there is no state machine {arn}"));
+        self.machines.get(arn).ok_or_else(missing)
+    }
+
+    pub(crate) fn has_running_execution(&self, machine: &Arn) -> Result<bool, Refusal> {
+        let machine = self.machine(machine)?;
+        let is_running = |execution: &Execution| execution.ending().is_none() && execution.machine.arn == machine.arn;
+        Ok(self.executions.iter().rev().any(is_running))
+    }
+
+    pub(crate) fn execution_id(&self, arn: &str) -> Result<usize, Refusal> {
+        let missing = || Refusal::new("ExecutionDoesNotExist", format!("there is no execution {arn}"));
+        self.ids.get(arn).copied().ok_or_else(missing)
+    }
+
+    pub(crate) fn start(
+        &mut self,
+        now: Instant,
+        machine: &Arn,
+        name: Option<&str>,
+        input: Arc<str>,
+    ) -> Result<usize, Refusal> {
+        let machine = self.machine(machine)?.clone();
+        Refusal::if_longer("input", &input, MAX_PAYLOAD_BYTES)?;
+        Refusal::unless_json("InvalidExecutionInput", &input)?;
+        let id = self.executions.len();
+        let name = name.map_or_else(|| format!("00000000-0000-4000-8000-{id:012}"), str::to_owned);
+        if !is_name(&name) {
+            return Err(Refusal::new("InvalidName", format!("{name:?} is not a valid name")));
+        }
+        let arn = format!("{}:{name}", machine.arn.as_str().replacen(":stateMachine:", ":execution:", 1));
+        if let Ok(id) = self.execution_id(&arn) {
+            let is_repeat = self.executions[id].ending().is_none() && self.executions[id].input == input;
+            return if is_repeat { Ok(id) } else { Err(Refusal::new("ExecutionAlreadyExists", arn)) };
+        }
+        self.ids.insert(arn.clone(), id);
+        self.set_timer(machine.definition.timeout.map(|limit| now + limit), Timer::Execution(id));
+        let retries = vec![0; machine.definition.task.as_ref().map_or(0, |task| task.retry.len())];
+        let (stage, history) = (Stage::Queued, Vec::new());
+        self.executions.push(Execution {
+            arn,
+            machine,
+            input,
+            began: now,
+            stage,
+            history,
+            heartbeats: 0,
+            tries: 0,
+            retries,
+        });
+        self.schedule(now, id);
+        Ok(id)
+    }
+
+    pub(crate) fn stop(&mut self, now: Instant, id: usize) {
+        self.executions[id].end(now, Ending::Aborted);
+    }
+
+    /// Opens a poll. Its channel closes if it ends empty.
+    pub(crate) fn poll(
+        &mut self,
+        now: Instant,
+        activity: &Arn,
+        worker: &str,
+    ) -> Result<oneshot::Receiver<Task>, Refusal> {
+        self.require_activity(activity)?;
+        Refusal::if_longer("workerName", worker, MAX_WORKER_NAME_BYTES)?;
+        let polls = &mut self.queue(activity).polls;
+        if polls.len() >= MAX_POLLS {
+            return Err(Refusal::new("ActivityWorkerLimitExceeded", "the activity has 1,000 open polls"));
+        }
+        let (reply, receiver) = oneshot::channel();
+        polls.push_back(OpenPoll { until: now + POLL_HOLD, worker: worker.to_owned(), reply });
+        self.dispatch(now, activity);
+        let is_held = !self.queue(activity).polls.is_empty();
+        self.set_timer(is_held.then_some(now + POLL_HOLD), Timer::Poll(activity.clone()));
+        Ok(receiver)
+    }
+
+    pub(crate) fn heartbeat(&mut self, now: Instant, token: &str) -> Result<(), Refusal> {
+        let id = self.open_task(token)?;
+        let execution = &mut self.executions[id];
+        if let Stage::Started { last_heartbeat, .. } = &mut execution.stage {
+            *last_heartbeat = now;
+        }
+        execution.heartbeats += 1;
+        self.set_timer(self.executions[id].expiry(), Timer::Task(id));
+        Ok(())
+    }
+
+    pub(crate) fn report(&mut self, now: Instant, token: &str, report: &Report) -> Result<(), Refusal> {
+        let (error, cause) = match report {
+            Report::Success { output } => {
+                Refusal::if_longer("output", output, MAX_PAYLOAD_BYTES)?;
+                Refusal::unless_json("InvalidOutput", output)?;
+                let id = self.open_task(token)?;
+                self.executions[id].history.push((now, Step::Succeeded));
+                self.executions[id].end(now, Ending::Succeeded { output: output.clone() });
+                return Ok(());
+            }
+            Report::Failure { error, cause } => (error.as_str(), cause.as_str()),
+            Report::BareFailure => ("", ""),
+        };
+        Refusal::if_longer("error", error, MAX_ERROR_BYTES)?;
+        Refusal::if_longer("cause", cause, MAX_CAUSE_BYTES)?;
+        let id = self.open_task(token)?;
+        self.fail(now, id, Step::Failed { error: error.to_owned() }, error, cause);
+        Ok(())
+    }
+
+    /// The execution that `token` belongs to, and which of its tries.
+    pub(crate) fn task_of(&self, token: &str) -> Option<(usize, u32)> {
+        let (id, tries) = token.strip_suffix("==")?.split_once('/')?.0.split_once('+')?;
+        let (id, tries) = (id.parse().ok()?, tries.parse().ok()?);
+        let execution: &Execution = self.executions.get(id)?;
+        (tries <= execution.tries && token == make_token(id, tries)).then_some((id, tries))
+    }
+
+    fn open_task(&self, token: &str) -> Result<usize, Refusal> {
+        Refusal::if_longer("taskToken", token, MAX_TOKEN_BYTES)?;
+        let (id, tries) = self.task_of(token).ok_or_else(|| Refusal::new("InvalidToken", "no task has this token"))?;
+        let execution = &self.executions[id];
+        let is_open = tries == execution.tries && matches!(execution.stage, Stage::Started { .. });
+        is_open.then_some(id).ok_or_else(|| Refusal::new("TaskTimedOut", "the task is closed"))
+    }
+
+    fn queue(&mut self, activity: &Arn) -> &mut Queue {
+        self.activities.entry(activity.clone()).or_default()
+    }
+
+    fn set_timer(&mut self, at: Option<Instant>, timer: Timer) {
+        self.timers.extend(at.map(|at| Reverse((at, timer))));
+    }
+
+    fn schedule(&mut self, now: Instant, id: usize) {
+        let execution = &mut self.executions[id];
+        let Some(activity) = execution.machine.definition.task.as_ref().map(|task| task.activity.clone()) else {
+            let output = execution.input.to_string();
+            return execution.end(now, Ending::Succeeded { output });
+        };
+        execution.stage = Stage::Queued;
+        execution.history.push((now, Step::Scheduled));
+        self.queue(&activity).waiting.push_back(id);
+        self.dispatch(now, &activity);
+    }
+
+    fn dispatch(&mut self, now: Instant, activity: &Arn) {
+        while !self.queue(activity).polls.is_empty() {
+            let Some(id) = self.queue(activity).waiting.pop_front() else { return };
+            if self.executions[id].stage != Stage::Queued {
+                continue;
+            }
+            let Some(OpenPoll { worker, reply, .. }) = self.queue(activity).polls.pop_front() else { return };
+            let execution = &mut self.executions[id];
+            execution.tries += 1;
+            execution.stage = Stage::Started { at: now, last_heartbeat: now };
+            execution.history.push((now, Step::Started { worker }));
+            let token = TaskToken::new(make_token(id, execution.tries));
+            // The harsh rule: the task counts as started even if the poll's client has left.
+            let _ = reply.send(Task { token, input: execution.input.to_string() });
+            self.set_timer(self.executions[id].expiry(), Timer::Task(id));
+        }
+    }
+
+    fn fail(&mut self, now: Instant, id: usize, step: Step, error: &str, cause: &str) {
+        self.executions[id].history.push((now, step));
+        let retry = self.executions[id].fail(now, error, cause);
+        self.set_timer(retry, Timer::Retry(id));
+    }
+}
+
+fn make_token(id: usize, tries: u32) -> String {
+    format!("{id}+{tries}/{}==", "A".repeat(TOKEN_PADDING))
+}

@@ -1,0 +1,93 @@
+//! One activity's metrics, as lines in CloudWatch's embedded format.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::logs;
+use crate::model::{Arn, Stopped, Summary, TaskOutcome, timestamp};
+
+/// The format's limit on one array.
+const MAX_VALUES: usize = 100;
+/// CloudWatch's resolution, and so the longest that a count is held back.
+const PERIOD: Duration = Duration::from_secs(60);
+
+/// Takes each finished line.
+pub(crate) type MetricsSink = Arc<dyn Fn(&str) + Send + Sync>;
+
+pub(crate) struct Metrics {
+    /// The namespace, and where lines go. Without it nothing is kept.
+    output: Option<(String, MetricsSink)>,
+    activity: Arn,
+    counts: Summary,
+    milliseconds: Vec<f64>,
+    due: Option<Instant>,
+}
+
+impl Metrics {
+    pub(crate) fn new(output: Option<(String, MetricsSink)>, activity: Arn) -> Self {
+        Self { output, activity, counts: Summary::empty(Stopped::Idle), milliseconds: Vec::new(), due: None }
+    }
+
+    pub(crate) fn task_ended(&mut self, outcome: TaskOutcome, duration: Duration, now: Instant) {
+        self.counts.count(outcome);
+        self.milliseconds.push(duration.as_micros() as f64 / 1_000.0);
+        self.due.get_or_insert(now + PERIOD);
+        if self.milliseconds.len() == MAX_VALUES {
+            self.flush();
+        }
+    }
+
+    pub(crate) fn released(&mut self, now: Instant) {
+        self.counts.releases += 1;
+        self.due.get_or_insert(now + PERIOD);
+    }
+
+    /// Writes what has been held back for long enough, and says when to look again.
+    pub(crate) fn flush_if_due(&mut self, now: Instant) -> Option<Instant> {
+        if self.due? <= now {
+            self.flush();
+        }
+        self.due
+    }
+
+    pub(crate) fn flush(&mut self) {
+        if let (Some(_), Some((namespace, sink))) = (self.due.take(), &self.output) {
+            sink(&self.line(namespace, SystemTime::now()));
+        }
+        self.counts = Summary::empty(Stopped::Idle);
+        self.milliseconds.clear();
+    }
+
+    fn line(&self, namespace: &str, now: SystemTime) -> String {
+        // Lambda filters JSON lines by these two, and takes a line without them for INFO.
+        let mut line = json!({"level": logs::least_level_kept(), "timestamp": timestamp::format(now)});
+        line["Activity"] = json!(self.activity.name());
+        let Summary { succeeded, failed, revoked, unreported, deferred, releases, .. } = self.counts;
+        let counts = [
+            ("Succeeded", succeeded),
+            ("Failed", failed),
+            ("Revoked", revoked),
+            ("Unreported", unreported),
+            ("Deferred", deferred),
+            ("Releases", releases),
+        ];
+        // CloudWatch bills a metric for each hour in which it gets a value, even a zero.
+        let counts =
+            counts.into_iter().filter(|(_, count)| *count > 0).map(|(name, count)| (name, "Count", json!(count)));
+        let durations =
+            (!self.milliseconds.is_empty()).then(|| ("TaskDuration", "Milliseconds", json!(self.milliseconds)));
+        let mut declared = Vec::new();
+        for (name, unit, value) in counts.chain(durations) {
+            declared.push(json!({"Name": name, "Unit": unit}));
+            line[name] = value;
+        }
+        line["_aws"] = json!({
+            "Timestamp": now.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64,
+            "CloudWatchMetrics": [{"Namespace": namespace, "Dimensions": [["Activity"]], "Metrics": declared}],
+        });
+        line.to_string()
+    }
+}

@@ -1,0 +1,122 @@
+//! Answering a deferred task from outside the worker.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_config::{BehaviorVersion, SdkConfig};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::handler::{Failure, encode};
+use crate::model::{Error, ErrorKind, TaskOutcome, TaskToken, deadline_after};
+use crate::service::aws::Aws;
+use crate::service::{Fault, Service, retry};
+use crate::task::report::{Delivery, Recipient, deliver, undelivered};
+
+/// Heartbeats and answers [deferred](crate::Reply::Deferred) tasks from any process, with the
+/// worker's retries and limits. Cheap to clone.
+///
+/// ```no_run
+/// use sfn_activity_worker::{Callbacks, Error, TaskToken};
+///
+/// async fn on_click(token_from_link: &str) -> Result<(), Error> {
+///     let token = TaskToken::from_url_safe(token_from_link)?;
+///     Callbacks::from_env().await?.succeed(&token, "approved").await
+/// }
+/// ```
+///
+/// # Errors
+///
+/// Every call fails with [`ErrorKind::TaskClosed`] if the task has been answered, timed out or
+/// stopped, or the service doesn't know the token, and with [`ErrorKind::ReportFailed`] if it could
+/// not be delivered.
+#[derive(Clone)]
+pub struct Callbacks {
+    service: Arc<dyn Service>,
+    region: Arc<str>,
+    retry_time: Duration,
+}
+
+impl Callbacks {
+    /// Uses the AWS SDK's usual credentials, endpoint and region.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new).
+    pub async fn from_env() -> Result<Self, Error> {
+        Self::new(&aws_config::load_defaults(BehaviorVersion::latest()).await)
+    }
+
+    /// Uses your own SDK configuration, whose region must be the activity's.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidSettings`] if it has no region: a token doesn't name one.
+    pub fn new(sdk: &SdkConfig) -> Result<Self, Error> {
+        let missing = "no region is configured, and a token names none. Set AWS_REGION to the activity's region";
+        let region = sdk.region().ok_or_else(|| Error::new(ErrorKind::InvalidSettings, missing))?.as_ref();
+        Ok(Self::with_service(Arc::new(Aws::new(sdk, [region])), region))
+    }
+
+    pub(crate) fn with_service(service: Arc<dyn Service>, region: &str) -> Self {
+        Self { service, region: region.into(), retry_time: Duration::from_secs(30) }
+    }
+
+    /// How long each call may take, retries included. 30 s by default, and at least 1 s.
+    #[must_use]
+    pub fn retry_time(mut self, time: Duration) -> Self {
+        self.retry_time = time.max(Duration::from_secs(1));
+        self
+    }
+
+    /// Tells Step Functions that the task is still being worked on.
+    pub async fn heartbeat(&self, token: &TaskToken) -> Result<(), Error> {
+        let (action, end) = ("states:SendTaskHeartbeat", self.end());
+        let sent = retry(action, || end, || self.service.heartbeat(&self.region, token)).await;
+        sent.map_err(|gave_up| match gave_up.error.fault {
+            Fault::TaskGone | Fault::InvalidToken => closed(),
+            _ => undelivered(action, &gave_up.error),
+        })
+    }
+
+    /// Ends the task with this output.
+    ///
+    /// An output that is too large or is not JSON fails the task, as a handler's would, and this
+    /// call then returns [`ErrorKind::OutputRejected`].
+    pub async fn succeed(&self, token: &TaskToken, output: impl Serialize) -> Result<(), Error> {
+        let Some(failure) = self.report(token, encode(&output)).await? else { return Ok(()) };
+        Err(Error::new(ErrorKind::OutputRejected, format!("the task failed instead, as {failure}")))
+    }
+
+    /// Ends the task with this failure.
+    pub async fn fail(&self, token: &TaskToken, failure: Failure) -> Result<(), Error> {
+        self.report(token, Err(failure)).await.map(drop)
+    }
+
+    /// Returns the failure that the task ended with, if it did.
+    async fn report(&self, token: &TaskToken, result: Result<String, Failure>) -> Result<Option<Failure>, Error> {
+        let (to, end) = (Recipient { service: &*self.service, region: &self.region, token }, self.end());
+        match deliver(to, result, || end).await {
+            Delivery { error: Some(error), .. } => Err(error),
+            Delivery { outcome: TaskOutcome::Revoked, .. } => Err(closed()),
+            Delivery { failure, .. } => Ok(failure),
+        }
+    }
+
+    fn end(&self) -> Option<Instant> {
+        Some(deadline_after(Instant::now(), self.retry_time))
+    }
+}
+
+fn closed() -> Error {
+    let message = "Step Functions has no open task with this token: it was answered, timed out or stopped, \
+                   or the token is damaged or from another region";
+    Error::new(ErrorKind::TaskClosed, message)
+}
+
+impl fmt::Debug for Callbacks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Callbacks").field("region", &self.region).finish_non_exhaustive()
+    }
+}

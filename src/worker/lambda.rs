@@ -1,0 +1,98 @@
+//! The Lambda host: each invocation is one drain, bounded by the invocation's deadline.
+
+use std::cell::Cell;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use lambda_runtime::tower::util::MapResultLayer;
+use lambda_runtime::{Diagnostic, LambdaEvent, Runtime, service_fn};
+use serde_json::Value;
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+use tracing::{Instrument, error, error_span, warn};
+
+use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
+use crate::telemetry::inside_lambda;
+use crate::worker::Worker;
+
+/// What `cargo lambda watch` means by the constant that it sends as a deadline.
+const ASSUMED_TIMEOUT: Duration = Duration::from_secs(600);
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
+
+pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
+    if !inside_lambda() {
+        let fix = "try it with `cargo lambda watch`, or call Worker::invoke or Worker::run";
+        return Err(Error::host("AWS_LAMBDA_RUNTIME_API is not set, so this is not Lambda", fix));
+    }
+    let handler_runtime = Handle::current();
+    // The runtime API's client is on the I/O thread too: it must reply while handlers block.
+    super::on_io_thread(move || async move {
+        let must_exit = Cell::new(false);
+        let invoke = async |event| {
+            invoke(&worker, &handler_runtime, event).await.map_err(|error| {
+                must_exit.set(error.kind() == ErrorKind::HandlerBlocked);
+                Diagnostic { error_type: format!("{:?}", error.kind()), error_message: error.to_string() }
+            })
+        };
+        // This layer runs once the reply is posted, and before the next invocation is fetched.
+        let exit_if_blocked = MapResultLayer::new(|posted: Result<(), lambda_runtime::Error>| {
+            if must_exit.get() {
+                std::process::exit(1);
+            }
+            posted
+        });
+        let served = Runtime::new(service_fn(&invoke)).layer(exit_if_blocked).run().await;
+        served.map_err(|error| Error::host("the Lambda runtime API failed", error))
+    })
+    .await
+}
+
+async fn invoke(worker: &Worker, handler_runtime: &Handle, event: LambdaEvent<Value>) -> Result<Summary, Error> {
+    let LambdaEvent { payload, context } = event;
+    // At ERROR the span is on at every log level, so each line has its request id.
+    let span = error_span!("invocation", requestId = context.request_id.as_str());
+    let invocation = async {
+        let deadline = Instant::now() + time_left(context.deadline, SystemTime::now());
+        let name = worker_name(&context.env_config.function_name, &context.request_id);
+        let result = worker.drain(&payload, handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
+        result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}"))
+    };
+    invocation.instrument(span).await
+}
+
+fn time_left(deadline_ms: u64, now: SystemTime) -> Duration {
+    match (UNIX_EPOCH + Duration::from_millis(deadline_ms)).duration_since(now) {
+        Ok(left) => left,
+        Err(passed) if passed.duration() > YEAR => {
+            warn!("the deadline is years past, as under `cargo lambda watch`: assuming 600 s");
+            ASSUMED_TIMEOUT
+        }
+        Err(_) => Duration::ZERO,
+    }
+}
+
+/// A long function name gives way to the request id, which leads to the invocation's logs.
+fn worker_name(function: &str, request_id: &str) -> String {
+    let room = MAX_WORKER_NAME_BYTES.saturating_sub(request_id.len() + 1);
+    format!("{}-{request_id}", cut(function, room))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_deadline_years_past_means_ten_minutes_and_one_just_past_means_none() {
+        let now_ms = 1_800_000_000_000;
+        let now = UNIX_EPOCH + Duration::from_millis(now_ms);
+        assert_eq!(time_left(now_ms + 1_500, now), Duration::from_millis(1_500));
+        assert_eq!(time_left(now_ms - 1_500, now), Duration::ZERO);
+        assert_eq!(time_left(600_000, now), Duration::from_secs(600));
+    }
+
+    #[test]
+    fn the_request_id_survives_a_long_function_name() {
+        let id = "8476a536-e9f4-11e8-9739-2dfe598c3fcd";
+        let name = worker_name(&"f".repeat(64), id);
+        assert_eq!((name.len(), name.ends_with(id)), (80, true));
+    }
+}
