@@ -16,7 +16,7 @@
 //!
 //! | To | See |
 //! | --- | --- |
-//! | Choose settings and handlers | [`Builder`] |
+//! | Choose settings and handlers | [`Builder`], and [`Activity`] for one activity |
 //! | Serve Lambda, or run on another host | [`Worker`] |
 //! | Know a task's deadline and cancellation | [`Context`] |
 //! | Name an error for `Retry` and `Catch` | [`Failure`] |
@@ -66,7 +66,7 @@ pub use config::PollMode;
 pub use handler::{Context, Failure, Output, Reply};
 pub use model::{Error, ErrorKind, Stopped, Summary, TaskToken};
 pub use telemetry::init_logging;
-pub use worker::{Builder, Callbacks, Worker};
+pub use worker::{Activity, Builder, Callbacks, Worker};
 
 // Compiled as a doctest, but not rendered: its relative links lead nowhere in rustdoc.
 #[cfg(doctest)]

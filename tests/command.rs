@@ -164,12 +164,12 @@ fn a_program_that_vanishes_after_the_start_is_not_found() {
 }
 
 #[test]
-fn a_concurrency_that_cannot_fit_lambdas_descriptors_is_refused() {
+fn more_open_polls_than_lambda_has_descriptors_are_refused_and_any_concurrency_fits() {
     let local = Local::start(&[]);
-    let invoke = |slots, command| {
-        run(local.worker(&["invoke", "-"]).envs([("WORKER_CONCURRENCY", slots), ("WORKER_COMMAND", command)]), "{}")
+    let invoke = |polls| {
+        let settings = [("WORKER_CONCURRENCY", "5000"), ("WORKER_MAX_POLLERS", polls), ("WORKER_COMMAND", "cat")];
+        run(local.worker(&["invoke", "-"]).envs(settings), "{}")
     };
-    invoke("473", "").assert_fails(&["1024", "lower it to 472"]);
-    invoke("472", "cat").assert_fails(&["lower it to 157"]);
-    invoke("472", "").assert_prints(&["idle"]);
+    invoke("705").assert_fails(&["1024", "lower WORKER_MAX_POLLERS by 1"]);
+    invoke("704").assert_prints(&["idle"]);
 }

@@ -40,7 +40,7 @@ impl Function {
     }
 
     /// The reply, or the error that the function posted.
-    fn invoke(&self, event: Value, deadline_ms: u128) -> Result<Value, Value> {
+    fn invoke(&self, event: impl ToString, deadline_ms: u128) -> Result<Value, Value> {
         let respond = |mut stream: TcpStream, headers: &str, body: String| {
             let head = format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}", body.len());
             write!(stream, "{head}\r\n{headers}\r\n{body}").unwrap();
@@ -73,9 +73,11 @@ fn a_failed_invocation_names_its_error_and_the_next_one_works() {
 
     let mut summary = function.invoke(json!({}), in_seconds(300)).unwrap();
     assert!(summary["polls"].take().as_u64() >= Some(2) && summary["releases"].take().as_u64() >= Some(1));
+    assert_eq!(summary["activities"].take()["sample"]["succeeded"], 1);
     let counts = json!({
         "stopped": "idle", "polls": null, "releases": null,
         "received": 1, "succeeded": 1, "failed": 0, "revoked": 0, "unreported": 0, "deferred": 0,
+        "unconfirmed": 0, "lost_polls": 0, "activities": null,
     });
     assert_eq!(summary, counts);
     assert!(local.history(&execution).contains(r#""workerName":"worker-request-1""#));
@@ -85,7 +87,7 @@ fn a_failed_invocation_names_its_error_and_the_next_one_works() {
 fn the_deadline_of_cargo_lambda_watch_is_taken_for_600_s() {
     let local = Local::start(&[]);
     let function = Function::start(&mut local.worker(&[]));
-    assert_eq!(function.invoke(json!({}), 600_000).unwrap()["stopped"], "idle");
+    assert_eq!(function.invoke(r#"{"a": 1e999, "b": "\ud800"}"#, 600_000).unwrap()["stopped"], "idle");
     assert!(function.kill().stdout.contains("assuming 600 s"));
 }
 

@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use super::source::Machine;
 use super::tasks::{Task, retries};
-use crate::config::{ACTIVITY_ARN, Config, HEARTBEAT_SECONDS, WATCH_ARNS};
+use crate::config::names::{ACTIVITY_ARN, HEARTBEAT_SECONDS, WATCH_ARNS};
+use crate::config::{ActivitySpec, Config};
 use crate::handler::names;
 use crate::model::states::TIMEOUT;
 use crate::model::{Arn, Resource};
@@ -54,6 +55,8 @@ impl Finding {
 
 pub(crate) struct Rules<'a> {
     pub(crate) config: &'a Config,
+    /// For a Task whose activity has no entry, or is not known.
+    pub(crate) defaults: &'a ActivitySpec,
     pub(crate) deferred: &'a [String],
 }
 
@@ -81,7 +84,7 @@ impl Rules<'_> {
         }
         let is_release = |task: &Task| {
             task.is_marked(RELEASE_MARK)
-                || machine.arn.as_ref().is_some_and(|arn| self.config.release_machines.contains(arn))
+                || machine.arn.as_ref().is_some_and(|arn| self.config.own_machines().any(|own| own == arn))
         };
         let (watched, serves_any) = (&self.config.watched, tasks.iter().any(|task| self.serves(task)));
         if let Some(arn) = machine.arn.as_ref().filter(|arn| !watched.is_empty() && !watched.contains(arn))
@@ -118,12 +121,18 @@ impl Rules<'_> {
     /// Unless both ARNs are known and differ, the task counts as this worker's.
     fn serves(&self, task: &Task) -> bool {
         let served = &self.config.activities;
-        served.is_empty() || Arn::parse(task.resource, Resource::Activity).is_none_or(|arn| served.contains(&arn))
+        served.is_empty()
+            || Arn::parse(task.resource, Resource::Activity).is_none_or(|arn| served.iter().any(|spec| spec.arn == arn))
+    }
+
+    fn spec_of(&self, task: &Task) -> &ActivitySpec {
+        let own = self.config.activities.iter().find(|spec| spec.arn.as_str() == task.resource);
+        own.unwrap_or(self.defaults)
     }
 
     fn heartbeat(&self, task: &Task) -> Option<Finding> {
         let (written, interval) =
-            (&task.state["HeartbeatSeconds"], self.config.heartbeat.map(|time| time.as_secs_f64()));
+            (&task.state["HeartbeatSeconds"], self.spec_of(task).heartbeat.map(|time| time.as_secs_f64()));
         let enough = interval.map_or(30.0, |interval| (3.0 * interval).ceil());
         let turn_on = if interval.is_none() { format!(", and unset {HEARTBEAT_SECONDS}") } else { String::new() };
         let fix = format!("set \"HeartbeatSeconds\" to {enough} or more{turn_on}");
@@ -141,7 +150,7 @@ impl Rules<'_> {
             ),
             None => format!("HeartbeatSeconds is {limit}, and with {HEARTBEAT_SECONDS}=0 any longer task times out"),
         };
-        let fits_a_task = interval.is_none() && limit > self.config.task_time.as_secs_f64();
+        let fits_a_task = interval.is_none() && limit > self.spec_of(task).task_time.as_secs_f64();
         Some(error("heartbeat-too-short", problem, fix).only_warning_if(fits_a_task))
     }
 }

@@ -7,8 +7,8 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::model::{Arn, Resource};
-use crate::service::aws::{self, Aws};
-use crate::service::retry;
+use crate::service::aws::Aws;
+use crate::service::{Sdk, retry};
 
 type Read<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -41,7 +41,7 @@ async fn describe(source: &str) -> Read<Machine> {
     let form = Resource::StateMachine.pattern();
     let arn =
         Arn::parse(source, Resource::StateMachine).ok_or(format!("it is not {form}, with no version or alias"))?;
-    let service = Aws::new(&aws::load_config(arn.region()).await, [arn.region()]);
+    let service = Aws::new(Sdk::load(arn.region()).await);
     let (action, end) = ("states:DescribeStateMachine", Instant::now() + TIMEOUT);
     let described = retry(action, || Some(end), || service.describe(&arn)).await;
     let (definition, is_express) =

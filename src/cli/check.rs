@@ -1,4 +1,4 @@
-//! `check`: holds state machines against the worker's settings. It never polls.
+//! `check`: checks state machines for settings that could lose a task. It never polls.
 
 use serde::Serialize;
 use serde_json::json;
@@ -37,7 +37,8 @@ struct Report<'a> {
 pub(super) async fn run(options: Options) -> CliResult {
     crate::telemetry::init_logging();
     let config = settings()?;
-    let rules = Rules { config: &config, deferred: &options.deferred };
+    let defaults = config::default_activity(&config::from_env());
+    let rules = Rules { config: &config, defaults: &defaults, deferred: &options.deferred };
     let mut reports = Vec::new();
     for source in &options.machines {
         reports.push(match source::load(source.trim(), |path| files::text(path, MAX_MIB), &options.set).await {
@@ -70,9 +71,9 @@ pub(super) async fn run(options: Options) -> CliResult {
 
 /// A definition can be checked before its activity exists, so here the ARN is optional.
 fn settings() -> CliResult<Config> {
-    let (config, problems) = Config::read_partial(&config::from_env());
+    let (config, problems) = Config::read(&config::from_env(), &[]);
     config::refuse(&problems)?;
-    config.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    config.warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
     Ok(config)
 }
 

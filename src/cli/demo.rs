@@ -8,17 +8,19 @@ use tracing::level_filters::LevelFilter;
 
 use super::local::Stack;
 use super::{CliResult, files, print, print_summary};
+use crate::config::names;
 use crate::model::cut;
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
-use crate::{config, telemetry};
+use crate::telemetry::init_logging_at;
+use crate::worker::Obey;
 
 const TIMEOUT: Duration = Duration::from_secs(900);
 const SHOWN_INPUT_BYTES: usize = 100;
 
 pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
     // Each result is shown below, so a log line for it would only be noise.
-    telemetry::init_logging_at(LevelFilter::ERROR);
+    init_logging_at(LevelFilter::ERROR);
     let tasks = match tasks {
         Some(path) => files::tasks(path)?,
         None => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,
@@ -26,10 +28,11 @@ pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
     let stack = Stack::new(json!({}))?;
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let builder = super::builder().activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str());
-    let builder = builder.watch_arns("").wake_gate_arn("").metrics_namespace("off");
-    let builder = builder.or_set(config::POLL_SECONDS, 0.3).or_set(config::HEARTBEAT_SECONDS, 0.5);
+    let builder =
+        builder.activities_json("").set(names::ECHO, true).watch_arns("").wake_gate_arn("").metrics_namespace("off");
+    let builder = builder.or_set(names::POLL_SECONDS, 0.3).or_set(names::HEARTBEAT_SECONDS, 0.5);
     let worker = builder.sdk_config(server.sdk_config()).build()?;
-    worker.config().warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    worker.config().warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
 
     let ids = tasks.into_iter().map(|input| stack.start(input.into())).collect::<Result<Vec<_>, _>>()?;
     print(format_args!(
@@ -38,7 +41,8 @@ pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
         server.endpoint()
     ))?;
     let began = Instant::now();
-    let result = worker.drain_until(json!({}), Some(TIMEOUT), super::on_signal()).await;
+    let result =
+        worker.drain_until("{}".to_owned(), Some(TIMEOUT), std::future::pending(), Some(Obey::HangUpToo)).await;
     for id in ids {
         print(stack.stand_in.with(|model, _| show(id + 1, &model.executions[id])))?;
     }

@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use serde::de::IgnoredAny;
-use serde_json::Value;
 
 use super::CliResult;
 use crate::model::MAX_PAYLOAD_BYTES;
@@ -15,9 +14,11 @@ const MAX_EVENT_MIB: u64 = 6;
 const MAX_TASKS_MIB: u64 = 64;
 const MAX_TASKS: usize = 100_000;
 
-pub(super) fn event(path: &Path) -> CliResult<Value> {
-    let parsed = serde_json::from_str(&text(path, MAX_EVENT_MIB)?);
-    Ok(parsed.map_err(|error| format!("{path:?} is not JSON: {error}. An event is one JSON value, such as {{}}"))?)
+pub(super) fn event(path: &Path) -> CliResult<String> {
+    let event = text(path, MAX_EVENT_MIB)?;
+    serde_json::from_str::<IgnoredAny>(&event)
+        .map_err(|error| format!("{path:?} is not JSON: {error}. An event is one JSON value, such as {{}}"))?;
+    Ok(event)
 }
 
 pub(super) fn tasks(path: &Path) -> CliResult<Vec<String>> {

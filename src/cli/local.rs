@@ -80,6 +80,8 @@ pub(super) async fn run(options: Options) -> CliResult {
          AWS_DEFAULT_REGION=us-east-1\nAWS_EC2_METADATA_DISABLED=true\nWORKER_ACTIVITY_ARN={activity}\n\
          WORKER_RELEASE_ARN={release}\nSTATE_MACHINE_ARN={machine}"
     ))?;
-    eprintln!("The stand-in serves {endpoint} with a queue of {queued}. Ctrl-C stops it, and nothing is kept.");
+    super::print_error(format_args!(
+        "The stand-in serves {endpoint} with a queue of {queued}. Ctrl-C stops it, and nothing is kept."
+    ));
     std::future::pending().await
 }

@@ -5,21 +5,19 @@ mod demo;
 mod files;
 pub(crate) mod local;
 
-use std::future::Pending;
+use std::future::pending;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use serde_json::Value;
 
-#[cfg(unix)]
-use crate::handlers::command;
 use crate::handlers::echo;
 use crate::model::{Error, Summary};
-use crate::telemetry::inside_lambda;
-use crate::worker::{Builder, Shutdown, Worker};
+use crate::telemetry::{inside_lambda, write_line};
+use crate::worker::signals::Signals;
+use crate::worker::{Builder, Obey, Worker};
 
 type CliResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -54,7 +52,7 @@ enum Command {
     Local(local::Options),
     /// Work until SIGTERM or Ctrl-C, on EC2, ECS or a laptop, and then print the summary
     Run,
-    /// Hold state machines against the worker's settings, and say what could lose a task
+    /// Check state machines for settings that could lose a task
     Check(check::Options),
 }
 
@@ -66,13 +64,13 @@ pub async fn main() -> ExitCode {
         Some(Command::Demo { tasks }) => demo::run(tasks.as_deref()).await,
         Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
         Some(Command::Local(options)) => local::run(options).await,
-        Some(Command::Run) => drain(Value::Null, None).await,
+        Some(Command::Run) => drain("null".to_owned(), None).await,
         Some(Command::Check(options)) => check::run(options).await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            print_error(format_args!("error: {error}"));
             ExitCode::FAILURE
         }
     }
@@ -81,22 +79,8 @@ pub async fn main() -> ExitCode {
 /// The worker that the environment describes.
 fn builder() -> Builder {
     let mut builder = Worker::from_env();
-    builder.default_handler = Some(echo::handler());
-    builder.command_handler = Some(command::handler);
+    builder.echo = Some(echo::handler());
     builder
-}
-
-fn on_signal() -> Shutdown<Pending<()>> {
-    Shutdown::on_signal(command::kill_all)
-}
-
-#[cfg(not(unix))]
-mod command {
-    pub(super) fn handler(_: &str) -> Result<crate::handler::Handler, String> {
-        Err("commands need Linux or macOS; on Windows, use WSL".to_owned())
-    }
-
-    pub(super) fn kill_all() {}
 }
 
 async fn serve_lambda() -> CliResult {
@@ -107,9 +91,17 @@ async fn invoke(event: &Path, timeout: Duration) -> CliResult {
     drain(files::event(event)?, Some(timeout)).await
 }
 
-async fn drain(event: Value, timeout: Option<Duration>) -> CliResult {
+async fn drain(event: String, timeout: Option<Duration>) -> CliResult {
     crate::telemetry::init_logging();
-    print_summary(builder().build()?.drain_until(event, timeout, on_signal()).await)
+    let result = builder().build()?.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await;
+    // Standard output may be a pipe that nobody reads, and a signal must still end the process.
+    let mut signals = Signals::listen(Obey::HangUpToo)?;
+    let printing = tokio::task::spawn_blocking(|| print_summary(result).map_err(|error| error.to_string()));
+    tokio::select! {
+        biased;
+        printed = printing => Ok(printed??),
+        () = signals.next() => std::process::exit(130),
+    }
 }
 
 /// A drain that failed has a summary too, and both are shown.
@@ -125,6 +117,15 @@ fn print(line: impl std::fmt::Display) -> CliResult {
     match writeln!(io::stdout(), "{line}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
+    }
+}
+
+/// Writes to standard error, which may be closed or stalled.
+fn print_error(line: impl std::fmt::Display) {
+    if inside_lambda() {
+        let _ = writeln!(io::stderr(), "{line}");
+    } else {
+        write_line(&line.to_string());
     }
 }
 

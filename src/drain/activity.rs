@@ -1,132 +1,274 @@
-//! One activity's share of a drain: its slots, and the calls that it starts.
+//! One activity's share of a drain, and what it does next.
 
-use std::future::{Future, pending};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tracing::{error, warn};
 
-use super::DrainOptions;
-use super::budget::POLL_TIMEOUT;
+use super::Shared;
+use super::budget::Budget;
+use super::faults::Faults;
 use super::pollers::Pollers;
 use super::rate::{Rate, RateLimiter};
 use super::release::{self, Rounds};
-use crate::config::{Config, PollMode};
-use crate::model::{Arn, Error};
-use crate::service::{CALL_TIMEOUT, ServiceError, Task, within};
-use crate::task::{Ended, TaskRunner};
+use super::work::{self, Event};
+use crate::config::{ActivitySpec, PollMode};
+use crate::handler::{Handler, Scope};
+use crate::model::{Deadlines, Error, Stopped, Summary};
+use crate::task::TaskRunner;
 use crate::telemetry::Metrics;
 
-/// What a piece of background work comes back with.
-pub(super) enum Event {
-    Polled { began: Instant, reply: Result<Option<Task>, ServiceError> },
-    HungUp { began: Instant },
-    TaskEnded(Ended),
-    ReleaseStarted(Result<(), ServiceError>),
-    MarkerAnswered(Result<(), Error>),
+/// A handler that has no room is asked again after this long.
+const ROOM_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_START_TIME: Duration = Duration::from_secs(120);
+/// How often a drain that goes on says that one of its activities has stopped.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
+
+/// An activity with its handler, and what is remembered of it from one drain to the next.
+#[derive(Clone)]
+pub(crate) struct Served {
+    pub(crate) spec: Arc<ActivitySpec>,
+    pub(crate) handler: Arc<dyn Handler>,
+    refused_in_a_row: Arc<AtomicU32>,
+}
+
+impl Served {
+    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>) -> Self {
+        Self { spec: Arc::new(spec), handler, refused_in_a_row: Arc::default() }
+    }
+}
+
+#[derive(PartialEq)]
+pub(super) enum Readiness {
+    NotStarted,
+    Starting,
+    Ready,
 }
 
 pub(super) struct ActivityState {
+    pub(super) index: usize,
+    pub(super) spec: Arc<ActivitySpec>,
     pub(super) runner: Arc<TaskRunner>,
+    pub(super) readiness: Readiness,
+    pub(super) budget: Budget,
     pub(super) pollers: Pollers,
     pub(super) rounds: Rounds,
     pub(super) rate: RateLimiter,
+    pub(super) faults: Faults,
     pub(super) metrics: Metrics,
+    pub(super) summary: Summary,
     pub(super) in_hand: usize,
-    /// How many more tasks the event's `max_tasks` allows.
-    allowance: u64,
-    slots: usize,
-    release_machine: Option<Arn>,
-    /// Only `hang-up` has one: in the other modes nothing can end a poll early.
+    pub(super) blocked_handlers: usize,
     hang_up: Option<CancellationToken>,
+    next_reminder: Instant,
 }
 
 impl ActivityState {
-    pub(super) fn new(config: &Config, index: usize, runner: TaskRunner, options: &DrainOptions, now: Instant) -> Self {
-        let output = config.metrics_namespace.clone().map(|namespace| (namespace, options.metrics.clone()));
-        Self {
-            metrics: Metrics::new(output, runner.activity.clone()),
-            runner: Arc::new(runner),
-            pollers: Pollers::new(config, now),
-            rounds: Rounds::default(),
-            rate: RateLimiter::new(Rate::new(config.tasks_per_second), now),
-            in_hand: 0,
-            allowance: options.max_tasks,
-            slots: config.concurrency,
-            release_machine: (config.poll_mode == PollMode::Release).then(|| config.release_machines[index].clone()),
-            hang_up: (config.poll_mode == PollMode::HangUp).then(CancellationToken::new),
-        }
-    }
-
-    pub(super) fn reached_max_tasks(&self) -> bool {
-        self.allowance == 0
-    }
-
-    /// When another poll may start, the budget aside. Polls can't be taken back, so each open one
-    /// holds a slot, and a share of `max_tasks` and of the rate.
-    pub(super) fn next_poll(&self) -> Option<Instant> {
-        let open = self.pollers.open();
-        let has_room = self.in_hand + open < self.slots && (open as u64) < self.allowance;
-        Some(self.pollers.next_wanted().filter(|_| has_room)?.max(self.rate.next_poll(open)?))
-    }
-
-    pub(super) fn poll(&mut self, now: Instant, worker: Arc<str>) -> impl Future<Output = Event> + use<> {
-        self.pollers.opened(now);
-        let (runner, hang_up) = (self.runner.clone(), self.hang_up.clone());
-        async move {
-            let hung_up = async {
-                match &hang_up {
-                    Some(signal) => signal.cancelled().await,
-                    None => pending().await,
-                }
-            };
-            // Dropping the poll is not safe. It is what `hang-up` mode opts into.
-            tokio::select! {
-                biased;
-                reply = within(POLL_TIMEOUT, runner.service.poll(&runner.activity, &worker)) => {
-                    Event::Polled { began: now, reply }
-                }
-                () = hung_up => Event::HungUp { began: now },
-            }
-        }
-    }
-
-    pub(super) fn take(&mut self, task: Task, now: Instant) -> impl Future<Output = Event> + use<> {
-        self.in_hand += 1;
-        self.allowance -= 1;
-        let ending = crate::task::take(self.runner.clone(), task, self.rate.book(now));
-        async move { Event::TaskEnded(ending.await) }
-    }
-
-    pub(super) fn answer_marker(&self, marker: Task) -> impl Future<Output = Event> + use<> {
-        let runner = self.runner.clone();
-        async move { Event::MarkerAnswered(release::answer(&runner, &marker.token).await) }
-    }
-
-    /// When the open polls are due a round of markers, if the mode has them.
-    pub(super) fn next_release(&self, now: Instant) -> Option<Instant> {
-        self.rounds.due(now).filter(|_| self.release_machine.is_some() && self.pollers.open() > 0)
-    }
-
-    /// Starts one execution of the release machine for each open poll.
-    pub(super) fn release(&mut self, now: Instant) -> Vec<impl Future<Output = Event> + use<>> {
-        let markers = self.pollers.open();
-        self.rounds.begin(markers);
-        let timeout = self.runner.deadlines.io_end(now).map_or(CALL_TIMEOUT, |end| CALL_TIMEOUT.min(end - now));
-        let start = |machine: &Arn| {
-            let (runner, machine) = (self.runner.clone(), machine.clone());
-            async move {
-                let input = release::marker(&runner.activity).to_string();
-                Event::ReleaseStarted(within(timeout, runner.service.start_execution(&machine, None, &input)).await)
-            }
+    pub(super) fn new(
+        index: usize,
+        served: &Served,
+        shared: &Shared,
+        faults: mpsc::UnboundedSender<(usize, Error)>,
+        now: Instant,
+    ) -> Self {
+        let (Shared { config, host, options, .. }, spec) = (shared, served.spec.clone());
+        let deadlines = Deadlines::new(host.deadline, host.stop.clone(), spec.task_time, config.reserve);
+        let runner = TaskRunner {
+            scope: Arc::new(Scope { spec: spec.clone(), deadlines }),
+            handler: served.handler.clone(),
+            handler_runtime: host.handler_runtime.clone(),
+            service: host.service.clone(),
+            // The drain outlives its tasks, so it is there to receive this.
+            stop_claiming: Arc::new(move |error| drop(faults.send((index, error)))),
         };
-        self.release_machine.iter().cycle().take(markers).map(start).collect()
+        let output = config.metrics_namespace.clone().map(|namespace| (namespace, host.metrics.clone()));
+        let mut state = Self {
+            index,
+            runner: Arc::new(runner),
+            readiness: Readiness::NotStarted,
+            budget: Budget::new(&spec, config.reserve, host.deadline).no_poll_after(options.last_poll),
+            pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
+            rounds: Rounds::default(),
+            rate: RateLimiter::new(Rate::new(spec.tasks_per_second), now),
+            faults: Faults::new(served.refused_in_a_row.clone()),
+            metrics: Metrics::new(output, spec.arn.clone()),
+            summary: Summary::empty(Stopped::Idle),
+            in_hand: 0,
+            blocked_handlers: 0,
+            hang_up: (spec.poll_mode == PollMode::HangUp).then(CancellationToken::new),
+            next_reminder: now,
+            spec,
+        };
+        if let Err(error) = state.budget.require_one_poll(&state.spec.name, now) {
+            state.faults.stop_claiming(error);
+        }
+        state
+    }
+
+    /// How many more tasks the event's `max_tasks` allows.
+    fn allowance(&self, shared: &Shared) -> u64 {
+        shared.options.max_tasks - self.summary.received
+    }
+
+    /// When it will have listened in vain for long enough. Without a deadline, never.
+    fn idle_at(&self, shared: &Shared) -> Option<Instant> {
+        shared.host.deadline?;
+        Some(self.pollers.listening_since()?.max(shared.busy_until) + self.spec.poll_time)
+    }
+
+    fn is_idle(&self, shared: &Shared, now: Instant) -> bool {
+        self.idle_at(shared).is_some_and(|at| at <= now)
+    }
+
+    /// Whether it has no poll open and can never open another.
+    fn is_exhausted(&self, shared: &Shared, now: Instant) -> bool {
+        self.pollers.open() == 0 && (self.allowance(shared) == 0 || !self.budget.allows_poll(now))
+    }
+
+    /// The next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
+    fn rate_gap_end(&self, shared: &Shared) -> Option<Instant> {
+        let last_receipt = self.budget.last_receipt().filter(|_| self.allowance(shared) > 0)?;
+        Some(self.rate.next_start().min(last_receipt))
+    }
+
+    /// Whether the drain may end, as far as this activity goes.
+    pub(super) fn is_done(&self, shared: &Shared, now: Instant) -> bool {
+        let has_finished = (self.is_idle(shared, now) || self.is_exhausted(shared, now))
+            && self.rate_gap_end(shared).is_none_or(|at| at <= now);
+        self.in_hand == 0 && (has_finished || self.faults.fatal.is_some())
+    }
+
+    /// Starts whatever is due, and says when to look again.
+    pub(super) fn advance(&mut self, shared: &mut Shared, closing: bool, now: Instant) -> Option<Instant> {
+        let mut wake = None;
+        if !closing && self.faults.fatal.is_none() {
+            wake = self.keep_polling(shared, now);
+        }
+        if closing || self.faults.fatal.is_some() {
+            wake = self.end_polls(shared, now);
+        }
+        let reminder = self.remind_of_fault(shared, closing, now);
+        [wake, reminder, self.metrics.flush_if_due(now)].into_iter().flatten().min()
+    }
+
+    fn keep_polling(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
+        self.start_handler(shared, now);
+        let next_poll = self.open_polls(shared, now);
+        if self.is_exhausted(shared, now) && !self.is_idle(shared, now) {
+            self.pollers.listen_through_open_polls();
+        }
+        self.rounds.reset();
+        let last_receipt = self.budget.last_receipt();
+        if last_receipt.is_some_and(|at| at <= now) {
+            self.hang_up();
+        }
+        [next_poll, last_receipt, self.idle_at(shared), self.rate_gap_end(shared)]
+            .into_iter()
+            .flatten()
+            .filter(|at| *at > now)
+            .min()
+    }
+
+    fn start_handler(&mut self, shared: &mut Shared, now: Instant) {
+        if self.readiness != Readiness::NotStarted {
+            return;
+        }
+        self.readiness = Readiness::Ready;
+        if let Some(starting) = self.runner.handler.start(&self.runner.scope) {
+            self.readiness = Readiness::Starting;
+            let timeout = self.budget.time_to_last_poll(now).min(MAX_START_TIME);
+            shared.work.spawn(self.index, work::start_handler(self.runner.clone(), starting, timeout));
+        }
+    }
+
+    /// Opens the polls that are due, and says when another may be. Polls can't be taken back, so
+    /// each open one holds a slot, and a share of `max_tasks`, of the rate and of the handler's room.
+    fn open_polls(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
+        while self.readiness == Readiness::Ready && self.budget.allows_poll(now) {
+            let open = self.pollers.open();
+            let has_slot = self.in_hand + open < self.spec.concurrency && (open as u64) < self.allowance(shared);
+            let due = self.pollers.next_wanted().filter(|_| has_slot)?.max(self.rate.next_poll(open)?);
+            if due > now {
+                return Some(due);
+            }
+            if !self
+                .runner
+                .handler
+                .has_room(self.in_hand + open)
+                .map_err(|error| self.faults.stop_claiming(error))
+                .ok()?
+            {
+                self.pollers.listen_through_open_polls();
+                return Some(now + ROOM_INTERVAL);
+            }
+            self.pollers.opened(now);
+            self.summary.polls += 1;
+            let poll = work::poll(self.runner.clone(), shared.worker_name.clone(), self.hang_up.clone(), now);
+            shared.work.spawn(self.index, poll);
+        }
+        None
+    }
+
+    /// Ends the open polls as the mode says, and says when to look again.
+    fn end_polls(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
+        self.hang_up();
+        let machine = self.spec.release_machine.as_ref().filter(|_| self.spec.poll_mode == PollMode::Release)?;
+        let open = Some(self.pollers.open()).filter(|open| *open > 0)?;
+        if self.rounds.due(now)? <= now {
+            if !self.rounds.begin(open) {
+                warn!(
+                    activity = self.spec.name,
+                    "release markers did not reach this worker's polls, which are waited out for up to 60 s. \
+                     Another worker probably took them: share a table with it, or use wait mode"
+                );
+                return None;
+            }
+            for _ in 0..open {
+                let start = release::start(self.runner.clone(), machine.clone(), now);
+                shared.work.spawn(self.index, async { Event::ReleaseStarted(start.await) });
+            }
+        }
+        self.rounds.due(now)
     }
 
     /// Closes the open polls, if the mode allows it.
-    pub(super) fn hang_up(&mut self) {
+    fn hang_up(&mut self) {
         if let Some(signal) = &mut self.hang_up {
             std::mem::take(signal).cancel();
         }
+    }
+
+    /// The drain's own error comes only at its end, which other activities may put off for ever.
+    fn remind_of_fault(&mut self, shared: &Shared, closing: bool, now: Instant) -> Option<Instant> {
+        let fault = self.faults.fatal.as_ref().filter(|_| !closing && shared.config.activities.len() > 1)?;
+        if self.next_reminder <= now {
+            error!(activity = self.spec.name, errorType = ?fault.kind(), "no more tasks are claimed: {fault}");
+            self.next_reminder = now + REMINDER_INTERVAL;
+        }
+        Some(self.next_reminder)
+    }
+
+    /// Its name and summary, and the error that it fails the invocation with.
+    pub(super) fn finish(mut self, shared: &Shared, now: Instant) -> ((String, Summary), Option<Error>) {
+        self.metrics.flush();
+        let (stopping, is_idle) = (shared.host.stop.is_signalled(), self.is_idle(shared, now));
+        // A short budget must not hide a broken set-up.
+        if let Some(error) = self.pollers.only_error().filter(|_| !is_idle && !stopping) {
+            self.faults.stop_claiming(self.polling_error("met only errors", error));
+        }
+        let has_allowance = self.allowance(shared) > 0;
+        let error = self.faults.into_error();
+        self.summary.stopped = match () {
+            () if error.is_some() || self.blocked_handlers > 0 => Stopped::Error,
+            () if stopping => Stopped::Shutdown,
+            () if !has_allowance => Stopped::MaxTasks,
+            () if is_idle => Stopped::Idle,
+            () => Stopped::Budget,
+        };
+        ((self.spec.name.clone(), self.summary), error)
     }
 }

@@ -5,33 +5,54 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::rate::Rate;
-use crate::config::{Config, POLL_SECONDS, PollMode, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
-use crate::model::{Error, ErrorKind};
+use crate::config::names::{POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
+use crate::config::{ActivitySpec, PollMode};
+use crate::model::{Error, ErrorKind, before};
 use crate::service::CALL_TIMEOUT;
 
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
 pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Budget<'a> {
-    config: &'a Config,
+pub(crate) struct Budget {
     deadline: Option<Instant>,
-    last_poll: Option<Instant>,
-    rate_wait: Duration,
+    no_poll_after: Option<Instant>,
+    /// Under `hang-up`, the worker itself ends a poll after this long.
+    hang_up_after: Option<Duration>,
+    /// From a task's arrival to its handler's start.
+    longest_wait: Duration,
+    task_time: Duration,
+    reserve: Duration,
 }
 
-impl<'a> Budget<'a> {
-    pub(crate) fn new(config: &'a Config, deadline: Option<Instant>, last_poll: Option<Instant>) -> Self {
-        Self { config, deadline, last_poll, rate_wait: Rate::new(config.tasks_per_second).longest_wait() }
+impl Budget {
+    pub(crate) fn new(spec: &ActivitySpec, reserve: Duration, deadline: Option<Instant>) -> Self {
+        Self {
+            deadline,
+            no_poll_after: None,
+            hang_up_after: (spec.poll_mode == PollMode::HangUp).then_some(spec.poll_time),
+            longest_wait: Rate::new(spec.tasks_per_second).longest_wait(),
+            task_time: spec.task_time,
+            reserve,
+        }
+    }
+
+    pub(super) fn no_poll_after(self, no_poll_after: Option<Instant>) -> Self {
+        Self { no_poll_after, ..self }
     }
 
     fn longest_poll(self) -> Duration {
-        if self.config.poll_mode == PollMode::HangUp { self.config.poll_time } else { POLL_TIMEOUT }
+        self.hang_up_after.unwrap_or(POLL_TIMEOUT)
     }
 
     /// What a task needs from the moment that it is received.
     fn after_receipt(self) -> Duration {
-        self.rate_wait + self.config.task_time + self.config.reserve
+        self.longest_wait + self.task_time + self.reserve
+    }
+
+    /// What one poll and its task need.
+    pub(super) fn one_poll(self) -> Duration {
+        self.longest_poll() + self.after_receipt()
     }
 
     fn time_left(self, now: Instant) -> Duration {
@@ -39,40 +60,72 @@ impl<'a> Budget<'a> {
     }
 
     pub(super) fn allows_poll(self, now: Instant) -> bool {
-        self.time_left(now) >= self.longest_poll() + self.after_receipt() && self.last_poll.is_none_or(|at| now <= at)
+        self.time_left(now) >= self.one_poll() && self.no_poll_after.is_none_or(|at| now <= at)
+    }
+
+    pub(super) fn time_to_last_poll(self, now: Instant) -> Duration {
+        self.time_left(now).saturating_sub(self.one_poll())
     }
 
     /// How long a call before the drain may take, so that a poll can still follow it.
     pub(crate) fn call_timeout(self, now: Instant) -> Duration {
-        let spare = self.time_left(now).saturating_sub(self.longest_poll() + self.after_receipt());
-        CALL_TIMEOUT.min(spare / 2)
+        CALL_TIMEOUT.min(self.time_to_last_poll(now) / 2)
     }
 
     /// The last moment at which a task may be received. Only `hang-up` has polls open by then.
     pub(super) fn last_receipt(self) -> Option<Instant> {
-        self.deadline.map(|deadline| deadline - self.after_receipt())
+        self.deadline.map(|deadline| before(deadline, self.after_receipt()))
     }
 
-    pub(crate) fn require_one_poll(self, now: Instant) -> Result<(), Error> {
-        if self.allows_poll(now) {
+    pub(crate) fn require_one_poll(self, activity: &str, now: Instant) -> Result<(), Error> {
+        if self.time_left(now) >= self.one_poll() {
             return Ok(());
         }
         let [left, poll, wait, task, reserve, sum] = [
             self.time_left(now),
             self.longest_poll(),
-            self.rate_wait,
-            self.config.task_time,
-            self.config.reserve,
-            self.longest_poll() + self.after_receipt(),
+            self.longest_wait,
+            self.task_time,
+            self.reserve,
+            self.one_poll(),
         ]
         .map(|span| span.as_millis() as f64 / 1000.0);
-        let poll_name = if self.config.poll_mode == PollMode::HangUp { POLL_SECONDS } else { "the longest poll" };
+        let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS } else { "the longest poll" };
         let wait = if wait > 0.0 { format!(" + {wait} s (waiting on {TASKS_PER_SECOND})") } else { String::new() };
         let message = format!(
-            "the invocation has {left} s left, and one poll needs {sum} s: {poll} s ({poll_name}){wait} \
+            "the invocation has {left} s left, and one poll of {activity} needs {sum} s: {poll} s ({poll_name}){wait} \
              + {task} s ({TASK_SECONDS}) + {reserve} s ({RESERVE_SECONDS}). Raise the function's \
              timeout well above {sum} s (Lambda bills only the time used), or lower {TASK_SECONDS}"
         );
         Err(Error::new(ErrorKind::TimeoutTooShort, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn budget(deadline: Option<Instant>) -> Budget {
+        let [longest_wait, task_time, reserve] = [1, 30, 5].map(Duration::from_secs);
+        Budget { deadline, no_poll_after: None, hang_up_after: None, longest_wait, task_time, reserve }
+    }
+
+    #[test]
+    fn the_last_poll_leaves_time_for_itself_the_wait_the_task_and_the_reserve() {
+        let start = Instant::now();
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        let budget = budget(Some(at(300_000)));
+        assert!(budget.allows_poll(at(199_000)) && !budget.allows_poll(at(199_001)));
+        assert_eq!(budget.last_receipt(), Some(at(264_000)));
+        assert_eq!([at(0), at(197_000)].map(|now| budget.call_timeout(now).as_secs()), [5, 1]);
+        assert!(!budget.no_poll_after(Some(at(10))).allows_poll(at(11)));
+        let hanging_up = Budget { hang_up_after: Some(Duration::from_secs(5)), ..budget };
+        assert!(hanging_up.allows_poll(at(259_000)) && !hanging_up.allows_poll(at(259_001)));
+    }
+
+    #[test]
+    fn without_a_deadline_there_is_always_time() {
+        let much_later = Instant::now() + Duration::from_secs(1 << 24);
+        assert!(budget(None).allows_poll(much_later) && budget(None).last_receipt().is_none());
     }
 }

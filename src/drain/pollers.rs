@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::config::Config;
-use crate::service::{Backoff, ServiceError};
+use crate::service::{Outage, ServiceError};
 
 /// A task that comes back this quickly was waiting, or the queue fills about as fast as it is polled.
 const PROMPT: Duration = Duration::from_secs(1);
@@ -14,14 +13,6 @@ const PROMPT: Duration = Duration::from_secs(1);
 const SHORT_QUEUE: u32 = 4;
 /// The service may answer "nothing" early; this keeps that from becoming a hot loop.
 const SHORTEST_EMPTY_POLL: Duration = Duration::from_millis(250);
-const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
-
-/// Polls have met only errors since some moment.
-struct Outage {
-    since: Instant,
-    backoff: Backoff,
-    error: ServiceError,
-}
 
 pub(super) struct Pollers {
     min: usize,
@@ -38,11 +29,11 @@ pub(super) struct Pollers {
 }
 
 impl Pollers {
-    pub(super) fn new(config: &Config, now: Instant) -> Self {
+    pub(super) fn new(min: usize, max: usize, now: Instant) -> Self {
         Self {
-            min: config.min_pollers,
-            max: config.max_pollers,
-            target: config.min_pollers,
+            min,
+            max,
+            target: min,
             prompt_tasks: 0,
             open: Vec::new(),
             not_before: now,
@@ -96,16 +87,13 @@ impl Pollers {
         self.has_had_reply = true;
     }
 
-    /// Says whether this error is the first of an outage.
-    pub(super) fn got_error(&mut self, began: Instant, now: Instant, error: ServiceError) -> bool {
+    pub(super) fn got_error(&mut self, began: Instant, now: Instant, error: ServiceError) -> &mut Outage {
         self.closed(began);
         self.listen_through_open_polls();
         self.shrink();
-        let first = self.outage.is_none();
-        let (since, mut backoff) = self.outage.take().map_or((now, Backoff::new()), |old| (old.since, old.backoff));
-        self.not_before = now + backoff.pause();
-        self.outage = Some(Outage { since, backoff, error });
-        first
+        let outage = Outage::note(&mut self.outage, error, now);
+        self.not_before = now + outage.pause();
+        outage
     }
 
     pub(super) fn closed(&mut self, began: Instant) {
@@ -119,12 +107,6 @@ impl Pollers {
         self.listening_since = self.open.first().copied();
     }
 
-    /// The latest error, if polls have met nothing else for too long.
-    pub(super) fn lasting_outage(&self, now: Instant) -> Option<&ServiceError> {
-        let outage = self.outage.as_ref()?;
-        (self.open.is_empty() && now - outage.since >= LONGEST_OUTAGE).then_some(&outage.error)
-    }
-
     /// The latest error, if no poll has ever met anything else.
     pub(super) fn only_error(&self) -> Option<&ServiceError> {
         self.outage.as_ref().filter(|_| !self.has_had_reply).map(|outage| &outage.error)
@@ -133,5 +115,46 @@ impl Pollers {
     fn shrink(&mut self) {
         self.prompt_tasks = 0;
         self.target = (self.target - 1).max(self.min);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Opens every poll that is wanted, and says how many are then open.
+    fn fill(pollers: &mut Pollers, now: Instant) -> usize {
+        while pollers.next_wanted().is_some() {
+            pollers.opened(now);
+        }
+        pollers.open()
+    }
+
+    #[test]
+    fn prompt_tasks_add_polls_up_to_the_maximum_and_a_slow_one_removes_one() {
+        let now = Instant::now();
+        let mut pollers = Pollers::new(1, 3, now);
+        let open = [(); 8].map(|()| {
+            let open = fill(&mut pollers, now);
+            pollers.got_task(now, now);
+            open
+        });
+        assert_eq!(open, [1, 1, 1, 1, 1, 2, 3, 3]);
+        pollers.got_task(now, now + PROMPT * 2);
+        assert_eq!(fill(&mut pollers, now), 2);
+    }
+
+    #[test]
+    fn an_outage_is_probed_by_one_poll_and_is_no_listening() {
+        let now = Instant::now();
+        let mut pollers = Pollers::new(4, 4, now);
+        pollers.opened(now);
+        pollers.got_error(now, now, ServiceError::no_reply("reset"));
+        assert!(
+            pollers.next_wanted() > Some(now) && pollers.listening_since().is_none() && pollers.only_error().is_some()
+        );
+        assert_eq!(fill(&mut pollers, now), 1);
+        pollers.got_nothing(now);
+        assert_eq!((fill(&mut pollers, now), pollers.only_error().is_some()), (4, false));
     }
 }

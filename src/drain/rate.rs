@@ -58,3 +58,26 @@ impl RateLimiter {
         start
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn starts_are_spaced_evenly_and_a_quiet_spell_saves_nothing_up() {
+        let start = Instant::now();
+        let mut limiter = RateLimiter::new(Rate::new(Some(4.0)), start);
+        let arrivals = [0, 0, 100, 9_000, 9_000].map(|milliseconds| start + Duration::from_millis(milliseconds));
+        assert_eq!(arrivals.map(|at| (limiter.book(at) - start).as_millis()), [0, 250, 500, 9_000, 9_250]);
+    }
+
+    #[test]
+    fn polls_and_waiting_tasks_stay_within_a_seconds_worth() {
+        let now = Instant::now();
+        let mut limiter = RateLimiter::new(Rate::new(Some(4.0)), now);
+        assert!(limiter.next_poll(3) <= Some(now) && limiter.next_poll(4).is_none());
+        limiter.book(now);
+        assert_eq!(limiter.next_poll(3), Some(now + Duration::from_millis(250)));
+        assert_eq!([4.0, 0.5].map(|rate| Rate::new(Some(rate)).longest_wait().as_millis()), [750, 0]);
+    }
+}

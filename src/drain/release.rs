@@ -1,14 +1,16 @@
 //! Ending polls by sending each a no-op task, the marker.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::model::{Arn, Error, TaskToken};
-use crate::service::{Fault, Report, ServiceError, retry};
+use crate::model::{Arn, TaskToken};
+use crate::service::{CALL_TIMEOUT, Fault, Report, ServiceError, retry, within};
 use crate::task::TaskRunner;
-use crate::task::report::{Recipient, undelivered};
+use crate::task::report::{Problem, undelivered};
 
 /// Workers of different releases may share an activity, so the marker never changes.
 const MARKER_KEY: &str = "sfn-activity-worker:release";
@@ -23,53 +25,83 @@ pub(crate) fn marker(activity: &Arn) -> Value {
     json!({ MARKER_KEY: activity.as_str() })
 }
 
-pub(super) fn is_marker(input: &str, activity: &Arn) -> bool {
-    input.contains(MARKER_KEY) && serde_json::from_str::<Value>(input).is_ok_and(|input| input == marker(activity))
+/// The activity that this input names, if the input as a whole is a marker.
+pub(super) fn marked_activity(input: &str) -> Option<String> {
+    let input = Some(input).filter(|input| input.contains(MARKER_KEY))?;
+    let mut fields: BTreeMap<String, String> = serde_json::from_str(input).ok()?;
+    fields.remove(MARKER_KEY).filter(|_| fields.is_empty())
 }
 
-/// Answers a marker. It is an error only if the answers to real tasks would be refused too.
-pub(super) async fn answer(runner: &TaskRunner, token: &TaskToken) -> Result<(), Error> {
-    let to = Recipient { service: &*runner.service, region: runner.activity.region(), token };
-    let now = Instant::now();
-    let end = runner.deadlines.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
+pub(super) async fn start(runner: Arc<TaskRunner>, machine: Arn, now: Instant) -> Result<(), ServiceError> {
+    let timeout = runner.scope.deadlines.io_end(now).map_or(CALL_TIMEOUT, |end| CALL_TIMEOUT.min(end - now));
+    let input = marker(&runner.scope.spec.arn).to_string();
+    within(timeout, runner.service.start_execution(&machine, None, &input)).await
+}
+
+/// Answers a marker. Only a refusal that will not pass is a problem.
+pub(super) async fn answer(runner: Arc<TaskRunner>, token: TaskToken) -> Option<Problem> {
+    let (to, now) = (runner.recipient(&token), Instant::now());
+    let end = runner.scope.deadlines.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
     let report = Report::Success { output: "{}".to_owned() };
-    match retry(report.action(), || end, || to.service.report(to.region, to.token, &report)).await {
-        Err(gave_up) if matches!(gave_up.error.fault, Fault::Permanent | Fault::KeyUnusable) => {
-            Err(undelivered(report.action(), &gave_up.error))
-        }
-        _ => Ok(()),
+    let error = retry(report.action(), || end, || to.service.report(to.region, to.token, &report)).await.err()?.error;
+    match error.fault {
+        Fault::Permanent if !error.is_credentials => Some(Problem::Everyone(undelivered(report.action(), &error))),
+        Fault::KeyUnusable => Some(Problem::ThisTask(undelivered(report.action(), &error))),
+        _ => None,
     }
 }
 
 /// Paces one activity's rounds of markers. Pure: the caller brings the time.
 #[derive(Default)]
 pub(super) struct Rounds {
-    sent: u32,
+    begun: u32,
     being_started: usize,
     last_started: Option<Instant>,
     refused: bool,
 }
 
 impl Rounds {
-    /// When the next round is due, if there is to be one.
+    /// When the open polls are next due a round, or are to be given up on.
     pub(super) fn due(&self, now: Instant) -> Option<Instant> {
-        let possible = !self.refused && self.sent < ROUNDS && self.being_started == 0;
-        possible.then(|| self.last_started.filter(|_| self.sent > 0).map_or(now, |at| at + ARRIVAL_TIME))
+        let possible = !self.refused && self.begun <= ROUNDS && self.being_started == 0;
+        possible.then(|| self.last_started.filter(|_| self.begun > 0).map_or(now, |at| at + ARRIVAL_TIME))
     }
 
-    pub(super) fn begin(&mut self, markers: usize) {
-        self.sent += 1;
-        self.being_started = markers;
+    /// False, once, when there have been enough rounds.
+    pub(super) fn begin(&mut self, markers: usize) -> bool {
+        self.begun += 1;
+        self.being_started = if self.begun <= ROUNDS { markers } else { 0 };
+        self.begun <= ROUNDS
     }
 
     pub(super) fn started(&mut self, now: Instant, error: Option<&ServiceError>) {
         self.being_started -= 1;
         self.last_started = Some(now);
-        self.refused |= error.is_some_and(|error| !error.is_transient());
+        self.refused |= error.is_some_and(|error| !error.is_transient() && !error.is_credentials);
     }
 
     /// The drain is at work again, and its next stop gets all the rounds.
     pub(super) fn reset(&mut self) {
-        self.sent = 0;
+        self.begun = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn three_rounds_each_wait_for_the_last_and_a_reset_gives_three_more() {
+        let (mut rounds, mut now) = (Rounds::default(), Instant::now());
+        for _ in 0..ROUNDS {
+            assert!(rounds.due(now) == Some(now) && rounds.begin(1) && rounds.due(now).is_none());
+            rounds.started(now, None);
+            now += ARRIVAL_TIME;
+        }
+        assert!(!rounds.begin(1) && rounds.due(now).is_none());
+        rounds.reset();
+        assert!(rounds.due(now) == Some(now) && rounds.begin(1));
+        rounds.started(now, Some(&ServiceError::refused(400, "AccessDeniedException", "")));
+        assert!(rounds.due(now).is_none());
     }
 }

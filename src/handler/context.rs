@@ -8,31 +8,40 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::model::{Arn, Deadlines, TaskToken};
+use crate::config::ActivitySpec;
+use crate::model::{Deadlines, TaskToken};
 
 /// A handler's view of its task: the activity, the token, the deadline and cancellation. Cheap to clone.
 ///
 /// A task is cancelled when its time is up or Step Functions has closed it. The handler's future is
 /// then dropped: at once, or after up to two seconds for cleaning up if it has ever called
 /// [`cancelled`](Self::cancelled) or [`is_cancelled`](Self::is_cancelled).
+///
+/// The context is also cancelled when its task ends in any other way, unless the task was deferred,
+/// so that work which the handler has spawned can stop.
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
+/// What all tasks of one activity share during one drain.
+#[derive(Clone)]
+pub(crate) struct Scope {
+    pub(crate) spec: Arc<ActivitySpec>,
+    pub(crate) deadlines: Deadlines,
+}
+
 struct Inner {
-    activity: Arn,
+    scope: Arc<Scope>,
     token: TaskToken,
-    deadlines: Deadlines,
     start: Instant,
     cancellation: CancellationToken,
     watches_cancellation: AtomicBool,
 }
 
 impl Context {
-    pub(crate) fn new(activity: Arn, token: TaskToken, deadlines: Deadlines, start: Instant) -> Self {
+    pub(crate) fn new(scope: Arc<Scope>, token: TaskToken, start: Instant) -> Self {
         Self(Arc::new(Inner {
-            activity,
+            scope,
             token,
-            deadlines,
             start,
             cancellation: CancellationToken::new(),
             watches_cancellation: AtomicBool::new(false),
@@ -41,7 +50,7 @@ impl Context {
 
     /// The ARN of the activity that this task came from.
     pub fn activity_arn(&self) -> &str {
-        self.0.activity.as_str()
+        self.0.scope.spec.arn.as_str()
     }
 
     /// The task's token, to pass on before returning [`Reply::Deferred`](crate::Reply::Deferred).
@@ -64,7 +73,7 @@ impl Context {
     /// leave the rest of the work to the next task. Keep `lead` below `WORKER_TASK_SECONDS`, or a
     /// task may be told to wrap up as it starts.
     pub async fn wrap_up(&self, lead: Duration) {
-        self.0.deadlines.until_cutoff(self.0.start, lead).await;
+        self.0.scope.deadlines.until_cutoff(self.0.start, lead).await;
     }
 
     /// Whether [`wrap_up`](Self::wrap_up) is due, for a loop to check between two steps.
@@ -83,7 +92,7 @@ impl Context {
     }
 
     fn cutoff(&self) -> Option<Instant> {
-        self.0.deadlines.cutoff(self.0.start).map(|(at, _)| at)
+        self.0.scope.deadlines.cutoff(self.0.start).map(|(at, _)| at)
     }
 
     fn watch_cancellation(&self) -> &CancellationToken {

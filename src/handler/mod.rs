@@ -1,4 +1,4 @@
-//! A user's function, behind one shape: JSON text in, JSON text or a failure out.
+//! What runs a task, behind one shape: JSON text in, JSON text or a failure out.
 
 mod context;
 mod failure;
@@ -11,46 +11,67 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::model::Error;
 pub use context::Context;
+pub(crate) use context::Scope;
 pub use failure::Failure;
 pub(crate) use failure::{names, too_large};
 pub use reply::{Output, Reply};
 
 pub(crate) type Answer = Result<Reply<String>, Failure>;
-type Answering = Pin<Box<dyn Future<Output = Answer> + Send>>;
+pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
-#[derive(Clone)]
-pub(crate) struct Handler {
-    function: Arc<dyn Fn(String, Context) -> Answering + Send + Sync>,
-    /// The file descriptors that each running task is known to hold.
-    pub(crate) descriptors: usize,
+/// A handler lives as long as its worker. Its futures run on the user's runtime, and the drain asks
+/// the rest on the I/O thread, so those methods must not block.
+pub(crate) trait Handler: Send + Sync {
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer>;
+
+    /// What must succeed before a drain claims a task for it, if anything.
+    fn start(&self, _: &Arc<Scope>) -> Option<BoxFuture<Result<(), Error>>> {
+        None
+    }
+
+    /// Whether it could take one more task beside those that are `claimed`, in hand or by an open
+    /// poll. After a no it is asked again shortly, and an error stops the claiming.
+    fn has_room(&self, _claimed: usize) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    /// Ends whatever it keeps running, at once: the worker is gone, or the process is about to exit.
+    fn shut_down(&self) {}
 }
 
-impl Handler {
-    pub(crate) fn raw<F, Fut>(function: F) -> Self
-    where
-        F: Fn(String, Context) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = Answer> + Send + 'static,
-    {
-        Self { function: Arc::new(move |input, context| Box::pin(function(input, context))), descriptors: 0 }
-    }
+struct Closure<F>(F);
 
-    pub(crate) fn typed<F, Fut, I, O>(function: F) -> Self
-    where
-        F: Fn(I, Context) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = Result<O, Failure>> + Send + 'static,
-        I: DeserializeOwned,
-        O: Output,
-    {
-        Self::raw(move |input, context| {
-            let running = decode(&input).map(|input| function(input, context));
-            async move { running?.await?.into_answer() }
-        })
+impl<F, Fut> Handler for Closure<F>
+where
+    F: Fn(String, Context) -> Fut + Send + Sync,
+    Fut: Future<Output = Answer> + Send + 'static,
+{
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
+        Box::pin(self.0(input, context))
     }
+}
 
-    pub(crate) fn call(&self, input: String, context: Context) -> Answering {
-        (self.function)(input, context)
-    }
+pub(crate) fn raw_handler<F, Fut>(function: F) -> Arc<dyn Handler>
+where
+    F: Fn(String, Context) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Answer> + Send + 'static,
+{
+    Arc::new(Closure(function))
+}
+
+pub(crate) fn typed_handler<F, Fut, I, O>(function: F) -> Arc<dyn Handler>
+where
+    F: Fn(I, Context) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<O, Failure>> + Send + 'static,
+    I: DeserializeOwned,
+    O: Output,
+{
+    raw_handler(move |input, context| {
+        let running = decode(&input).map(|input| function(input, context));
+        async move { running?.await?.into_answer() }
+    })
 }
 
 pub(crate) fn decode<'a, I: serde::Deserialize<'a>>(input: &'a str) -> Result<I, Failure> {

@@ -1,11 +1,11 @@
 //! The default handler, for trying a deployment and its `Retry` and `Catch` rules.
 
+use crate::handler::{Failure, Handler, Reply, decode, raw_handler};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-
-use crate::handler::{Failure, Handler, Reply, decode};
 
 #[derive(Default, Deserialize)]
 struct Request<'a> {
@@ -23,8 +23,8 @@ struct Fail {
     cause: Option<String>,
 }
 
-pub(crate) fn handler() -> Handler {
-    Handler::raw(|input: String, _| async move {
+pub(crate) fn handler() -> Arc<dyn Handler> {
+    raw_handler(|input: String, _| async move {
         let request: Request = if input.trim_start().starts_with('{') { decode(&input)? } else { Request::default() };
         if let Some(delay) = request.delay_ms {
             tokio::time::sleep(Duration::from_millis(delay)).await;

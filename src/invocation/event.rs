@@ -1,18 +1,29 @@
 //! What an invocation's event asks for. Any JSON starts a drain.
+//!
+//! The event is read as text, a level at a time. Parsing it as a whole would refuse JSON that is
+//! none of the worker's business, such as a huge number, a lone surrogate or deep nesting.
+
+use std::fmt;
 
 use serde::Deserialize;
+use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-use crate::model::{Error, ErrorKind, timestamp};
+use crate::model::{Error, ErrorKind, LossyText, timestamp};
+
+/// Deep enough for options inside an envelope such as SNS's within SQS's.
+const SEARCH_DEPTH: u32 = 10;
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Event<'a> {
+pub(crate) struct Event {
     pub(crate) max_tasks: u64,
     pub(crate) always_poll: bool,
-    /// For an event from Step Functions: when it happened, in seconds since 1970.
+    pub(crate) is_wake_up: bool,
+    /// For a wake-up: when its cause happened, in seconds since 1970.
     pub(crate) woken_at: Option<i64>,
     /// For an event from Step Functions: the machine that it is about.
-    pub(crate) woken_by: Option<&'a str>,
+    pub(crate) woken_by: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -22,39 +33,84 @@ struct Options {
     always_poll: bool,
 }
 
-impl<'a> Event<'a> {
-    pub(crate) fn read(event: &'a Value) -> Result<Self, Error> {
-        let options = options(event)?;
+impl Event {
+    pub(crate) fn read(event: &str) -> Result<Self, Error> {
+        let fields = Fields::of(event);
+        let is_wake_up = fields.text("source").is_some_and(|source| source == "aws.states");
+        // A wake-up can carry an execution's input, in which anything may stand.
+        refuse_misplaced_options(event, &fields, !is_wake_up)?;
+        let options = match fields.get("worker") {
+            None | Some("null") => Options::default(),
+            Some(text) if text.starts_with('{') => {
+                serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
+                    .map_err(|error| invalid(&format!("worker.{}: {}", error.path(), error.inner())))?
+            }
+            Some(_) => return Err(invalid("\"worker\" is not an object")),
+        };
         let max_tasks = match options.max_tasks.as_f64() {
             None if options.max_tasks.is_null() => u64::MAX,
             Some(count) if count >= 1.0 && count.fract() == 0.0 => count as u64,
             _ => return Err(invalid("worker.max_tasks must be a whole number from 1, without quotes")),
         };
-        let wake = Some(event).filter(|event| event["source"] == "aws.states");
+        let wake_up = Some(&fields).filter(|_| is_wake_up);
         Ok(Self {
             max_tasks,
-            always_poll: options.always_poll || wake.is_some(),
-            woken_at: wake.and_then(|event| timestamp::epoch_seconds(event["time"].as_str()?)),
-            woken_by: wake.and_then(|event| event["detail"]["stateMachineArn"].as_str()),
+            always_poll: options.always_poll,
+            is_wake_up,
+            woken_at: wake_up.and_then(|fields| timestamp::epoch_seconds(&fields.text("time")?)),
+            woken_by: wake_up.and_then(|fields| Fields::of(fields.get("detail")?).text("stateMachineArn")),
         })
     }
 }
 
-fn options(event: &Value) -> Result<Options, Error> {
-    // A limit that is silently ignored would claim tasks that the caller meant to leave.
-    let is_misplaced = |key: &&String| {
-        let lower = key.trim().to_ascii_lowercase();
-        *key != "worker" && ["worker", "max_tasks", "always_poll"].contains(&lower.as_str())
-    };
-    if let Some(key) = event.as_object().and_then(|fields| fields.keys().find(is_misplaced)) {
-        return Err(invalid(&format!("{key:?} is at the top, and options belong under \"worker\"")));
+/// A limit that is silently ignored would claim tasks that the caller meant to leave.
+fn refuse_misplaced_options(event: &str, fields: &Fields, search: bool) -> Result<(), Error> {
+    let misplaced = |place: &str| Err(invalid(&format!("{place}, and options belong under \"worker\" at the top")));
+    if fields.0.iter().filter(|(key, _)| key == "worker").count() > 1 {
+        return Err(invalid("\"worker\" is given twice"));
     }
-    match &event["worker"] {
-        Value::Null => Ok(Options::default()),
-        options @ Value::Object(_) => serde_path_to_error::deserialize(options)
-            .map_err(|error| invalid(&format!("worker.{}: {}", error.path(), error.inner()))),
-        _ => Err(invalid("\"worker\" is not an object")),
+    for (key, value) in fields.0.iter().filter(|(key, _)| key != "worker") {
+        if is_option(key) || is_worker(key) {
+            return misplaced(&format!("{key:?} is at the top"));
+        }
+        if search && holds_options(value, key == "detail", SEARCH_DEPTH) {
+            return misplaced(&format!("there are options inside {key:?}"));
+        }
     }
+    if fields.0.is_empty() && holds_options(event, true, SEARCH_DEPTH) {
+        return misplaced("the event is a string or a list with options inside");
+    }
+    Ok(())
+}
+
+/// Whether `json` has an option under a "worker" key, or, if it `is_meant_for_us`, directly.
+fn holds_options(json: &str, is_meant_for_us: bool, depth: u32) -> bool {
+    let Some(depth) = depth.checked_sub(1) else { return false };
+    match json.trim_start().as_bytes().first() {
+        Some(b'{') => Fields::of(json)
+            .0
+            .iter()
+            .any(|(key, value)| (is_meant_for_us && is_option(key)) || holds_options(value, is_worker(key), depth)),
+        Some(b'[') => {
+            let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
+            items.iter().any(|item| holds_options(item.get(), is_meant_for_us, depth))
+        }
+        Some(b'"') => {
+            serde_json::from_str::<String>(json).is_ok_and(|text| holds_options(&text, is_meant_for_us, depth))
+        }
+        _ => false,
+    }
+}
+
+fn is_option(key: &str) -> bool {
+    matches!(
+        key.to_ascii_lowercase().replace(['_', '-', '.', ' '], "").trim_start_matches("worker"),
+        "maxtasks" | "alwayspoll"
+    )
+}
+
+fn is_worker(key: &str) -> bool {
+    key.trim().eq_ignore_ascii_case("worker")
 }
 
 fn invalid(problem: &str) -> Error {
@@ -63,4 +119,38 @@ fn invalid(problem: &str) -> Error {
         ErrorKind::InvalidEvent,
         format!("the event's options are invalid: {problem}. Write them like {example}"),
     )
+}
+
+/// An object's keys, each with its value as JSON text.
+#[derive(Default)]
+struct Fields<'a>(Vec<(String, &'a str)>);
+
+impl<'a> Fields<'a> {
+    /// Anything but an object has none.
+    fn of(json: &'a str) -> Self {
+        serde_json::Deserializer::from_str(json).deserialize_map(Self::default()).unwrap_or_default()
+    }
+
+    fn get(&self, name: &str) -> Option<&'a str> {
+        self.0.iter().find(|(key, _)| key == name).map(|(_, value)| *value)
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        serde_json::from_str(self.get(name)?).ok()
+    }
+}
+
+impl<'a> Visitor<'a> for Fields<'a> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key_seed(LossyText)? {
+            self.0.push((key, map.next_value::<&RawValue>()?.get()));
+        }
+        Ok(self)
+    }
 }

@@ -23,7 +23,7 @@ impl Resource {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Arn(Arc<str>);
 
 impl Arn {

@@ -20,6 +20,18 @@ impl Stop {
         at.get_or_init(Instant::now);
         signal.cancel();
     }
+
+    fn at(&self) -> Option<Instant> {
+        self.0.0.get().copied()
+    }
+
+    pub(crate) fn is_signalled(&self) -> bool {
+        self.at().is_some()
+    }
+
+    pub(crate) async fn signalled(&self) {
+        self.0.1.cancelled().await;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,8 +43,8 @@ pub(crate) enum Cutoff {
 #[derive(Clone)]
 pub(crate) struct Deadlines {
     deadline: Option<Instant>,
-    stop: Stop,
-    task_time: Duration,
+    pub(crate) stop: Stop,
+    pub(crate) task_time: Duration,
     reserve: Duration,
 }
 
@@ -45,22 +57,10 @@ impl Deadlines {
         self.deadline
     }
 
-    fn stopped_at(&self) -> Option<Instant> {
-        self.stop.0.0.get().copied()
-    }
-
-    pub(crate) fn is_stopping(&self) -> bool {
-        self.stopped_at().is_some()
-    }
-
-    pub(crate) async fn stopping(&self) {
-        self.stop.0.1.cancelled().await;
-    }
-
     /// When a handler that starts at `start` is cancelled, and why.
     pub(crate) fn cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
         let deadline = self.deadline.map(|at| (before(at, self.reserve), Cutoff::Deadline));
-        let shutdown = self.stopped_at().map(|at| (at.max(start) + self.task_time, Cutoff::Shutdown));
+        let shutdown = self.stop.at().map(|at| (at.max(start) + self.task_time, Cutoff::Shutdown));
         deadline.into_iter().chain(shutdown).min()
     }
 
@@ -82,7 +82,7 @@ impl Deadlines {
         // Both branches only wait, so the loser is safe to drop.
         tokio::select! {
             biased;
-            () = self.stopping() => sleep_until_some(moment()).await,
+            () = self.stop.signalled() => sleep_until_some(moment()).await,
             () = sleep_until_some(moment()) => {}
         }
     }

@@ -27,7 +27,7 @@ pub enum ErrorKind {
     PollFailed,
     /// The wake gate could not be used.
     WakeFailed,
-    /// A task's result could not be delivered.
+    /// A task's result or its heartbeats could not be delivered.
     ReportFailed,
     /// A cancelled handler did not stop, because it blocks its thread.
     HandlerBlocked,
@@ -39,6 +39,8 @@ pub enum ErrorKind {
     TaskClosed,
     /// An output given to [`Callbacks::succeed`](crate::Callbacks::succeed) could not be used, and failed the task.
     OutputRejected,
+    /// A handler can't take tasks at all, so none was claimed for it.
+    HandlerUnavailable,
 }
 
 impl Error {
@@ -48,6 +50,14 @@ impl Error {
 
     pub(crate) fn host(what: &str, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Host, format!("{what}: {cause}"))
+    }
+
+    /// This error, with a mention of another.
+    pub(crate) fn and(self, other: Self) -> Self {
+        if self.message.contains(&other.message) {
+            return self;
+        }
+        Self { message: format!("{}. Also, {other}", self.message), ..self }
     }
 
     pub(crate) fn with_summary(mut self, summary: Summary) -> Self {

@@ -3,6 +3,7 @@
 mod arn;
 mod deadlines;
 mod error;
+mod json;
 mod limits;
 #[cfg(feature = "stand-in")]
 pub(crate) mod states;
@@ -16,6 +17,7 @@ pub(crate) use arn::{Arn, Resource};
 pub(crate) use deadlines::{Cutoff, Deadlines, Stop, before, deadline_after, sleep_until_some};
 pub(crate) use error::chain;
 pub use error::{Error, ErrorKind};
+pub(crate) use json::LossyText;
 pub(crate) use limits::{
     MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, cut,
 };

@@ -1,5 +1,7 @@
 //! What a drain did.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,14 @@ pub struct Summary {
     pub deferred: u64,
     /// Executions of a release machine that were started to end polls.
     pub releases: u64,
+    /// Tasks among `succeeded` and `failed` whose report got no clear reply, and that were closed
+    /// by the next attempt. The report probably arrived, but the task may have timed out instead.
+    pub unconfirmed: u64,
+    /// Polls whose reply was lost. Each may have carried a task, which waits for its timeout.
+    pub lost_polls: u64,
+    /// The same figures for each activity, by name. In those, this field is empty.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub activities: BTreeMap<String, Summary>,
 }
 
 /// Why a drain ended.
@@ -70,6 +80,28 @@ impl Summary {
             unreported: 0,
             deferred: 0,
             releases: 0,
+            unconfirmed: 0,
+            lost_polls: 0,
+            activities: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn total(stopped: Stopped, activities: impl IntoIterator<Item = (String, Self)>) -> Self {
+        let activities = BTreeMap::from_iter(activities);
+        let sum = |count: fn(&Self) -> u64| activities.values().map(count).sum();
+        Self {
+            stopped,
+            polls: sum(|it| it.polls),
+            received: sum(|it| it.received),
+            succeeded: sum(|it| it.succeeded),
+            failed: sum(|it| it.failed),
+            revoked: sum(|it| it.revoked),
+            unreported: sum(|it| it.unreported),
+            deferred: sum(|it| it.deferred),
+            releases: sum(|it| it.releases),
+            unconfirmed: sum(|it| it.unconfirmed),
+            lost_polls: sum(|it| it.lost_polls),
+            activities,
         }
     }
 
@@ -84,9 +116,25 @@ impl Summary {
     }
 
     pub(crate) fn log(&self) {
-        let Self { stopped, polls, received, succeeded, failed, revoked, unreported, deferred, releases } = self;
-        let stopped = serde_json::json!(stopped);
-        let stopped = stopped.as_str();
-        tracing::info!(stopped, polls, received, succeeded, failed, revoked, unreported, deferred, releases, "summary");
+        let Self { polls, received, succeeded, failed, revoked, unreported, deferred, releases, .. } = self;
+        let (stopped, Self { unconfirmed, lost_polls, .. }) = (serde_json::json!(self.stopped), self);
+        // One activity would only repeat the totals.
+        let activities =
+            (self.activities.len() > 1).then(|| serde_json::json!({"activities": self.activities}).to_string());
+        tracing::info!(
+            stopped = stopped.as_str(),
+            polls,
+            received,
+            succeeded,
+            failed,
+            revoked,
+            unreported,
+            deferred,
+            releases,
+            unconfirmed,
+            lost_polls,
+            fields = activities.map(tracing::field::display),
+            "summary"
+        );
     }
 }

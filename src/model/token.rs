@@ -1,6 +1,7 @@
 //! The token that stands for one task.
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use base64::Engine;
@@ -21,6 +22,13 @@ impl TaskToken {
     /// The token as Step Functions issued it, for the AWS CLI or another SDK.
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// A short name for the task in logs. Forty bits of a hash say nothing of use about the token.
+    pub(crate) fn task_id(&self) -> String {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(self.0.as_bytes());
+        format!("{:010x}", hasher.finish() >> 24)
     }
 
     /// The token in letters, digits, `-` and `_`, which any part of a URL carries unchanged.

@@ -4,8 +4,12 @@
 pub(crate) enum Fault {
     /// Turned away for now: the call had no effect, and is worth another try.
     Throttled,
-    /// Worth another try, but the call may have had its effect.
+    /// Refused for another reason that may pass, or never sent. It had no effect either.
+    Refused,
+    /// The service failed. The call is worth another try, but may have had its effect.
     Uncertain,
+    /// The same, but it was the reply that went missing.
+    NoReply,
     /// The task is closed, by a timeout, a stopped execution or an earlier report.
     TaskGone,
     InvalidToken,
@@ -13,7 +17,7 @@ pub(crate) enum Fault {
     NameTaken,
     /// The service refuses what the call carries.
     Rejected,
-    /// The activity's KMS key can't be used.
+    /// A KMS key can't be used.
     KeyUnusable,
     /// Another try won't help until someone changes the set-up.
     Permanent,
@@ -23,12 +27,19 @@ pub(crate) enum Fault {
 #[error("{message}")]
 pub(crate) struct ServiceError {
     pub(crate) fault: Fault,
+    /// The credentials are missing, wrong or expired, so loading them again may help.
+    pub(crate) is_credentials: bool,
     message: String,
 }
 
+const BAD_SIGNATURE: [&str; 3] = ["InvalidSignatureException", "RequestExpired", "SignatureDoesNotMatch"];
+const EXPIRED_KEY: [&str; 2] = ["ExpiredToken", "ExpiredTokenException"];
+const UNKNOWN_KEY: [&str; 3] = ["InvalidAccessKeyId", "InvalidClientTokenId", "UnrecognizedClientException"];
+
 impl ServiceError {
-    /// Goes by the code, because the API model leaves out the common errors, such as throttling.
-    pub(crate) fn refused(code: &str, message: &str) -> Self {
+    /// A reply with an error's code. It goes by the code, because the API model leaves out the
+    /// common errors, such as throttling.
+    pub(crate) fn refused(status: u16, code: &str, message: &str) -> Self {
         let fault = match code {
             "ThrottlingException" | "KmsThrottlingException" | "ActivityWorkerLimitExceeded" => Fault::Throttled,
             "TaskTimedOut" | "TaskDoesNotExist" => Fault::TaskGone,
@@ -39,36 +50,65 @@ impl ServiceError {
             "AccessDeniedException"
             | "ActivityDoesNotExist"
             | "InvalidArn"
-            | "InvalidClientTokenId"
             | "MissingAuthenticationTokenException"
             | "StateMachineDeleting"
             | "StateMachineDoesNotExist"
-            | "StateMachineTypeNotSupported"
-            | "UnrecognizedClientException" => Fault::Permanent,
-            _ => Fault::Uncertain,
+            | "StateMachineTypeNotSupported" => Fault::Permanent,
+            _ if UNKNOWN_KEY.contains(&code) => Fault::Permanent,
+            _ if status >= 500 => Fault::Uncertain,
+            _ => Fault::Refused,
         };
-        // Other messages can quote the token or the payload, and errors get logged.
-        let safe_to_log = matches!(fault, Fault::Permanent | Fault::KeyUnusable) && !message.is_empty();
-        let message = if safe_to_log { format!("{code}: {}", message.escape_debug()) } else { code.to_owned() };
-        Self { fault, message }
+        let is_bad_signature = BAD_SIGNATURE.contains(&code);
+        // Other messages can quote the token or the payload, and errors get logged. After its
+        // first line, one about a signature quotes the request with its session token.
+        let safe_to_log = matches!(fault, Fault::Permanent | Fault::KeyUnusable) || is_bad_signature;
+        let mut message = match message.lines().next().filter(|_| safe_to_log) {
+            Some(line) => format!("{code}: {}", line.escape_debug()),
+            None => code.to_owned(),
+        };
+        if is_bad_signature {
+            message += " (a signature also fails if this machine's clock is more than 5 minutes off)";
+        }
+        let is_credentials = is_bad_signature || EXPIRED_KEY.contains(&code) || UNKNOWN_KEY.contains(&code);
+        Self { fault, is_credentials, message }
     }
 
-    pub(crate) fn no_reply(message: String) -> Self {
-        Self { fault: Fault::Uncertain, message }
+    pub(crate) fn new(fault: Fault, message: impl Into<String>) -> Self {
+        Self { fault, is_credentials: false, message: message.into() }
+    }
+
+    pub(crate) fn no_reply(message: impl Into<String>) -> Self {
+        Self::new(Fault::NoReply, message)
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self.fault, Fault::Throttled | Fault::Uncertain)
+        matches!(self.fault, Fault::Throttled | Fault::Refused) || self.may_have_landed()
+    }
+
+    /// A worker without a deadline outlives its credentials, so it gives new ones time to appear.
+    pub(crate) fn is_worth_a_retry(&self, has_deadline: bool) -> bool {
+        self.is_transient() || (self.is_credentials && !has_deadline)
+    }
+
+    pub(crate) fn may_have_landed(&self) -> bool {
+        matches!(self.fault, Fault::Uncertain | Fault::NoReply)
     }
 
     /// A sentence on what to look at, for a call of `action` that keeps failing.
     pub(crate) fn advice(&self, action: &str) -> String {
         match self.fault {
+            _ if self.is_credentials => "Check the worker's AWS credentials".into(),
+            Fault::KeyUnusable if action.starts_with("states:SendTask") => {
+                "A report is encrypted with the state machine's KMS key, under the machine's role. Check that \
+                 this key is enabled, and allows that role kms:Decrypt and kms:GenerateDataKey"
+                    .into()
+            }
             Fault::KeyUnusable => {
                 "Check that the activity's KMS key is enabled and allows the worker kms:Decrypt".into()
             }
+            Fault::InvalidToken => "Check that reports go to the endpoint and the account that polls go to".into(),
             Fault::Throttled => format!("Check the account's quota for {action}"),
-            Fault::Uncertain => "Check the credentials, the endpoint and the network path to Step Functions".into(),
+            _ if self.is_transient() => "Check the credentials, the endpoint and the network path to AWS".into(),
             _ => format!("Check that the resource exists and that the worker's role allows {action} on it"),
         }
     }

@@ -4,7 +4,9 @@ pub(crate) mod aws;
 mod error;
 #[cfg(feature = "cli")]
 mod lean;
+mod outage;
 mod retry;
+mod sdk;
 
 use std::future::Future;
 use std::pin::Pin;
@@ -12,10 +14,16 @@ use std::time::Duration;
 
 use crate::model::{Arn, TaskToken};
 pub(crate) use error::{Fault, ServiceError};
-pub(crate) use retry::{Backoff, GaveUp, retry, within};
+pub(crate) use outage::Outage;
+pub(crate) use retry::{GaveUp, retry, within};
+pub(crate) use sdk::{Clients, Sdk};
 
 /// The bound on one attempt at any call but a poll.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Heartbeats, reports and releases past this many wait their turn, so that any concurrency fits
+/// Lambda's file descriptors.
+pub(crate) const MAX_CALLS_IN_FLIGHT: usize = 256;
 
 pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError>> + Send + 'a>>;
 

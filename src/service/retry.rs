@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::{CALL_TIMEOUT, Call, Fault, ServiceError};
+use super::{CALL_TIMEOUT, Call, Outage, ServiceError};
 
 /// A call that was tried for as long as that made sense.
 pub(crate) struct GaveUp {
@@ -23,23 +22,24 @@ pub(crate) async fn retry<'a, T>(
 ) -> Result<T, GaveUp> {
     let time_left = || end().map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     let mut may_have_landed = false;
-    let mut retries = None;
+    let mut outage = None;
     loop {
         // Half of what is left, so that one hung attempt near the deadline isn't the last.
         let left = time_left();
         let timeout = (left / 2).clamp(Duration::from_secs(1), CALL_TIMEOUT).min(left);
         let error = match within(timeout, call()).await {
             Ok(reply) => return Ok(reply),
-            Err(error) if !error.is_transient() => return Err(GaveUp { error, may_have_landed }),
+            Err(error) if !error.is_worth_a_retry(end().is_some()) => return Err(GaveUp { error, may_have_landed }),
             Err(error) => error,
         };
-        may_have_landed |= error.fault == Fault::Uncertain;
-        let backoff = retries.get_or_insert_with(|| {
+        may_have_landed |= error.may_have_landed();
+        let now = Instant::now();
+        let outage = Outage::note(&mut outage, error.clone(), now);
+        if outage.is_due_a_warning(now) {
             warn!(%error, "{action} failed, and is retried while there is time");
-            Backoff::new()
-        });
-        let pause = backoff.pause();
-        if pause >= time_left() {
+        }
+        let pause = outage.pause();
+        if pause >= time_left() || (end().is_none() && outage.credentials_stay_refused(now)) {
             return Err(GaveUp { error, may_have_landed });
         }
         sleep(pause).await;
@@ -50,20 +50,4 @@ pub(crate) async fn within<T>(limit: Duration, call: Call<'_, T>) -> Result<T, S
     tokio::time::timeout(limit, call)
         .await
         .unwrap_or_else(|_| Err(ServiceError::no_reply(format!("no reply within {:.1} s", limit.as_secs_f64()))))
-}
-
-/// Pauses that double from 50 ms to one second. Jitter lengthens each by up to as much again.
-pub(crate) struct Backoff(ExponentialBackoff);
-
-impl Backoff {
-    const LONGEST: Duration = Duration::from_secs(1);
-
-    pub(crate) fn new() -> Self {
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50));
-        Self(pauses.with_max_delay(Self::LONGEST).with_jitter().without_max_times().build())
-    }
-
-    pub(crate) fn pause(&mut self) -> Duration {
-        self.0.next().unwrap_or(Self::LONGEST)
-    }
 }

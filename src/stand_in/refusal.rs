@@ -29,6 +29,6 @@ impl Refusal {
 
 impl From<Refusal> for ServiceError {
     fn from(refusal: Refusal) -> Self {
-        Self::refused(refusal.code, &refusal.message)
+        Self::refused(400, refusal.code, &refusal.message)
     }
 }

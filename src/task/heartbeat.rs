@@ -6,21 +6,26 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
-use super::report::Recipient;
-use crate::service::{Backoff, CALL_TIMEOUT, Fault, within};
+use super::TaskRunner;
+use super::report::undelivered;
+use crate::model::TaskToken;
+use crate::service::{CALL_TIMEOUT, Fault, Outage, within};
 
-/// Sends a heartbeat every `interval`, and returns only when one finds the task closed.
-pub(super) async fn until_gone(to: Recipient<'_>, interval: Option<Duration>) {
-    let Some(interval) = interval else { return pending().await };
+const ACTION: &str = "states:SendTaskHeartbeat";
+
+/// Sends a heartbeat at each interval, and returns only when one finds the task closed.
+pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
+    let Some(interval) = runner.scope.spec.heartbeat else { return pending().await };
     // A heartbeat that hangs must not hold up the next for long, yet a slow one must get through.
     let timeout = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
+    let (to, has_deadline) = (runner.recipient(token), runner.scope.deadlines.deadline().is_some());
     let mut due = Instant::now() + interval;
-    let mut retries = None;
+    let mut outage = None;
     loop {
         sleep_until(due).await;
         due = Instant::now() + interval;
         let Err(error) = within(timeout, to.service.heartbeat(to.region, to.token)).await else {
-            retries = None;
+            outage = None;
             continue;
         };
         match error.fault {
@@ -30,13 +35,16 @@ pub(super) async fn until_gone(to: Recipient<'_>, interval: Option<Duration>) {
                 debug!("heartbeats stop: the service doesn't take them for this task");
                 return pending().await;
             }
-            _ => {
-                let backoff = retries.get_or_insert_with(|| {
-                    warn!(%error, "states:SendTaskHeartbeat failed, and is retried");
-                    Backoff::new()
-                });
-                if error.is_transient() {
-                    due = due.min(Instant::now() + backoff.pause());
+            fault => {
+                let now = Instant::now();
+                let outage = Outage::note(&mut outage, error.clone(), now);
+                if outage.is_due_a_warning(now) {
+                    warn!(%error, "{ACTION} failed, and is retried");
+                }
+                if error.is_worth_a_retry(has_deadline) {
+                    due = due.min(now + outage.pause());
+                } else if fault == Fault::Permanent {
+                    (runner.stop_claiming)(undelivered(ACTION, &error));
                 }
             }
         }

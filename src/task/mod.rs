@@ -3,6 +3,7 @@
 mod heartbeat;
 pub(crate) mod report;
 mod running;
+mod span;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,85 +11,86 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::time::Instant;
-use tracing::{debug, warn};
+use tracing::{Instrument, debug, warn};
 
-use crate::handler::{Answer, Failure, Handler, Reply, names};
-use crate::model::{Arn, Cutoff, Deadlines, Error, TaskOutcome, TaskToken};
+use crate::handler::{Answer, Failure, Handler, Reply, Scope, names};
+use crate::model::{Cutoff, Deadlines, Error, TaskOutcome, TaskToken};
 use crate::service::{Service, Task};
 use report::{Delivery, Recipient};
 use running::Running;
 
-/// What all tasks of one activity share.
+/// Runs the tasks of one activity.
+#[derive(Clone)]
 pub(crate) struct TaskRunner {
-    pub(crate) activity: Arn,
-    pub(crate) handler: Handler,
+    pub(crate) scope: Arc<Scope>,
+    pub(crate) handler: Arc<dyn Handler>,
     /// Handlers run apart from the worker's I/O, so that one that blocks can't hold up a heartbeat.
     pub(crate) handler_runtime: Handle,
     pub(crate) service: Arc<dyn Service>,
-    pub(crate) deadlines: Deadlines,
-    pub(crate) heartbeat: Option<Duration>,
+    /// Takes a fault that would hit every task, while the task that met it is still running.
+    pub(crate) stop_claiming: Arc<dyn Fn(Error) + Send + Sync>,
 }
 
 pub(crate) struct Ended {
-    pub(crate) outcome: TaskOutcome,
+    pub(crate) delivery: Delivery,
     pub(crate) duration: Duration,
-    /// An error that must stop the drain and fail the invocation.
-    pub(crate) error: Option<Error>,
     pub(crate) handler_blocked: bool,
 }
 
-/// Sets the handler to start at `start`. The future owns the task's token, and completes once the
-/// task is answered and its handler has stopped.
-pub(crate) fn take(
-    runner: Arc<TaskRunner>,
-    Task { token, input }: Task,
-    start: Instant,
-) -> impl Future<Output = Ended> {
-    // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
-    let running = Running::start(&runner, token.clone(), input, start);
-    async move { run_and_report(&runner, token, running, start).await }
-}
+impl TaskRunner {
+    /// Sets the handler to start at `start`. The future owns the task's token, and completes once
+    /// the task is answered and its handler has stopped.
+    pub(crate) fn run(self: Arc<Self>, task: Task, start: Instant) -> impl Future<Output = Ended> {
+        let span = span::new(&self.scope.spec, &task);
+        // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
+        let running = Running::start(&self, task.token.clone(), task.input, start, &span);
+        async move { self.run_and_report(task.token, running, start).await }.instrument(span)
+    }
 
-async fn run_and_report(runner: &TaskRunner, token: TaskToken, mut running: Running, start: Instant) -> Ended {
-    let recipient = Recipient { service: &*runner.service, region: runner.activity.region(), token: &token };
-    let mut gone = pin!(heartbeat::until_gone(recipient, runner.heartbeat));
+    pub(crate) fn recipient<'a>(&'a self, token: &'a TaskToken) -> Recipient<'a> {
+        Recipient { service: &*self.service, region: self.scope.spec.arn.region(), token }
+    }
 
-    // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
-    let answer = tokio::select! {
-        biased;
-        answer = running.answer() => Some(answer),
-        () = runner.deadlines.until_cutoff(start, Duration::ZERO) => Some(out_of_time(&runner.deadlines, start)),
-        () = &mut gone => None,
-    };
-    let duration = start.elapsed();
+    async fn run_and_report(&self, token: TaskToken, mut running: Running, start: Instant) -> Ended {
+        let deadlines = &self.scope.deadlines;
+        let mut gone = pin!(heartbeat::until_gone(self, &token));
 
-    let reporting = async {
-        let result = match answer {
-            None => return Delivery::unsent(TaskOutcome::Revoked),
-            Some(Ok(Reply::Deferred)) => return Delivery::unsent(TaskOutcome::Deferred),
-            Some(Ok(Reply::Now(output))) => Ok(output),
-            Some(Err(failure)) => Err(failure),
-        };
-        let mut delivery = pin!(report::deliver(recipient, result, || runner.deadlines.io_end(start)));
-        // Only the report's own reply decides now: a heartbeat that finds the task closed may be
-        // seeing this very report. A heartbeat is safe to drop.
-        tokio::select! {
+        // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
+        let answer = tokio::select! {
             biased;
-            delivery = &mut delivery => delivery,
-            () = gone => delivery.await,
-        }
-    };
-    let (delivery, stopped) = tokio::join!(biased; reporting, running.stop(&runner.deadlines, start));
+            answer = running.answer() => Some(answer),
+            () = deadlines.until_cutoff(start, Duration::ZERO) => Some(out_of_time(deadlines, start)),
+            () = &mut gone => None,
+        };
+        let duration = start.elapsed();
 
-    let Delivery { outcome, failure, error } = delivery;
-    if let Some(failure) = failure {
-        warn!(activity = runner.activity.name(), error = failure.error(), "task failed");
+        let reporting = async {
+            let result = match answer {
+                None => {
+                    warn!("Step Functions had closed the task: it timed out or was stopped");
+                    return Delivery::new(TaskOutcome::Revoked);
+                }
+                Some(Ok(Reply::Deferred)) => return Delivery::new(TaskOutcome::Deferred),
+                Some(Ok(Reply::Now(output))) => Ok(output),
+                Some(Err(failure)) => Err(failure),
+            };
+            let mut delivery = pin!(report::deliver(self.recipient(&token), result, || deadlines.io_end(start)));
+            // Only the report's own reply decides now: a heartbeat that finds the task closed may be
+            // seeing this very report. A heartbeat is safe to drop.
+            tokio::select! {
+                biased;
+                delivery = &mut delivery => delivery,
+                () = gone => delivery.await,
+            }
+        };
+        let (delivery, stopped) = tokio::join!(biased; reporting, running.stop(deadlines, start));
+
+        if let Some(failure) = &delivery.failure {
+            warn!(error = failure.error(), "task failed");
+        }
+        debug!(outcome = ?delivery.outcome, milliseconds = duration.as_millis() as u64, "task ended");
+        Ended { delivery, duration, handler_blocked: !stopped }
     }
-    if outcome == TaskOutcome::Revoked {
-        warn!(activity = runner.activity.name(), "Step Functions had closed the task: it timed out or was stopped");
-    }
-    debug!(activity = runner.activity.name(), ?outcome, milliseconds = duration.as_millis() as u64, "task ended");
-    Ended { outcome, duration, error, handler_blocked: !stopped }
 }
 
 fn out_of_time(deadlines: &Deadlines, start: Instant) -> Answer {

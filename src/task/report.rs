@@ -1,6 +1,7 @@
 //! The one path from a handler's answer to Step Functions.
 
 use tokio::time::Instant;
+use tracing::warn;
 
 use crate::handler::{Failure, names, too_large};
 use crate::model::{Error, ErrorKind, MAX_PAYLOAD_BYTES, TaskOutcome, TaskToken};
@@ -18,12 +19,24 @@ pub(crate) struct Delivery {
     pub(crate) outcome: TaskOutcome,
     /// The handler's failure, or the one that took the place of its output.
     pub(crate) failure: Option<Failure>,
-    pub(crate) error: Option<Error>,
+    /// The outcome is only likely: an attempt got no clear reply, and the next found the task closed.
+    pub(crate) is_unconfirmed: bool,
+    pub(crate) problem: Option<Problem>,
+}
+
+/// Why a result did not arrive, and how far that reaches.
+pub(crate) enum Problem {
+    /// Every task would meet it.
+    Everyone(Error),
+    /// This task's result is lost, and others may be fine.
+    ThisTask(Error),
+    /// The service doesn't know the token. Once, that is a closed task.
+    UnknownToken(Error),
 }
 
 impl Delivery {
-    pub(super) fn unsent(outcome: TaskOutcome) -> Self {
-        Self { outcome, failure: None, error: None }
+    pub(super) fn new(outcome: TaskOutcome) -> Self {
+        Self { outcome, failure: None, is_unconfirmed: false, problem: None }
     }
 }
 
@@ -37,19 +50,28 @@ pub(crate) async fn deliver(
         Ok(output) => (Report::Success { output }, None),
         Err(failure) => ((&failure).into(), Some(failure)),
     };
-    let mut fatal = None;
+    let mut problem = None;
     loop {
         let outcome =
             if matches!(report, Report::Success { .. }) { TaskOutcome::Succeeded } else { TaskOutcome::Failed };
-        let sent = retry(report.action(), &end, || to.service.report(to.region, to.token, &report)).await;
+        let action = report.action();
+        let sent = retry(action, &end, || to.service.report(to.region, to.token, &report)).await;
         let Err(GaveUp { error, may_have_landed }) = sent else {
-            return Delivery { outcome, failure, error: fatal };
+            return Delivery { failure, problem, ..Delivery::new(outcome) };
         };
         report = match (error.fault, &report) {
-            (Fault::TaskGone | Fault::InvalidToken, _) => {
-                // After a lost reply, "closed" most likely means closed by this very report.
-                let outcome = if may_have_landed { outcome } else { TaskOutcome::Revoked };
-                return Delivery { outcome, failure, error: fatal };
+            (Fault::TaskGone | Fault::InvalidToken, _) if may_have_landed => {
+                warn!(%error, "{action} got no clear reply, and the task is closed now: by that report, or by a timeout");
+                return Delivery { outcome, failure, is_unconfirmed: true, problem };
+            }
+            (Fault::TaskGone, _) => {
+                warn!(%error, "Step Functions had closed the task: it timed out or was stopped");
+                return Delivery { failure, problem, ..Delivery::new(TaskOutcome::Revoked) };
+            }
+            (Fault::InvalidToken, _) => {
+                warn!(%error, "{action} was refused: Step Functions doesn't know the task's token");
+                let problem = problem.or(Some(Problem::UnknownToken(undelivered(action, &error))));
+                return Delivery { failure, problem, ..Delivery::new(TaskOutcome::Revoked) };
             }
             // Earlier attempts carried the same output, so none of them can have landed.
             (Fault::Rejected, Report::Success { .. }) => {
@@ -58,12 +80,20 @@ pub(crate) async fn deliver(
             }
             (Fault::Rejected, Report::Failure { .. }) => Report::BareFailure,
             (Fault::KeyUnusable, Report::Success { .. } | Report::Failure { .. }) if !may_have_landed => {
-                fatal = Some(undelivered(report.action(), &error));
+                let lost = undelivered(action, &error);
+                warn!("the task is failed without a name or a cause, because {lost}");
+                problem = Some(Problem::ThisTask(lost));
                 Report::BareFailure
             }
-            _ => {
-                let error = Some(undelivered(report.action(), &error));
-                return Delivery { outcome: TaskOutcome::Unreported, failure, error };
+            (fault, _) => {
+                let reach = if matches!(fault, Fault::KeyUnusable | Fault::Rejected) {
+                    Problem::ThisTask
+                } else {
+                    Problem::Everyone
+                };
+                let lost = undelivered(action, &error);
+                warn!("the task is unreported, because {lost}");
+                return Delivery { failure, problem: Some(reach(lost)), ..Delivery::new(TaskOutcome::Unreported) };
             }
         };
     }

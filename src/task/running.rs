@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::task::JoinError;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::TaskRunner;
-use crate::handler::{Answer, Context, Failure, names};
+use crate::handler::{Answer, Context, Failure, Reply, names};
 use crate::model::{Deadlines, TaskToken};
 
 /// How long a handler that watches for cancellation has to clean up.
@@ -21,8 +21,8 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn start(runner: &TaskRunner, token: TaskToken, input: String, start: Instant) -> Self {
-        let context = Context::new(runner.activity.clone(), token, runner.deadlines.clone(), start);
+    pub(super) fn start(runner: &TaskRunner, token: TaskToken, input: String, start: Instant, span: &Span) -> Self {
+        let context = Context::new(runner.scope.clone(), token, start);
         let (handler, its_context) = (runner.handler.clone(), context.clone());
         let work = async move {
             if start > Instant::now() {
@@ -30,14 +30,18 @@ impl Running {
             }
             handler.call(input, its_context).await
         };
-        let handler = AbortOnDropHandle::new(runner.handler_runtime.spawn(work.in_current_span()));
+        let handler = AbortOnDropHandle::new(runner.handler_runtime.spawn(work.instrument(span.clone())));
         Self { context, handler, answered: false }
     }
 
     pub(super) async fn answer(&mut self) -> Answer {
         let joined = (&mut self.handler).await;
         self.answered = true;
-        joined.unwrap_or_else(|error| Err(interrupted(error)))
+        let answer = joined.unwrap_or_else(|error| Err(interrupted(error)));
+        if !matches!(answer, Ok(Reply::Deferred)) {
+            self.context.cancel();
+        }
+        answer
     }
 
     /// Cancels the handler if it is still at work, and says whether it stopped in time.

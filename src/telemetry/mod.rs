@@ -1,12 +1,17 @@
 //! Logs and metrics.
 
+mod json;
 mod logs;
 mod metrics;
+mod output;
 
+#[cfg(all(test, feature = "cli"))]
+pub(crate) use json::json_layer;
 #[cfg(feature = "commands")]
 pub(crate) use logs::COMMAND_TARGET;
 pub use logs::init_logging;
 #[cfg(feature = "cli")]
 pub(crate) use logs::init_logging_at;
-pub(crate) use logs::{inside_lambda, write_line};
+pub(crate) use logs::inside_lambda;
 pub(crate) use metrics::{Metrics, MetricsSink};
+pub(crate) use output::{NonBlockingLogs, flush_logs, write_line};

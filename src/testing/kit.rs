@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use crate::config;
-use crate::config::PollMode;
-use crate::invocation::{Invocation, Plan};
+use crate::config::{PollMode, names};
+use crate::drain::Host;
+use crate::invocation::Plan;
 use crate::model::{Arn, Error, ErrorKind, Resource, Stop, Summary, deadline_after};
 use crate::stand_in::execution::Ending;
 use crate::stand_in::refusal::Refusal;
 use crate::stand_in::{StandIn, arn};
-use crate::worker::{Builder, Callbacks};
+use crate::worker::{Activity, Builder, Callbacks};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
 /// Task with no timeouts and no `Retry`.
@@ -69,24 +69,26 @@ impl TestKit {
     ///
     /// Outside a Tokio runtime.
     pub fn new(mut builder: Builder) -> Result<Self, Error> {
-        let own = builder.handlers.iter().map(|(activity, _)| activity.as_str());
-        let names = builder.default_handler.iter().map(|_| "test").chain(own);
-        let mut arns = Vec::new();
-        for name in names {
-            let arn = Arn::parse(name, Resource::Activity).map_or_else(|| arn(Resource::Activity, name), Ok);
-            arns.extend(Some(arn.map_err(refused)?.to_string()).filter(|arn| !arns.contains(arn)));
+        builder = builder.watch_arns("").wake_gate_arn("").or_set(names::POLL_SECONDS, 0.01);
+        if builder.config().0.activities.is_empty() && !builder.is_set(names::ACTIVITIES) {
+            let own = builder.activities.iter().map(|activity| activity.given.activity.as_str());
+            let has_default = builder.default_handler.is_some() || own.len() == 0;
+            let mut arns = Vec::new();
+            for name in has_default.then_some("test").into_iter().chain(own) {
+                let arn = Arn::parse(name, Resource::Activity).map_or_else(|| arn(Resource::Activity, name), Ok);
+                arns.extend(Some(arn.map_err(refused)?.to_string()).filter(|arn| !arns.contains(arn)));
+            }
+            builder = builder.or_set(names::ACTIVITY_ARN, arns.join(","));
         }
-        builder = builder.or_set(config::ACTIVITY_ARN, arns.join(",")).or_set(config::POLL_SECONDS, 0.01);
-        let mut plan = builder.poll_mode(PollMode::Wait).release_arn("").watch_arns("").wake_gate_arn("").plan()?;
-
         let (stand_in, mut machines) = (StandIn::new(), Vec::new());
-        for (index, activity) in plan.config.activities.iter().enumerate() {
-            machines.push(stand_in.add_machine(&format!("test-{index}"), activity, json!({})).map_err(refused)?);
-            let release = stand_in.add_release_machine(&format!("release-{index}"), activity).map_err(refused)?;
-            plan.config.release_machines.push(release);
+        builder = builder.release_arn("");
+        for (index, spec) in builder.config().0.activities.iter().enumerate() {
+            machines.push(stand_in.add_machine(&format!("test-{index}"), &spec.arn, json!({})).map_err(refused)?);
+            let release = stand_in.add_release_machine(&format!("release-{index}"), &spec.arn).map_err(refused)?;
+            let activity = Activity::new(spec.arn.as_str()).release_arn(release.as_str());
+            builder = builder.activity(activity.poll_mode(PollMode::Release));
         }
-        plan.config.poll_mode = PollMode::Release;
-        Ok(Self { stand_in, plan, machines })
+        Ok(Self { stand_in, plan: builder.plan()?, machines })
     }
 
     /// Starts an execution with this input, runs one invocation, and returns how the execution
@@ -102,7 +104,8 @@ impl TestKit {
     pub async fn run(&self, input: impl Serialize) -> Result<Outcome, Error> {
         let execution = self.start(input);
         let config = &self.plan.config;
-        let timeout = (config.task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300));
+        let task_time = config.activities.iter().map(|spec| spec.task_time).max().unwrap_or_default();
+        let timeout = (task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300));
         self.invoke(json!({}), timeout).await?;
         Ok(execution.outcome())
     }
@@ -113,7 +116,7 @@ impl TestKit {
     ///
     /// If the input is not JSON of at most 262,144 bytes.
     pub fn start(&self, input: impl Serialize) -> Execution {
-        self.start_on(self.plan.config.activities[0].as_str(), input)
+        self.start_on(self.plan.config.activities[0].arn.as_str(), input)
     }
 
     /// Queues a task on the activity with this name or ARN.
@@ -122,7 +125,7 @@ impl TestKit {
     ///
     /// If the worker has no such activity, or the input is not JSON of at most 262,144 bytes.
     pub fn start_on(&self, activity: &str, input: impl Serialize) -> Execution {
-        let index = self.plan.config.activities.iter().position(|arn| arn.is_called(activity));
+        let index = self.plan.config.activities.iter().position(|spec| spec.is_called(activity));
         let machine = &self.machines[index.unwrap_or_else(|| panic!("the worker has no activity {activity:?}"))];
         let input = serde_json::to_string(&input).unwrap_or_else(|error| panic!("the input is not JSON: {error}"));
         let started = self.stand_in.with(|model, now| model.start(now, machine, None, input.into()));
@@ -132,7 +135,7 @@ impl TestKit {
 
     /// Answers the tasks that a handler has deferred.
     pub fn callbacks(&self) -> Callbacks {
-        Callbacks::with_service(Arc::new(self.stand_in.clone()), self.plan.config.activities[0].region())
+        Callbacks::with_service(Arc::new(self.stand_in.clone()), self.plan.config.activities[0].arn.region())
     }
 
     /// Runs one invocation with this event and timeout.
@@ -141,7 +144,7 @@ impl TestKit {
     ///
     /// Whatever would fail the invocation.
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
-        let invocation = Invocation {
+        let host = Host {
             service: Arc::new(self.stand_in.clone()),
             handler_runtime: Handle::current(),
             id: "test-kit".to_owned(),
@@ -149,7 +152,7 @@ impl TestKit {
             stop: Stop::default(),
             metrics: Arc::new(|_| ()),
         };
-        invocation.run(&self.plan, &event).await
+        self.plan.invoke(&host, &event.to_string()).await
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::task::yield_now;
 use super::rig::{Rig, assert_mentions, secs};
 use crate::model::{Resource, TaskToken};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Report, Service, Task};
+use crate::service::{Fault, Report, Sdk, Service, Task};
 use crate::stand_in::arn;
 use crate::stand_in::execution::Ending;
 use crate::stand_in::http::Server;
@@ -32,7 +32,7 @@ async fn on_both_fronts(state: serde_json::Value, check: impl AsyncFn(&Rig, &dyn
         let rig = Rig::with_state(state.clone());
         let server = Server::start(rig.stack.stand_in.clone(), 0, Duration::ZERO).await.unwrap();
         let service: Arc<dyn Service> = if over_http {
-            Arc::new(Aws::new(&server.sdk_config(), [REGION]))
+            Arc::new(Aws::new(Sdk::given(server.sdk_config())))
         } else {
             Arc::new(rig.stack.stand_in.clone())
         };

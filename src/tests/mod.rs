@@ -1,11 +1,13 @@
 //! Tests of the whole worker against the stand-in. Most run in memory on a paused clock.
 
+mod activities;
 mod contract;
 mod cost;
 mod daemon;
 mod deferred;
 mod drain;
 mod echo;
+mod faults;
 mod metrics;
 mod network;
 mod rate;

@@ -126,7 +126,9 @@ impl Network {
             let _ending = OnDrop(|| self.records.lock().unwrap()[index].ended = Some(Instant::now()));
             self.travel().await;
             let reply = match effect {
-                Effect::Refuse(code) => Err(ServiceError::refused(code, "")),
+                Effect::Refuse(code) => {
+                    Err(ServiceError::refused(if effect == ERROR_500 { 500 } else { 400 }, code, ""))
+                }
                 Effect::LoseRequest => std::future::pending().await,
                 Effect::Empty => Ok(T::default()),
                 Effect::Late(delay) => {

@@ -35,7 +35,7 @@ async fn a_stale_marker_is_answered_in_every_mode_and_polling_goes_on() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_whole_marker_of_this_activity_is_one() {
+async fn only_a_whole_marker_is_one_whichever_activity_it_names() {
     let rig = Rig::new();
     let exact = marker(&rig.stack.activity);
     let mut larger = exact.clone();
@@ -44,7 +44,7 @@ async fn only_the_whole_marker_of_this_activity_is_one() {
     for input in [larger.to_string(), foreign, json!({"value": exact}).to_string(), format!("{exact:#}")] {
         rig.start(input);
     }
-    assert_eq!(rig.invoke(rig.worker()).await.unwrap().received, 3);
+    assert_eq!(rig.invoke(rig.worker()).await.unwrap().received, 2);
     assert_eq!(exact, json!({"sfn-activity-worker:release": rig.stack.activity.as_str()}));
 }
 

@@ -1,17 +1,21 @@
 //! A worker's surroundings for one test.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
+use tracing::Dispatch;
+use tracing::subscriber::{DefaultGuard, NoSubscriber};
+use tracing_subscriber::prelude::*;
 
 use super::network::Network;
 use crate::cli::local::Stack;
+use crate::drain::Host;
 use crate::handlers::echo;
-use crate::invocation::Invocation;
-use crate::model::{Arn, Error, Stop, Summary};
+use crate::model::{Arn, Error, Resource, Stop, Summary};
+use crate::stand_in::arn;
 use crate::stand_in::execution::{Ending, Step};
 use crate::worker::{Builder, Worker};
 
@@ -31,6 +35,38 @@ pub(super) fn assert_about(took: Duration, seconds: impl Into<f64>) {
 pub(super) fn assert_mentions(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();
     assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
+}
+
+/// What is logged on this thread while it lives.
+pub(super) struct Logs(Arc<Mutex<Vec<u8>>>, #[expect(dead_code, reason = "held for its drop")] DefaultGuard);
+
+impl Logs {
+    pub(super) fn capture() -> Self {
+        struct Writer(Arc<Mutex<Vec<u8>>>);
+        impl std::io::Write for Writer {
+            fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+                self.0.lock().unwrap().write(bytes)
+            }
+
+            fn flush(&mut self) -> std::io::Result<()> {
+                Ok(())
+            }
+        }
+        // With a single subscriber, `tracing` would let a thread that has none turn a line off for all.
+        static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
+        LazyLock::force(&SECOND);
+        let text = Arc::new(Mutex::new(Vec::new()));
+        let sink = text.clone();
+        let lines = crate::telemetry::json_layer(move || Writer(sink.clone()));
+        Self(text, tracing::subscriber::set_default(tracing_subscriber::registry().with(lines)))
+    }
+
+    /// The lines whose message holds this text.
+    pub(super) fn with(&self, text: &str) -> Vec<Value> {
+        let all = String::from_utf8(self.0.lock().unwrap().clone()).unwrap();
+        let lines = all.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines.filter(|line| line["message"].as_str().is_some_and(|message| message.contains(text))).collect()
+    }
 }
 
 pub(super) struct Rig {
@@ -61,6 +97,32 @@ impl Rig {
         builder.activity_arn(self.stack.activity.as_str()).release_arn(self.stack.release.as_str())
     }
 
+    /// Another activity, with its machine and its release machine.
+    pub(super) fn add_activity(&self, name: &str) -> [Arn; 3] {
+        let (stand_in, activity) = (&self.stack.stand_in, arn(Resource::Activity, name).unwrap());
+        let machine = stand_in.add_machine(name, &activity, json!({})).unwrap();
+        let release = stand_in.add_release_machine(&format!("{name}-release"), &activity).unwrap();
+        [activity, machine, release]
+    }
+
+    pub(super) fn start_on(&self, machine: &Arn, input: impl ToString) -> usize {
+        self.stack.stand_in.with(|model, now| model.start(now, machine, None, input.to_string().into())).unwrap()
+    }
+
+    /// A worker with no deadline, which is told to stop after this long.
+    pub(super) async fn run_for(&self, worker: Builder, seconds: u32) -> Result<Summary, Error> {
+        let stop = async {
+            sleep(secs(seconds)).await;
+            self.stop.signal();
+            std::future::pending().await
+        };
+        // The second branch never ends.
+        tokio::select! {
+            result = self.invoke_with(worker, json!({}), None) => result,
+            never = stop => never,
+        }
+    }
+
     pub(super) fn start(&self, input: impl ToString) -> usize {
         self.stack.start(input.to_string().into()).unwrap()
     }
@@ -84,12 +146,12 @@ impl Rig {
         event: Value,
         timeout: Option<Duration>,
     ) -> Result<Summary, Error> {
-        self.invocation(timeout).run(&worker.plan()?, &event).await
+        worker.plan()?.invoke(&self.host(timeout), &event.to_string()).await
     }
 
-    pub(super) fn invocation(&self, timeout: Option<Duration>) -> Invocation {
+    pub(super) fn host(&self, timeout: Option<Duration>) -> Host {
         let metrics = self.metrics.clone();
-        Invocation {
+        Host {
             service: self.network.clone(),
             handler_runtime: Handle::current(),
             id: "rig".to_owned(),

@@ -18,7 +18,7 @@ use super::rig::{Rig, assert_mentions, secs};
 use crate::config::PollMode;
 use crate::model::{ErrorKind, Stop, Stopped};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Service, ServiceError};
+use crate::service::{Fault, Sdk, Service, ServiceError};
 use crate::stand_in::http::Server;
 use crate::worker::Builder;
 
@@ -39,9 +39,9 @@ async fn a_poll_silent_for_60_s_is_idleness_whatever_timeouts_the_user_has_set()
         TimeoutConfig::builder().read_timeout(secs(20)).operation_timeout(secs(20)).operation_attempt_timeout(secs(20));
     let sdk = server.sdk_config().into_builder().timeout_config(timeouts.build()).build();
     let worker = quiet_worker(&rig).poll_mode(PollMode::Wait).sdk_config(sdk).build().unwrap();
-    let (event, deadline) = (json!({}), Some(Instant::now() + secs(300)));
+    let (event, deadline) = ("{}", Some(Instant::now() + secs(300)));
     // On this runtime, so that skipping ahead moves the worker's and the SDK's timers too.
-    let drain = worker.drain(&event, Handle::current(), "test".to_owned(), deadline, Stop::default());
+    let drain = worker.drain(event, Handle::current(), "test".to_owned(), deadline, Stop::default());
     let wait = async {
         until_polled(&rig).await;
         skip(59.8).await;
@@ -73,7 +73,7 @@ async fn one_reply(rig: &Rig, status: u16, body: &str) -> (SdkConfig, JoinHandle
 async fn poll_answered_with(status: u16, body: &str) -> Result<bool, ServiceError> {
     let rig = Rig::new();
     let (sdk, _) = one_reply(&rig, status, body).await;
-    Aws::new(&sdk, ["us-east-1"]).poll(&rig.stack.activity, "test").await.map(|task| task.is_some())
+    Aws::new(Sdk::given(sdk)).poll(&rig.stack.activity, "test").await.map(|task| task.is_some())
 }
 
 #[tokio::test]
@@ -83,7 +83,7 @@ async fn a_call_is_signed_and_has_a_short_user_agent_unless_the_application_has_
         let (sdk, request) = one_reply(&rig, 200, "{}").await;
         let mut sdk = sdk.into_builder();
         sdk.set_app_name(name);
-        Aws::new(&sdk.build(), ["us-east-1"]).poll(&rig.stack.activity, "test").await.unwrap();
+        Aws::new(Sdk::given(sdk.build())).poll(&rig.stack.activity, "test").await.unwrap();
         request.await.unwrap()
     };
     let lean = request(None).await;
@@ -97,7 +97,7 @@ async fn only_an_empty_last_page_means_that_nothing_runs() {
     for (page, may_run) in [(r#"{"executions":[]}"#, false), (r#"{"executions":[],"nextToken":"more"}"#, true)] {
         let rig = Rig::new();
         let (sdk, request) = one_reply(&rig, 200, page).await;
-        assert_eq!(Aws::new(&sdk, ["us-east-1"]).has_running_execution(&rig.stack.machine).await.unwrap(), may_run);
+        assert_eq!(Aws::new(Sdk::given(sdk)).has_running_execution(&rig.stack.machine).await.unwrap(), may_run);
         assert_mentions(request.await.unwrap(), &[r#""statusFilter":"RUNNING""#, r#""maxResults":1"#]);
     }
 }
@@ -132,6 +132,8 @@ async fn errors_are_classified_by_code_and_the_sdk_retries_none() {
         (400, "KmsThrottlingException", Fault::Throttled),
         (400, "KmsAccessDeniedException", Fault::KeyUnusable),
         (400, "AccessDeniedException", Fault::Permanent),
+        (403, "ExpiredTokenException", Fault::Refused),
+        (503, "ServiceUnavailable", Fault::Uncertain),
         (500, "InternalFailure", Fault::Uncertain),
     ] {
         let error = poll_answered_with(status, &json!({"__type": code}).to_string()).await.unwrap_err();
@@ -176,7 +178,7 @@ async fn heartbeats_and_the_deadlines_report_go_out_while_the_handler_blocks_its
 
     let handlers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let (runtime, deadline) = (handlers.handle().clone(), Some(Instant::now() + secs(6)));
-    let drain = async move || worker.drain(&json!({}), runtime, "test".to_owned(), deadline, Stop::default()).await;
+    let drain = async move || worker.drain("{}", runtime, "test".to_owned(), deadline, Stop::default()).await;
     let result = crate::worker::on_io_thread(drain).await;
     drop(unblock);
     handlers.shutdown_background();
@@ -222,4 +224,22 @@ async fn dropping_an_invocation_releases_its_poll() {
         tokio::time::sleep(secs(0.01)).await;
     }
     assert_eq!((rig.output(0).as_str(), rig.open_polls()), ("{}", 0));
+}
+
+#[tokio::test]
+async fn a_refused_connection_has_not_landed_and_a_reply_that_is_cut_short_is_lost() {
+    let rig = Rig::new();
+    let sdk = serve(&rig, 0).await.sdk_config().into_builder().endpoint_url("http://127.0.0.1:0").build();
+    let refused = Aws::new(Sdk::given(sdk)).poll(&rig.stack.activity, "test").await.err().unwrap();
+    assert_eq!(refused.fault, Fault::Refused);
+    assert_eq!(poll_answered_with(200, r#"{"taskToken":"t","inp"#).await.unwrap_err().fault, Fault::NoReply);
+}
+
+#[tokio::test]
+async fn a_bad_signature_gives_the_explanation_and_the_clock_and_not_the_request() {
+    let message =
+        "Signature expired: 20260101T000000Z is now earlier than 20260101T001000Z\nx-amz-security-token:SECRET";
+    let body = json!({"__type": "InvalidSignatureException", "message": message}).to_string();
+    let error = poll_answered_with(400, &body).await.unwrap_err().to_string();
+    assert!(error.contains("is now earlier than") && error.contains("clock") && !error.contains("SECRET"), "{error}");
 }

@@ -15,12 +15,13 @@ fn read(settings: &[(&str, &str)]) -> Result<Config, Error> {
 
 #[test]
 fn the_defaults_are_the_documented_ones() {
-    let config = read(&[]).unwrap();
+    let whole = read(&[]).unwrap();
+    let config = &whole.activities[0];
     assert_eq!((config.concurrency, config.min_pollers, config.max_pollers), (64, 1, 16));
-    assert_eq!((config.poll_time, config.task_time, config.reserve), (secs(5), secs(30), secs(5)));
-    assert_eq!((config.poll_mode, config.heartbeat, config.warnings.len()), (PollMode::Wait, Some(secs(10)), 0));
-    assert_eq!(read(&[("WORKER_RELEASE_ARN", RELEASE)]).unwrap().poll_mode, PollMode::Release);
-    assert_eq!(read(&[("WORKER_MIN_POLLERS", "100")]).unwrap().max_pollers, 100);
+    assert_eq!((config.poll_time, config.task_time, whole.reserve), (secs(5), secs(30), secs(5)));
+    assert_eq!((config.poll_mode, config.heartbeat, whole.warnings.len()), (PollMode::Wait, Some(secs(10)), 0));
+    assert_eq!(read(&[("WORKER_RELEASE_ARN", RELEASE)]).unwrap().activities[0].poll_mode, PollMode::Release);
+    assert_eq!(read(&[("WORKER_MIN_POLLERS", "100")]).unwrap().activities[0].max_pollers, 100);
 }
 
 #[test]
@@ -33,7 +34,7 @@ fn blanks_line_ends_and_letter_case_change_nothing() {
         ("WORKER_RELEASE_ARN", ""),
         ("WORKER_CONCURRENCY", "  "),
     ]);
-    assert_eq!((messy.unwrap(), clean.poll_time), (clean.clone(), secs(2.5)));
+    assert_eq!((messy.unwrap(), clean.activities[0].poll_time), (clean.clone(), secs(2.5)));
     assert_mentions(&clean.warnings[0], &["can strand tasks"]);
 }
 
@@ -58,7 +59,6 @@ fn all_problems_are_reported_together_with_value_and_fix() {
             "arn:aws:states:REGION:ACCOUNT:activity:NAME",
             r#"WORKER_CONCURRENCY is "0": use a whole number from 1"#,
             r#"WORKER_MAX_POLLERS is "4": raise it"#,
-            "WORKER_RELEASE_ARN is not set",
             r#"WORKER_POLL_SECONDS is "NaN""#,
             r#"WORKER_TASK_SECONDS is "30s""#,
             r#"WORKER_RESERVE_SECONDS is "0.5""#,
@@ -70,6 +70,7 @@ fn all_problems_are_reported_together_with_value_and_fix() {
 #[test]
 fn a_missing_or_repeated_arn_and_a_missing_handler_are_refused() {
     assert_mentions(read(&[("WORKER_ACTIVITY_ARN", "")]).unwrap_err(), &["WORKER_ACTIVITY_ARN is not set"]);
+    assert_mentions(read(&[("WORKER_POLL_MODE", "release")]).unwrap_err(), &["WORKER_RELEASE_ARN is not set"]);
     assert_mentions(read(&[("WORKER_ACTIVITY_ARN", ",")]).unwrap_err(), &["holds no ARN"]);
     assert_mentions(read(&[("WORKER_ACTIVITY_ARN", &format!("{ACTIVITY},{ACTIVITY}"))]).unwrap_err(), &["only once"]);
     assert_mentions(Worker::builder().activity_arn(ACTIVITY).build().unwrap_err(), &["has no handler"]);
@@ -83,15 +84,10 @@ fn an_unknown_name_gets_a_warning() {
 
 #[test]
 fn a_rate_is_a_positive_number() {
-    assert_eq!(read(&[("WORKER_TASKS_PER_SECOND", " .5 ")]).unwrap().tasks_per_second, Some(0.5));
+    assert_eq!(read(&[("WORKER_TASKS_PER_SECOND", " .5 ")]).unwrap().activities[0].tasks_per_second, Some(0.5));
     for bad in ["0", "-1", "inf", "5/s"] {
         assert_mentions(read(&[("WORKER_TASKS_PER_SECOND", bad)]).unwrap_err(), &[bad, "no limit"]);
     }
-}
-
-#[test]
-fn a_library_worker_says_that_it_ignores_a_command() {
-    assert_mentions(&read(&[("WORKER_COMMAND", "cat")]).unwrap().warnings[0], &["WORKER_COMMAND is ignored"]);
 }
 
 #[test]

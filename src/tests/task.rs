@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::network::{DENY, Effect, Op, THROTTLE};
 use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
-use crate::handler::{Context, Failure, Handler};
+use crate::handler::{Context, Failure, raw_handler};
 use crate::model::ErrorKind;
 
 #[tokio::test(start_paused = true)]
@@ -54,12 +54,15 @@ async fn throttled_heartbeats_are_retried_with_backoff() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn denied_heartbeats_keep_their_pace_and_the_result_is_delivered() {
+async fn denied_heartbeats_stop_the_claiming_and_the_result_is_delivered() {
     let rig = Rig::with_state(json!({}));
     rig.network.spoil(Op::Heartbeat, DENY, ALWAYS);
     rig.start(json!({"delay_ms": 45_000}));
-    assert_eq!(rig.invoke(rig.worker()).await.unwrap().succeeded, 1);
+    let (result, late) = tokio::join!(rig.invoke(rig.worker()), rig.start_after(15, json!({})));
+    let error = result.unwrap_err();
+    assert_eq!((error.summary().unwrap().succeeded, rig.picked_up(late)), (1, None));
     assert_eq!(rig.network.calls(Op::Heartbeat).len(), 4);
+    assert_mentions(error, &["states:SendTaskHeartbeat", "AccessDeniedException"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -133,7 +136,7 @@ async fn an_output_that_is_no_json_or_is_rejected_becomes_a_named_failure() {
 
     let rejected = rig.start(json!({}));
     let mut worker = rig.worker();
-    worker.default_handler = Some(Handler::raw(async |_, _| Ok(crate::Reply::Now("{".to_owned()))));
+    worker.default_handler = Some(raw_handler(async |_, _| Ok(crate::Reply::Now("{".to_owned()))));
     assert_eq!(rig.invoke(worker).await.unwrap().failed, 1);
     assert_eq!(rig.failure(rejected).0, "Worker.InvalidOutput");
 }
@@ -154,7 +157,7 @@ async fn an_unusable_key_fails_the_task_bare_and_then_the_invocation() {
     let task = rig.start(json!({}));
     let error = rig.invoke(rig.worker()).await.unwrap_err();
     assert_eq!((rig.failure(task).0.as_str(), error.summary().unwrap().failed), ("", 1));
-    assert_mentions(error, &["kms:Decrypt"]);
+    assert_mentions(error, &["the state machine's KMS key", "the machine's role"]);
 }
 
 #[tokio::test(start_paused = true)]

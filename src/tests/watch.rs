@@ -125,7 +125,7 @@ async fn a_warm_process_asks_the_gate_once_for_a_window_unless_the_answer_was_un
     let (plan, event) = (rig.watching_worker().plan().unwrap(), rig.wake_event());
     rig.network.spoil(Op::Start, THROTTLE, 1);
     for expected in [Stopped::AlreadyAwake, Stopped::Idle, Stopped::AlreadyAwake] {
-        assert_eq!(rig.invocation(Some(secs(300))).run(&plan, &event).await.unwrap().stopped, expected);
+        assert_eq!(plan.invoke(&rig.host(Some(secs(300))), &event.to_string()).await.unwrap().stopped, expected);
     }
     // Two at the gate, and one release.
     assert_eq!(rig.network.calls(Op::Start).len(), 3);

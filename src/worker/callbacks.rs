@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use crate::handler::{Failure, encode};
 use crate::model::{Error, ErrorKind, TaskOutcome, TaskToken, deadline_after};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Service, retry};
-use crate::task::report::{Delivery, Recipient, deliver, undelivered};
+use crate::service::{Fault, Sdk, Service, retry};
+use crate::task::report::{Delivery, Problem, Recipient, deliver, undelivered};
 
 /// Heartbeats and answers [deferred](crate::Reply::Deferred) tasks from any process, with the
 /// worker's retries and limits. Cheap to clone.
@@ -56,7 +56,7 @@ impl Callbacks {
     pub fn new(sdk: &SdkConfig) -> Result<Self, Error> {
         let missing = "no region is configured, and a token names none. Set AWS_REGION to the activity's region";
         let region = sdk.region().ok_or_else(|| Error::new(ErrorKind::InvalidSettings, missing))?.as_ref();
-        Ok(Self::with_service(Arc::new(Aws::new(sdk, [region])), region))
+        Ok(Self::with_service(Arc::new(Aws::new(Sdk::given(sdk.clone()))), region))
     }
 
     pub(crate) fn with_service(service: Arc<dyn Service>, region: &str) -> Self {
@@ -98,7 +98,7 @@ impl Callbacks {
     async fn report(&self, token: &TaskToken, result: Result<String, Failure>) -> Result<Option<Failure>, Error> {
         let (to, end) = (Recipient { service: &*self.service, region: &self.region, token }, self.end());
         match deliver(to, result, || end).await {
-            Delivery { error: Some(error), .. } => Err(error),
+            Delivery { problem: Some(Problem::Everyone(error) | Problem::ThisTask(error)), .. } => Err(error),
             Delivery { outcome: TaskOutcome::Revoked, .. } => Err(closed()),
             Delivery { failure, .. } => Ok(failure),
         }

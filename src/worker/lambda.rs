@@ -5,13 +5,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lambda_runtime::tower::util::MapResultLayer;
 use lambda_runtime::{Diagnostic, LambdaEvent, Runtime, service_fn};
-use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::{Instrument, error, error_span, warn};
 
 use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
-use crate::telemetry::inside_lambda;
+use crate::service::aws::Aws;
+use crate::telemetry::{NonBlockingLogs, inside_lambda};
 use crate::worker::Worker;
 
 /// What `cargo lambda watch` means by the constant that it sends as a deadline.
@@ -26,6 +27,9 @@ pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
     let handler_runtime = Handle::current();
     // The runtime API's client is on the I/O thread too: it must reply while handlers block.
     super::on_io_thread(move || async move {
+        // Lambda's init phase has a whole CPU, where an invocation at 128 MB has a fourteenth.
+        worker.warn_once();
+        Aws::new(worker.sdk().await).warm_up(worker.region());
         let must_exit = Cell::new(false);
         let invoke = async |event| {
             invoke(&worker, &handler_runtime, event).await.map_err(|error| {
@@ -46,15 +50,22 @@ pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
     .await
 }
 
-async fn invoke(worker: &Worker, handler_runtime: &Handle, event: LambdaEvent<Value>) -> Result<Summary, Error> {
+async fn invoke(
+    worker: &Worker,
+    handler_runtime: &Handle,
+    event: LambdaEvent<Box<RawValue>>,
+) -> Result<Summary, Error> {
     let LambdaEvent { payload, context } = event;
     // At ERROR the span is on at every log level, so each line has its request id.
     let span = error_span!("invocation", requestId = context.request_id.as_str());
     let invocation = async {
+        let _logs = NonBlockingLogs::begin();
         let deadline = Instant::now() + time_left(context.deadline, SystemTime::now());
         let name = worker_name(&context.env_config.function_name, &context.request_id);
-        let result = worker.drain(&payload, handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
-        result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}"))
+        let result = worker.drain(payload.get(), handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
+        let result = result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}"));
+        super::flush_before(Some(deadline));
+        result
     };
     invocation.instrument(span).await
 }

@@ -1,13 +1,16 @@
 //! A worker that is ready to run, and the ways to run it.
 
+mod activity;
+mod assembly;
 mod builder;
 mod callbacks;
 mod io_thread;
 mod lambda;
-mod signals;
+mod setters;
+pub(crate) mod signals;
 
 use std::fmt;
-use std::future::{Future, Pending, pending};
+use std::future::{Future, pending};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -17,13 +20,18 @@ use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use crate::config;
-use crate::invocation::{Invocation, Plan};
+use crate::config::{self, Config, names};
+use crate::drain::Host;
+use crate::invocation::Plan;
 use crate::model::{Error, Stop, Summary, deadline_after};
-use crate::service::aws::{self, Aws};
+use crate::service::Sdk;
+use crate::service::aws::Aws;
+use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, write_line};
+pub use activity::Activity;
 pub use builder::Builder;
 pub use callbacks::Callbacks;
 pub(crate) use io_thread::on_io_thread;
+pub(crate) use signals::Obey;
 
 /// Runs Step Functions activities. Cheap to clone.
 ///
@@ -34,21 +42,8 @@ pub struct Worker(Arc<Inner>);
 
 struct Inner {
     plan: Plan,
-    sdk: OnceCell<SdkConfig>,
+    sdk: OnceCell<Arc<Sdk>>,
     warned: Once,
-}
-
-/// What stops a drain outside Lambda.
-pub(crate) struct Shutdown<F> {
-    when: F,
-    /// If signals are obeyed, what to do before a second one ends the process.
-    on_signal: Option<fn()>,
-}
-
-impl Shutdown<Pending<()>> {
-    pub(crate) fn on_signal(before_exit: fn()) -> Self {
-        Self { when: pending(), on_signal: Some(before_exit) }
-    }
 }
 
 impl Worker {
@@ -56,6 +51,7 @@ impl Worker {
     pub fn from_env() -> Builder {
         let mut builder = Builder::default();
         builder.settings = config::from_env();
+        builder.inherited_command = builder.settings.get(names::COMMAND).cloned();
         builder
     }
 
@@ -65,10 +61,10 @@ impl Worker {
     }
 
     pub(crate) fn new(plan: Plan, sdk: Option<SdkConfig>) -> Self {
-        Self(Arc::new(Inner { plan, sdk: OnceCell::new_with(sdk), warned: Once::new() }))
+        Self(Arc::new(Inner { plan, sdk: OnceCell::new_with(sdk.map(Sdk::given)), warned: Once::new() }))
     }
 
-    pub(crate) fn config(&self) -> &config::Config {
+    pub(crate) fn config(&self) -> &Config {
         &self.0.plan.config
     }
 
@@ -79,10 +75,10 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// Outside Lambda, if the concurrency can't fit Lambda's file descriptors, or if the Lambda
+    /// Outside Lambda, if the open polls can't fit Lambda's file descriptors, or if the Lambda
     /// runtime API fails. A failed invocation is no error here.
     pub async fn serve_lambda(self) -> Result<(), Error> {
-        crate::telemetry::init_logging();
+        init_logging();
         self.0.plan.require_fit_in_lambda()?;
         lambda::serve(self).await
     }
@@ -95,7 +91,7 @@ impl Worker {
     ///
     /// Whatever would fail the invocation: see [`ErrorKind`](crate::ErrorKind).
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
-        self.drain_until(event, Some(timeout), Shutdown { when: pending(), on_signal: None }).await
+        self.drain_until(event.to_string(), Some(timeout), pending(), None).await
     }
 
     /// Runs with no deadline, for EC2, ECS or a laptop, until SIGTERM or Ctrl-C.
@@ -107,10 +103,10 @@ impl Worker {
     /// # Errors
     ///
     /// A permanent error in polling or reporting, once running tasks are finished. Transient errors
-    /// are retried for ever.
+    /// are retried for ever, and credentials that are refused are reloaded for a minute.
     pub async fn run(&self) -> Result<Summary, Error> {
-        crate::telemetry::init_logging();
-        self.drain_until(Value::Null, None, Shutdown::on_signal(|| ())).await
+        init_logging();
+        self.drain_until("null".to_owned(), None, pending(), Some(Obey::Terminate)).await
     }
 
     /// Like [`run`](Self::run), for a program with its own signals and logs: it stops when `shutdown`
@@ -120,50 +116,69 @@ impl Worker {
     ///
     /// As [`run`](Self::run).
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<Summary, Error> {
-        self.drain_until(Value::Null, None, Shutdown { when: shutdown, on_signal: None }).await
+        self.drain_until("null".to_owned(), None, shutdown, None).await
     }
 
     pub(crate) async fn drain_until(
         &self,
-        event: Value,
+        event: String,
         timeout: Option<Duration>,
-        shutdown: Shutdown<impl Future<Output = ()>>,
+        shutdown: impl Future<Output = ()>,
+        obey: Option<Obey>,
     ) -> Result<Summary, Error> {
         if timeout.is_some() {
             self.0.plan.require_fit_in_lambda()?;
         }
         let deadline = timeout.map(|timeout| deadline_after(Instant::now(), timeout));
-        let Shutdown { when, on_signal } = shutdown;
         let (worker, handler_runtime) = (self.clone(), Handle::current());
         let name = format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
-        io_thread::with_stop(when, move |stop| async move {
+        io_thread::with_stop(shutdown, move |stop| async move {
+            let _logs = NonBlockingLogs::begin();
             let drain = worker.drain(&event, handler_runtime, name, deadline, stop.clone());
-            match on_signal {
-                Some(before_exit) => signals::obey(stop, before_exit, drain).await,
+            let result = match obey {
+                Some(obey) => signals::obey(obey, stop, || worker.0.plan.shut_down(), drain).await,
                 None => drain.await,
-            }
+            };
+            flush_before(deadline);
+            result
         })
         .await
+    }
+
+    async fn sdk(&self) -> Arc<Sdk> {
+        self.0.sdk.get_or_init(|| Sdk::load(self.region())).await.clone()
+    }
+
+    fn region(&self) -> &str {
+        self.config().activities[0].arn.region()
     }
 
     /// Runs on the I/O thread.
     pub(crate) async fn drain(
         &self,
-        event: &Value,
+        event: &str,
         handler_runtime: Handle,
         id: String,
         deadline: Option<Instant>,
         stop: Stop,
     ) -> Result<Summary, Error> {
-        let Inner { plan, sdk, warned } = &*self.0;
-        let config = &plan.config;
-        warned.call_once(|| config.warnings.iter().for_each(|warning| tracing::warn!("{warning}")));
-        let sdk = sdk.get_or_init(|| aws::load_config(config.activities[0].region())).await;
+        self.warn_once();
         // Fresh connections each time: those kept through a freeze may be dead without a sign.
-        let service = Arc::new(Aws::new(sdk, config.regions()));
-        let metrics = Arc::new(crate::telemetry::write_line);
-        Invocation { service, handler_runtime, id, deadline, stop, metrics }.run(plan, event).await
+        let service = Arc::new(Aws::new(self.sdk().await));
+        let host = Host { service, handler_runtime, id, deadline, stop, metrics: Arc::new(write_line) };
+        self.0.plan.invoke(&host, event).await
     }
+
+    fn warn_once(&self) {
+        self.0.warned.call_once(|| self.config().warnings.iter().for_each(|warning| tracing::warn!("{warning}")));
+    }
+}
+
+/// Lambda may freeze the process as soon as it has the reply, and lines still queued would be late.
+fn flush_before(deadline: Option<Instant>) {
+    const FOR_THE_REPLY: Duration = Duration::from_millis(250);
+    let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+    flush_logs(left.saturating_sub(FOR_THE_REPLY).max(FOR_THE_REPLY / 5));
 }
 
 impl fmt::Debug for Worker {

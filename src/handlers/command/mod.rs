@@ -15,23 +15,29 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
-use crate::handler::{Answer, Context, Failure, Handler};
+use crate::handler::{Answer, BoxFuture, Context, Failure, Handler};
 use group::Group;
-pub(crate) use group::kill_all;
 use output::{Stderr, Stdout};
 use program::Program;
 
-/// Three pipes, and the handle that says when the process ends.
-const DESCRIPTORS: usize = 4;
 /// How long a command's children may go on writing after it has exited, as `tee` does.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// The error says what is wrong with the setting, and the fix.
-pub(crate) fn handler(command_line: &str) -> Result<Handler, String> {
-    let program = Arc::new(Program::find(command_line)?);
-    let mut handler = Handler::raw(move |input, context| run(program.clone(), input, context));
-    handler.descriptors = DESCRIPTORS;
-    Ok(handler)
+pub(crate) fn handler(command_line: &str) -> Result<Arc<dyn Handler>, String> {
+    Ok(Arc::new(Runner(Arc::new(Program::find(command_line)?))))
+}
+
+struct Runner(Arc<Program>);
+
+impl Handler for Runner {
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
+        Box::pin(run(self.0.clone(), input, context))
+    }
+
+    fn shut_down(&self) {
+        group::kill_all();
+    }
 }
 
 async fn run(program: Arc<Program>, input: String, context: Context) -> Answer {

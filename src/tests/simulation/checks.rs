@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::handler::{Behaviour, Job, Run};
-use super::scenario::{FAULTS_END, Scenario};
+use super::scenario::{FAULTS_END, Limits, Scenario};
 use super::world::{History, Invoked};
 use crate::config::PollMode;
 use crate::model::Arn;
 use crate::service::Fault;
 use crate::stand_in::execution::{Ending, Step};
-use crate::tests::network::{Effect, Op, Record};
+use crate::tests::network::{DENY, Effect, Op, Record};
 use crate::tests::rig::secs;
 
 /// Tokio's timers round up to a millisecond.
@@ -52,12 +52,13 @@ pub(super) fn all(history: &History) -> Checked {
 
 fn one_invocation(history: &History, invoked: &Invoked) -> Checked {
     let (scenario, tasks) = (&history.scenario, held(history, invoked));
-    tasks.iter().try_for_each(|task| one_task(scenario, task))?;
-    history.model.activities.keys().try_for_each(|activity| limits(scenario, invoked, &tasks, activity))?;
+    tasks.iter().try_for_each(|task| one_task(scenario.limits(task.activity), task))?;
+    scenario.activities.iter().try_for_each(|own| limits(own, invoked, &tasks))?;
     let Some(result) = &invoked.result else { return Ok(()) };
     let met_faults = invoked.calls.iter().any(|call| call.effect != Effect::Pass);
-    require!(result.is_ok() || met_faults, "failed without a fault: {result:?}");
+    require!(result.is_ok() || met_faults || scenario.has_deleted_activity, "failed without a fault: {result:?}");
     nothing_outlives(scenario, invoked)?;
+    scenario.activities.iter().try_for_each(|own| stops_claiming(invoked, &tasks, &own.arn))?;
     accounts(invoked, &tasks)
 }
 
@@ -103,15 +104,15 @@ fn nothing_outlives(scenario: &Scenario, invoked: &Invoked) -> Checked {
     Ok(())
 }
 
-fn one_task(scenario: &Scenario, task: &Held) -> Checked {
+fn one_task(own: &Limits, task: &Held) -> Checked {
     let time_left = task.run.and_then(|run| run.time_left).unwrap_or(Duration::MAX - ROUNDING);
-    require!(time_left + ROUNDING >= scenario.task_time, "gave a task {time_left:?}, less than its guaranteed time");
+    require!(time_left + ROUNDING >= own.task_time, "gave a task {time_left:?}, less than its guaranteed time");
     let landed = |op| task.reports.iter().any(|call| call.op == op && call.landed);
     let sent = |op| task.reports.iter().any(|call| call.op == op);
     let succeeded = landed(Op::Success) || (task.verdict == Some(&Step::Succeeded) && sent(Op::Success));
     require!(!(succeeded && sent(Op::Failure)), "sent a failure for a task that had succeeded");
 
-    if scenario.heartbeat.is_zero() {
+    if own.heartbeat.is_zero() {
         require!(task.heartbeats.is_empty(), "sent a heartbeat, though they are off");
     } else {
         let closed =
@@ -122,20 +123,21 @@ fn one_task(scenario: &Scenario, task: &Held) -> Checked {
             [task.received].into_iter().chain(task.heartbeats.iter().map(|call| call.began)).chain([end]),
         );
         let longest = beats.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default();
-        require!(longest <= scenario.heartbeat + ROUNDING, "held a task for {longest:?} without a heartbeat");
+        require!(longest <= own.heartbeat + ROUNDING, "held a task for {longest:?} without a heartbeat");
     }
     Ok(())
 }
 
-fn limits(scenario: &Scenario, invoked: &Invoked, tasks: &[Held], activity: &Arn) -> Checked {
+fn limits(own: &Limits, invoked: &Invoked, tasks: &[Held]) -> Checked {
+    let activity = &own.arn;
     let tasks = Vec::from_iter(tasks.iter().filter(|task| task.activity == activity));
     require!(invoked.max_tasks.is_none_or(|most| tasks.len() as u64 <= most), "passed max_tasks");
     let polls = invoked.calls.iter().filter(|call| call.op == Op::Poll && call.resource.as_ref() == Some(activity));
     let polls = Vec::from_iter(polls.filter_map(|poll| Some((poll.began, poll.ended?))));
     let slots = polls.iter().copied().chain(tasks.iter().map(|task| (task.received, task.freed)));
-    require!(most_at_once(slots) <= scenario.concurrency, "passed its concurrency");
-    require!(most_at_once(polls.iter().copied()) <= scenario.max_pollers, "passed its most pollers");
-    if let Some(rate) = scenario.rate {
+    require!(most_at_once(slots) <= own.concurrency, "passed its concurrency");
+    require!(most_at_once(polls.iter().copied()) <= own.max_pollers, "passed its most pollers");
+    if let Some(rate) = own.rate {
         let starts = Vec::from_iter(tasks.iter().filter_map(|task| Some((task.received, task.run?.began))));
         let mut began = Vec::from_iter(starts.iter().map(|(_, began)| *began));
         began.sort();
@@ -152,18 +154,40 @@ fn most_at_once(spans: impl Iterator<Item = (Instant, Instant)>) -> usize {
     changes.iter().fold((0, 0), |(open, most), (_, change)| (open + change, most.max(open + change))).1 as usize
 }
 
-/// The summary's field for a task, or none where a lost reply kept the worker from knowing.
-fn outcome(task: &Held) -> Option<&'static str> {
-    let was_closed = task.heartbeats.iter().chain(&task.reports).any(|call| call.fault == Some(Fault::TaskGone));
-    let is_unclear = |call: &&Record| call.replied.is_none() || call.fault == Some(Fault::Uncertain);
-    let is_confirmed = task.reports.iter().any(|call| call.replied.is_some() && call.fault.is_none());
-    match task.verdict {
-        Some(Step::Succeeded) if is_confirmed => Some("succeeded"),
-        Some(Step::Failed { .. }) if is_confirmed => Some("failed"),
-        _ if task.reports.iter().any(is_unclear) => None,
-        _ if task.reports.is_empty() && task.run.is_some_and(|run| run.deferred) => (!was_closed).then_some("deferred"),
-        _ if task.reports.last().map_or(was_closed, |call| call.fault == Some(Fault::TaskGone)) => Some("revoked"),
-        _ => Some("unreported"),
+/// A refusal that every task would meet is the end of that activity's polls, and fails the invocation.
+fn stops_claiming(invoked: &Invoked, tasks: &[Held], activity: &Arn) -> Checked {
+    let tasks = || tasks.iter().filter(|task| task.activity == activity);
+    let denied = |call: &&Record| call.effect == DENY && call.replied.is_some();
+    let by_heartbeat =
+        tasks().flat_map(|task| task.heartbeats.iter().copied().filter(denied)).filter_map(|call| call.replied);
+    let by_report = tasks().filter(|task| task.reports.iter().any(denied)).map(|task| task.freed);
+    let Some(since) = by_heartbeat.chain(by_report).min() else { return Ok(()) };
+    let is_later_poll =
+        |call: &Record| call.op == Op::Poll && call.resource.as_ref() == Some(activity) && call.began > since;
+    require!(!invoked.calls.iter().any(is_later_poll), "claimed on after a denial");
+    require!(matches!(invoked.result, Some(Err(_))), "met a denial and did not fail");
+    Ok(())
+}
+
+/// The summary's field for a task, and whether the task is also unconfirmed.
+fn outcome(task: &Held) -> (&'static str, bool) {
+    let Some(last) = task.reports.last() else {
+        let closed =
+            task.heartbeats.iter().find(|call| call.fault == Some(Fault::TaskGone)).and_then(|call| call.replied);
+        let is_deferred = |run: &Run| run.deferred && closed.is_none_or(|at| run.ended <= Some(at));
+        return (if task.run.is_some_and(is_deferred) { "deferred" } else { "revoked" }, false);
+    };
+    let as_sent = if last.op == Op::Success { "succeeded" } else { "failed" };
+    let is_unclear =
+        |call: &&Record| call.replied.is_none() || matches!(call.fault, Some(Fault::Uncertain | Fault::NoReply));
+    // A report that is refused for what it carries gives way to another.
+    let is_replaced = |call: &&Record| matches!(call.fault, Some(Fault::Rejected | Fault::KeyUnusable));
+    let attempts = task.reports.rsplit(is_replaced).next().unwrap_or_default();
+    match last.fault {
+        None if last.replied.is_some() => (as_sent, false),
+        Some(Fault::TaskGone | Fault::InvalidToken) if attempts.iter().any(is_unclear) => (as_sent, true),
+        Some(Fault::TaskGone | Fault::InvalidToken) => ("revoked", false),
+        _ => ("unreported", false),
     }
 }
 
@@ -183,16 +207,33 @@ fn accounts(invoked: &Invoked, tasks: &[Held]) -> Checked {
     require!(count("polls") == invoked.calls.iter().filter(|call| call.op == Op::Poll).count(), "miscounted its polls");
     let metrics = Vec::from_iter(invoked.metrics.iter().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     for (field, metric) in fields.into_iter().chain([("releases", "Releases")]) {
-        let certain = tasks.iter().filter(|task| outcome(task) == Some(field)).count();
-        require!(count(field) >= certain, "had {certain} tasks {field} and says {summary}");
+        let had = tasks.iter().filter(|task| outcome(task).0 == field).count();
+        require!(count(field) == had || field == "releases", "had {had} tasks {field} and says {summary}");
         let written: u64 = metrics.iter().filter_map(|line| line[metric].as_u64()).sum();
         require!(written as usize == count(field), "wrote {written} for {metric} and says {summary}");
     }
-    // Whatever else it knew, a report that was last refused or unanswered was not delivered.
-    let is_undelivered = |call: &&Record| call.replied.is_none() || call.fault.is_some_and(|it| it != Fault::TaskGone);
-    let undelivered = tasks.iter().filter(|task| task.reports.last().is_some_and(is_undelivered)).count();
-    require!(count("unreported") == undelivered, "left {undelivered} tasks unreported and says {summary}");
-    require!(undelivered == 0 || matches!(invoked.result, Some(Err(_))), "left a task unreported and did not fail");
+    for (task, (field, is_unconfirmed)) in tasks.iter().map(|task| (task, outcome(task))) {
+        let agrees = matches!(
+            (field, task.verdict),
+            ("succeeded", Some(Step::Succeeded)) | ("failed", Some(Step::Failed { .. }))
+        );
+        require!(
+            agrees || is_unconfirmed || !["succeeded", "failed"].contains(&field),
+            "is sure of a task {field} in vain"
+        );
+    }
+    let unconfirmed = tasks.iter().filter(|task| outcome(task).1).count();
+    require!(count("unconfirmed") == unconfirmed, "had {unconfirmed} tasks unconfirmed and says {summary}");
+    let timed_out = |poll: &Record| poll.replied.is_none() && poll.ended >= Some(poll.began + secs(65));
+    let lost = invoked
+        .calls
+        .iter()
+        .filter(|call| call.op == Op::Poll && (call.fault == Some(Fault::NoReply) || timed_out(call)));
+    require!(count("lost_polls") == lost.count(), "miscounted its lost polls in {summary}");
+    require!(
+        count("unreported") == 0 || matches!(invoked.result, Some(Err(_))),
+        "left a task unreported and did not fail"
+    );
     Ok(())
 }
 
@@ -204,7 +245,8 @@ fn executions_end(history: &History) -> Checked {
         let (name, steps) = (&execution.arn, &execution.history);
         require!(execution.ending().is_some(), "{name} never ended: {steps:?}");
         // Without heartbeats, the state's HeartbeatSeconds bounds a task.
-        let longest = scenario.task_time.min(if scenario.heartbeat.is_zero() { secs(28) } else { Duration::MAX });
+        let own = scenario.limits(&execution.machine.definition.task.as_ref().unwrap().activity);
+        let longest = own.task_time.min(if own.heartbeat.is_zero() { secs(28) } else { Duration::MAX });
         let fits = |job: Job| job.behaviour == Behaviour::Succeed && job.length + ROUNDING < longest;
         let must_succeed = scenario.mode != PollMode::HangUp && execution.began - history.began >= calm;
         if must_succeed && serde_json::from_str(&execution.input).is_ok_and(fits) {

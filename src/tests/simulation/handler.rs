@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{pick, up_to};
-use crate::handler::{Answer, Context, Failure, Handler, Reply, decode};
+use crate::handler::{Answer, Context, Failure, Handler, Reply, decode, raw_handler};
 use crate::model::{MAX_PAYLOAD_BYTES, TaskToken};
 use crate::service::{Report, Service};
 use crate::stand_in::StandIn;
@@ -55,8 +55,8 @@ pub(super) struct Run {
 
 pub(super) type Runs = Arc<Mutex<Vec<Run>>>;
 
-pub(super) fn handler(runs: Runs, stand_in: StandIn) -> Handler {
-    Handler::raw(move |input, context| work(runs.clone(), stand_in.clone(), input, context))
+pub(super) fn handler(runs: Runs, stand_in: StandIn) -> Arc<dyn Handler> {
+    raw_handler(move |input, context| work(runs.clone(), stand_in.clone(), input, context))
 }
 
 async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context) -> Answer {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use crate::invocation::{Invocation, Plan};
+use crate::drain::Host;
+use crate::invocation::Plan;
 use crate::model::{Arn, TaskToken};
 use crate::service::{Call, Report, Service, Task};
 
@@ -20,9 +21,9 @@ pub(super) enum Sabotage {
 }
 
 impl Sabotage {
-    pub(super) fn apply(self, plan: &mut Plan, invocation: &mut Invocation) {
+    pub(super) fn apply(self, plan: &mut Plan, invocation: &mut Host) {
         if self == Self::BudgetNoTaskTime {
-            plan.config.task_time = Duration::ZERO;
+            plan.served.iter_mut().for_each(|served| Arc::make_mut(&mut served.spec).task_time = Duration::ZERO);
         }
         invocation.service =
             Arc::new(Saboteur { sabotage: self, inner: invocation.service.clone(), began: Instant::now() });

@@ -6,9 +6,11 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::config::PollMode;
+use crate::model::{Arn, Resource};
+use crate::stand_in::arn;
 use crate::tests::network::{DENY, ERROR_500, Effect, Op, THROTTLE};
 use crate::tests::rig::secs;
-use crate::worker::{Builder, Worker};
+use crate::worker::{Activity, Builder, Worker};
 
 /// Faults end here. Arrivals go on, so that each seed also shows a healthy worker.
 pub(super) const FAULTS_END: Duration = Duration::from_secs(3_600);
@@ -22,19 +24,50 @@ pub(super) fn up_to(random: &mut Rng, most: Duration) -> Duration {
     Duration::from_millis(random.u64(..=most.as_millis() as u64))
 }
 
+/// One activity's own settings.
+#[derive(Debug)]
+pub(super) struct Limits {
+    pub(super) arn: Arn,
+    pub(super) concurrency: usize,
+    min_pollers: usize,
+    pub(super) max_pollers: usize,
+    pub(super) task_time: Duration,
+    pub(super) heartbeat: Duration,
+    pub(super) rate: Option<f64>,
+}
+
+impl Limits {
+    fn new(random: &mut Rng, index: usize) -> Self {
+        let min_pollers = pick(random, [1, 1, 2, 5]);
+        Self {
+            arn: arn(Resource::Activity, &format!("activity-{index}")).unwrap(),
+            concurrency: pick(random, [1, 2, 5, 64]),
+            min_pollers,
+            max_pollers: min_pollers + pick(random, [0, 2, 15]),
+            task_time: secs(pick(random, [0.5, 10.0, 30.0, 120.0])),
+            heartbeat: secs(pick(random, [0, 3, 10, 10])),
+            rate: pick(random, [None, None, None, Some(0.03), Some(1.5), Some(7.0)]),
+        }
+    }
+
+    pub(super) fn activity(&self) -> Activity {
+        let activity = Activity::new(self.arn.as_str()).concurrency(self.concurrency).task_time(self.task_time);
+        let activity = activity.min_pollers(self.min_pollers).max_pollers(self.max_pollers);
+        self.rate.into_iter().fold(activity.heartbeat_interval(self.heartbeat), Activity::tasks_per_second)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Scenario {
     pub(super) random: Rng,
     pub(super) mode: PollMode,
-    pub(super) activities: usize,
-    pub(super) concurrency: usize,
-    min_pollers: usize,
-    pub(super) max_pollers: usize,
+    pub(super) activities: Vec<Limits>,
+    /// The worker also serves an activity that doesn't exist.
+    pub(super) has_deleted_activity: bool,
     poll_time: Duration,
+    /// The longest of the activities'.
     pub(super) task_time: Duration,
     pub(super) reserve: Duration,
-    pub(super) heartbeat: Duration,
-    pub(super) rate: Option<f64>,
     pub(super) timeout: Duration,
     pub(super) watches: bool,
     pub(super) round_trip: Duration,
@@ -49,31 +82,30 @@ impl Scenario {
         let mut own = Rng::with_seed(seed);
         let random = &mut own;
         let mode = pick(random, [PollMode::Release, PollMode::Release, PollMode::Wait, PollMode::HangUp]);
-        let [poll_time, task_time, reserve] = [[0.2, 5.0, 20.0, 70.0], [0.5, 10.0, 30.0, 120.0], [1.0, 1.5, 5.0, 12.0]]
-            .map(|options| secs(pick(random, options)));
+        let (poll_time, reserve) =
+            (secs(pick(random, [0.2, 5.0, 20.0, 70.0])), secs(pick(random, [1.0, 1.5, 5.0, 12.0])));
+        let activities = Vec::from_iter((0..pick(random, [1, 1, 2, 3])).map(|index| Limits::new(random, index)));
+        let task_time = activities.iter().map(|limits| limits.task_time).max().unwrap();
         let longest_poll = if mode == PollMode::HangUp { poll_time } else { secs(65) };
-        let (min_pollers, mishaps) = (pick(random, [1, 1, 2, 5]), pick(random, [0.0, 0.01, 0.05, 0.3]));
+        let mishaps = pick(random, [0.0, 0.01, 0.05, 0.3]);
         let storm = |_| {
             let (start, op) = (
                 up_to(random, FAULTS_END),
                 pick(random, [Op::Poll, Op::Heartbeat, Op::Success, Op::Failure, Op::Start, Op::List]),
             );
-            let refusal = pick(random, [DENY, Effect::Refuse("KmsAccessDeniedException")]);
-            let effect = if random.u8(..5) == 0 { refusal } else { transient_fault(random, op) };
+            let code = pick(random, ["KmsAccessDeniedException", "ExpiredTokenException", "InvalidToken"]);
+            let refusal = pick(random, [DENY, Effect::Refuse(code), Effect::Refuse(code)]);
+            let effect = if random.u8(..3) == 0 { refusal } else { transient_fault(random, op) };
             (start..start + up_to(random, secs(400)), op, effect)
         };
         let storms = (0..if mishaps > 0.0 { 6 } else { 0 }).map(storm).collect();
         Self {
             mode,
-            activities: pick(random, [1, 1, 2]),
-            concurrency: pick(random, [1, 2, 5, 64]),
-            min_pollers,
-            max_pollers: min_pollers + pick(random, [0, 2, 15]),
+            activities,
+            has_deleted_activity: random.u8(..12) == 0,
             poll_time,
             task_time,
             reserve,
-            heartbeat: secs(pick(random, [0, 3, 10, 10])),
-            rate: pick(random, [None, None, None, Some(0.03), Some(1.5), Some(7.0)]),
             timeout: longest_poll + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
             watches: random.bool(),
             // The shortest reserve leaves 0.5 s, which must hold a rejected output and its failure.
@@ -85,10 +117,16 @@ impl Scenario {
     }
 
     pub(super) fn worker(&self) -> Builder {
-        let worker = Worker::builder().poll_mode(self.mode).concurrency(self.concurrency);
-        let worker = worker.min_pollers(self.min_pollers).max_pollers(self.max_pollers).poll_time(self.poll_time);
-        let worker = worker.task_time(self.task_time).reserve_time(self.reserve).heartbeat_interval(self.heartbeat);
-        self.rate.into_iter().fold(worker, Builder::tasks_per_second)
+        let worker = Worker::builder().poll_mode(self.mode).poll_time(self.poll_time).reserve_time(self.reserve);
+        let deleted = Activity::new(arn(Resource::Activity, "deleted").unwrap().as_str()).task_time(secs(0.5));
+        let deleted = self
+            .has_deleted_activity
+            .then(|| deleted.release_arn(arn(Resource::StateMachine, "deleted").unwrap().as_str()));
+        self.activities.iter().map(Limits::activity).chain(deleted).fold(worker, Builder::activity)
+    }
+
+    pub(super) fn limits(&self, activity: &Arn) -> &Limits {
+        self.activities.iter().find(|limits| limits.arn == *activity).unwrap()
     }
 
     pub(super) fn has_mishap(&self, random: &mut Rng, elapsed: Duration) -> bool {

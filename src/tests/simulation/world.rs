@@ -13,13 +13,12 @@ use super::handler::{self, Job, Run, Runs};
 use super::sabotage::Sabotage;
 use super::scenario::{ARRIVALS_END, FAULTS_END, Scenario, pick, up_to};
 use crate::cli::local::sample_state;
-use crate::model::{Arn, Error, Resource, Stop, Summary};
+use crate::model::{Arn, Error, Stop, Summary};
 use crate::service::{Report, Service};
-use crate::stand_in::arn;
 use crate::stand_in::model::Model;
 use crate::tests::network::{Network, Record};
 use crate::tests::rig::{Rig, secs};
-use crate::worker::Builder;
+use crate::worker::{Activity, Builder};
 
 /// Ticks go on until every execution has ended, or this long.
 const LONGEST: Duration = Duration::from_secs(24 * 3_600);
@@ -98,15 +97,15 @@ impl World {
     fn new(scenario: Scenario, sabotage: Option<Sabotage>) -> Self {
         let rig = Rig::new();
         let stand_in = &rig.stack.stand_in;
-        let (mut activities, mut machines, mut releases) = (Vec::new(), Vec::new(), Vec::new());
-        for index in 0..scenario.activities {
-            let activity = arn(Resource::Activity, &format!("activity-{index}")).unwrap();
-            machines.push(stand_in.add_machine(&format!("work-{index}"), &activity, sample_state().unwrap()).unwrap());
-            releases.push(stand_in.add_release_machine(&format!("release-{index}"), &activity).unwrap());
-            activities.push(activity);
+        let (activities, mut machines) =
+            (Vec::from_iter(scenario.activities.iter().map(|it| it.arn.clone())), Vec::new());
+        let mut worker = scenario.worker();
+        for (index, activity) in activities.iter().enumerate() {
+            machines.push(stand_in.add_machine(&format!("work-{index}"), activity, sample_state().unwrap()).unwrap());
+            let release = stand_in.add_release_machine(&format!("release-{index}"), activity).unwrap();
+            worker = worker.activity(Activity::new(activity.as_str()).release_arn(release.as_str()));
         }
         let list = |arns: &[Arn]| Vec::from_iter(arns.iter().map(Arn::as_str)).join(",");
-        let mut worker = scenario.worker().activity_arn(list(&activities)).release_arn(list(&releases));
         if scenario.watches {
             worker = worker.watch_arns(list(&machines)).wake_gate_arn(rig.gate().as_str());
         }
@@ -121,9 +120,10 @@ impl World {
     /// One execution, a burst or a stream of them.
     async fn arrivals(self: Arc<Self>, mut random: Rng) {
         sleep(up_to(&mut random, ARRIVALS_END - secs(600))).await;
-        let (machine, gap) = (random.choice(&self.machines).unwrap(), secs(pick(&mut random, [0, 0, 1, 25])));
+        let index = random.usize(..self.machines.len());
+        let (machine, gap) = (&self.machines[index], secs(pick(&mut random, [0, 0, 1, 25])));
         for _ in 0..pick(&mut random, [1, 1, 3, 20]) {
-            let job = json!(Job::random(&mut random, self.scenario.task_time));
+            let job = json!(Job::random(&mut random, self.scenario.activities[index].task_time));
             let input = if random.u8(..50) == 0 { json!("no job") } else { job }.to_string();
             let stand_in = self.rig.stack.stand_in.clone();
             let id = stand_in.with(|model, now| model.start(now, machine, None, input.into())).unwrap();
@@ -164,7 +164,7 @@ impl World {
             (Network::new(stand_in.clone(), scenario.round_trip), Runs::default(), Stop::default());
         let mut worker = self.worker.clone();
         worker.default_handler = Some(handler::handler(runs.clone(), stand_in.clone()));
-        let (mut plan, mut invocation) = (worker.plan().unwrap(), self.rig.invocation(timeout));
+        let (mut plan, mut invocation) = (worker.plan().unwrap(), self.rig.host(timeout));
         let (name, deadline) = (format!("worker-{:x}", random.u64(..)), invocation.deadline);
         let metrics = Arc::new(Mutex::new(Vec::new()));
         let lines = metrics.clone();
@@ -175,7 +175,7 @@ impl World {
 
         let after =
             async |delay: Option<Duration>| crate::model::sleep_until_some(delay.map(|it| Instant::now() + it)).await;
-        let mut told_to_stop = None;
+        let (mut told_to_stop, text) = (None, event.to_string());
         let stopping = async {
             after(stop_after).await;
             told_to_stop = Some(Instant::now());
@@ -185,7 +185,7 @@ impl World {
         // Dropping the invocation is what a kill does.
         let result = tokio::select! {
             biased;
-            result = invocation.run(&plan, &event) => Some(result),
+            result = plan.invoke(&invocation, &text) => Some(result),
             () = after(kill_after) => None,
             never = stopping => never,
         };

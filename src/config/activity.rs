@@ -1,0 +1,117 @@
+//! One activity's settings.
+
+use std::time::Duration;
+
+use super::PollMode;
+use super::entries::Entry;
+use super::names::*;
+use super::reader::Reader;
+use crate::model::Arn;
+
+/// Step Functions allows this many open polls on one activity.
+const MAX_OPEN_POLLS: usize = 1_000;
+const MAX_SLOTS: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ActivitySpec {
+    pub(crate) arn: Arn,
+    /// What handlers, logs and the summary call it. No two activities share one.
+    pub(crate) name: String,
+    /// Always there in release mode.
+    pub(crate) release_machine: Option<Arn>,
+    pub(crate) poll_mode: PollMode,
+    pub(crate) poll_time: Duration,
+    pub(crate) concurrency: usize,
+    pub(crate) min_pollers: usize,
+    pub(crate) max_pollers: usize,
+    pub(crate) tasks_per_second: Option<f64>,
+    pub(crate) task_time: Duration,
+    pub(crate) heartbeat: Option<Duration>,
+    pub(crate) log_key: Option<String>,
+    pub(crate) program: Option<Program>,
+}
+
+/// A handler that a setting names.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Program {
+    pub(crate) variable: &'static str,
+    pub(crate) value: String,
+    /// Whether it was given for this activity alone.
+    pub(crate) is_own: bool,
+    /// Where it was set and to what, for messages.
+    pub(crate) origin: String,
+}
+
+impl ActivitySpec {
+    pub(super) fn read(reader: &mut Reader, entry: Entry) -> Self {
+        let (arn, name) = (entry.arn.clone(), entry.name.clone());
+        reader.with_entry(entry, |reader| {
+            let release_machine = reader.arn(RELEASE_ARN, "give each activity one machine, as its own \"release_arn\"");
+            let spec = Self { arn, name, release_machine, ..Self::from_variables(reader) };
+            if spec.poll_mode == PollMode::Release && reader.text(RELEASE_ARN).is_none() {
+                let fix = format!(
+                    "release mode needs a release machine for each activity; give one, or set {POLL_MODE}=wait"
+                );
+                reader.reject(RELEASE_ARN, fix);
+            }
+            spec
+        })
+    }
+
+    /// Everything but the ARNs and the name.
+    pub(super) fn from_variables(reader: &mut Reader) -> Self {
+        let min_pollers = reader.count(MIN_POLLERS, MAX_OPEN_POLLS).unwrap_or(1);
+        let max_pollers = reader.count(MAX_POLLERS, MAX_OPEN_POLLS).unwrap_or(min_pollers.max(16));
+        if max_pollers < min_pollers {
+            reader.reject(MAX_POLLERS, format!("raise it to {MIN_POLLERS} ({min_pollers}), or unset it"));
+        }
+        Self {
+            arn: Arn::default(),
+            name: String::new(),
+            release_machine: None,
+            poll_mode: poll_mode(reader),
+            poll_time: reader.seconds(POLL_SECONDS, 0.01).unwrap_or(Duration::from_secs(5)),
+            concurrency: reader.count(CONCURRENCY, MAX_SLOTS).unwrap_or(64),
+            min_pollers,
+            max_pollers,
+            tasks_per_second: reader.number(TASKS_PER_SECOND, "no value for no limit, or a number", 0.0001..=100_000.0),
+            task_time: reader.seconds(TASK_SECONDS, 0.01).unwrap_or(Duration::from_secs(30)),
+            heartbeat: heartbeat(reader),
+            log_key: pointer(reader, LOG_KEY),
+            program: program(reader),
+        }
+    }
+
+    pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
+        self.name == name_or_arn || self.arn.is_called(name_or_arn)
+    }
+}
+
+fn poll_mode(reader: &mut Reader) -> PollMode {
+    match reader.text(POLL_MODE).as_deref().map(PollMode::parse) {
+        None if reader.text(RELEASE_ARN).is_some() => PollMode::Release,
+        None => PollMode::Wait,
+        Some(mode) => mode.unwrap_or_else(|| {
+            reader.reject(POLL_MODE, "use release, wait or hang-up");
+            PollMode::Wait
+        }),
+    }
+}
+
+fn heartbeat(reader: &mut Reader) -> Option<Duration> {
+    let off = reader.text(HEARTBEAT_SECONDS).is_some_and(|text| text.parse() == Ok(0.0));
+    (!off).then(|| reader.seconds(HEARTBEAT_SECONDS, 0.01).unwrap_or(Duration::from_secs(10)))
+}
+
+fn pointer(reader: &mut Reader, variable: &'static str) -> Option<String> {
+    let pointer = reader.text(variable)?;
+    if !pointer.starts_with('/') {
+        reader.reject(variable, "write a JSON pointer, which starts with a slash, like /order/id");
+    }
+    Some(pointer)
+}
+
+fn program(reader: &mut Reader) -> Option<Program> {
+    let value = reader.text(COMMAND)?;
+    Some(Program { variable: COMMAND, value, is_own: reader.is_own(COMMAND), origin: reader.origin(COMMAND) })
+}

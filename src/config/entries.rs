@@ -1,0 +1,201 @@
+//! Which activities there are, and what is set for each one alone.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::Value;
+
+use super::names::{ACTIVITIES, ACTIVITY_ARN, PER_ACTIVITY, POLL_MODE, RELEASE_ARN, key};
+use super::reader::Reader;
+use super::{PollMode, Settings};
+use crate::model::{Arn, Resource};
+
+pub(super) struct Entry {
+    pub(super) arn: Arn,
+    pub(super) name: String,
+    /// How messages refer to it.
+    pub(super) label: String,
+    /// By variable name.
+    pub(super) settings: Settings,
+}
+
+/// What a Rust program has set for one activity.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Override {
+    /// A name or an ARN.
+    pub(crate) activity: String,
+    /// Adds the activity if the variables don't list it.
+    pub(crate) arn: Option<String>,
+    pub(crate) settings: Settings,
+}
+
+impl Entry {
+    fn new(arn: Arn) -> Self {
+        Self {
+            name: arn.name().to_owned(),
+            label: format!("activity {:?}", arn.name()),
+            arn,
+            settings: Settings::new(),
+        }
+    }
+}
+
+pub(super) fn read(reader: &mut Reader, overrides: &[Override]) -> Vec<Entry> {
+    let mut entries = match (reader.text(ACTIVITIES), reader.text(ACTIVITY_ARN)) {
+        (Some(list), None) => from_list(reader, &list),
+        (Some(_), Some(_)) => {
+            reader.reject(ACTIVITY_ARN, format!("{ACTIVITIES} is set too, and takes its place; unset one of them"));
+            Vec::new()
+        }
+        (None, _) => from_arns(reader),
+    };
+    overrides.iter().for_each(|given| apply(reader, given, &mut entries));
+    let lack_a_machine = entries.iter().filter(|entry| !entry.settings.contains_key(RELEASE_ARN)).count();
+    if lack_a_machine > 1 && reader.text(RELEASE_ARN).is_some() {
+        reader.reject(RELEASE_ARN, "a release machine serves one activity; give each its own \"release_arn\"");
+    }
+    make_names_unique(reader, &mut entries);
+    entries
+}
+
+/// `WORKER_ACTIVITY_ARN`, with the release machines in the same order.
+fn from_arns(reader: &mut Reader) -> Vec<Entry> {
+    let mut entries = Vec::from_iter(reader.arns(ACTIVITY_ARN, Resource::Activity).into_iter().map(Entry::new));
+    let (wanted, given) = (reader.list(ACTIVITY_ARN).len(), reader.list(RELEASE_ARN).len());
+    if wanted == 0 || given == 0 {
+        return entries;
+    }
+    let releases = reader.text(POLL_MODE).is_none_or(|mode| PollMode::parse(&mode) == Some(PollMode::Release));
+    if releases && given != wanted {
+        let fix = format!(
+            "release mode needs one release machine for each activity, in the same order \
+             ({wanted} wanted, {given} given); list them, or set {POLL_MODE}=wait"
+        );
+        reader.reject(RELEASE_ARN, fix);
+    }
+    for (machine, entry) in reader.arns(RELEASE_ARN, Resource::StateMachine).into_iter().zip(&mut entries) {
+        entry.settings.insert(RELEASE_ARN.to_owned(), machine.to_string());
+    }
+    reader.forget(RELEASE_ARN);
+    entries
+}
+
+fn from_list(reader: &mut Reader, list: &str) -> Vec<Entry> {
+    let example =
+        format!(r#"write a JSON list like [{{"arn": "{}", "concurrency": 3}}]"#, Resource::Activity.pattern());
+    let items: Vec<Fields> = match serde_json::from_str(list.trim_start_matches('\u{feff}')) {
+        Ok(items) => items,
+        Err(error) => {
+            reader.report(format!("{ACTIVITIES} can't be read ({error}): {example}"));
+            return Vec::new();
+        }
+    };
+    if items.is_empty() {
+        reader.reject(ACTIVITIES, format!("it lists no activity; {example}"));
+    }
+    items.into_iter().zip(1..).filter_map(|(fields, number)| from_fields(reader, fields, number)).collect()
+}
+
+fn from_fields(reader: &mut Reader, Fields(fields): Fields, number: usize) -> Option<Entry> {
+    let field = |name: &str| fields.iter().find(|(key, _)| key == name).and_then(|(_, value)| text(value)?.ok());
+    let arn = field("arn").and_then(|arn| Arn::parse(&arn, Resource::Activity));
+    let name = field("name").or_else(|| Some(arn.as_ref()?.name().to_owned()));
+    let called = name.as_ref().map(|name| format!(" ({name:?})")).unwrap_or_default();
+    let label = format!("{ACTIVITIES} entry {number}{called}");
+    let mut settings = Settings::new();
+    for (index, (name, value)) in fields.iter().enumerate() {
+        let variable = PER_ACTIVITY.iter().find(|variable| key(variable) == *name);
+        match (variable, text(value)) {
+            _ if fields[..index].iter().any(|(earlier, _)| earlier == name) => {
+                reader.report(format!("{label} has {name:?} twice: keep one"));
+            }
+            (None, _) if name != "arn" && name != "name" => {
+                let keys = Vec::from_iter(PER_ACTIVITY.iter().map(|variable| key(variable))).join(", ");
+                reader.report(format!("{label} has the unknown key {name:?}: the keys are arn, name, {keys}"));
+            }
+            (_, Some(Err(()))) => reader.report(format!("{label}: {name:?} is {value}: use text or a number")),
+            (Some(variable), Some(Ok(text))) => drop(settings.insert((*variable).to_owned(), text)),
+            _ => {}
+        }
+    }
+    if arn.is_none() {
+        let written = field("arn").map_or("not set".to_owned(), |arn| format!("{arn:?}"));
+        reader.report(format!("{label}: \"arn\" is {written}: set it to {}", Resource::Activity.pattern()));
+    }
+    Some(Entry { arn: arn?, name: name?, label, settings })
+}
+
+/// A value as its variable would hold it. Null and empty text mean unset.
+fn text(value: &Value) -> Option<Result<String, ()>> {
+    let text = match value {
+        Value::Null => return None,
+        Value::String(text) => text.trim().to_owned(),
+        Value::Number(_) | Value::Bool(_) => value.to_string(),
+        Value::Array(_) | Value::Object(_) => return Some(Err(())),
+    };
+    (!text.is_empty()).then_some(Ok(text))
+}
+
+fn apply(reader: &mut Reader, given: &Override, entries: &mut Vec<Entry>) {
+    if let Some(text) = &given.arn {
+        let Some(arn) = Arn::parse(text.trim(), Resource::Activity) else {
+            let form = Resource::Activity.pattern();
+            return reader.report(format!("the ARN of activity {:?} is {text:?}: write it as {form}", given.activity));
+        };
+        let index = entries.iter().position(|entry| entry.arn == arn).unwrap_or_else(|| {
+            entries.push(Entry::new(arn.clone()));
+            entries.len() - 1
+        });
+        if !arn.is_called(&given.activity) {
+            entries[index].name.clone_from(&given.activity);
+        }
+    }
+    let set = || given.settings.iter().filter(|(_, value)| !value.trim().is_empty());
+    for entry in entries.iter_mut().filter(|entry| entry.name == given.activity || entry.arn.is_called(&given.activity))
+    {
+        entry.settings.extend(set().map(|(name, value)| (name.clone(), value.clone())));
+    }
+}
+
+/// Activities of two regions may have one name. Those go by their ARNs.
+fn make_names_unique(reader: &mut Reader, entries: &mut [Entry]) {
+    for later in 1..entries.len() {
+        let (earlier, [entry, ..]) = entries.split_at_mut(later) else { return };
+        let release = entry.settings.get(RELEASE_ARN);
+        if earlier.iter().any(|other| other.arn == entry.arn) {
+            reader.report(format!("{} repeats {}: list it only once", entry.label, entry.arn));
+        } else if release.is_some() && earlier.iter().any(|other| other.settings.get(RELEASE_ARN) == release) {
+            reader.report(format!("{} repeats a \"release_arn\": give each activity its own machine", entry.label));
+        } else if earlier.iter().any(|other| other.name == entry.name) {
+            if entry.name != entry.arn.name() {
+                reader.report(format!("{} repeats the name {:?}: give it another", entry.label, entry.name));
+            }
+            entry.name = entry.arn.to_string();
+        }
+    }
+}
+
+/// An object's fields as they were written, since a map would hide a repeated key.
+struct Fields(Vec<(String, Value)>);
+
+impl<'de> Deserialize<'de> for Fields {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Fields {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object with an \"arn\"")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = map.next_entry::<String, Value>()? {
+            self.0.push((name.trim().to_ascii_lowercase(), value));
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,41 @@
+//! The settings' variables.
+
+pub(crate) const ACTIVITIES: &str = "WORKER_ACTIVITIES";
+pub(crate) const ACTIVITY_ARN: &str = "WORKER_ACTIVITY_ARN";
+pub(crate) const COMMAND: &str = "WORKER_COMMAND";
+pub(crate) const CONCURRENCY: &str = "WORKER_CONCURRENCY";
+pub(crate) const ECHO: &str = "WORKER_ECHO";
+pub(crate) const HEARTBEAT_SECONDS: &str = "WORKER_HEARTBEAT_SECONDS";
+pub(crate) const LOG_KEY: &str = "WORKER_LOG_KEY";
+pub(crate) const MAX_POLLERS: &str = "WORKER_MAX_POLLERS";
+pub(crate) const METRICS_NAMESPACE: &str = "WORKER_METRICS_NAMESPACE";
+pub(crate) const MIN_POLLERS: &str = "WORKER_MIN_POLLERS";
+pub(crate) const NAME: &str = "WORKER_NAME";
+pub(crate) const POLL_MODE: &str = "WORKER_POLL_MODE";
+pub(crate) const POLL_SECONDS: &str = "WORKER_POLL_SECONDS";
+pub(crate) const RELEASE_ARN: &str = "WORKER_RELEASE_ARN";
+pub(crate) const RESERVE_SECONDS: &str = "WORKER_RESERVE_SECONDS";
+pub(crate) const TASK_SECONDS: &str = "WORKER_TASK_SECONDS";
+pub(crate) const TASKS_PER_SECOND: &str = "WORKER_TASKS_PER_SECOND";
+pub(crate) const WAKE_GATE_ARN: &str = "WORKER_WAKE_GATE_ARN";
+pub(crate) const WATCH_ARNS: &str = "WORKER_WATCH_ARNS";
+
+/// The variables that are also keys of an entry in `WORKER_ACTIVITIES`.
+pub(super) const PER_ACTIVITY: &[&str] = &[
+    RELEASE_ARN,
+    CONCURRENCY,
+    MIN_POLLERS,
+    MAX_POLLERS,
+    TASKS_PER_SECOND,
+    TASK_SECONDS,
+    HEARTBEAT_SECONDS,
+    POLL_MODE,
+    POLL_SECONDS,
+    LOG_KEY,
+    COMMAND,
+];
+
+/// The key that stands for a variable in an entry.
+pub(crate) fn key(variable: &str) -> String {
+    variable.trim_start_matches("WORKER_").to_ascii_lowercase()
+}

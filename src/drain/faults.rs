@@ -1,0 +1,55 @@
+//! What an activity's faults add up to: whether it goes on claiming, and how the invocation ends. Pure.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::model::{Error, TaskOutcome};
+use crate::task::report::{Delivery, Problem};
+
+/// A fault that this many reports meet in a row is not that of one task.
+const MAX_IN_A_ROW: u32 = 10;
+
+pub(super) struct Faults {
+    /// Why no more tasks are claimed.
+    pub(super) fatal: Option<Error>,
+    /// The first fault that fails the invocation and stops nothing.
+    first_loss: Option<Error>,
+    /// Kept by the worker, so that a trickle of tasks reaches the bound too.
+    refused_in_a_row: Arc<AtomicU32>,
+}
+
+impl Faults {
+    pub(super) fn new(refused_in_a_row: Arc<AtomicU32>) -> Self {
+        Self { fatal: None, first_loss: None, refused_in_a_row }
+    }
+
+    pub(super) fn stop_claiming(&mut self, error: Error) {
+        self.fatal.get_or_insert(error);
+    }
+
+    pub(super) fn fail_at_the_end(&mut self, error: Error) {
+        self.first_loss.get_or_insert(error);
+    }
+
+    pub(super) fn task_ended(&mut self, delivery: Delivery) {
+        let error = match delivery.problem {
+            Some(Problem::Everyone(error)) => return self.stop_claiming(error),
+            Some(Problem::ThisTask(error)) => {
+                self.fail_at_the_end(error.clone());
+                error
+            }
+            Some(Problem::UnknownToken(error)) => error,
+            None if matches!(delivery.outcome, TaskOutcome::Succeeded | TaskOutcome::Failed) => {
+                return self.refused_in_a_row.store(0, Ordering::Relaxed);
+            }
+            None => return,
+        };
+        if self.refused_in_a_row.fetch_add(1, Ordering::Relaxed) + 1 >= MAX_IN_A_ROW {
+            self.stop_claiming(Error::new(error.kind(), format!("{MAX_IN_A_ROW} times in a row, {error}")));
+        }
+    }
+
+    pub(super) fn into_error(self) -> Option<Error> {
+        self.fatal.into_iter().chain(self.first_loss).reduce(Error::and)
+    }
+}

@@ -1,0 +1,128 @@
+//! What an activity makes of each piece of work that comes back.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::activity::{ActivityState, Readiness};
+use super::work::Event;
+use super::{Shared, release};
+use crate::model::{Error, ErrorKind};
+use crate::service::{Fault, ServiceError, Task};
+use crate::task::Ended;
+use crate::task::report::Problem;
+
+const POLL: &str = "states:GetActivityTask";
+/// An invocation gives up after this long, and leaves the queue to the next.
+const MAX_OUTAGE: Duration = Duration::from_secs(30);
+
+impl ActivityState {
+    pub(super) fn apply(&mut self, shared: &mut Shared, event: Event, now: Instant) {
+        match event {
+            Event::HandlerStarted(Ok(())) => self.readiness = Readiness::Ready,
+            Event::Polled { began, reply: Ok(Some(task)) } => self.receive(shared, task, began, now),
+            Event::Polled { began, reply: Ok(None) } => self.pollers.got_nothing(began),
+            Event::Polled { began, reply: Err(error) } => self.poll_failed(shared, error, began, now),
+            Event::HungUp { began } => self.pollers.closed(began),
+            Event::TaskEnded(ended) => self.task_ended(shared, *ended, now),
+            Event::ReleaseStarted(started) => self.release_started(started, now),
+            Event::HandlerStarted(Err(error))
+            | Event::Fault(error)
+            | Event::MarkerAnswered(Some(Problem::Everyone(error))) => {
+                self.faults.stop_claiming(error);
+            }
+            Event::MarkerAnswered(Some(Problem::ThisTask(error))) => self.faults.fail_at_the_end(error),
+            Event::MarkerAnswered(_) => {}
+        }
+    }
+
+    fn receive(&mut self, shared: &mut Shared, task: Task, began: Instant, now: Instant) {
+        if let Some(named) = release::marked_activity(&task.input) {
+            self.pollers.got_reply(began);
+            self.check_marker(shared, &named);
+            let answer = release::answer(self.runner.clone(), task.token);
+            return shared.work.spawn(self.index, async { Event::MarkerAnswered(answer.await) });
+        }
+        self.pollers.got_task(began, now);
+        self.in_hand += 1;
+        self.summary.received += 1;
+        let ending = self.runner.clone().run(task, self.rate.book(now));
+        shared.work.spawn(self.index, async { Event::TaskEnded(Box::new(ending.await)) });
+    }
+
+    /// A marker names the activity whose poll it was meant to end.
+    fn check_marker(&mut self, shared: &Shared, named: &str) {
+        if named == self.spec.arn.as_str() {
+            return;
+        }
+        let fix =
+            "Give each activity the release machine whose Task names it: in WORKER_RELEASE_ARN, in the same order";
+        match shared.config.activities.iter().find(|other| other.arn.as_str() == named) {
+            Some(other) => {
+                let message =
+                    format!("the release machine of {} sends its markers to {}. {fix}", other.arn, self.spec.arn);
+                warn!(activity = self.spec.name, "{message}");
+                self.faults.fail_at_the_end(Error::new(ErrorKind::InvalidSettings, message));
+            }
+            None => {
+                warn!(activity = self.spec.name, "a worker of another activity sends its release markers here. {fix}")
+            }
+        }
+    }
+
+    fn task_ended(&mut self, shared: &mut Shared, ended: Ended, now: Instant) {
+        let Ended { delivery, duration, handler_blocked } = ended;
+        self.in_hand -= 1;
+        shared.busy_until = shared.busy_until.max(now);
+        self.metrics.task_ended(delivery.outcome, duration, now);
+        self.summary.count(delivery.outcome);
+        self.summary.unconfirmed += u64::from(delivery.is_unconfirmed);
+        self.faults.task_ended(delivery);
+        self.blocked_handlers += usize::from(handler_blocked);
+    }
+
+    fn release_started(&mut self, started: Result<(), ServiceError>, now: Instant) {
+        self.rounds.started(now, started.as_ref().err());
+        match started {
+            Ok(()) => {
+                self.summary.releases += 1;
+                self.metrics.released(now);
+            }
+            Err(error) => warn!(
+                activity = self.spec.name,
+                %error,
+                "states:StartExecution failed on the release machine, so a poll may have to be waited out"
+            ),
+        }
+    }
+
+    fn poll_failed(&mut self, shared: &Shared, error: ServiceError, began: Instant, now: Instant) {
+        let (activity, has_deadline) = (&self.spec.name, shared.host.deadline.is_some());
+        let is_last = self.pollers.open() == 1;
+        let outage = self.pollers.got_error(began, now, error.clone());
+        let gives_up = match () {
+            () if !error.is_worth_a_retry(has_deadline) => Some("failed"),
+            () if has_deadline && is_last && now - outage.since >= MAX_OUTAGE => Some("met only errors for 30 s"),
+            // Otherwise a long-running worker keeps trying: it has no next invocation to hand over to.
+            () if outage.credentials_stay_refused(now) => {
+                Some("was refused for a minute, with reloaded credentials too")
+            }
+            () => None,
+        };
+        if error.fault == Fault::NoReply {
+            self.summary.lost_polls += 1;
+            warn!(activity, %error, "a poll's reply was lost. If it held a task, that task waits for its state's timeout");
+        } else if gives_up.is_none() && outage.is_due_a_warning(now) {
+            warn!(activity, %error, "{POLL} failed, and is retried");
+        }
+        if let Some(what) = gives_up {
+            self.faults.stop_claiming(self.polling_error(what, &error));
+        }
+    }
+
+    pub(super) fn polling_error(&self, what: &str, error: &ServiceError) -> Error {
+        let message = format!("{POLL} on {} {what}: {error}. {}", self.spec.arn, error.advice(POLL));
+        Error::new(ErrorKind::PollFailed, message)
+    }
+}

@@ -1,0 +1,78 @@
+//! One activity's handler and settings, given together.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use super::setters::activity_setters;
+use crate::config::Override;
+use crate::handler::{Context, Failure, Handler, Output, typed_handler};
+
+/// One activity with its own handler and limits, for [`Builder::activity`](crate::Builder::activity).
+///
+/// What is set here overrides the activity's entry in `WORKER_ACTIVITIES`. What is set in neither
+/// comes from the worker's own settings.
+///
+/// ```
+/// use sfn_activity_worker::{Activity, Context, Failure, Worker};
+///
+/// async fn quote(items: u32, _: Context) -> Result<u32, Failure> { Ok(items * 250) }
+/// async fn store(cents: u32, _: Context) -> Result<u32, Failure> { Ok(cents) }
+///
+/// let builder = Worker::from_env()
+///     .activity(Activity::new("quote").handler(quote).concurrency(3).tasks_per_second(5.0))
+///     .activity(Activity::new("store").handler(store));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Activity {
+    pub(crate) given: Override,
+    pub(crate) handler: Option<Arc<dyn Handler>>,
+}
+
+impl Activity {
+    /// The activity with this name among the worker's settings, or the one with this ARN, which the
+    /// settings need not list.
+    pub fn new(name_or_arn: impl Into<String>) -> Self {
+        let activity = name_or_arn.into();
+        let arn = activity.starts_with("arn:").then(|| activity.clone());
+        Self { given: Override { activity, arn, ..Override::default() }, handler: None }
+    }
+
+    /// Says which activity the name stands for, so that the settings need not list it.
+    pub fn arn(mut self, arn: impl Into<String>) -> Self {
+        self.given.arn = Some(arn.into());
+        self
+    }
+
+    /// Its handler: see [`Builder::handler`](crate::Builder::handler).
+    pub fn handler<F, Fut, I, O>(mut self, handler: F) -> Self
+    where
+        F: Fn(I, Context) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<O, Failure>> + Send + 'static,
+        I: DeserializeOwned,
+        O: Output,
+    {
+        self.handler = Some(typed_handler(handler));
+        self
+    }
+
+    /// Its release machine.
+    pub fn release_arn(self, arn: impl Into<String>) -> Self {
+        self.set(crate::config::names::RELEASE_ARN, arn.into())
+    }
+
+    activity_setters!();
+
+    fn set(mut self, name: &str, value: impl ToString) -> Self {
+        self.given.settings.insert(name.to_owned(), value.to_string());
+        self
+    }
+}
+
+impl fmt::Debug for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Activity").field(&self.given).finish()
+    }
+}

@@ -1,0 +1,100 @@
+//! Checking a builder's settings, and choosing each activity's handler.
+
+use std::sync::Arc;
+
+use super::Builder;
+use crate::config::names::{ACTIVITIES, ACTIVITY_ARN, COMMAND, ECHO};
+use crate::config::{ActivitySpec, Config, no_activity, refuse};
+use crate::drain::Served;
+use crate::handler::Handler;
+use crate::handlers::from_setting;
+use crate::invocation::Plan;
+use crate::model::Error;
+
+impl Builder {
+    pub(crate) fn config(&self) -> (Config, Vec<String>) {
+        Config::read(&self.settings, &Vec::from_iter(self.activities.iter().map(|activity| activity.given.clone())))
+    }
+
+    pub(crate) fn plan(self) -> Result<Plan, Error> {
+        let (mut config, mut problems) = self.config();
+        if config.activities.is_empty() && !self.is_set(ACTIVITY_ARN) && !self.is_set(ACTIVITIES) {
+            problems.insert(0, no_activity());
+        }
+        let (mut served, mut warnings) = (Vec::new(), Vec::new());
+        for spec in &config.activities {
+            match self.handler_of(spec, &config, &mut warnings) {
+                Ok(handler) => served.push(Served::new(spec.clone(), handler)),
+                Err(problem) => problems.push(problem),
+            }
+        }
+        problems.dedup();
+        refuse(&problems)?;
+        for name in self.activities.iter().map(|activity| &activity.given.activity) {
+            if !config.activities.iter().any(|spec| spec.is_called(name)) {
+                warnings.push(format!(
+                    "the handler for {name:?} is unused: neither {ACTIVITY_ARN} nor {ACTIVITIES} lists it"
+                ));
+            }
+        }
+        if cfg!(panic = "abort") {
+            warnings.push(
+                "this build aborts on a panic, which would end every task in hand. Set \
+                 panic = \"unwind\" under [profile.release] in Cargo.toml"
+                    .to_owned(),
+            );
+        }
+        warnings.dedup();
+        config.warnings.extend(warnings);
+        Ok(Plan::new(config, served))
+    }
+
+    /// What is given for the activity alone comes before what is given for all.
+    fn handler_of(
+        &self,
+        spec: &ActivitySpec,
+        config: &Config,
+        warnings: &mut Vec<String>,
+    ) -> Result<Arc<dyn Handler>, String> {
+        let mut given = self.activities.iter().rev().filter(|activity| spec.is_called(&activity.given.activity));
+        let own = given.find_map(|activity| activity.handler.as_ref());
+        let rust = own.or(self.default_handler.as_ref());
+        let Some(program) = &spec.program else {
+            return rust.cloned().map_or_else(|| self.echo_for(spec, config, warnings), Ok);
+        };
+        let is_inherited = self.inherited_command.as_ref().is_some_and(|command| command.trim() == program.value);
+        match (rust, own.is_some(), program.is_own) {
+            (None, _, _) | (_, false, true) => {
+                from_setting(program).map_err(|fix| format!("{}: {fix}", program.origin))
+            }
+            (Some(handler), _, false) if program.variable == COMMAND && is_inherited => {
+                warnings.push(format!("{COMMAND} is ignored for {}: this program has a handler of its own", spec.name));
+                Ok(handler.clone())
+            }
+            (Some(handler), true, false) => Ok(handler.clone()),
+            _ => Err(format!("{}: {} has a Rust handler too; keep one of the two", program.origin, spec.name)),
+        }
+    }
+
+    fn echo_for(
+        &self,
+        spec: &ActivitySpec,
+        config: &Config,
+        warnings: &mut Vec<String>,
+    ) -> Result<Arc<dyn Handler>, String> {
+        let name = &spec.name;
+        let echo = self
+            .echo
+            .clone()
+            .ok_or_else(|| format!("{} has no handler: call handler(…) or handler_for({name:?}, …)", spec.arn))?;
+        let fix = format!("set {COMMAND}, or {ECHO}=true if echo is what you want");
+        match config.echo {
+            Some(true) => {}
+            Some(false) => return Err(format!("{} has no handler: {fix}", spec.arn)),
+            None => {
+                warnings.push(format!("{name} has no handler, so the echo handler will answer its real tasks: {fix}"))
+            }
+        }
+        Ok(echo)
+    }
+}

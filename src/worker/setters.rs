@@ -1,0 +1,62 @@
+//! The setters that a worker and an activity share.
+
+macro_rules! activity_setters {
+    () => {
+        /// `WORKER_CONCURRENCY`: tasks in hand at once, per activity. 64 by default.
+        pub fn concurrency(self, tasks: usize) -> Self {
+            self.set(crate::config::names::CONCURRENCY, tasks)
+        }
+
+        /// `WORKER_MIN_POLLERS`: the polls kept open per activity. 1 by default.
+        pub fn min_pollers(self, polls: usize) -> Self {
+            self.set(crate::config::names::MIN_POLLERS, polls)
+        }
+
+        /// `WORKER_MAX_POLLERS`: the polls that a backlog may open per activity. 16 by default, or the
+        /// minimum if that is higher.
+        pub fn max_pollers(self, polls: usize) -> Self {
+            self.set(crate::config::names::MAX_POLLERS, polls)
+        }
+
+        /// `WORKER_POLL_MODE`: how open polls end. By default release if there is a release machine,
+        /// and otherwise wait.
+        pub fn poll_mode(self, mode: crate::config::PollMode) -> Self {
+            self.set(crate::config::names::POLL_MODE, mode)
+        }
+
+        /// `WORKER_POLL_SECONDS`: how long without a task makes the worker idle. 5 by default.
+        pub fn poll_time(self, time: std::time::Duration) -> Self {
+            self.set(crate::config::names::POLL_SECONDS, time.as_secs_f64())
+        }
+
+        /// `WORKER_TASK_SECONDS`: the time that every task is guaranteed. 30 by default.
+        pub fn task_time(self, time: std::time::Duration) -> Self {
+            self.set(crate::config::names::TASK_SECONDS, time.as_secs_f64())
+        }
+
+        /// `WORKER_HEARTBEAT_SECONDS`: the time between a task's heartbeats. 10 by default; zero sends none.
+        pub fn heartbeat_interval(self, interval: std::time::Duration) -> Self {
+            self.set(crate::config::names::HEARTBEAT_SECONDS, interval.as_secs_f64())
+        }
+
+        /// `WORKER_TASKS_PER_SECOND`: handler starts per second, per activity, evenly spaced. It may be
+        /// a fraction. No limit by default.
+        pub fn tasks_per_second(self, rate: f64) -> Self {
+            self.set(crate::config::names::TASKS_PER_SECOND, rate)
+        }
+
+        /// `WORKER_LOG_KEY`: a JSON pointer, like `/idempotency_key`, to the one value of a task's input
+        /// that its log lines carry as `key`.
+        pub fn log_key(self, pointer: impl Into<String>) -> Self {
+            self.set(crate::config::names::LOG_KEY, pointer.into())
+        }
+
+        /// `WORKER_COMMAND`: a program to run for each task, in place of a Rust handler. It needs the
+        /// `commands` feature.
+        pub fn command(self, command_line: impl Into<String>) -> Self {
+            self.set(crate::config::names::COMMAND, command_line.into())
+        }
+    };
+}
+
+pub(super) use activity_setters;
