@@ -48,6 +48,8 @@ mod invocation;
 
 mod drain;
 
+mod lease;
+
 mod task;
 
 mod handlers;

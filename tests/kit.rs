@@ -52,3 +52,15 @@ async fn bad_settings_are_refused_as_in_production() {
     let error = TestKit::new(Worker::builder().handler(nap).concurrency(0)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidSettings);
 }
+
+#[tokio::test(start_paused = true)]
+async fn overlapping_invocations_pass_the_limit_unless_they_share_a_table() {
+    for (table, seconds) in [("", 20), ("limits", 40)] {
+        let kit = TestKit::new(Worker::builder().handler(nap).concurrency(3).table(table)).unwrap();
+        let (executions, began) = ([10; 12].map(|seconds| kit.start(seconds)), tokio::time::Instant::now());
+        let tick = || kit.invoke(json!({}), Duration::from_secs(300));
+        tokio::try_join!(tick(), tick()).unwrap();
+        assert!(executions.iter().all(|execution| execution.outcome() == Outcome::Succeeded(json!(10))));
+        assert_eq!(began.elapsed().as_secs(), seconds);
+    }
+}

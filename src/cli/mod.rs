@@ -3,7 +3,10 @@
 mod check;
 mod demo;
 mod files;
+mod fleet;
 pub(crate) mod local;
+mod pause;
+mod status;
 
 use std::future::pending;
 use std::io::{self, Write};
@@ -54,6 +57,18 @@ enum Command {
     Run,
     /// Check state machines for settings that could lose a task
     Check(check::Options),
+    /// Show who polls each activity, whether it is paused, and how many tasks wait
+    Status(status::Options),
+    /// Stop every worker that shares the table from claiming tasks
+    Pause {
+        #[command(flatten)]
+        activities: pause::Activities,
+        /// Resume by itself after this long
+        #[arg(long, value_name = "N", value_parser = seconds)]
+        seconds: Option<Duration>,
+    },
+    /// End a pause of any cause, and close the breaker
+    Resume(pause::Activities),
 }
 
 /// Runs the command that the process's arguments name.
@@ -66,6 +81,9 @@ pub async fn main() -> ExitCode {
         Some(Command::Local(options)) => local::run(options).await,
         Some(Command::Run) => drain("null".to_owned(), None).await,
         Some(Command::Check(options)) => check::run(options).await,
+        Some(Command::Status(options)) => status::run(options).await,
+        Some(Command::Pause { activities, seconds }) => pause::pause(&activities, seconds).await,
+        Some(Command::Resume(activities)) => pause::resume(&activities).await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

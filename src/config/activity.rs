@@ -28,6 +28,8 @@ pub(crate) struct ActivitySpec {
     pub(crate) task_time: Duration,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) log_key: Option<String>,
+    pub(crate) breaker_failures: Option<u32>,
+    pub(crate) breaker_ignore: Vec<String>,
     pub(crate) program: Option<Program>,
 }
 
@@ -78,6 +80,10 @@ impl ActivitySpec {
             task_time: reader.seconds(TASK_SECONDS, 0.01).unwrap_or(Duration::from_secs(30)),
             heartbeat: heartbeat(reader),
             log_key: pointer(reader, LOG_KEY),
+            breaker_failures: reader
+                .number(BREAKER_FAILURES, "a whole number (0 is off)", 0..=1_000_000)
+                .filter(|n| *n > 0),
+            breaker_ignore: error_names(reader),
             program: program(reader),
         }
     }
@@ -101,6 +107,12 @@ fn poll_mode(reader: &mut Reader) -> PollMode {
 fn heartbeat(reader: &mut Reader) -> Option<Duration> {
     let off = reader.text(HEARTBEAT_SECONDS).is_some_and(|text| text.parse() == Ok(0.0));
     (!off).then(|| reader.seconds(HEARTBEAT_SECONDS, 0.01).unwrap_or(Duration::from_secs(10)))
+}
+
+/// An error's name may hold spaces, so only commas and line ends part these.
+fn error_names(reader: &mut Reader) -> Vec<String> {
+    let list = reader.text(BREAKER_IGNORE).unwrap_or_default();
+    list.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
 }
 
 fn pointer(reader: &mut Reader, variable: &'static str) -> Option<String> {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
-use super::names::{ACTIVITIES, ACTIVITY_ARN, PER_ACTIVITY, POLL_MODE, RELEASE_ARN, key};
+use super::names::{ACTIVITIES, ACTIVITY_ARN, BREAKER_IGNORE, PER_ACTIVITY, POLL_MODE, RELEASE_ARN, key};
 use super::reader::Reader;
 use super::{PollMode, Settings};
 use crate::model::{Arn, Resource};
@@ -98,7 +98,7 @@ fn from_list(reader: &mut Reader, list: &str) -> Vec<Entry> {
 }
 
 fn from_fields(reader: &mut Reader, Fields(fields): Fields, number: usize) -> Option<Entry> {
-    let field = |name: &str| fields.iter().find(|(key, _)| key == name).and_then(|(_, value)| text(value)?.ok());
+    let field = |name: &str| fields.iter().find(|(key, _)| key == name).and_then(|(_, value)| text(value, false)?.ok());
     let arn = field("arn").and_then(|arn| Arn::parse(&arn, Resource::Activity));
     let name = field("name").or_else(|| Some(arn.as_ref()?.name().to_owned()));
     let called = name.as_ref().map(|name| format!(" ({name:?})")).unwrap_or_default();
@@ -106,7 +106,7 @@ fn from_fields(reader: &mut Reader, Fields(fields): Fields, number: usize) -> Op
     let mut settings = Settings::new();
     for (index, (name, value)) in fields.iter().enumerate() {
         let variable = PER_ACTIVITY.iter().find(|variable| key(variable) == *name);
-        match (variable, text(value)) {
+        match (variable, text(value, variable == Some(&BREAKER_IGNORE))) {
             _ if fields[..index].iter().any(|(earlier, _)| earlier == name) => {
                 reader.report(format!("{label} has {name:?} twice: keep one"));
             }
@@ -127,11 +127,14 @@ fn from_fields(reader: &mut Reader, Fields(fields): Fields, number: usize) -> Op
 }
 
 /// A value as its variable would hold it. Null and empty text mean unset.
-fn text(value: &Value) -> Option<Result<String, ()>> {
+fn text(value: &Value, takes_list: bool) -> Option<Result<String, ()>> {
     let text = match value {
         Value::Null => return None,
         Value::String(text) => text.trim().to_owned(),
         Value::Number(_) | Value::Bool(_) => value.to_string(),
+        Value::Array(names) if takes_list && names.iter().all(Value::is_string) => {
+            Vec::from_iter(names.iter().filter_map(Value::as_str)).join(",")
+        }
         Value::Array(_) | Value::Object(_) => return Some(Err(())),
     };
     (!text.is_empty()).then_some(Ok(text))

@@ -62,6 +62,7 @@ pub(crate) struct Config {
     pub(crate) name: Option<String>,
     /// Whether the binary may answer with `echo`. Unset, it may, and warns.
     pub(crate) echo: Option<bool>,
+    pub(crate) table: Option<String>,
     pub(crate) watched: Vec<Arn>,
     pub(crate) wake_gate: Option<Arn>,
     pub(crate) metrics_namespace: Option<String>,
@@ -79,6 +80,7 @@ impl Config {
             reserve: reader.seconds(RESERVE_SECONDS, 1.0).unwrap_or(Duration::from_secs(5)),
             name: reader.text(NAME),
             echo: reader.flag(ECHO),
+            table: table(&mut reader),
             watched: reader.arns(WATCH_ARNS, Resource::StateMachine),
             wake_gate: reader.arn(WAKE_GATE_ARN, "give one machine; it serves all activities"),
             metrics_namespace: metrics_namespace(&mut reader),
@@ -137,6 +139,15 @@ pub(crate) fn refuse(problems: &[String]) -> Result<(), Error> {
     }
     let message = format!("invalid settings:\n  - {}", problems.join("\n  - "));
     Err(Error::new(ErrorKind::InvalidSettings, message))
+}
+
+fn table(reader: &mut Reader) -> Option<String> {
+    let table = reader.text(TABLE)?;
+    let name = table.strip_prefix("arn:").and_then(|arn| arn.split_once(":table/")).map_or(&*table, |(_, name)| name);
+    if !(3..=255).contains(&name.len()) || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
+        reader.reject(TABLE, "give a DynamoDB table's name (3 to 255 letters, digits and _.-) or its ARN");
+    }
+    Some(table)
 }
 
 fn metrics_namespace(reader: &mut Reader) -> Option<String> {

@@ -2,6 +2,8 @@
 
 pub(crate) const ACTIVITIES: &str = "WORKER_ACTIVITIES";
 pub(crate) const ACTIVITY_ARN: &str = "WORKER_ACTIVITY_ARN";
+pub(crate) const BREAKER_FAILURES: &str = "WORKER_BREAKER_FAILURES";
+pub(crate) const BREAKER_IGNORE: &str = "WORKER_BREAKER_IGNORE";
 pub(crate) const COMMAND: &str = "WORKER_COMMAND";
 pub(crate) const CONCURRENCY: &str = "WORKER_CONCURRENCY";
 pub(crate) const ECHO: &str = "WORKER_ECHO";
@@ -15,6 +17,7 @@ pub(crate) const POLL_MODE: &str = "WORKER_POLL_MODE";
 pub(crate) const POLL_SECONDS: &str = "WORKER_POLL_SECONDS";
 pub(crate) const RELEASE_ARN: &str = "WORKER_RELEASE_ARN";
 pub(crate) const RESERVE_SECONDS: &str = "WORKER_RESERVE_SECONDS";
+pub(crate) const TABLE: &str = "WORKER_TABLE";
 pub(crate) const TASK_SECONDS: &str = "WORKER_TASK_SECONDS";
 pub(crate) const TASKS_PER_SECOND: &str = "WORKER_TASKS_PER_SECOND";
 pub(crate) const WAKE_GATE_ARN: &str = "WORKER_WAKE_GATE_ARN";
@@ -32,6 +35,8 @@ pub(super) const PER_ACTIVITY: &[&str] = &[
     POLL_MODE,
     POLL_SECONDS,
     LOG_KEY,
+    BREAKER_FAILURES,
+    BREAKER_IGNORE,
     COMMAND,
 ];
 

@@ -1,7 +1,7 @@
 //! One activity's share of a drain, and what it does next.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -12,12 +12,15 @@ use tracing::{error, warn};
 use super::Shared;
 use super::budget::Budget;
 use super::faults::Faults;
+use super::pause::Pressure;
 use super::pollers::Pollers;
 use super::rate::{Rate, RateLimiter};
 use super::release::{self, Rounds};
+use super::sharing::Sharing;
 use super::work::{self, Event};
 use crate::config::{ActivitySpec, PollMode};
 use crate::handler::{Handler, Scope};
+use crate::lease::BackPressure;
 use crate::model::{Deadlines, Error, Stopped, Summary};
 use crate::task::TaskRunner;
 use crate::telemetry::Metrics;
@@ -34,11 +37,13 @@ pub(crate) struct Served {
     pub(crate) spec: Arc<ActivitySpec>,
     pub(crate) handler: Arc<dyn Handler>,
     refused_in_a_row: Arc<AtomicU32>,
+    /// Used only without a table.
+    back_pressure: Arc<Mutex<BackPressure>>,
 }
 
 impl Served {
     pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>) -> Self {
-        Self { spec: Arc::new(spec), handler, refused_in_a_row: Arc::default() }
+        Self { spec: Arc::new(spec), handler, refused_in_a_row: Arc::default(), back_pressure: Arc::default() }
     }
 }
 
@@ -58,6 +63,8 @@ pub(super) struct ActivityState {
     pub(super) pollers: Pollers,
     pub(super) rounds: Rounds,
     pub(super) rate: RateLimiter,
+    pub(super) sharing: Option<Sharing>,
+    pub(super) pressure: Pressure,
     pub(super) faults: Faults,
     pub(super) metrics: Metrics,
     pub(super) summary: Summary,
@@ -86,11 +93,14 @@ impl ActivityState {
             stop_claiming: Arc::new(move |error| drop(faults.send((index, error)))),
         };
         let output = config.metrics_namespace.clone().map(|namespace| (namespace, host.metrics.clone()));
+        let budget = Budget::new(&spec, config.reserve, host.deadline).no_poll_after(options.last_poll);
         let mut state = Self {
+            sharing: Sharing::new(shared, &spec, budget, now),
+            pressure: Pressure::new(if host.table.is_some() { Arc::default() } else { served.back_pressure.clone() }),
             index,
             runner: Arc::new(runner),
             readiness: Readiness::NotStarted,
-            budget: Budget::new(&spec, config.reserve, host.deadline).no_poll_after(options.last_poll),
+            budget,
             pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
             rounds: Rounds::default(),
             rate: RateLimiter::new(Rate::new(spec.tasks_per_second), now),
@@ -129,30 +139,60 @@ impl ActivityState {
         self.pollers.open() == 0 && (self.allowance(shared) == 0 || !self.budget.allows_poll(now))
     }
 
-    /// The next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
+    /// Without a table the next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
     fn rate_gap_end(&self, shared: &Shared) -> Option<Instant> {
-        let last_receipt = self.budget.last_receipt().filter(|_| self.allowance(shared) > 0)?;
+        let last_receipt =
+            self.budget.last_receipt().filter(|_| self.allowance(shared) > 0 && self.sharing.is_none())?;
         Some(self.rate.next_start().min(last_receipt))
+    }
+
+    fn is_turned_away(&self) -> bool {
+        self.sharing.as_ref().is_some_and(|sharing| sharing.lease.is_turned_away())
     }
 
     /// Whether the drain may end, as far as this activity goes.
     pub(super) fn is_done(&self, shared: &Shared, now: Instant) -> bool {
-        let has_finished = (self.is_idle(shared, now) || self.is_exhausted(shared, now))
-            && self.rate_gap_end(shared).is_none_or(|at| at <= now);
-        self.in_hand == 0 && (has_finished || self.faults.fatal.is_some())
+        if self.in_hand > 0 {
+            return false;
+        }
+        let has_finished = match self.pause_end(shared) {
+            Some(_) => self.is_paused_for_long(shared, now) || self.allowance(shared) == 0,
+            None => {
+                (self.is_idle(shared, now) || self.is_exhausted(shared, now))
+                    && self.rate_gap_end(shared).is_none_or(|at| at <= now)
+            }
+        };
+        has_finished || self.faults.fatal.is_some() || self.is_turned_away()
+    }
+
+    /// Whether it has told the table all that it has to.
+    pub(super) fn has_settled(&self) -> bool {
+        self.sharing.as_ref().is_none_or(|sharing| !sharing.is_behind)
     }
 
     /// Starts whatever is due, and says when to look again.
     pub(super) fn advance(&mut self, shared: &mut Shared, closing: bool, now: Instant) -> Option<Instant> {
+        let pause_end = self.pause_end(shared);
+        let has_lease = self.sharing.as_ref().is_none_or(|it| it.allows_poll(shared.host.clock, self.budget, now));
+        let may_claim = !closing && has_lease && pause_end.is_none();
         let mut wake = None;
-        if !closing && self.faults.fatal.is_none() {
+        if may_claim && self.faults.fatal.is_none() {
             wake = self.keep_polling(shared, now);
         }
-        if closing || self.faults.fatal.is_some() {
+        if !may_claim || self.faults.fatal.is_some() {
             wake = self.end_polls(shared, now);
         }
-        let reminder = self.remind_of_fault(shared, closing, now);
-        [wake, reminder, self.metrics.flush_if_due(now)].into_iter().flatten().min()
+        if !closing && !may_claim {
+            // Time spent waiting is no listening.
+            self.pollers.forget_listening();
+        }
+        let can_poll_again = self.faults.fatal.is_none() && self.allowance(shared) > 0 && self.budget.allows_poll(now);
+        let lease = self.keep_lease(shared, !closing && can_poll_again, now);
+        // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
+        let last_poll = self.sharing.as_ref().and(self.budget.last_poll()).filter(|at| *at >= now);
+        let handover = last_poll.map(|at| at + Duration::from_millis(1));
+        let notices = [self.announce_pause(shared, pause_end, now), self.remind_of_fault(shared, closing, now)];
+        [wake, lease, handover, self.metrics.flush_if_due(now)].into_iter().chain(notices).flatten().min()
     }
 
     fn keep_polling(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
@@ -162,6 +202,7 @@ impl ActivityState {
             self.pollers.listen_through_open_polls();
         }
         self.rounds.reset();
+        self.pollers.resume_listening(now);
         let last_receipt = self.budget.last_receipt();
         if last_receipt.is_some_and(|at| at <= now) {
             self.hang_up();
@@ -190,7 +231,10 @@ impl ActivityState {
     fn open_polls(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
         while self.readiness == Readiness::Ready && self.budget.allows_poll(now) {
             let open = self.pollers.open();
-            let has_slot = self.in_hand + open < self.spec.concurrency && (open as u64) < self.allowance(shared);
+            let elsewhere = self.sharing.as_ref().map_or(0, |it| it.lease.slots_taken(shared.host.clock.now()));
+            let has_slot = elsewhere + self.in_hand + open < self.spec.concurrency
+                && (open as u64) < self.allowance(shared)
+                && (!self.is_probing() || open + self.pressure.probes_in_hand == 0);
             let due = self.pollers.next_wanted().filter(|_| has_slot)?.max(self.rate.next_poll(open)?);
             if due > now {
                 return Some(due);
@@ -260,13 +304,21 @@ impl ActivityState {
         if let Some(error) = self.pollers.only_error().filter(|_| !is_idle && !stopping) {
             self.faults.stop_claiming(self.polling_error("met only errors", error));
         }
+        if let Some(error) = self.unsettled_lease(shared) {
+            self.faults.stop_claiming(error);
+        }
+        let (is_paused, has_polled) =
+            (self.pause_end(shared).is_some(), self.sharing.is_none() || self.summary.polls > 0);
         let has_allowance = self.allowance(shared) > 0;
+        let was_relieved = self.is_turned_away();
         let error = self.faults.into_error();
         self.summary.stopped = match () {
             () if error.is_some() || self.blocked_handlers > 0 => Stopped::Error,
             () if stopping => Stopped::Shutdown,
             () if !has_allowance => Stopped::MaxTasks,
-            () if is_idle => Stopped::Idle,
+            () if is_paused => Stopped::Paused,
+            () if !has_polled => Stopped::AlreadyAwake,
+            () if is_idle || was_relieved => Stopped::Idle,
             () => Stopped::Budget,
         };
         ((self.spec.name.clone(), self.summary), error)

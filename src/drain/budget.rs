@@ -55,6 +55,15 @@ impl Budget {
         self.longest_poll() + self.after_receipt()
     }
 
+    /// The same, for a worker that has no deadline to hang up by.
+    pub(super) fn one_whole_poll(self) -> Duration {
+        POLL_TIMEOUT + self.after_receipt()
+    }
+
+    pub(super) fn last_poll(self) -> Option<Instant> {
+        self.deadline.map(|deadline| before(deadline, self.one_poll()))
+    }
+
     fn time_left(self, now: Instant) -> Duration {
         self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now))
     }
@@ -63,7 +72,7 @@ impl Budget {
         self.time_left(now) >= self.one_poll() && self.no_poll_after.is_none_or(|at| now <= at)
     }
 
-    pub(super) fn time_to_last_poll(self, now: Instant) -> Duration {
+    pub(crate) fn time_to_last_poll(self, now: Instant) -> Duration {
         self.time_left(now).saturating_sub(self.one_poll())
     }
 

@@ -4,12 +4,15 @@
 //! only when that set is empty. So nothing is left open, and nothing outlives the invocation.
 
 mod activity;
+mod breaker;
 mod budget;
 mod faults;
+mod pause;
 mod pollers;
 mod rate;
 mod release;
 mod replies;
+mod sharing;
 mod work;
 
 use std::sync::Arc;
@@ -19,6 +22,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::config::Config;
+use crate::lease::{Clock, Table};
 use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Stopped, Summary, cut, sleep_until_some};
 use crate::service::Service;
 use crate::telemetry::MetricsSink;
@@ -32,6 +36,9 @@ use work::{Event, Work};
 /// What the host supplies.
 pub(crate) struct Host {
     pub(crate) service: Arc<dyn Service>,
+    /// With one, only the holder of an activity's lease polls it.
+    pub(crate) table: Option<Arc<dyn Table>>,
+    pub(crate) clock: Clock,
     pub(crate) handler_runtime: Handle,
     /// Tells this invocation from others. It is the worker's name, unless the settings give one.
     pub(crate) id: String,
@@ -49,6 +56,9 @@ pub(crate) struct DrainOptions {
     pub(crate) busy_until: Instant,
     /// No poll starts after this, whatever time is left.
     pub(crate) last_poll: Option<Instant>,
+    pub(crate) is_wake_up: bool,
+    /// No watched machine was running, so a task that was waiting comes from one that is not listed.
+    pub(crate) expects_no_backlog: bool,
 }
 
 /// What the activities of one drain share.
@@ -79,8 +89,12 @@ pub(crate) async fn drain(
         let stopping = host.stop.is_signalled();
         let closing = stopping || activities.iter().all(|activity| activity.is_done(&shared, now));
         let wake = activities.iter_mut().filter_map(|activity| activity.advance(&mut shared, closing, now)).min();
-        if shared.work.is_empty() && (stopping || activities.iter().all(|activity| activity.is_done(&shared, now))) {
+        if closing && shared.work.is_empty() && activities.iter().all(ActivityState::has_settled) {
             return finish(activities, &shared, now);
+        }
+        // A step may have ended the last activity, and then the others must close.
+        if !closing && activities.iter().all(|activity| activity.is_done(&shared, now)) {
+            continue;
         }
         // All four only wait: the work itself lives in the set.
         let next = tokio::select! {
@@ -98,7 +112,15 @@ pub(crate) async fn drain(
 }
 
 /// When activities end for different reasons, the invocation gives the first of these.
-const REASONS: [Stopped; 5] = [Stopped::Error, Stopped::Shutdown, Stopped::MaxTasks, Stopped::Budget, Stopped::Idle];
+const REASONS: [Stopped; 7] = [
+    Stopped::Error,
+    Stopped::Shutdown,
+    Stopped::MaxTasks,
+    Stopped::Budget,
+    Stopped::Paused,
+    Stopped::Idle,
+    Stopped::AlreadyAwake,
+];
 
 fn finish(activities: Vec<ActivityState>, shared: &Shared, now: Instant) -> Result<Summary, Error> {
     let blocked = activities.iter().map(|activity| activity.blocked_handlers).sum();

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::service::{Outage, ServiceError};
 
 /// A task that comes back this quickly was waiting, or the queue fills about as fast as it is polled.
-const PROMPT: Duration = Duration::from_secs(1);
+pub(super) const PROMPT: Duration = Duration::from_secs(1);
 /// A backlog is more prompt tasks in a row than this. One poller clears a shorter queue in a
 /// fraction of a second, and each further poller costs a release.
 const SHORT_QUEUE: u32 = 4;
@@ -100,6 +100,15 @@ impl Pollers {
         if let Some(index) = self.open.iter().position(|open| *open == began) {
             self.open.remove(index);
         }
+    }
+
+    pub(super) fn forget_listening(&mut self) {
+        self.listening_since = None;
+    }
+
+    /// A poll may have stayed open through a pause.
+    pub(super) fn resume_listening(&mut self, now: Instant) {
+        self.listening_since = self.listening_since.or(self.open.first().map(|_| now));
     }
 
     /// Forgets the polls that have ended, where no poll follows them at once.

@@ -12,7 +12,7 @@ use crate::model::before;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rate {
-    interval: Duration,
+    pub(super) interval: Duration,
     /// Open polls plus waiting tasks stay within a second's worth, and at least one.
     max_ahead: u32,
 }
@@ -43,6 +43,11 @@ impl RateLimiter {
 
     pub(super) fn next_start(&self) -> Instant {
         self.next_start
+    }
+
+    /// An earlier holder of the lease has booked the starts before this.
+    pub(super) fn hold_until(&mut self, next_start: Instant) {
+        self.next_start = self.next_start.max(next_start);
     }
 
     /// When a poll may join the `open` ones, if at all: even if all bring tasks at once, none waits too long.

@@ -6,9 +6,10 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::activity::{ActivityState, Readiness};
+use super::pollers::PROMPT;
 use super::work::Event;
-use super::{Shared, release};
-use crate::model::{Error, ErrorKind};
+use super::{Shared, breaker, release};
+use crate::model::{Error, ErrorKind, TaskOutcome};
 use crate::service::{Fault, ServiceError, Task};
 use crate::task::Ended;
 use crate::task::report::Problem;
@@ -25,7 +26,8 @@ impl ActivityState {
             Event::Polled { began, reply: Ok(None) } => self.pollers.got_nothing(began),
             Event::Polled { began, reply: Err(error) } => self.poll_failed(shared, error, began, now),
             Event::HungUp { began } => self.pollers.closed(began),
-            Event::TaskEnded(ended) => self.task_ended(shared, *ended, now),
+            Event::TaskEnded { ended, is_probe } => self.task_ended(shared, *ended, is_probe, now),
+            Event::TableReplied(call) => self.table_replied(shared, &call.0, call.1, now),
             Event::ReleaseStarted(started) => self.release_started(started, now),
             Event::HandlerStarted(Err(error))
             | Event::Fault(error)
@@ -44,11 +46,19 @@ impl ActivityState {
             let answer = release::answer(self.runner.clone(), task.token);
             return shared.work.spawn(self.index, async { Event::MarkerAnswered(answer.await) });
         }
+        if shared.options.expects_no_backlog && self.summary.received == 0 && now - began <= PROMPT {
+            warn!(
+                activity = self.spec.name,
+                "a task was waiting while no watched machine ran. Add its machine to WORKER_WATCH_ARNS"
+            );
+        }
+        let is_probe = self.is_probing() && self.pressure.probes_in_hand == 0 && self.pause_end(shared).is_none();
+        self.pressure.probes_in_hand += usize::from(is_probe);
         self.pollers.got_task(began, now);
         self.in_hand += 1;
         self.summary.received += 1;
         let ending = self.runner.clone().run(task, self.rate.book(now));
-        shared.work.spawn(self.index, async { Event::TaskEnded(Box::new(ending.await)) });
+        shared.work.spawn(self.index, async move { Event::TaskEnded { ended: Box::new(ending.await), is_probe } });
     }
 
     /// A marker names the activity whose poll it was meant to end.
@@ -71,9 +81,19 @@ impl ActivityState {
         }
     }
 
-    fn task_ended(&mut self, shared: &mut Shared, ended: Ended, now: Instant) {
+    fn task_ended(&mut self, shared: &mut Shared, ended: Ended, is_probe: bool, now: Instant) {
         let Ended { delivery, duration, handler_blocked } = ended;
         self.in_hand -= 1;
+        self.pressure.probes_in_hand -= usize::from(is_probe);
+        if delivery.outcome != TaskOutcome::Revoked {
+            breaker::record(
+                &mut self.pressure.state(),
+                &self.spec,
+                delivery.failure.as_ref(),
+                is_probe,
+                shared.host.clock.now(),
+            );
+        }
         shared.busy_until = shared.busy_until.max(now);
         self.metrics.task_ended(delivery.outcome, duration, now);
         self.summary.count(delivery.outcome);

@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use super::budget::POLL_TIMEOUT;
 use crate::handler::BoxFuture;
+use crate::lease::{Item, Request};
 use crate::model::{Error, ErrorKind};
 use crate::service::{ServiceError, Task, within};
 use crate::task::report::Problem;
@@ -27,7 +28,11 @@ pub(super) enum Event {
     HungUp {
         began: Instant,
     },
-    TaskEnded(Box<Ended>),
+    TaskEnded {
+        ended: Box<Ended>,
+        is_probe: bool,
+    },
+    TableReplied(Box<(Request, Result<Option<Item>, ServiceError>)>),
     ReleaseStarted(Result<(), ServiceError>),
     MarkerAnswered(Option<Problem>),
     /// A task that is still running has met a fault that would hit every task.

@@ -73,7 +73,7 @@ impl Context {
     /// leave the rest of the work to the next task. Keep `lead` below `WORKER_TASK_SECONDS`, or a
     /// task may be told to wrap up as it starts.
     pub async fn wrap_up(&self, lead: Duration) {
-        self.0.scope.deadlines.until_cutoff(self.0.start, lead).await;
+        self.0.scope.deadlines.until_wrap_up(self.0.start, lead).await;
     }
 
     /// Whether [`wrap_up`](Self::wrap_up) is due, for a loop to check between two steps.
@@ -92,7 +92,7 @@ impl Context {
     }
 
     fn cutoff(&self) -> Option<Instant> {
-        self.0.scope.deadlines.cutoff(self.0.start).map(|(at, _)| at)
+        self.0.scope.deadlines.announced_cutoff(self.0.start).map(|(at, _)| at)
     }
 
     fn watch_cancellation(&self) -> &CancellationToken {

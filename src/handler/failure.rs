@@ -1,6 +1,7 @@
 //! A task's failure, as a state machine's `Retry` and `Catch` rules see it.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, chain, cut};
 
@@ -35,6 +36,9 @@ pub(crate) mod names {
 pub struct Failure {
     error: String,
     cause: String,
+    pub(crate) retry_after: Option<Duration>,
+    /// A function or a runtime threw it, so nobody chose its name.
+    pub(crate) is_thrown: bool,
 }
 
 impl Failure {
@@ -51,12 +55,20 @@ impl Failure {
         Self {
             error: cut(&error, MAX_ERROR_BYTES).to_owned(),
             cause: cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned(),
+            retry_after: None,
+            is_thrown: false,
         }
     }
 
     /// Asks for another try, as `Worker.Retryable`. The state's `Retry` rule decides when.
     pub fn retryable(cause: impl fmt::Display) -> Self {
         Self::new(names::RETRYABLE, cause)
+    }
+
+    /// Like [`retryable`](Self::retryable), for a vendor that says to wait: the activity also claims
+    /// no task for that long, an hour at most. With a table, that holds for the whole fleet.
+    pub fn retry_after(delay: Duration, cause: impl fmt::Display) -> Self {
+        Self { retry_after: Some(delay.min(Duration::from_secs(3_600))), ..Self::retryable(cause) }
     }
 
     /// The name that `Retry` and `Catch` match.

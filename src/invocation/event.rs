@@ -36,7 +36,8 @@ struct Options {
 impl Event {
     pub(crate) fn read(event: &str) -> Result<Self, Error> {
         let fields = Fields::of(event);
-        let is_wake_up = fields.text("source").is_some_and(|source| source == "aws.states");
+        let is_wake_up =
+            fields.text("source").is_some_and(|source| source == "aws.states" || source == "sfn-activity-worker");
         // A wake-up can carry an execution's input, in which anything may stand.
         refuse_misplaced_options(event, &fields, !is_wake_up)?;
         let options = match fields.get("worker") {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::drain::{Budget, DrainOptions, Host, drain};
+use crate::lease::{STANDBY_WINDOW, millis};
 use crate::model::{Error, Stopped, Summary};
 use event::Event;
 pub(crate) use plan::Plan;
@@ -17,6 +18,8 @@ pub(crate) use plan::Plan;
 enum Decision {
     Skip(Stopped),
     Drain,
+    /// Drain though no watched machine runs.
+    Sweep,
     /// Drain on behalf of all the executions that start within this time.
     DrainWoken(Duration),
 }
@@ -38,7 +41,10 @@ impl Plan {
         for spec in &config.activities {
             let budget = Budget::new(spec, config.reserve, host.deadline);
             match budget.require_one_poll(&spec.name, now) {
-                Ok(()) => timeouts.push(budget.call_timeout(now)),
+                Ok(()) => {
+                    self.warn_of_gaps(host, &spec.name, budget.time_to_last_poll(now));
+                    timeouts.push(budget.call_timeout(now));
+                }
                 Err(error) => too_short = too_short.or(Some(error)),
             }
         }
@@ -51,7 +57,7 @@ impl Plan {
                 let each = config.activities.iter().map(|spec| (spec.name.clone(), Summary::empty(stopped)));
                 return too_short.map_or_else(|| Ok(Summary::total(stopped, each)), Err);
             }
-            Decision::Drain => None,
+            Decision::Drain | Decision::Sweep => None,
             Decision::DrainWoken(window) => Some(window),
         };
         for spec in config.activities.iter().filter(|_| host.deadline.is_none()) {
@@ -60,6 +66,8 @@ impl Plan {
         let now = Instant::now();
         let options = DrainOptions {
             max_tasks: event.max_tasks,
+            is_wake_up: event.is_wake_up,
+            expects_no_backlog: matches!(decision, Decision::Sweep),
             busy_until: now + window.unwrap_or_default(),
             last_poll: window.map(|_| now + wake::CLAIMING_TIME),
         };
@@ -72,12 +80,25 @@ impl Plan {
         if config.own_machines().any(|machine| Some(machine.as_str()) == event.woken_by.as_deref()) {
             return Ok(Decision::Skip(Stopped::AlreadyAwake));
         }
-        if let (Some(machine), Some(started)) = (&config.wake_gate, event.woken_at) {
+        // A lease bounds a burst by itself, and must hear of every wake-up.
+        if let (Some(machine), Some(started), None) = (&config.wake_gate, event.woken_at, &host.table) {
             let window = self.gate.pass(&*host.service, machine, started, &host.id, timeout).await?;
             return Ok(window.map_or(Decision::Skip(Stopped::AlreadyAwake), Decision::DrainWoken));
         }
-        let may_skip = host.deadline.is_some() && !event.always_poll && !event.is_wake_up;
-        let skips = may_skip && watch::nothing_runs(&host.service, &config.watched, timeout).await;
-        Ok(if skips { Decision::Skip(Stopped::NothingRunning) } else { Decision::Drain })
+        let asks = host.deadline.is_some() && !event.is_wake_up;
+        Ok(match asks && watch::nothing_runs(&host.service, &config.watched, timeout).await {
+            true if event.always_poll => Decision::Sweep,
+            true => Decision::Skip(Stopped::NothingRunning),
+            false => Decision::Drain,
+        })
+    }
+
+    fn warn_of_gaps(&self, host: &Host, activity: &str, polling_time: Duration) {
+        if host.table.is_some() && millis(polling_time) < STANDBY_WINDOW {
+            self.warned_of_gaps.call_once(|| {
+                let more = (STANDBY_WINDOW - millis(polling_time)).div_ceil(1_000);
+                tracing::warn!(activity, "the timeout is too short to hand the lease from tick to tick, so a backlog drains with gaps. Raise it by {more} s or more");
+            });
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! What a worker keeps from one invocation to the next.
 
+use std::sync::Once;
+
 use super::wake::Gate;
 use crate::config::names::MAX_POLLERS;
 use crate::config::{Config, refuse};
@@ -12,11 +14,12 @@ pub(crate) struct Plan {
     pub(crate) config: Config,
     pub(crate) served: Vec<Served>,
     pub(super) gate: Gate,
+    pub(super) warned_of_gaps: Once,
 }
 
 impl Plan {
     pub(crate) fn new(config: Config, served: Vec<Served>) -> Self {
-        Self { config, served, gate: Gate::default() }
+        Self { config, served, gate: Gate::default(), warned_of_gaps: Once::new() }
     }
 
     pub(crate) fn shut_down(&self) {

@@ -50,7 +50,7 @@ impl Gate {
                 // A burst is what gets throttled, so going on here would undo the bound.
                 warn!(%error, "{action} failed on the wake gate, so a task may wait for the next tick");
             }
-            Err(error) if error.fault != Fault::NameTaken => {
+            Err(error) if error.fault != Fault::Conflict => {
                 let message = format!("{action} on {machine} failed: {error}. {}", error.advice(action));
                 return Err(Error::new(ErrorKind::WakeFailed, message));
             }

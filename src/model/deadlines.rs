@@ -1,14 +1,14 @@
 //! When work must end: at an invocation's deadline, or some time after a stop signal.
 
 use std::future::pending;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 /// All I/O ends this long before the deadline, so that the invocation's reply gets out.
-const REPLY_MARGIN: Duration = Duration::from_millis(500);
+pub(crate) const REPLY_MARGIN: Duration = Duration::from_millis(500);
 
 /// Tells a drain to stop. Dropping it tells nothing.
 #[derive(Clone, Default)]
@@ -38,6 +38,7 @@ impl Stop {
 pub(crate) enum Cutoff {
     Deadline,
     Shutdown,
+    LeaseEnd,
 }
 
 #[derive(Clone)]
@@ -46,22 +47,36 @@ pub(crate) struct Deadlines {
     pub(crate) stop: Stop,
     pub(crate) task_time: Duration,
     reserve: Duration,
+    /// For a long-running worker with a lease. It only ever moves later.
+    lease_end: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Deadlines {
     pub(crate) fn new(deadline: Option<Instant>, stop: Stop, task_time: Duration, reserve: Duration) -> Self {
-        Self { deadline, stop, task_time, reserve }
+        Self { deadline, stop, task_time, reserve, lease_end: Arc::default() }
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
 
-    /// When a handler that starts at `start` is cancelled, and why.
-    pub(crate) fn cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
+    pub(crate) fn extend_lease(&self, end: Instant) {
+        let mut lease_end = self.lease_end.lock().unwrap_or_else(PoisonError::into_inner);
+        *lease_end = lease_end.max(Some(end));
+    }
+
+    /// The cutoff that a handler is told of. A lease's end is none, since it is nearly always renewed.
+    pub(crate) fn announced_cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
         let deadline = self.deadline.map(|at| (before(at, self.reserve), Cutoff::Deadline));
         let shutdown = self.stop.at().map(|at| (at.max(start) + self.task_time, Cutoff::Shutdown));
         deadline.into_iter().chain(shutdown).min()
+    }
+
+    /// When a handler that starts at `start` is cancelled, and why.
+    pub(crate) fn cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
+        let lease_end = *self.lease_end.lock().unwrap_or_else(PoisonError::into_inner);
+        let lease_end = lease_end.map(|at| (before(at, self.reserve), Cutoff::LeaseEnd));
+        self.announced_cutoff(start).into_iter().chain(lease_end).min()
     }
 
     /// When all I/O for work that starts at `start` must be over.
@@ -69,21 +84,30 @@ impl Deadlines {
         self.cutoff(start).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
     }
 
-    pub(crate) async fn until_cutoff(&self, start: Instant, lead: Duration) {
-        self.until(|| self.cutoff(start).map(|(at, _)| before(at, lead))).await;
+    pub(crate) async fn until_wrap_up(&self, start: Instant, lead: Duration) {
+        self.until(|| self.announced_cutoff(start).map(|(at, _)| before(at, lead))).await;
+    }
+
+    pub(crate) async fn until_cutoff(&self, start: Instant) {
+        self.until(|| self.cutoff(start).map(|(at, _)| at)).await;
     }
 
     pub(crate) async fn until_io_end(&self, start: Instant) {
         self.until(|| self.io_end(start)).await;
     }
 
-    /// Waits for a moment that a stop signal may bring forward.
+    /// Waits for a moment that a stop signal may bring forward, and a renewal may put off.
     async fn until(&self, moment: impl Fn() -> Option<Instant>) {
-        // Both branches only wait, so the loser is safe to drop.
-        tokio::select! {
-            biased;
-            () = self.stop.signalled() => sleep_until_some(moment()).await,
-            () = sleep_until_some(moment()) => {}
+        loop {
+            let stopping = self.stop.is_signalled();
+            // Both branches only wait, so the loser is safe to drop.
+            tokio::select! {
+                biased;
+                () = self.stop.signalled(), if !stopping => {}
+                () = sleep_until_some(moment()) => if moment().is_some_and(|at| at <= Instant::now()) {
+                    return;
+                }
+            }
         }
     }
 }

@@ -41,6 +41,8 @@ pub enum ErrorKind {
     OutputRejected,
     /// A handler can't take tasks at all, so none was claimed for it.
     HandlerUnavailable,
+    /// The table could not be reached or read, so polling stopped or never began.
+    LeaseFailed,
 }
 
 impl Error {

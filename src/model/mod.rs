@@ -14,7 +14,7 @@ mod token;
 #[cfg(feature = "stand-in")]
 pub(crate) use arn::is_name;
 pub(crate) use arn::{Arn, Resource};
-pub(crate) use deadlines::{Cutoff, Deadlines, Stop, before, deadline_after, sleep_until_some};
+pub(crate) use deadlines::{Cutoff, Deadlines, REPLY_MARGIN, Stop, before, deadline_after, sleep_until_some};
 pub(crate) use error::chain;
 pub use error::{Error, ErrorKind};
 pub(crate) use json::LossyText;

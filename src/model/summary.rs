@@ -62,10 +62,12 @@ pub enum Stopped {
     Shutdown,
     /// No machine in `WORKER_WATCH_ARNS` had a running execution, so there was no poll.
     NothingRunning,
-    /// An execution's start woke this invocation, and it left the polling to another.
+    /// This invocation left the polling to another.
     AlreadyAwake,
     /// The drain failed. Only the summary inside an [`Error`](crate::Error) says this.
     Error,
+    /// An activity is paused: by an operator, by its breaker, or because its handler was told to wait.
+    Paused,
 }
 
 impl Summary {

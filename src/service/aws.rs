@@ -12,7 +12,7 @@ use super::{Call, Clients, MAX_CALLS_IN_FLIGHT, Report, Sdk, Service, Task};
 use crate::model::{Arn, TaskToken};
 
 pub(crate) struct Aws {
-    clients: Clients<Client>,
+    pub(super) clients: Clients<Client>,
     /// Each call in flight holds a socket. Polls have a bound of their own.
     calls: Semaphore,
 }

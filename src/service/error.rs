@@ -13,8 +13,8 @@ pub(crate) enum Fault {
     /// The task is closed, by a timeout, a stopped execution or an earlier report.
     TaskGone,
     InvalidToken,
-    /// The machine has had an execution of that name.
-    NameTaken,
+    /// Another caller came first: with that execution's name, or with a write to that item.
+    Conflict,
     /// The service refuses what the call carries.
     Rejected,
     /// A KMS key can't be used.
@@ -41,16 +41,21 @@ impl ServiceError {
     /// common errors, such as throttling.
     pub(crate) fn refused(status: u16, code: &str, message: &str) -> Self {
         let fault = match code {
-            "ThrottlingException" | "KmsThrottlingException" | "ActivityWorkerLimitExceeded" => Fault::Throttled,
+            "ThrottlingException"
+            | "KmsThrottlingException"
+            | "ActivityWorkerLimitExceeded"
+            | "ProvisionedThroughputExceededException"
+            | "RequestLimitExceeded" => Fault::Throttled,
             "TaskTimedOut" | "TaskDoesNotExist" => Fault::TaskGone,
             "InvalidToken" => Fault::InvalidToken,
-            "ExecutionAlreadyExists" => Fault::NameTaken,
+            "ConditionalCheckFailedException" | "ExecutionAlreadyExists" => Fault::Conflict,
             "InvalidOutput" | "ValidationException" => Fault::Rejected,
             "KmsAccessDeniedException" | "KmsInvalidStateException" => Fault::KeyUnusable,
             "AccessDeniedException"
             | "ActivityDoesNotExist"
             | "InvalidArn"
             | "MissingAuthenticationTokenException"
+            | "ResourceNotFoundException"
             | "StateMachineDeleting"
             | "StateMachineDoesNotExist"
             | "StateMachineTypeNotSupported" => Fault::Permanent,
@@ -107,6 +112,9 @@ impl ServiceError {
                 "Check that the activity's KMS key is enabled and allows the worker kms:Decrypt".into()
             }
             Fault::InvalidToken => "Check that reports go to the endpoint and the account that polls go to".into(),
+            Fault::Rejected if action.starts_with("dynamodb:") => {
+                "The table must be the workers' own, with the string partition key id and no sort key".into()
+            }
             Fault::Throttled => format!("Check the account's quota for {action}"),
             _ if self.is_transient() => "Check the credentials, the endpoint and the network path to AWS".into(),
             _ => format!("Check that the resource exists and that the worker's role allows {action} on it"),

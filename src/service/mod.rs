@@ -1,6 +1,8 @@
 //! The narrow view of Step Functions that the worker needs.
 
 pub(crate) mod aws;
+#[cfg(feature = "cli")]
+pub(crate) mod backlog;
 mod error;
 #[cfg(feature = "cli")]
 mod lean;
@@ -15,6 +17,8 @@ use std::time::Duration;
 use crate::model::{Arn, TaskToken};
 pub(crate) use error::{Fault, ServiceError};
 pub(crate) use outage::Outage;
+#[cfg(any(feature = "cli", feature = "functions"))]
+pub(crate) use retry::retry_briefly;
 pub(crate) use retry::{GaveUp, retry, within};
 pub(crate) use sdk::{Clients, Sdk};
 

@@ -46,6 +46,16 @@ pub(crate) async fn retry<'a, T>(
     }
 }
 
+/// For a call that no task waits on. The error comes with `action`.
+#[cfg(any(feature = "cli", feature = "functions"))]
+pub(crate) async fn retry_briefly<'a, T>(
+    action: &'static str,
+    call: impl Fn() -> Call<'a, T>,
+) -> Result<T, (&'static str, ServiceError)> {
+    let end = Instant::now() + Duration::from_secs(10);
+    retry(action, || Some(end), call).await.map_err(|gave_up| (action, gave_up.error))
+}
+
 pub(crate) async fn within<T>(limit: Duration, call: Call<'_, T>) -> Result<T, ServiceError> {
     tokio::time::timeout(limit, call)
         .await

@@ -21,8 +21,8 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::StandIn;
-use super::operations;
 use super::refusal::Refusal;
+use super::{operations, table_operations};
 
 /// Room for the largest payload with every character escaped.
 const MAX_BODY_BYTES: usize = 2 << 20;
@@ -107,5 +107,8 @@ async fn call(stand_in: &StandIn, request: Request<Incoming>) -> Result<Value, R
     let fields = serde_json::from_slice(&body.to_bytes()).map_err(|error| {
         Refusal::new("SerializationException", format!("the request is not a JSON object: {error}"))
     })?;
+    if let Some(operation) = target.strip_prefix("DynamoDB_20120810.") {
+        return stand_in.with(|model, _| table_operations::call(&mut model.table, operation, &Value::Object(fields)));
+    }
     operations::call(stand_in, target.strip_prefix("AWSStepFunctions.").unwrap_or(target), fields).await
 }

@@ -11,6 +11,9 @@ pub(crate) mod model;
 #[cfg(feature = "cli")]
 mod operations;
 pub(crate) mod refusal;
+mod table;
+#[cfg(feature = "cli")]
+mod table_operations;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::definition::Definition;
 use super::execution::{Ending, Execution, Machine, Stage, Step};
 use super::refusal::Refusal;
+use super::table::Items;
 use crate::model::states::TIMEOUT;
 use crate::model::{
     Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken,
@@ -28,6 +29,7 @@ pub(crate) struct Model {
     pub(crate) activities: BTreeMap<Arn, Queue>,
     pub(crate) machines: BTreeMap<Arn, Arc<Machine>>,
     pub(crate) executions: Vec<Execution>,
+    pub(crate) table: Items,
     ids: HashMap<String, usize>,
     timers: BinaryHeap<Reverse<(Instant, Timer)>>,
 }

@@ -97,7 +97,9 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
         }
         "DescribeExecution" => describe_execution(&model.executions[execution_id(model)?]),
         "ListExecutions" => list_executions(model, fields)?,
-        "GetExecutionHistory" => history(&model.executions[execution_id(model)?]),
+        "GetExecutionHistory" => {
+            history(&model.executions[execution_id(model)?], fields.0.get("reverseOrder") == Some(&json!(true)))
+        }
         _ => {
             let message = format!("the stand-in has no operation {operation:?}; use LocalStack for more");
             return Err(Refusal::new("UnknownOperationException", message));
@@ -171,10 +173,13 @@ fn list_executions(model: &Model, fields: &Fields) -> Result<Value, Refusal> {
     Ok(json!({"executions": items, "nextToken": found.next().map(|(id, _)| id.to_string())}))
 }
 
-fn history(execution: &Execution) -> Value {
+fn history(execution: &Execution, newest_first: bool) -> Value {
     let steps = execution.history.iter().map(|(at, step)| {
         let event = match step {
-            Step::Scheduled => json!({"type": "ActivityScheduled"}),
+            Step::Scheduled => {
+                let activity = execution.machine.definition.task.as_ref().map(|task| task.activity.as_str());
+                json!({"type": "ActivityScheduled", "activityScheduledEventDetails": {"resource": activity}})
+            }
             Step::Started { worker } => {
                 json!({"type": "ActivityStarted", "activityStartedEventDetails": {"workerName": worker}})
             }
@@ -191,7 +196,12 @@ fn history(execution: &Execution) -> Value {
     let events = [(execution.began, json!({"type": "ExecutionStarted"}))].into_iter().chain(steps).chain(end);
     let events = events.zip(1..).map(|((at, mut event), id)| {
         (event["id"], event["timestamp"]) = (json!(id), json!(epoch(at)));
+        event["previousEventId"] = json!(id - 1);
         event
     });
-    json!({"events": Vec::from_iter(events)})
+    let mut events = Vec::from_iter(events);
+    if newest_first {
+        events.reverse();
+    }
+    json!({"events": events})
 }

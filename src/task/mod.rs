@@ -59,7 +59,7 @@ impl TaskRunner {
         let answer = tokio::select! {
             biased;
             answer = running.answer() => Some(answer),
-            () = deadlines.until_cutoff(start, Duration::ZERO) => Some(out_of_time(deadlines, start)),
+            () = deadlines.until_cutoff(start) => Some(out_of_time(deadlines, start)),
             () = &mut gone => None,
         };
         let duration = start.elapsed();
@@ -96,6 +96,12 @@ impl TaskRunner {
 fn out_of_time(deadlines: &Deadlines, start: Instant) -> Answer {
     let (name, when) = match deadlines.cutoff(start) {
         Some((_, Cutoff::Shutdown)) => (names::SHUTDOWN, "because the worker was told to stop"),
+        Some((_, Cutoff::LeaseEnd)) => {
+            return Err(Failure::new(
+                names::SHUTDOWN,
+                "the handler was cancelled because the worker could not renew its lease",
+            ));
+        }
         _ => (names::DEADLINE_EXCEEDED, "at the invocation's deadline"),
     };
     let seconds = start.elapsed().as_secs_f64();

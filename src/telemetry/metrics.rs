@@ -23,15 +23,27 @@ pub(crate) struct Metrics {
     activity: Arn,
     counts: Summary,
     milliseconds: Vec<f64>,
+    pauses: u64,
+    /// Until then releases are held back, so that an idle worker pays for no metric.
+    has_had_task: bool,
     due: Option<Instant>,
 }
 
 impl Metrics {
     pub(crate) fn new(output: Option<(String, MetricsSink)>, activity: Arn) -> Self {
-        Self { output, activity, counts: Summary::empty(Stopped::Idle), milliseconds: Vec::new(), due: None }
+        Self {
+            output,
+            activity,
+            counts: Summary::empty(Stopped::Idle),
+            milliseconds: Vec::new(),
+            pauses: 0,
+            has_had_task: false,
+            due: None,
+        }
     }
 
     pub(crate) fn task_ended(&mut self, outcome: TaskOutcome, duration: Duration, now: Instant) {
+        self.has_had_task = true;
         self.counts.count(outcome);
         self.milliseconds.push(duration.as_micros() as f64 / 1_000.0);
         self.due.get_or_insert(now + PERIOD);
@@ -42,7 +54,14 @@ impl Metrics {
 
     pub(crate) fn released(&mut self, now: Instant) {
         self.counts.releases += 1;
-        self.due.get_or_insert(now + PERIOD);
+        if self.has_had_task {
+            self.due.get_or_insert(now + PERIOD);
+        }
+    }
+
+    pub(crate) fn paused(&mut self, now: Instant) {
+        self.pauses += 1;
+        self.due = Some(now);
     }
 
     /// Writes what has been held back for long enough, and says when to look again.
@@ -57,7 +76,8 @@ impl Metrics {
         if let (Some(_), Some((namespace, sink))) = (self.due.take(), &self.output) {
             sink(&self.line(namespace, SystemTime::now()));
         }
-        self.counts = Summary::empty(Stopped::Idle);
+        let releases = if self.has_had_task { 0 } else { self.counts.releases };
+        (self.counts, self.pauses) = (Summary { releases, ..Summary::empty(Stopped::Idle) }, 0);
         self.milliseconds.clear();
     }
 
@@ -72,7 +92,8 @@ impl Metrics {
             ("Revoked", revoked),
             ("Unreported", unreported),
             ("Deferred", deferred),
-            ("Releases", releases),
+            ("Releases", if self.has_had_task { releases } else { 0 }),
+            ("Paused", self.pauses),
         ];
         // CloudWatch bills a metric for each hour in which it gets a value, even a zero.
         let counts =

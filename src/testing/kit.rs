@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use crate::config::{PollMode, names};
 use crate::drain::Host;
 use crate::invocation::Plan;
+use crate::lease::Clock;
 use crate::model::{Arn, Error, ErrorKind, Resource, Stop, Summary, deadline_after};
 use crate::stand_in::execution::Ending;
 use crate::stand_in::refusal::Refusal;
@@ -28,6 +29,7 @@ pub struct TestKit {
     plan: Plan,
     /// One for each activity.
     machines: Vec<Arn>,
+    clock: Clock,
 }
 
 /// An execution that a [`TestKit`] has started.
@@ -88,7 +90,12 @@ impl TestKit {
             let activity = Activity::new(spec.arn.as_str()).release_arn(release.as_str());
             builder = builder.activity(activity.poll_mode(PollMode::Release));
         }
-        Ok(Self { stand_in, plan: builder.plan()?, machines })
+        Ok(Self {
+            stand_in,
+            plan: builder.plan()?,
+            machines,
+            clock: Clock::Simulated(Clock::System.now(), Instant::now()),
+        })
     }
 
     /// Starts an execution with this input, runs one invocation, and returns how the execution
@@ -140,12 +147,17 @@ impl TestKit {
 
     /// Runs one invocation with this event and timeout.
     ///
+    /// Several may run at once, as ticks and wake-ups do in Lambda. Each then keeps the limits by
+    /// itself, unless the builder names a [table](Builder::table), which the kit holds in memory.
+    ///
     /// # Errors
     ///
     /// Whatever would fail the invocation.
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
         let host = Host {
             service: Arc::new(self.stand_in.clone()),
+            table: self.plan.config.table.as_ref().map(|_| Arc::new(self.stand_in.clone()) as _),
+            clock: self.clock,
             handler_runtime: Handle::current(),
             id: "test-kit".to_owned(),
             deadline: Some(deadline_after(Instant::now(), timeout)),

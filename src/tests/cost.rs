@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::network::Op;
 use super::rig::{Rig, secs};
 use crate::cli::local::sample_state;
 use crate::config::PollMode;
@@ -17,6 +18,10 @@ use crate::worker::Builder;
 const GB_SECOND: f64 = 0.000_016_666_7;
 const REQUEST: f64 = 0.000_000_2;
 const TRANSITION: f64 = 0.000_025;
+const TABLE_READ: f64 = 0.000_000_125;
+const TABLE_WRITE: f64 = 0.000_000_625;
+/// An estimated 1 KB for each invocation, at $0.50 a GB.
+const LOGS: f64 = 0.000_000_5;
 const HOURS_A_MONTH: f64 = 720.0;
 /// A new TLS connection and the runtime's own work, which the paused clock doesn't see.
 const OVERHEAD: Duration = Duration::from_millis(100);
@@ -34,8 +39,10 @@ const TRICKLING: Load = Load { title: "Trickling: a task every 10 minutes", mean
 const BUSY: Load = Load { title: "Busy: a task a second", mean_gap_seconds: Some(1.0), hours: 2 };
 
 struct Month {
-    /// Lambda's requests, and the transitions that the worker causes.
+    /// Lambda's requests, the table's, and the transitions that the worker causes.
     fixed_dollars: f64,
+    logs_dollars: f64,
+    metric_lines: usize,
     function_seconds: f64,
     /// From each execution's start to the start of its last try, shortest first.
     waits: Vec<Duration>,
@@ -69,9 +76,10 @@ fn timetable(load: &Load, watching: bool) -> Vec<(Duration, Option<Value>)> {
     timetable
 }
 
-async fn simulate(load: &Load, mode: PollMode, watching: bool) -> Month {
+async fn simulate(load: &Load, mode: PollMode, watching: bool, shared: bool) -> Month {
     let rig = Arc::new(Rig::with_state(sample_state().unwrap()));
     let worker = if watching { rig.watching_worker() } else { rig.worker() }.poll_mode(mode);
+    let worker = worker.table(if shared { "limits" } else { "" });
     let mut invocations = JoinSet::new();
     for (at, tick) in timetable(load, watching) {
         sleep_until(rig.began + at).await;
@@ -86,6 +94,8 @@ async fn simulate(load: &Load, mode: PollMode, watching: bool) -> Month {
     }
     let billed = invocations.join_all().await;
     let scale = HOURS_A_MONTH / f64::from(load.hours);
+    let table = rig.network.calls(Op::TableRead).len() as f64 * TABLE_READ
+        + rig.network.calls(Op::TableWrite).len() as f64 * TABLE_WRITE;
     rig.stack.stand_in.with(|model, _| {
         let (tasks, own): (Vec<_>, Vec<_>) =
             model.executions.iter().partition(|it| it.machine.arn == rig.stack.machine);
@@ -98,7 +108,9 @@ async fn simulate(load: &Load, mode: PollMode, watching: bool) -> Month {
         }));
         waits.sort();
         Month {
-            fixed_dollars: scale * (billed.len() as f64 * REQUEST + transitions as f64 * TRANSITION),
+            fixed_dollars: scale * (billed.len() as f64 * REQUEST + transitions as f64 * TRANSITION + table),
+            logs_dollars: scale * billed.len() as f64 * LOGS,
+            metric_lines: rig.metrics.lock().unwrap().len(),
             function_seconds: scale * billed.iter().sum::<Duration>().as_secs_f64(),
             waits,
             stranded: timeouts.iter().filter(|count| **count > 0).count(),
@@ -111,12 +123,15 @@ async fn assert_documented(load: Load) {
     let (heads, rules) =
         if has_tasks { (" Mean wait | 95% wait at most | Stranded |", " ---: | ---: | ---: |") } else { ("", "") };
     let mut table = format!(
-        "### {}\n\n| Mode | Watching | 128 MB | 2 GB |{heads}\n| --- | --- | ---: | ---: |{rules}\n",
+        "### {}\n\n| Mode | Watching | Table | 128 MB | 2 GB |{heads}\n| --- | --- | --- | ---: | ---: |{rules}\n",
         load.title
     );
     for mode in [PollMode::Release, PollMode::Wait, PollMode::HangUp] {
-        for (watching, word) in [(true, "yes"), (false, "no")] {
-            let month = simulate(&load, mode, watching).await;
+        let with_table = (mode == PollMode::Release).then_some((true, true, "yes | yes"));
+        for (watching, shared, word) in
+            with_table.into_iter().chain([(true, false, "yes | no"), (false, false, "no | no")])
+        {
+            let month = simulate(&load, mode, watching, shared).await;
             write!(table, "| `{mode}` | {word} | ${:.2} | ${:.2} |", month.dollars(0.125), month.dollars(2.0)).unwrap();
             if let count @ 1.. = month.waits.len() {
                 let mean = month.waits.iter().sum::<Duration>().as_secs_f64() / count as f64;
@@ -134,7 +149,17 @@ async fn assert_documented(load: Load) {
 
 #[tokio::test(start_paused = true)]
 async fn a_quiet_deployment_costs_under_ten_cents_a_month() {
-    assert!(simulate(&IDLE, PollMode::Release, true).await.dollars(0.125) < 0.10);
+    for shared in [false, true] {
+        let month = simulate(&IDLE, PollMode::Release, true, shared).await;
+        println!("with logs: ${:.3}", month.dollars(0.125) + month.logs_dollars);
+        assert!(month.dollars(0.125) + month.logs_dollars <= 0.10 && month.metric_lines == 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_a_second_with_shared_limits_costs_at_most_11_dollars_or_140_at_2_gb() {
+    let month = simulate(&BUSY, PollMode::Release, true, true).await;
+    assert!(month.dollars(0.125) <= 11.0 && month.dollars(2.0) <= 140.0);
 }
 
 #[tokio::test(start_paused = true)]

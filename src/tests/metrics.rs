@@ -34,8 +34,10 @@ async fn a_line_declares_just_the_metrics_that_have_a_value_and_markers_are_no_t
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_round_of_releases_is_one_line() {
+async fn a_round_of_releases_is_one_line_and_an_invocation_with_no_task_writes_none() {
     let rig = Rig::new();
+    rig.invoke(rig.worker().min_pollers(4)).await.unwrap();
+    rig.start(json!({}));
     rig.invoke(rig.worker().min_pollers(4)).await.unwrap();
     assert_eq!(Vec::from_iter(lines(&rig).iter().map(|line| &line["Releases"])), [&json!(4)]);
 }

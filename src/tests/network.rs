@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::model::{Arn, TaskToken};
+use crate::lease::{Attributes, Table};
+use crate::model::{Arn, Resource, TaskToken};
 use crate::service::{Call, Fault, Report, Service, ServiceError, Task};
 use crate::stand_in::StandIn;
 
@@ -17,6 +18,8 @@ pub(super) enum Op {
     Failure,
     Start,
     List,
+    TableRead,
+    TableWrite,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +104,7 @@ impl Network {
         self.records().into_iter().filter(|record| record.op == op).collect()
     }
 
-    fn carry<'a, T: Reply>(&'a self, op: Op, about: About, call: Call<'static, T>) -> Call<'a, T> {
+    fn carry<'a, T: Reply>(&'a self, op: Op, about: About<'_>, call: Call<'static, T>) -> Call<'a, T> {
         let (resource, token) = match about {
             About::Resource(arn) => (Some(arn.clone()), None),
             About::Task(token) => (None, Some(token.clone())),
@@ -183,6 +186,10 @@ impl Reply for () {}
 
 impl Reply for bool {}
 
+impl Reply for Attributes {}
+
+impl Reply for Option<Attributes> {}
+
 impl Reply for Option<Task> {
     fn token(&self) -> Option<TaskToken> {
         self.as_ref().map(|task| task.token.clone())
@@ -219,6 +226,31 @@ impl Service for Network {
             Op::List,
             About::Resource(machine),
             Box::pin(async move { service.has_running_execution(&own).await }),
+        )
+    }
+}
+
+impl Table for Network {
+    fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
+        let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
+        self.carry(Op::TableRead, About::Resource(&own.clone()), Box::pin(async move { table.get(own.as_str()).await }))
+    }
+
+    fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>> {
+        let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
+        self.carry(
+            Op::TableWrite,
+            About::Resource(&own.clone()),
+            Box::pin(async move { table.update(own.as_str(), revision, set).await }),
+        )
+    }
+
+    fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
+        let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
+        self.carry(
+            Op::TableWrite,
+            About::Resource(&own.clone()),
+            Box::pin(async move { table.count_wake_up(own.as_str()).await }),
         )
     }
 }

@@ -14,11 +14,15 @@ use super::network::Network;
 use crate::cli::local::Stack;
 use crate::drain::Host;
 use crate::handlers::echo;
+use crate::invocation::Plan;
+use crate::lease::Clock;
 use crate::model::{Arn, Error, Resource, Stop, Summary};
 use crate::stand_in::arn;
 use crate::stand_in::execution::{Ending, Step};
 use crate::worker::{Builder, Worker};
 
+/// What the wall clock reads as a test begins.
+pub(super) const EPOCH: u64 = 1_800_000_000_000;
 pub(super) const ALWAYS: usize = usize::MAX;
 
 pub(super) fn secs(seconds: impl Into<f64>) -> Duration {
@@ -146,13 +150,26 @@ impl Rig {
         event: Value,
         timeout: Option<Duration>,
     ) -> Result<Summary, Error> {
-        worker.plan()?.invoke(&self.host(timeout), &event.to_string()).await
+        self.invoke_plan(&worker.plan()?, &event, timeout).await
+    }
+
+    /// For a warm process, which keeps its plan.
+    pub(super) async fn invoke_plan(
+        &self,
+        plan: &Plan,
+        event: &Value,
+        timeout: Option<Duration>,
+    ) -> Result<Summary, Error> {
+        let table = plan.config.table.as_ref().map(|_| self.network.clone() as _);
+        plan.invoke(&Host { table, ..self.host(timeout) }, &event.to_string()).await
     }
 
     pub(super) fn host(&self, timeout: Option<Duration>) -> Host {
         let metrics = self.metrics.clone();
         Host {
             service: self.network.clone(),
+            table: None,
+            clock: Clock::Simulated(EPOCH, self.began),
             handler_runtime: Handle::current(),
             id: "rig".to_owned(),
             deadline: timeout.map(|timeout| Instant::now() + timeout),

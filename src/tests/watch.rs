@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::network::{DENY, Effect, Op, THROTTLE};
-use super::rig::{ALWAYS, Rig, assert_about, assert_mentions, secs};
+use super::rig::{ALWAYS, Logs, Rig, assert_about, assert_mentions, secs};
 use crate::model::{Error, ErrorKind, Stopped, Summary};
 use crate::worker::Builder;
 
@@ -47,10 +47,12 @@ async fn any_error_means_a_poll_and_no_second_question() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn always_poll_a_wake_up_and_a_long_running_worker_ask_nothing() {
+async fn a_wake_up_and_a_long_running_worker_ask_nothing() {
     let rig = Rig::new();
     let started: Value = serde_json::from_str(include_str!("../../events/execution-started.json")).unwrap();
-    for event in [json!({"worker": {"always_poll": true}}), json!({"source": "aws.states"}), started] {
+    let mut scheduled: Value = serde_json::from_str(include_str!("../../events/task-scheduled.json")).unwrap();
+    scheduled["time"] = json!("2026-01-01T13:00:00Z");
+    for event in [scheduled, json!({"source": "aws.states"}), started] {
         assert_eq!(invoke(&rig, rig.watching_worker(), event).await.unwrap().stopped, Stopped::Idle);
     }
     rig.stop.signal();
@@ -146,4 +148,15 @@ async fn the_release_machine_never_wakes_the_worker() {
     let event = json!({"source": "aws.states", "detail": {"stateMachineArn": rig.stack.release.as_str()}});
     assert_eq!(invoke(&rig, rig.worker(), event).await.unwrap().stopped, Stopped::AlreadyAwake);
     assert!(rig.network.records().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hourly_poll_warns_of_a_task_from_a_machine_that_is_not_listed() {
+    let (rig, logs) = (Rig::new(), Logs::capture());
+    let unlisted = rig.stack.stand_in.add_machine("unlisted", &rig.stack.activity, json!({})).unwrap();
+    for (machine, warnings) in [(&rig.stack.machine, 0), (&unlisted, 1)] {
+        rig.start_on(machine, "{}");
+        let summary = invoke(&rig, rig.watching_worker(), json!({"worker": {"always_poll": true}})).await.unwrap();
+        assert_eq!((summary.succeeded, logs.with("Add its machine to WORKER_WATCH_ARNS").len()), (1, warnings));
+    }
 }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::setters::activity_setters;
 use super::{Activity, Worker};
-use crate::config::{Settings, names};
+use crate::config::{Settings, names, refuse};
 use crate::handler::{Context, Failure, Handler, Output, typed_handler};
 use crate::model::Error;
 
@@ -117,6 +117,12 @@ impl Builder {
         self.set(names::NAME, name.into())
     }
 
+    /// `WORKER_TABLE`: a DynamoDB table with the string partition key `id`. Concurrency, rate and
+    /// pauses then hold across all workers that share it. It needs the `dynamodb` feature.
+    pub fn table(self, name_or_arn: impl Into<String>) -> Self {
+        self.set(names::TABLE, name_or_arn.into())
+    }
+
     /// `WORKER_WATCH_ARNS`: state machines, with commas. While none has a running execution, an
     /// invocation doesn't poll.
     pub fn watch_arns(self, arns: impl Into<String>) -> Self {
@@ -140,7 +146,11 @@ impl Builder {
     /// One error that names each bad setting, its value and the fix.
     pub fn build(mut self) -> Result<Worker, Error> {
         let sdk = self.sdk.take();
-        Ok(Worker::new(self.plan()?, sdk))
+        let plan = self.plan()?;
+        if plan.config.table.is_some() && cfg!(not(feature = "dynamodb")) {
+            refuse(&[format!("{} is set: turn on the crate's `dynamodb` feature, or unset it", names::TABLE)])?;
+        }
+        Ok(Worker::new(plan, sdk))
     }
 
     pub(crate) fn set(mut self, name: &str, value: impl ToString) -> Self {

@@ -29,6 +29,10 @@ pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
     super::on_io_thread(move || async move {
         // Lambda's init phase has a whole CPU, where an invocation at 128 MB has a fourteenth.
         worker.warn_once();
+        let config = worker.config();
+        if config.table.is_none() && config.activities.iter().any(|spec| spec.tasks_per_second.is_some()) {
+            warn!("the rate limit holds for each invocation, and invocations overlap. Set WORKER_TABLE to share it");
+        }
         Aws::new(worker.sdk().await).warm_up(worker.region());
         let must_exit = Cell::new(false);
         let invoke = async |event| {

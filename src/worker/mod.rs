@@ -23,6 +23,7 @@ use tokio::time::Instant;
 use crate::config::{self, Config, names};
 use crate::drain::Host;
 use crate::invocation::Plan;
+use crate::lease::{Clock, Table};
 use crate::model::{Error, Stop, Summary, deadline_after};
 use crate::service::Sdk;
 use crate::service::aws::Aws;
@@ -164,14 +165,35 @@ impl Worker {
     ) -> Result<Summary, Error> {
         self.warn_once();
         // Fresh connections each time: those kept through a freeze may be dead without a sign.
-        let service = Arc::new(Aws::new(self.sdk().await));
-        let host = Host { service, handler_runtime, id, deadline, stop, metrics: Arc::new(write_line) };
+        let sdk = self.sdk().await;
+        let (service, table) = (Arc::new(Aws::new(sdk.clone())), connect_table(self.config(), sdk));
+        let host = Host {
+            service,
+            table,
+            clock: Clock::System,
+            handler_runtime,
+            id,
+            deadline,
+            stop,
+            metrics: Arc::new(write_line),
+        };
         self.0.plan.invoke(&host, event).await
     }
 
     fn warn_once(&self) {
         self.0.warned.call_once(|| self.config().warnings.iter().for_each(|warning| tracing::warn!("{warning}")));
     }
+}
+
+#[cfg(feature = "dynamodb")]
+pub(crate) fn connect_table(config: &Config, sdk: Arc<Sdk>) -> Option<Arc<dyn Table>> {
+    let region = config.activities[0].arn.region();
+    Some(Arc::new(crate::lease::dynamodb::DynamoDb::new(sdk, config.table.as_ref()?, region)))
+}
+
+#[cfg(not(feature = "dynamodb"))]
+fn connect_table(_: &Config, _: Arc<Sdk>) -> Option<Arc<dyn Table>> {
+    None
 }
 
 /// Lambda may freeze the process as soon as it has the reply, and lines still queued would be late.

@@ -51,6 +51,17 @@ macro_rules! activity_setters {
             self.set(crate::config::names::LOG_KEY, pointer.into())
         }
 
+        /// `WORKER_BREAKER_FAILURES`: this many failures in a row pause the activity until a probe
+        /// succeeds. Off by default, and at zero.
+        pub fn breaker_failures(self, failures: u32) -> Self {
+            self.set(crate::config::names::BREAKER_FAILURES, failures)
+        }
+
+        /// `WORKER_BREAKER_IGNORE`: error names, with commas, that the breaker doesn't count.
+        pub fn breaker_ignore(self, names: impl Into<String>) -> Self {
+            self.set(crate::config::names::BREAKER_IGNORE, names.into())
+        }
+
         /// `WORKER_COMMAND`: a program to run for each task, in place of a Rust handler. It needs the
         /// `commands` feature.
         pub fn command(self, command_line: impl Into<String>) -> Self {

@@ -37,13 +37,19 @@ pub(super) fn of(status: ExitStatus, stdout: Stdout, stderr_end: &str) -> Answer
         Some(code) => code,
         None => return Err(Failure::new(KILLED, cause())),
     };
+    let delay = output.as_ref().ok().and_then(|text| serde_json::from_str::<Value>(text).ok()?["retry_after"].as_f64());
+    let delay = delay.and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());
     let own = output.ok().filter(|text| text.starts_with('{')).and_then(|text| serde_json::from_str(&text).ok());
     let (error, cause) = match own {
         Some(OwnFailure { error, cause: Some(Value::String(cause)) }) => (error, cause),
         Some(OwnFailure { error, cause: own }) => (error, own.map_or_else(cause, |json| json.to_string())),
         None => (FAILED.to_owned(), cause()),
     };
-    Err(if code == EXIT_RETRY { Failure::retryable(cause) } else { Failure::new(error, cause) })
+    Err(match (code, delay) {
+        (EXIT_RETRY, Some(delay)) => Failure::retry_after(delay, cause),
+        (EXIT_RETRY, None) => Failure::retryable(cause),
+        _ => Failure::new(error, cause),
+    })
 }
 
 pub(super) fn not_started(program: &Path, error: &io::Error) -> Failure {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::fleet;
 use super::handler::{Behaviour, Job, Run};
 use super::scenario::{FAULTS_END, Limits, Scenario};
 use super::world::{History, Invoked};
@@ -16,9 +17,9 @@ use crate::tests::network::{DENY, Effect, Op, Record};
 use crate::tests::rig::secs;
 
 /// Tokio's timers round up to a millisecond.
-const ROUNDING: Duration = Duration::from_millis(2);
+pub(super) const ROUNDING: Duration = Duration::from_millis(2);
 
-type Checked = Result<(), String>;
+pub(super) type Checked = Result<(), String>;
 
 macro_rules! require {
     ($condition:expr, $($complaint:tt)+) => {
@@ -29,13 +30,15 @@ macro_rules! require {
     };
 }
 
+pub(super) use require;
+
 /// A real task that reached one invocation.
-struct Held<'a> {
-    activity: &'a Arn,
-    received: Instant,
+pub(super) struct Held<'a> {
+    pub(super) activity: &'a Arn,
+    pub(super) received: Instant,
     /// When its handler had stopped and its last call had ended.
-    freed: Instant,
-    run: Option<&'a Run>,
+    pub(super) freed: Instant,
+    pub(super) run: Option<&'a Run>,
     heartbeats: Vec<&'a Record>,
     reports: Vec<&'a Record>,
     /// How the service recorded the end of this try.
@@ -47,6 +50,7 @@ pub(super) fn all(history: &History) -> Checked {
         let about = |broken| format!("{}, which ended at {:?}, {broken}", invoked.name, invoked.ended - history.began);
         one_invocation(history, invoked).map_err(about)?;
     }
+    fleet::limits_hold(history)?;
     executions_end(history)
 }
 
@@ -62,7 +66,7 @@ fn one_invocation(history: &History, invoked: &Invoked) -> Checked {
     accounts(invoked, &tasks)
 }
 
-fn held<'a>(history: &'a History, invoked: &'a Invoked) -> Vec<Held<'a>> {
+pub(super) fn held<'a>(history: &'a History, invoked: &'a Invoked) -> Vec<Held<'a>> {
     let task = |poll: &'a Record| {
         let token = poll.token.as_ref().filter(|_| poll.op == Op::Poll)?;
         let (id, tries) = history.model.task_of(token.as_str())?;
@@ -92,6 +96,8 @@ fn nothing_outlives(scenario: &Scenario, invoked: &Invoked) -> Checked {
     require!(invoked.deadline.is_none_or(|deadline| end + secs(0.5) <= deadline + ROUNDING), "passed its deadline");
     let longest_poll = if scenario.mode == PollMode::HangUp { secs(0) } else { secs(65) };
     let stop_timeout = longest_poll + secs(1) + scenario.task_time + scenario.reserve;
+    // Freeing the lease is tried for 10 s, and the last try may take 3 s after a pause of 2.
+    let stop_timeout = stop_timeout + secs(if scenario.has_table { 18 } else { 0 });
     // A stop may have to wait for the question of whether to drain at all.
     require!(invoked.told_to_stop.is_none_or(|at| end <= at + stop_timeout.max(secs(5.5))), "passed its stop timeout");
     let mut ends = invoked.calls.iter().map(|call| call.ended).chain(invoked.runs.iter().map(|run| run.ended));
@@ -115,8 +121,8 @@ fn one_task(own: &Limits, task: &Held) -> Checked {
     if own.heartbeat.is_zero() {
         require!(task.heartbeats.is_empty(), "sent a heartbeat, though they are off");
     } else {
-        let closed =
-            task.heartbeats.iter().find(|call| call.fault == Some(Fault::TaskGone)).and_then(|call| call.replied);
+        let is_last = |call: &&&Record| matches!(call.fault, Some(Fault::TaskGone | Fault::InvalidToken));
+        let closed = task.heartbeats.iter().find(is_last).and_then(|call| call.replied);
         // A cancelled handler may still be cleaning up after its task's report.
         let end = closed.or(task.reports.last().and_then(|call| call.ended)).unwrap_or(task.freed);
         let beats = Vec::from_iter(
@@ -148,7 +154,7 @@ fn limits(own: &Limits, invoked: &Invoked, tasks: &[Held]) -> Checked {
     Ok(())
 }
 
-fn most_at_once(spans: impl Iterator<Item = (Instant, Instant)>) -> usize {
+pub(in crate::tests) fn most_at_once(spans: impl Iterator<Item = (Instant, Instant)>) -> usize {
     let mut changes = Vec::from_iter(spans.filter(|(from, to)| from < to).flat_map(|(from, to)| [(from, 1), (to, -1)]));
     changes.sort();
     changes.iter().fold((0, 0), |(open, most), (_, change)| (open + change, most.max(open + change))).1 as usize
@@ -210,7 +216,11 @@ fn accounts(invoked: &Invoked, tasks: &[Held]) -> Checked {
         let had = tasks.iter().filter(|task| outcome(task).0 == field).count();
         require!(count(field) == had || field == "releases", "had {had} tasks {field} and says {summary}");
         let written: u64 = metrics.iter().filter_map(|line| line[metric].as_u64()).sum();
-        require!(written as usize == count(field), "wrote {written} for {metric} and says {summary}");
+        let busy = summary["activities"].as_object().into_iter().flatten().filter(|(_, own)| own["received"] != 0);
+        require!(
+            written == busy.filter_map(|(_, own)| own[field].as_u64()).sum::<u64>(),
+            "wrote {written} for {metric} and says {summary}"
+        );
     }
     for (task, (field, is_unconfirmed)) in tasks.iter().map(|task| (task, outcome(task))) {
         let agrees = matches!(

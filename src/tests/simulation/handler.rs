@@ -20,6 +20,7 @@ pub(super) enum Behaviour {
     Succeed,
     Fail,
     AskForRetry,
+    AskToWait,
     Panic,
     PrintTooMuch,
     PrintNoJson,
@@ -38,7 +39,10 @@ pub(super) struct Job {
 impl Job {
     pub(super) fn random(random: &mut Rng, task_time: Duration) -> Self {
         use Behaviour::*;
-        let odd = pick(random, [Fail, AskForRetry, Panic, PrintTooMuch, PrintNoJson, Defer, Defer, WrapUp, CleanUp]);
+        let odd = pick(
+            random,
+            [Fail, AskForRetry, AskToWait, Panic, PrintTooMuch, PrintNoJson, Defer, Defer, WrapUp, CleanUp],
+        );
         let longest = pick(random, [secs(0), secs(0.05), secs(3), secs(3), task_time, task_time * 3]);
         Self { behaviour: pick(random, [Succeed, Succeed, odd]), length: up_to(random, longest) }
     }
@@ -73,6 +77,7 @@ async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context) ->
     match behaviour {
         Behaviour::Fail => Err(Failure::new("Mine", "as asked")),
         Behaviour::AskForRetry => Err(Failure::retryable("as asked")),
+        Behaviour::AskToWait => Err(Failure::retry_after(length.min(secs(20)), "as asked")),
         // Unlike `panic!`, this prints nothing.
         Behaviour::Panic => std::panic::resume_unwind(Box::new("as asked")),
         Behaviour::PrintTooMuch => Ok(Reply::Now("1".repeat(MAX_PAYLOAD_BYTES + 1))),

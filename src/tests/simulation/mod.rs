@@ -1,6 +1,7 @@
 //! Hours of overlapping invocations under faults, on a paused clock. A seed decides everything.
 
 mod checks;
+mod fleet;
 mod handler;
 mod sabotage;
 mod scenario;
@@ -11,6 +12,7 @@ use std::panic::catch_unwind;
 
 use crate::config::PollMode;
 use crate::stand_in::execution::Step;
+pub(super) use checks::most_at_once;
 use sabotage::Sabotage;
 use scenario::Scenario;
 use world::History;
@@ -67,7 +69,7 @@ fn a_seed_replays_exactly() {
 
 #[track_caller]
 fn assert_caught(sabotage: Sabotage, complaint: &str) {
-    let mut lossless = (0..100).filter(|seed| Scenario::new(*seed).mode != PollMode::HangUp);
+    let mut lossless = (0..400).filter(|seed| Scenario::new(*seed).mode != PollMode::HangUp);
     let is_caught = |seed| checks::all(&simulate(seed, Some(sabotage))).is_err_and(|broken| broken.contains(complaint));
     assert!(lossless.any(is_caught), "no seed said {complaint:?}");
 }
@@ -85,4 +87,14 @@ fn it_catches_a_missing_budget_check() {
 #[test]
 fn it_catches_heartbeats_that_stop_early() {
     assert_caught(Sabotage::StopHeartbeats, "without a heartbeat");
+}
+
+#[test]
+fn it_catches_a_lease_that_hides_its_holder() {
+    assert_caught(Sabotage::HideHolder, "the fleet passed");
+}
+
+#[test]
+fn it_catches_a_hand_over_that_forgets_the_tasks_in_hand() {
+    assert_caught(Sabotage::HideFinishing, "the fleet passed its concurrency");
 }

@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::drain::Host;
 use crate::invocation::Plan;
+use crate::lease::{Attributes, Table};
 use crate::model::{Arn, TaskToken};
 use crate::service::{Call, Report, Service, Task};
 
@@ -18,6 +19,10 @@ pub(super) enum Sabotage {
     BudgetNoTaskTime,
     /// Heartbeats end 20 s into the invocation.
     StopHeartbeats,
+    /// A read of the table shows no holder, as if every lease had expired.
+    HideHolder,
+    /// A successor doesn't learn of its predecessor's tasks.
+    HideFinishing,
 }
 
 impl Sabotage {
@@ -25,8 +30,34 @@ impl Sabotage {
         if self == Self::BudgetNoTaskTime {
             plan.served.iter_mut().for_each(|served| Arc::make_mut(&mut served.spec).task_time = Duration::ZERO);
         }
+        let hidden =
+            [(Self::HideHolder, "holder"), (Self::HideFinishing, "finishing")].into_iter().find(|(it, _)| *it == self);
+        if let (Some((_, attribute)), Some(table)) = (hidden, &mut invocation.table) {
+            *table = Arc::new(Hiding { attribute, inner: table.clone() });
+        }
         invocation.service =
             Arc::new(Saboteur { sabotage: self, inner: invocation.service.clone(), began: Instant::now() });
+    }
+}
+
+struct Hiding {
+    attribute: &'static str,
+    inner: Arc<dyn Table>,
+}
+
+impl Table for Hiding {
+    fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
+        Box::pin(async move {
+            Ok(self.inner.get(id).await?.into_iter().filter(|(name, _)| name != self.attribute).collect())
+        })
+    }
+
+    fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>> {
+        self.inner.update(id, revision, set)
+    }
+
+    fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
+        self.inner.count_wake_up(id)
     }
 }
 

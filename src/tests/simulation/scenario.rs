@@ -70,6 +70,8 @@ pub(super) struct Scenario {
     pub(super) reserve: Duration,
     pub(super) timeout: Duration,
     pub(super) watches: bool,
+    pub(super) has_table: bool,
+    pub(super) breaker_failures: u32,
     pub(super) round_trip: Duration,
     /// The chance that a call is spoiled, that an invocation is killed, and so on.
     pub(super) mishaps: f64,
@@ -91,14 +93,26 @@ impl Scenario {
         let storm = |_| {
             let (start, op) = (
                 up_to(random, FAULTS_END),
-                pick(random, [Op::Poll, Op::Heartbeat, Op::Success, Op::Failure, Op::Start, Op::List]),
+                pick(
+                    random,
+                    [
+                        Op::Poll,
+                        Op::Heartbeat,
+                        Op::Success,
+                        Op::Failure,
+                        Op::Start,
+                        Op::List,
+                        Op::TableRead,
+                        Op::TableWrite,
+                    ],
+                ),
             );
             let code = pick(random, ["KmsAccessDeniedException", "ExpiredTokenException", "InvalidToken"]);
             let refusal = pick(random, [DENY, Effect::Refuse(code), Effect::Refuse(code)]);
             let effect = if random.u8(..3) == 0 { refusal } else { transient_fault(random, op) };
             (start..start + up_to(random, secs(400)), op, effect)
         };
-        let storms = (0..if mishaps > 0.0 { 6 } else { 0 }).map(storm).collect();
+        let storms = (0..if mishaps > 0.0 { 8 } else { 0 }).map(storm).collect();
         Self {
             mode,
             activities,
@@ -108,6 +122,8 @@ impl Scenario {
             reserve,
             timeout: longest_poll + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
             watches: random.bool(),
+            has_table: random.u8(..3) > 0,
+            breaker_failures: pick(random, [0, 0, 3]),
             // The shortest reserve leaves 0.5 s, which must hold a rejected output and its failure.
             round_trip: secs(pick(random, [0.0, 0.02, 0.2])),
             mishaps,
@@ -118,6 +134,7 @@ impl Scenario {
 
     pub(super) fn worker(&self) -> Builder {
         let worker = Worker::builder().poll_mode(self.mode).poll_time(self.poll_time).reserve_time(self.reserve);
+        let worker = worker.table(if self.has_table { "limits" } else { "" }).breaker_failures(self.breaker_failures);
         let deleted = Activity::new(arn(Resource::Activity, "deleted").unwrap().as_str()).task_time(secs(0.5));
         let deleted = self
             .has_deleted_activity

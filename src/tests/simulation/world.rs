@@ -13,11 +13,12 @@ use super::handler::{self, Job, Run, Runs};
 use super::sabotage::Sabotage;
 use super::scenario::{ARRIVALS_END, FAULTS_END, Scenario, pick, up_to};
 use crate::cli::local::sample_state;
+use crate::lease::Clock;
 use crate::model::{Arn, Error, Stop, Summary};
 use crate::service::{Report, Service};
 use crate::stand_in::model::Model;
 use crate::tests::network::{Network, Record};
-use crate::tests::rig::{Rig, secs};
+use crate::tests::rig::{EPOCH, Rig, secs};
 use crate::worker::{Activity, Builder};
 
 /// Ticks go on until every execution has ended, or this long.
@@ -70,8 +71,9 @@ pub(super) async fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Histo
     for _ in 0..random.u8(4..20) {
         world.background.spawn(world.clone().arrivals(random.fork()));
     }
-    if random.u8(..5) == 0 {
-        world.background.spawn(world.clone().invoke(random.fork(), json!({}), None));
+    for _ in 0..pick(&mut random, [0, 0, 0, 0, 1, 2]) {
+        let (world, own, delay) = (world.clone(), random.fork(), up_to(&mut random, secs(1_800)));
+        world.background.clone().spawn(async move { (sleep(delay).await, world.invoke(own, json!({}), None).await) });
     }
     while world.rig.elapsed() < ARRIVALS_END + secs(60) || (world.has_work() && world.rig.elapsed() < LONGEST) {
         let max_tasks = pick(&mut random, [None, None, None, None, None, Some(1), Some(4)]);
@@ -157,7 +159,7 @@ impl World {
         let (scenario, stand_in, epoch) = (self.scenario.clone(), &self.rig.stack.stand_in, self.rig.began);
         let mut mishap_within =
             |longest| scenario.has_mishap(&mut random, epoch.elapsed()).then(|| up_to(&mut random, longest));
-        let (kill_after, stop_after) = (mishap_within(secs(120)), mishap_within(secs(120)));
+        let (kill_after, stop_after) = (mishap_within(timeout.unwrap_or(secs(900))), mishap_within(secs(120)));
         let stop_after = stop_after.or_else(|| timeout.is_none().then(|| up_to(&mut random, FAULTS_END)));
 
         let (network, runs, stop) =
@@ -170,6 +172,8 @@ impl World {
         let lines = metrics.clone();
         invocation.metrics = Arc::new(move |line| lines.lock().unwrap().push(line.to_owned()));
         (invocation.service, invocation.stop, invocation.id) = (network.clone(), stop.clone(), name.clone());
+        invocation.table = scenario.has_table.then(|| network.clone() as _);
+        invocation.clock = Clock::Simulated(EPOCH + pick(&mut random, [0, 1_000]), epoch);
         network.follow(move |op| scenario.effect(&mut random, epoch.elapsed(), op));
         self.sabotage.inspect(|sabotage| sabotage.apply(&mut plan, &mut invocation));
 

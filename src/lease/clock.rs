@@ -1,0 +1,40 @@
+//! The wall clock, which is all that two machines share.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio::time::Instant;
+
+/// Milliseconds since 1970, or a span of them.
+pub(crate) type Millis = u64;
+
+pub(crate) fn millis(span: Duration) -> Millis {
+    span.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(Millis::MAX)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Clock {
+    System,
+    /// Follows Tokio's clock, which a test may pause. It read this at that instant.
+    #[cfg(feature = "stand-in")]
+    Simulated(Millis, Instant),
+}
+
+impl Clock {
+    pub(crate) fn now(self) -> Millis {
+        match self {
+            Self::System => SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as Millis,
+            #[cfg(feature = "stand-in")]
+            Self::Simulated(reading, at) => reading + at.elapsed().as_millis() as Millis,
+        }
+    }
+
+    /// What it will read at `moment`, or now if that has passed.
+    pub(crate) fn reading_at(self, moment: Instant) -> Millis {
+        self.now() + millis(moment.saturating_duration_since(Instant::now()))
+    }
+
+    /// When it will read this. A reading far ahead gives a moment that is merely far enough.
+    pub(crate) fn moment_of(self, reading: Millis) -> Instant {
+        crate::model::deadline_after(Instant::now(), Duration::from_millis(reading.saturating_sub(self.now())))
+    }
+}

@@ -1,0 +1,171 @@
+//! An activity's item in the table. This is stored data: docs/limits.md describes the format.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Attributes, Millis};
+use crate::service::{Fault, ServiceError};
+
+/// A later release may add attributes at the top without changing this, since a write keeps them.
+const FORMAT: u64 = 1;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Item {
+    /// Every write adds one, on the condition that nobody else has.
+    pub(crate) revision: u64,
+    /// The only worker that may poll.
+    pub(crate) holder: Option<Claim>,
+    /// The invocation that waits to take over.
+    pub(crate) standby: Option<Claim>,
+    /// Earlier holders that still have tasks in hand.
+    pub(crate) finishing: Vec<Claim>,
+    /// The rate allows the next start at this time, which was `next_start_in` away when written.
+    pub(crate) next_start: Millis,
+    pub(crate) next_start_in: Millis,
+    /// Counted without a condition, so a write must leave it alone.
+    #[serde(skip_serializing)]
+    pub(crate) wake_ups: u64,
+    #[serde(flatten)]
+    pub(crate) back_pressure: BackPressure,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Claim {
+    pub(crate) owner: String,
+    pub(crate) expires: Millis,
+    /// Of a holder in Lambda: it opens no poll after this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_poll: Option<Millis>,
+    /// Of a finishing worker: its tasks in hand.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) slots: Option<usize>,
+}
+
+/// Why an activity claims less than it could. Without a table, the process keeps it.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct BackPressure {
+    /// Failures in a row, while the breaker is closed.
+    pub(crate) failures: u32,
+    /// While the breaker is open: the length of its latest pause.
+    pub(crate) breaker_pause: Option<Millis>,
+    /// Set by the breaker, or by a handler that was told to wait.
+    pub(crate) pause: Option<Pause>,
+    pub(crate) operator_pause: Option<Pause>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Pause {
+    /// Without one, it lasts until `resume`.
+    pub(crate) until: Option<Millis>,
+    pub(crate) cause: String,
+}
+
+impl Pause {
+    pub(crate) fn end(&self) -> Millis {
+        self.until.unwrap_or(Millis::MAX)
+    }
+}
+
+impl BackPressure {
+    /// The pause in force that ends last.
+    pub(crate) fn pause_at(&self, now: Millis) -> Option<&Pause> {
+        self.pause.iter().chain(&self.operator_pause).filter(|pause| pause.end() > now).max_by_key(|pause| pause.end())
+    }
+
+    pub(crate) fn extend_pause(&mut self, pause: Pause) {
+        if self.pause.as_ref().is_none_or(|old| old.end() < pause.end()) {
+            self.pause = Some(pause);
+        }
+    }
+
+    /// Takes over what others have changed since `base`, and keeps what this worker has.
+    pub(super) fn merge(&mut self, base: &Self, theirs: &Self) {
+        let mine = std::mem::replace(self, theirs.clone());
+        if mine.failures != base.failures {
+            self.failures = mine.failures;
+        }
+        if mine.breaker_pause != base.breaker_pause {
+            self.breaker_pause = mine.breaker_pause;
+        }
+        if let Some(pause) = mine.pause.filter(|pause| Some(pause) != base.pause.as_ref()) {
+            self.extend_pause(pause);
+        }
+    }
+}
+
+impl Item {
+    pub(crate) fn read(attributes: Attributes) -> Result<Self, ServiceError> {
+        let unreadable = |why: String| ServiceError::new(Fault::Rejected, format!("the table's item {why}"));
+        match attributes.get("format") {
+            // A wake-up may have made the item, with nothing but its count.
+            None if !attributes.contains_key("revision") => {}
+            Some(format) if *format == FORMAT => {}
+            format => {
+                let format = format.unwrap_or(&Value::Null);
+                return Err(unreadable(format!(
+                    "has format {format}, and this release reads {FORMAT}; upgrade this worker"
+                )));
+            }
+        }
+        serde_path_to_error::deserialize(Value::Object(attributes))
+            .map_err(|error| unreadable(format!("is damaged at {}; stop the workers and delete it", error.path())))
+    }
+
+    /// What a write of this item sets.
+    pub(super) fn next_revision(&self) -> Attributes {
+        let Value::Object(mut attributes) = json!(self) else { unreachable!("a struct is an object") };
+        attributes.extend([("format".to_owned(), json!(FORMAT)), ("revision".to_owned(), json!(self.revision + 1))]);
+        attributes
+    }
+
+    pub(crate) fn live_holder(&self, now: Millis) -> Option<&Claim> {
+        self.holder.as_ref().filter(|claim| claim.expires > now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored() -> Attributes {
+        serde_json::from_str(include_str!("../../tests/stored/lease-item-1.json")).unwrap()
+    }
+
+    #[test]
+    fn an_item_of_format_1_opens_whole() {
+        let item = Item::read(stored()).unwrap();
+        assert_eq!(
+            (item.wake_ups, item.finishing[0].slots, item.back_pressure.breaker_pause),
+            (41, Some(2), Some(20_000))
+        );
+        let mut written = stored();
+        written.retain(|name, _| name != "id" && name != "wake_ups");
+        written["revision"] = json!(8);
+        assert_eq!(item.next_revision(), written);
+    }
+
+    #[test]
+    fn another_format_and_a_damaged_item_are_refused_with_the_fix() {
+        for (name, value, fix) in [("format", json!(2), "upgrade"), ("holder", json!("me"), "damaged at holder")] {
+            let mut attributes = stored();
+            attributes[name] = value;
+            assert!(Item::read(attributes).unwrap_err().to_string().contains(fix));
+        }
+    }
+
+    #[test]
+    fn a_merge_keeps_both_sides_changes_and_the_later_pause() {
+        let pause = |until| Some(Pause { until: Some(until), cause: String::new() });
+        let base = BackPressure { failures: 1, pause: pause(5), ..BackPressure::default() };
+        let theirs = BackPressure { failures: 1, breaker_pause: Some(5), pause: pause(9), operator_pause: pause(1) };
+        let mut mine = BackPressure { failures: 2, pause: pause(7), ..base.clone() };
+        mine.merge(&base, &theirs);
+        assert_eq!(mine, BackPressure { failures: 2, ..theirs });
+
+        let mut resumed = base.clone();
+        resumed.merge(&base, &BackPressure::default());
+        assert_eq!(resumed, BackPressure::default());
+    }
+}

@@ -1,0 +1,71 @@
+//! One contract for the table: on the stand-in in memory and over HTTP, and on ministack's DynamoDB.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::rig::{Rig, secs};
+use crate::drain::Host;
+use crate::lease::dynamodb::DynamoDb;
+use crate::lease::{Attributes, Item, Request, Table};
+use crate::model::Stopped;
+use crate::service::Sdk;
+use crate::stand_in::http::Server;
+
+fn attributes(object: Value) -> Attributes {
+    object.as_object().unwrap().clone()
+}
+
+async fn keeps_the_contract(table: Arc<dyn Table>) {
+    assert!(table.get("missing").await.unwrap().is_empty());
+    assert_eq!(table.update("missing", 1, attributes(json!({"revision": 2}))).await.unwrap(), None);
+
+    // A wake-up makes the item, and neither it nor a write disturbs what the other has set.
+    assert_eq!(table.count_wake_up("a").await.unwrap(), attributes(json!({"id": "a", "wake_ups": 1})));
+    let mut stored = attributes(serde_json::from_str(include_str!("../../tests/stored/lease-item-1.json")).unwrap());
+    stored.retain(|name, _| name != "id" && name != "wake_ups");
+    stored.insert("from_a_later_release".to_owned(), json!({"kept": [true, "語"]}));
+    let written = table.update("a", 0, stored.clone()).await.unwrap().unwrap();
+    assert!(stored.iter().all(|(name, value)| written[name] == *value) && written["wake_ups"] == 1);
+    assert_eq!(table.update("a", 0, stored.clone()).await.unwrap(), None);
+    assert_eq!(table.count_wake_up("a").await.unwrap()["wake_ups"], 2);
+
+    let write = Request::Write(Box::new(Item { holder: None, ..Item::read(written).unwrap() }));
+    let freed = write.send(&*table, "a").await.unwrap().unwrap();
+    assert_eq!((freed.revision, freed.wake_ups, freed.holder), (8, 2, None));
+    assert_eq!(write.send(&*table, "a").await.unwrap(), None);
+    assert_eq!(table.get("a").await.unwrap()["from_a_later_release"], stored["from_a_later_release"]);
+
+    // Of five invocations that race for the lease, one polls, and it frees the lease afterwards.
+    let rig = Rig::new();
+    rig.start(json!({"delay_ms": 3_000}));
+    let plan = rig.worker().table("contract").poll_time(secs(0.1)).plan().unwrap();
+    let invoke = async |name: &str| {
+        let host = Host { table: Some(table.clone()), id: name.to_owned(), ..rig.host(Some(secs(300))) };
+        plan.invoke(&host, "{}").await.unwrap().stopped
+    };
+    let all = <[Stopped; 5]>::from(tokio::join!(invoke("a"), invoke("b"), invoke("c"), invoke("d"), invoke("e")));
+    assert_eq!(all.iter().filter(|stopped| **stopped == Stopped::AlreadyAwake).count(), 4);
+    assert_eq!(invoke("f").await, Stopped::Idle);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_stand_in_keeps_it_in_memory() {
+    keeps_the_contract(Arc::new(Rig::new().stack.stand_in)).await;
+}
+
+#[tokio::test]
+async fn the_stand_in_keeps_it_through_the_sdk() {
+    let server = Server::start(Rig::new().stack.stand_in, 0, Duration::ZERO).await.unwrap();
+    keeps_the_contract(Arc::new(DynamoDb::new(Sdk::given(server.sdk_config()), "contract", "us-east-1"))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs ministack: tests/e2e/run starts it and runs this"]
+async fn ministack_keeps_it() {
+    let port: u16 = std::env::var("MINISTACK_PORT").unwrap().parse().unwrap();
+    let sdk = Server::start(Rig::new().stack.stand_in, 0, Duration::ZERO).await.unwrap().sdk_config();
+    let sdk = sdk.into_builder().endpoint_url(format!("http://127.0.0.1:{port}")).build();
+    keeps_the_contract(Arc::new(DynamoDb::new(Sdk::given(sdk), "contract", "us-east-1"))).await;
+}

@@ -1,0 +1,56 @@
+//! `status`, `pause` and `resume`, against `local`.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use common::{Finished, Local, Process, run, shell, wait_until};
+use serde_json::json;
+
+fn operate(local: &Local, arguments: &[&str]) -> Finished {
+    let mut command = local.worker(arguments);
+    run(command.env("WORKER_TABLE", "limits").env("WORKER_WATCH_ARNS", &local.settings["STATE_MACHINE_ARN"]), "{}")
+}
+
+#[test]
+fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
+    let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
+    operate(&local, &["pause", "sample"]).assert_prints(&["sample: paused until `resume`"]);
+    assert_eq!(operate(&local, &["invoke", "-"]).summary()["stopped"], "paused");
+    operate(&local, &["status"]).assert_prints(&["lease:   free", "an operator paused it", "waiting: 6 task(s)"]);
+    operate(&local, &["resume"]).assert_prints(&["resumed"]);
+    assert_eq!(operate(&local, &["invoke", "-"]).summary()["received"], 6);
+    let status = operate(&local, &["status", "--json"]).summary()["activities"][0].take();
+    assert_eq!(
+        [&status["pause"], &status["waiting"]],
+        [&json!(null), &json!({"tasks": 0, "longest_seconds": 0, "at_least": false})]
+    );
+}
+
+#[test]
+fn status_names_the_holder_counts_no_task_in_hand_and_says_at_least_past_its_bound() {
+    let local = Local::start(&[]);
+    let slow = local.start_execution(json!({"delay_ms": 600_000}));
+    let _worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
+    wait_until(|| local.history(&slow).contains("ActivityStarted"));
+    operate(&local, &["status"]).assert_prints(&["held by ", "waiting: 0 task(s)"]);
+    (0..250).for_each(|_| drop(local.start_execution(json!({}))));
+    operate(&local, &["status"]).assert_prints(&["at least 199 task(s)"]);
+}
+
+#[test]
+fn a_command_that_is_told_to_wait_pauses_the_fleet() {
+    let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
+    let mut worker = local.worker(&["invoke", "-"]);
+    worker.envs([("WORKER_TABLE", "limits"), ("WORKER_CONCURRENCY", "1")]);
+    let summary = run(worker.env("WORKER_COMMAND", shell(r#"echo '{"retry_after": 300}'; exit 75"#)), "{}").summary();
+    assert_eq!([&summary["stopped"], &summary["failed"]], [&json!("paused"), &json!(1)]);
+    operate(&local, &["status"]).assert_prints(&["told to wait for 300 s"]);
+}
+
+#[test]
+fn a_pause_needs_the_table_and_a_known_name() {
+    let local = Local::start(&[]);
+    run(&mut local.worker(&["pause"]), "").assert_fails(&["WORKER_TABLE is not set"]);
+    operate(&local, &["pause", "other", "--seconds", "5"]).assert_fails(&["no activity \"other\"", "It has sample"]);
+}
