@@ -73,7 +73,7 @@ fn each_way_to_fail_has_its_name() {
     assert_fails_as("kill -KILL $$", "Command.Killed", "SIGKILL");
     assert_fails_as("echo done", "Worker.InvalidOutput", "logs on standard error");
     assert_fails_as(r#"printf '"\377"'"#, "Worker.InvalidOutput", "not UTF-8");
-    assert_fails_as("head -c 1000000 /dev/zero", "Worker.OutputTooLarge", "1000000 bytes");
+    assert_fails_as("head -c 2000000 /dev/zero", "Worker.OutputTooLarge", "2000000 bytes");
     assert_fails_as("yes", "Worker.OutputTooLarge", "more than");
     let retry = run(binary(&["demo", "-"]).env("WORKER_COMMAND", shell("echo busy >&2; exit 75")), "{}");
     retry.assert_prints(&["Worker.Retryable: exit status: 75: busy"]);
@@ -172,4 +172,121 @@ fn more_open_polls_than_lambda_has_descriptors_are_refused_and_any_concurrency_f
     };
     invoke("705").assert_fails(&["1024", "lower WORKER_MAX_POLLERS by 1"]);
     invoke("704").assert_prints(&["idle"]);
+}
+
+#[test]
+fn output_that_a_child_passes_on_late_is_whole_and_output_that_is_cut_off_is_a_failure() {
+    assert_eq!(output(r#"echo '{"total":42}' | (sleep 1.2; cat) &"#, json!({})), json!({"total": 42}));
+    assert_eq!(output("printf 4; (sleep 0.7; printf 2) &", json!({})), json!(42));
+    let mut demo = binary(&["demo", "-"]);
+    demo.env("WORKER_TASK_SECONDS", "0.5").env("WORKER_COMMAND", shell("sleep 600 &"));
+    run(&mut demo, "{}").assert_prints(&["Worker.InvalidOutput", "held its unfinished output open"]);
+}
+
+#[test]
+fn the_first_empty_output_points_to_the_runtime_setting_and_a_failure_logs_its_last_lines() {
+    let demo = |script| {
+        run(binary(&["demo", "-"]).env("AWS_LAMBDA_LOG_LEVEL", "WARN").env("WORKER_COMMAND", shell(script)), "1\n2")
+    };
+    assert_eq!(demo("true").stderr.matches("WORKER_RUNTIME").count(), 1);
+    assert_eq!(demo("echo it broke >&2; exit 1").stderr.matches(r#"stderr="it broke""#).count(), 2);
+}
+
+#[test]
+fn an_error_keeps_its_name_whatever_its_cause_holds() {
+    let long = r#"printf '{"error": "Mine", "cause": "'; head -c 300000 /dev/zero | tr '\0' x; echo '"}'; exit 1"#;
+    assert_fails_as(long, "Mine", "xxx");
+    assert_fails_as(r#"printf %s '{"cause": "a \ud800", "error": "Mine"}'; exit 1"#, "Mine", "a \u{fffd}");
+}
+
+#[test]
+fn a_temporary_folder_that_is_unusable_is_refused_at_start_and_stops_the_claiming_later() {
+    let (local, folder) = (Local::start(&["--tasks", "events/tasks.jsonl"]), tempfile::tempdir().unwrap());
+    let invoke = || {
+        let mut worker = local.worker(&["invoke", "-"]);
+        worker.env("TMPDIR", folder.path()).env("WORKER_CONCURRENCY", "1");
+        run(worker.env("WORKER_COMMAND", shell(r#"rm -r "$TMPDIR"; echo 1"#)), "{}")
+    };
+    let later = invoke();
+    later.assert_fails(&["set TMPDIR"]);
+    assert!(later.stderr.contains("Worker.Retryable") && later.summary()["received"] == 2, "{later:?}");
+    invoke().assert_fails(&["invalid settings", "set TMPDIR"]);
+}
+
+#[test]
+fn temporary_files_go_with_their_task_and_so_does_a_read_only_folder() {
+    let file = output(r#"mkdir -p "$TMPDIR/a/b"; file=$(mktemp); chmod -R a-w "$TMPDIR"; echo "\"$file\"""#, json!({}));
+    assert!(!Path::new(file.as_str().unwrap()).parent().unwrap().exists(), "{file}");
+}
+
+#[test]
+fn in_lambda_a_layers_script_comes_before_the_systems_and_a_dead_workers_folders_are_removed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (script, leftover) = (folder.path().join("opt/bin/sync"), folder.path().join("sfn-task-4000000000-abc"));
+    [script.parent().unwrap(), &leftover].iter().for_each(|path| fs::create_dir_all(path).unwrap());
+    std::os::unix::fs::symlink(Path::new(env!("CARGO_MANIFEST_DIR")).join("commands/bin/hello"), &script).unwrap();
+    let mut demo = binary(&["demo", "-"]);
+    demo.envs([
+        ("AWS_LAMBDA_RUNTIME_API", "127.0.0.1:0"),
+        ("AWS_LAMBDA_LOG_LEVEL", "INFO"),
+        ("WORKER_COMMAND", "sync"),
+    ]);
+    demo.env("TMPDIR", folder.path()).env("PATH", format!("/usr/bin:/bin:{}/opt/bin", folder.path().display()));
+    run(&mut demo, "{}").assert_prints(&["greeting", script.to_str().unwrap()]);
+    assert!(!leftover.exists());
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn work_that_left_the_process_group_is_ended_when_its_task_is_cancelled() {
+    let (local, folder) = (Local::start(&[]), tempfile::tempdir().unwrap());
+    let script = r#"cd "$FOLDER"; (setsid sh -c 'echo $$ > a; exec sleep 600' &); timeout 600 sh -c 'echo $$ > b; exec sleep 600'; :"#;
+    let execution = local.start_execution(json!({}));
+    let mut worker = local.worker(&["invoke", "events/schedule.json"]);
+    worker.env("FOLDER", folder.path()).env("WORKER_COMMAND", shell(script)).env("WORKER_HEARTBEAT_SECONDS", "0.1");
+    let worker = Process::start(&mut worker);
+    let pids = || ["a", "b"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap_or_default());
+    wait_until(|| pids().iter().all(|pid| pid.ends_with('\n')));
+    local.call("StopExecution", execution);
+    assert_eq!(worker.finish().summary()["revoked"], 1);
+    wait_until(|| !pids().iter().any(|pid| is_running(pid)));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn orphans_are_adopted_and_do_not_pile_up() {
+    let script = r#"orphan=$(sleep 5 >/dev/null 2>&1 & echo $!); [ $(ps -o ppid= -p $orphan) = $PPID ] || exit 1
+        [ $(ps -o stat= --ppid $PPID | grep -c Z) -le 16 ]"#;
+    let mut demo = binary(&["demo", "-"]);
+    demo.env("WORKER_CONCURRENCY", "1").env("WORKER_COMMAND", shell(script));
+    assert_eq!(run(&mut demo, "1\n".repeat(40)).summary()["succeeded"], 40);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn light_commands_get_every_slot_and_heavy_ones_what_the_memory_holds() {
+    let folder = tempfile::tempdir().unwrap();
+    let meet = shell(r#"touch "$FOLDER/$$"; until [ $(ls "$FOLDER" | wc -l) -ge 8 ]; do sleep 1; done"#);
+    let mut demo = binary(&["demo", "-"]);
+    demo.env("FOLDER", folder.path()).env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "2048").env("WORKER_COMMAND", meet);
+    assert_eq!(run(&mut demo, "1\n".repeat(8)).summary()["succeeded"], 8);
+
+    let alone = r#"mkdir "$FOLDER/lock" || exit 1; sleep 1.5; rmdir "$FOLDER/lock""#;
+    demo.env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "1")
+        .env("AWS_LAMBDA_LOG_LEVEL", "INFO")
+        .env("WORKER_COMMAND", shell(alone));
+    let tight = run(&mut demo, "1\n2");
+    assert!(tight.summary()["succeeded"] == 2 && tight.stderr.contains(r#"held_back_by="memory""#), "{tight:?}");
+}
+
+#[test]
+fn the_adapter_runs_a_program_that_was_written_for_sfncli() {
+    let demo = |heavy, input| {
+        let command = "commands/bin/sfncli-adapter sh tests/inputs/last-line-answer.sh";
+        run(binary(&["demo", "-"]).env("WORKER_COMMAND", command).env("TOO_HEAVY", heavy), input)
+    };
+    let light = demo("", "{}\n{\"_EXECUTION_NAME\": \"run-1\"}");
+    light.assert_prints(&[r#"-> {"kg": 3}"#, r#"-> {"_EXECUTION_NAME": "run-1", "kg": 3}"#]);
+    assert!(light.stderr.contains("weighing the parcel"));
+    demo("yes", "{}").assert_prints(&["Parcel.TooHeavy: 31 kg"]);
 }

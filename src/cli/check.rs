@@ -25,6 +25,8 @@ pub(super) struct Options {
     /// Print the findings as one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    source: super::fleet::Source,
 }
 
 #[derive(Serialize)]
@@ -36,8 +38,9 @@ struct Report<'a> {
 
 pub(super) async fn run(options: Options) -> CliResult {
     crate::telemetry::init_logging();
-    let config = settings()?;
-    let defaults = config::default_activity(&config::from_env());
+    let settings = options.source.settings().await?;
+    let config = read(&settings)?;
+    let defaults = config::default_activity(&settings);
     let rules = Rules { config: &config, defaults: &defaults, deferred: &options.deferred };
     let mut reports = Vec::new();
     for source in &options.machines {
@@ -70,8 +73,8 @@ pub(super) async fn run(options: Options) -> CliResult {
 }
 
 /// A definition can be checked before its activity exists, so here the ARN is optional.
-fn settings() -> CliResult<Config> {
-    let (config, problems) = Config::read(&config::from_env(), &[]);
+fn read(settings: &config::Settings) -> CliResult<Config> {
+    let (config, problems) = Config::read(settings, &[]);
     config::refuse(&problems)?;
     config.warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
     Ok(config)

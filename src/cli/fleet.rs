@@ -2,21 +2,44 @@
 
 use std::sync::Arc;
 
+use aws_config::meta::region::ProvideRegion;
+
 use super::CliResult;
 use crate::config;
 use crate::config::names::TABLE;
 use crate::config::{ActivitySpec, Config, Settings};
 use crate::lease::{Item, Request, Table};
+use crate::service::functions::{FunctionRef, Functions, Lambda};
 use crate::service::{Sdk, ServiceError, retry_briefly};
 use crate::worker::connect_table;
 
 /// Where the settings come from.
 #[derive(clap::Args)]
-pub(super) struct Source {}
+pub(super) struct Source {
+    /// Read the settings from this deployed worker, by its function's name or ARN, and not from the environment
+    #[arg(long, value_name = "FUNCTION")]
+    worker: Option<String>,
+}
 
 impl Source {
     pub(super) async fn settings(&self) -> CliResult<Settings> {
-        Ok(config::from_env())
+        let Some(name) = self.worker.as_deref().map(str::trim) else { return Ok(config::from_env()) };
+        let mut function = FunctionRef::new(name, "");
+        if function.region.is_empty() {
+            let region = aws_config::default_provider::region::default_provider().region().await;
+            function.region =
+                region.ok_or("no region is configured. Set AWS_REGION, or give the function's ARN")?.to_string();
+        }
+        let lambda = Lambda::new(Sdk::load(&function.region).await);
+        let described = retry_briefly("lambda:GetFunctionConfiguration", || lambda.describe(&function)).await;
+        let mut settings = described.map_err(failed)?.environment;
+        settings.retain(|name, _| name.starts_with("WORKER_"));
+        if settings.is_empty() {
+            return Err(
+                format!("{name} has no WORKER_* variable that you may read. Name the worker, not its handler").into()
+            );
+        }
+        Ok(settings)
     }
 }
 

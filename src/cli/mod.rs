@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::config::names::RUNTIME;
 use crate::handlers::echo;
 use crate::model::{Error, Summary};
 use crate::telemetry::{inside_lambda, write_line};
@@ -69,12 +70,19 @@ enum Command {
     },
     /// End a pause of any cause, and close the breaker
     Resume(pause::Activities),
+    /// Serve Lambda invocations with this runtime client as the handler. The layer's wrapper script calls it
+    Wrap {
+        /// The managed runtime's own command line
+        #[arg(value_name = "COMMAND", required = true, last = true)]
+        command: Vec<String>,
+    },
 }
 
 /// Runs the command that the process's arguments name.
 pub async fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        None if inside_lambda() => serve_lambda().await,
+        None if inside_lambda() => serve_lambda(builder()).await,
+        Some(Command::Wrap { command }) => wrap(&command).await,
         None => print(Arguments::command().render_long_help()),
         Some(Command::Demo { tasks }) => demo::run(tasks.as_deref()).await,
         Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
@@ -96,13 +104,23 @@ pub async fn main() -> ExitCode {
 
 /// The worker that the environment describes.
 fn builder() -> Builder {
+    #[cfg(unix)]
+    crate::handlers::process::adopt_orphans();
     let mut builder = Worker::from_env();
     builder.echo = Some(echo::handler());
     builder
 }
 
-async fn serve_lambda() -> CliResult {
-    Ok(builder().build()?.serve_lambda().await?)
+async fn wrap(command: &[String]) -> CliResult {
+    let builder = builder();
+    if builder.is_set(RUNTIME) {
+        return Err(format!("{RUNTIME} is set, and `wrap` gives the runtime too. Unset it").into());
+    }
+    serve_lambda(builder.runtime(shlex::try_join(command.iter().map(String::as_str))?)).await
+}
+
+async fn serve_lambda(builder: Builder) -> CliResult {
+    Ok(builder.build()?.serve_lambda().await?)
 }
 
 async fn invoke(event: &Path, timeout: Duration) -> CliResult {

@@ -26,10 +26,13 @@ pub(crate) struct ActivitySpec {
     pub(crate) max_pollers: usize,
     pub(crate) tasks_per_second: Option<f64>,
     pub(crate) task_time: Duration,
+    /// If not, a function's timeout takes its place.
+    pub(crate) is_task_time_set: bool,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) log_key: Option<String>,
     pub(crate) breaker_failures: Option<u32>,
     pub(crate) breaker_ignore: Vec<String>,
+    pub(crate) passes_token: bool,
     pub(crate) program: Option<Program>,
 }
 
@@ -78,14 +81,22 @@ impl ActivitySpec {
             max_pollers,
             tasks_per_second: reader.number(TASKS_PER_SECOND, "no value for no limit, or a number", 0.0001..=100_000.0),
             task_time: reader.seconds(TASK_SECONDS, 0.01).unwrap_or(Duration::from_secs(30)),
+            is_task_time_set: reader.text(TASK_SECONDS).is_some(),
             heartbeat: heartbeat(reader),
             log_key: pointer(reader, LOG_KEY),
             breaker_failures: reader
                 .number(BREAKER_FAILURES, "a whole number (0 is off)", 0..=1_000_000)
                 .filter(|n| *n > 0),
             breaker_ignore: error_names(reader),
+            passes_token: reader.flag(PASS_TOKEN).unwrap_or(false),
             program: program(reader),
         }
+    }
+
+    /// The most that a process may answer.
+    #[cfg(feature = "commands")]
+    pub(crate) fn max_output_bytes(&self) -> usize {
+        crate::model::MAX_PAYLOAD_BYTES
     }
 
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
@@ -123,7 +134,16 @@ fn pointer(reader: &mut Reader, variable: &'static str) -> Option<String> {
     Some(pointer)
 }
 
+/// An entry that names a handler takes no other from the variables.
 fn program(reader: &mut Reader) -> Option<Program> {
-    let value = reader.text(COMMAND)?;
-    Some(Program { variable: COMMAND, value, is_own: reader.is_own(COMMAND), origin: reader.origin(COMMAND) })
+    const VARIABLES: [&str; 3] = [COMMAND, FUNCTION, RUNTIME];
+    let is_own = VARIABLES.iter().any(|variable| reader.is_own(variable));
+    let mut set = VARIABLES.to_vec();
+    set.retain(|variable| reader.is_own(variable) == is_own && reader.text(variable).is_some());
+    if let [first, second, ..] = set[..] {
+        let other = reader.origin(first);
+        reader.reject(second, format!("an activity has one handler, and {other}; unset one of them"));
+    }
+    let variable = *set.first()?;
+    Some(Program { variable, value: reader.text(variable)?, is_own, origin: reader.origin(variable) })
 }

@@ -7,16 +7,19 @@ pub(crate) const BREAKER_IGNORE: &str = "WORKER_BREAKER_IGNORE";
 pub(crate) const COMMAND: &str = "WORKER_COMMAND";
 pub(crate) const CONCURRENCY: &str = "WORKER_CONCURRENCY";
 pub(crate) const ECHO: &str = "WORKER_ECHO";
+pub(crate) const FUNCTION: &str = "WORKER_FUNCTION";
 pub(crate) const HEARTBEAT_SECONDS: &str = "WORKER_HEARTBEAT_SECONDS";
 pub(crate) const LOG_KEY: &str = "WORKER_LOG_KEY";
 pub(crate) const MAX_POLLERS: &str = "WORKER_MAX_POLLERS";
 pub(crate) const METRICS_NAMESPACE: &str = "WORKER_METRICS_NAMESPACE";
 pub(crate) const MIN_POLLERS: &str = "WORKER_MIN_POLLERS";
 pub(crate) const NAME: &str = "WORKER_NAME";
+pub(crate) const PASS_TOKEN: &str = "WORKER_PASS_TOKEN";
 pub(crate) const POLL_MODE: &str = "WORKER_POLL_MODE";
 pub(crate) const POLL_SECONDS: &str = "WORKER_POLL_SECONDS";
 pub(crate) const RELEASE_ARN: &str = "WORKER_RELEASE_ARN";
 pub(crate) const RESERVE_SECONDS: &str = "WORKER_RESERVE_SECONDS";
+pub(crate) const RUNTIME: &str = "WORKER_RUNTIME";
 pub(crate) const TABLE: &str = "WORKER_TABLE";
 pub(crate) const TASK_SECONDS: &str = "WORKER_TASK_SECONDS";
 pub(crate) const TASKS_PER_SECOND: &str = "WORKER_TASKS_PER_SECOND";
@@ -38,6 +41,9 @@ pub(super) const PER_ACTIVITY: &[&str] = &[
     BREAKER_FAILURES,
     BREAKER_IGNORE,
     COMMAND,
+    FUNCTION,
+    RUNTIME,
+    PASS_TOKEN,
 ];
 
 /// The key that stands for a variable in an entry.

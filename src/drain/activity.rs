@@ -85,7 +85,12 @@ impl ActivityState {
         let (Shared { config, host, options, .. }, spec) = (shared, served.spec.clone());
         let deadlines = Deadlines::new(host.deadline, host.stop.clone(), spec.task_time, config.reserve);
         let runner = TaskRunner {
-            scope: Arc::new(Scope { spec: spec.clone(), deadlines }),
+            scope: Arc::new(Scope {
+                spec: spec.clone(),
+                deadlines,
+                backends: host.backends.clone(),
+                invocation: host.invocation.clone(),
+            }),
             handler: served.handler.clone(),
             handler_runtime: host.handler_runtime.clone(),
             service: host.service.clone(),

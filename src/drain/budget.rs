@@ -21,7 +21,7 @@ pub(crate) struct Budget {
     hang_up_after: Option<Duration>,
     /// From a task's arrival to its handler's start.
     longest_wait: Duration,
-    task_time: Duration,
+    pub(super) task_time: Duration,
     reserve: Duration,
 }
 

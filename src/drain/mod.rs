@@ -22,9 +22,10 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::config::Config;
+use crate::handler::LambdaInvocation;
 use crate::lease::{Clock, Table};
 use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Stopped, Summary, cut, sleep_until_some};
-use crate::service::Service;
+use crate::service::{Backends, Service};
 use crate::telemetry::MetricsSink;
 use activity::ActivityState;
 pub(crate) use activity::Served;
@@ -39,6 +40,8 @@ pub(crate) struct Host {
     /// With one, only the holder of an activity's lease polls it.
     pub(crate) table: Option<Arc<dyn Table>>,
     pub(crate) clock: Clock,
+    pub(crate) backends: Backends,
+    pub(crate) invocation: Option<LambdaInvocation>,
     pub(crate) handler_runtime: Handle,
     /// Tells this invocation from others. It is the worker's name, unless the settings give one.
     pub(crate) id: String,
@@ -68,6 +71,7 @@ struct Shared<'a> {
     options: DrainOptions,
     worker_name: Arc<str>,
     work: Work,
+    began: Instant,
     /// Idleness counts from here: the last moment at which a task of any activity ended.
     busy_until: Instant,
 }
@@ -81,8 +85,15 @@ pub(crate) async fn drain(
     let mut now = Instant::now();
     let (faults, mut reported_faults) = mpsc::unbounded_channel();
     let worker_name = cut(config.name.as_ref().unwrap_or(&host.id), MAX_WORKER_NAME_BYTES).into();
-    let mut shared =
-        Shared { config, host, worker_name, work: Work::default(), busy_until: options.busy_until, options };
+    let mut shared = Shared {
+        config,
+        host,
+        worker_name,
+        work: Work::default(),
+        began: now,
+        busy_until: options.busy_until,
+        options,
+    };
     let begin = |(index, served)| ActivityState::new(index, served, &shared, faults.clone(), now);
     let mut activities = Vec::from_iter(served.iter().enumerate().map(begin));
     loop {

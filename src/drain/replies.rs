@@ -1,5 +1,6 @@
 //! What an activity makes of each piece of work that comes back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,7 +9,7 @@ use tracing::warn;
 use super::activity::{ActivityState, Readiness};
 use super::pollers::PROMPT;
 use super::work::Event;
-use super::{Shared, breaker, release};
+use super::{Shared, breaker, release, sharing};
 use crate::model::{Error, ErrorKind, TaskOutcome};
 use crate::service::{Fault, ServiceError, Task};
 use crate::task::Ended;
@@ -21,7 +22,7 @@ const MAX_OUTAGE: Duration = Duration::from_secs(30);
 impl ActivityState {
     pub(super) fn apply(&mut self, shared: &mut Shared, event: Event, now: Instant) {
         match event {
-            Event::HandlerStarted(Ok(())) => self.readiness = Readiness::Ready,
+            Event::HandlerStarted(Ok(task_time)) => self.handler_started(shared, task_time),
             Event::Polled { began, reply: Ok(Some(task)) } => self.receive(shared, task, began, now),
             Event::Polled { began, reply: Ok(None) } => self.pollers.got_nothing(began),
             Event::Polled { began, reply: Err(error) } => self.poll_failed(shared, error, began, now),
@@ -36,6 +37,20 @@ impl ActivityState {
             }
             Event::MarkerAnswered(Some(Problem::ThisTask(error))) => self.faults.fail_at_the_end(error),
             Event::MarkerAnswered(_) => {}
+        }
+    }
+
+    fn handler_started(&mut self, shared: &Shared, task_time: Option<Duration>) {
+        self.readiness = Readiness::Ready;
+        let Some(task_time) = task_time else { return };
+        self.budget.task_time = task_time;
+        Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope).deadlines.task_time = task_time;
+        if let Some(sharing) = &mut self.sharing {
+            sharing.lease.applicant.term = sharing::term(shared, self.budget);
+        }
+        // A standby may come this far with little time left, which is no fault of the settings.
+        if let Err(error) = self.budget.require_one_poll(&self.spec.name, shared.began) {
+            self.faults.stop_claiming(error);
         }
     }
 

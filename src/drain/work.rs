@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::budget::POLL_TIMEOUT;
-use crate::handler::BoxFuture;
+use crate::handler::Starting;
 use crate::lease::{Item, Request};
 use crate::model::{Error, ErrorKind};
 use crate::service::{ServiceError, Task, within};
@@ -20,7 +20,7 @@ use crate::task::{Ended, TaskRunner};
 
 /// What a piece of work comes back with.
 pub(super) enum Event {
-    HandlerStarted(Result<(), Error>),
+    HandlerStarted(Result<Option<Duration>, Error>),
     Polled {
         began: Instant,
         reply: Result<Option<Task>, ServiceError>,
@@ -79,11 +79,7 @@ pub(super) async fn poll(
     }
 }
 
-pub(super) async fn start_handler(
-    runner: Arc<TaskRunner>,
-    starting: BoxFuture<Result<(), Error>>,
-    timeout: Duration,
-) -> Event {
+pub(super) async fn start_handler(runner: Arc<TaskRunner>, starting: Starting, timeout: Duration) -> Event {
     let unavailable = |why: String| {
         let message = format!("the handler of {} {why}", runner.scope.spec.name);
         Err(Error::new(ErrorKind::HandlerUnavailable, message))
@@ -93,7 +89,7 @@ pub(super) async fn start_handler(
     Event::HandlerStarted(tokio::select! {
         biased;
         started = starting => started.unwrap_or_else(|error| unavailable(format!("could not start: {error}"))),
-        () = runner.scope.deadlines.stop.signalled() => Ok(()),
+        () = runner.scope.deadlines.stop.signalled() => Ok(None),
         () = tokio::time::sleep(timeout) => {
             unavailable(format!("was not ready after {} s. Give the function more memory or time", timeout.as_secs()))
         }

@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::ActivitySpec;
 use crate::model::{Deadlines, TaskToken};
+use crate::service::Backends;
 
 /// A handler's view of its task: the activity, the token, the deadline and cancellation. Cheap to clone.
 ///
@@ -22,11 +23,22 @@ use crate::model::{Deadlines, TaskToken};
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
+#[derive(Clone)]
+pub(crate) struct LambdaInvocation {
+    pub(crate) request_id: String,
+    /// The worker's own.
+    #[cfg_attr(not(any(feature = "functions", feature = "runtimes")), expect(dead_code))]
+    pub(crate) function_arn: String,
+}
+
 /// What all tasks of one activity share during one drain.
 #[derive(Clone)]
 pub(crate) struct Scope {
     pub(crate) spec: Arc<ActivitySpec>,
     pub(crate) deadlines: Deadlines,
+    pub(crate) backends: Backends,
+    /// In Lambda.
+    pub(crate) invocation: Option<LambdaInvocation>,
 }
 
 struct Inner {
@@ -51,6 +63,11 @@ impl Context {
     /// The ARN of the activity that this task came from.
     pub fn activity_arn(&self) -> &str {
         self.0.scope.spec.arn.as_str()
+    }
+
+    /// The request id of the Lambda invocation that runs this task. Outside Lambda there is none.
+    pub fn request_id(&self) -> Option<&str> {
+        self.0.scope.invocation.as_ref().map(|invocation| invocation.request_id.as_str())
     }
 
     /// The task's token, to pass on before returning [`Reply::Deferred`](crate::Reply::Deferred).
@@ -89,6 +106,17 @@ impl Context {
     /// Completes when the task is cancelled. What the handler returns after that is ignored.
     pub async fn cancelled(&self) {
         self.watch_cancellation().cancelled().await;
+    }
+
+    #[cfg(any(feature = "commands", feature = "functions", feature = "s3"))]
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.0.scope
+    }
+
+    /// Whether something that takes this long would end within the invocation and its lease.
+    #[cfg(feature = "functions")]
+    pub(crate) fn has_time_for(&self, span: Duration) -> bool {
+        self.0.scope.deadlines.io_end(self.0.start).is_none_or(|end| Instant::now() + span <= end)
     }
 
     fn cutoff(&self) -> Option<Instant> {

@@ -39,6 +39,8 @@ pub struct Failure {
     pub(crate) retry_after: Option<Duration>,
     /// A function or a runtime threw it, so nobody chose its name.
     pub(crate) is_thrown: bool,
+    /// A command's last lines, which are logged with the failure.
+    pub(crate) stderr: Option<Box<str>>,
 }
 
 impl Failure {
@@ -57,6 +59,7 @@ impl Failure {
             cause: cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned(),
             retry_after: None,
             is_thrown: false,
+            stderr: None,
         }
     }
 

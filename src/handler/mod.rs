@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::Error;
 pub use context::Context;
-pub(crate) use context::Scope;
+pub(crate) use context::{LambdaInvocation, Scope};
 pub use failure::Failure;
 pub(crate) use failure::{names, too_large};
 pub use reply::{Output, Reply};
@@ -21,24 +21,44 @@ pub use reply::{Output, Reply};
 pub(crate) type Answer = Result<Reply<String>, Failure>;
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
+/// It comes back with the time that each task needs, if only the handler knows that.
+pub(crate) type Starting = BoxFuture<Result<Option<std::time::Duration>, Error>>;
+
 /// A handler lives as long as its worker. Its futures run on the user's runtime, and the drain asks
 /// the rest on the I/O thread, so those methods must not block.
 pub(crate) trait Handler: Send + Sync {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer>;
 
     /// What must succeed before a drain claims a task for it, if anything.
-    fn start(&self, _: &Arc<Scope>) -> Option<BoxFuture<Result<(), Error>>> {
-        None
+    fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
+        self.inner()?.start(scope)
+    }
+
+    /// What is worth doing in Lambda's init phase, if anything.
+    fn warm_up(&self) -> Option<Starting> {
+        self.inner()?.warm_up()
     }
 
     /// Whether it could take one more task beside those that are `claimed`, in hand or by an open
     /// poll. After a no it is asked again shortly, and an error stops the claiming.
-    fn has_room(&self, _claimed: usize) -> Result<bool, Error> {
-        Ok(true)
+    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
+        self.inner().map_or(Ok(true), |inner| inner.has_room(claimed))
+    }
+
+    /// If not, a cancelled call keeps its slot until it returns.
+    fn can_be_cancelled(&self) -> bool {
+        self.inner().is_none_or(|inner| inner.can_be_cancelled())
     }
 
     /// Ends whatever it keeps running, at once: the worker is gone, or the process is about to exit.
-    fn shut_down(&self) {}
+    fn shut_down(&self) {
+        self.inner().inspect(|inner| inner.shut_down());
+    }
+
+    /// The handler that this one wraps, which answers whatever this one leaves out.
+    fn inner(&self) -> Option<&dyn Handler> {
+        None
+    }
 }
 
 struct Closure<F>(F);

@@ -4,20 +4,33 @@
 mod command;
 #[cfg(feature = "cli")]
 pub(crate) mod echo;
+#[cfg(feature = "functions")]
+mod function;
+#[cfg(any(feature = "functions", all(feature = "runtimes", unix)))]
+mod lambda;
+#[cfg(all(feature = "commands", unix))]
+pub(crate) mod process;
+#[cfg(all(feature = "runtimes", unix))]
+mod runtime;
 
 use std::sync::Arc;
 
-use crate::config::Program;
-use crate::config::names::COMMAND;
+use crate::config::{ActivitySpec, Program, names};
 use crate::handler::Handler;
 
 /// The handler that a setting names. The error says what is wrong with the setting, and the fix.
-pub(crate) fn from_setting(program: &Program) -> Result<Arc<dyn Handler>, String> {
+#[allow(unused_variables, reason = "without the features")]
+pub(crate) fn from_setting(program: &Program, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
     match program.variable {
         #[cfg(all(feature = "commands", unix))]
-        COMMAND => command::handler(&program.value),
-        #[cfg(not(all(feature = "commands", unix)))]
-        COMMAND => Err("turn on the crate's `commands` feature, which needs Linux or macOS".to_owned()),
-        other => unreachable!("{other} names no handler"),
+        names::COMMAND => command::handler(&program.value, spec),
+        #[cfg(feature = "functions")]
+        names::FUNCTION => function::handler(&program.value, spec),
+        #[cfg(all(feature = "runtimes", unix))]
+        names::RUNTIME => runtime::handler(&program.value, spec),
+        variable if variable == names::FUNCTION || cfg!(unix) => {
+            Err(format!("turn on the crate's `{}s` feature", names::key(variable)))
+        }
+        _ => Err("this needs Linux or macOS; on Windows, use WSL".to_owned()),
     }
 }

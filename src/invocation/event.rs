@@ -3,14 +3,11 @@
 //! The event is read as text, a level at a time. Parsing it as a whole would refuse JSON that is
 //! none of the worker's business, such as a huge number, a lone surrogate or deep nesting.
 
-use std::fmt;
-
 use serde::Deserialize;
-use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::model::{Error, ErrorKind, LossyText, timestamp};
+use crate::model::{Error, ErrorKind, Fields, timestamp};
 
 /// Deep enough for options inside an envelope such as SNS's within SQS's.
 const SEARCH_DEPTH: u32 = 10;
@@ -120,38 +117,4 @@ fn invalid(problem: &str) -> Error {
         ErrorKind::InvalidEvent,
         format!("the event's options are invalid: {problem}. Write them like {example}"),
     )
-}
-
-/// An object's keys, each with its value as JSON text.
-#[derive(Default)]
-struct Fields<'a>(Vec<(String, &'a str)>);
-
-impl<'a> Fields<'a> {
-    /// Anything but an object has none.
-    fn of(json: &'a str) -> Self {
-        serde_json::Deserializer::from_str(json).deserialize_map(Self::default()).unwrap_or_default()
-    }
-
-    fn get(&self, name: &str) -> Option<&'a str> {
-        self.0.iter().find(|(key, _)| key == name).map(|(_, value)| *value)
-    }
-
-    fn text(&self, name: &str) -> Option<String> {
-        serde_json::from_str(self.get(name)?).ok()
-    }
-}
-
-impl<'a> Visitor<'a> for Fields<'a> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(key) = map.next_key_seed(LossyText)? {
-            self.0.push((key, map.next_value::<&RawValue>()?.get()));
-        }
-        Ok(self)
-    }
 }

@@ -3,8 +3,8 @@
 use std::sync::Once;
 
 use super::wake::Gate;
-use crate::config::names::MAX_POLLERS;
-use crate::config::{Config, refuse};
+use crate::config::names::{CONCURRENCY, FUNCTION, MAX_POLLERS};
+use crate::config::{ActivitySpec, Config, refuse};
 use crate::drain::Served;
 use crate::model::Error;
 use crate::service::MAX_CALLS_IN_FLIGHT;
@@ -31,14 +31,24 @@ impl Plan {
         const LIMIT: usize = 1_024;
         const FOR_THE_PROCESS: usize = 64;
         let polls: usize = self.config.activities.iter().map(|spec| spec.max_pollers.min(spec.concurrency)).sum();
-        let needed = FOR_THE_PROCESS + MAX_CALLS_IN_FLIGHT + polls;
+        let calls_function = |spec: &&ActivitySpec| spec.program.as_ref().is_some_and(|it| it.variable == FUNCTION);
+        let calls: usize = self.config.activities.iter().filter(calls_function).map(|spec| spec.concurrency).sum();
+        // Commands and runtimes start no process that there are no descriptors for.
+        let needed = FOR_THE_PROCESS + MAX_CALLS_IN_FLIGHT + polls + calls;
         if needed <= LIMIT {
             return Ok(());
         }
+        let setting = if calls > polls { CONCURRENCY } else { MAX_POLLERS };
         refuse(&[format!(
-            "the activities may have {polls} polls open, which can take {needed} file descriptors, and Lambda \
-             allows {LIMIT}; lower {MAX_POLLERS} by {} in all, or serve fewer activities from one function",
+            "the activities may have {polls} polls and {calls} function calls open, which can take {needed} file descriptors, and Lambda \
+             allows {LIMIT}; lower {setting} by {} in all, or serve fewer activities from one function",
             needed - LIMIT
         )])
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        self.shut_down();
     }
 }

@@ -17,7 +17,7 @@ pub(crate) use arn::{Arn, Resource};
 pub(crate) use deadlines::{Cutoff, Deadlines, REPLY_MARGIN, Stop, before, deadline_after, sleep_until_some};
 pub(crate) use error::chain;
 pub use error::{Error, ErrorKind};
-pub(crate) use json::LossyText;
+pub(crate) use json::Fields;
 pub(crate) use limits::{
     MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, cut,
 };

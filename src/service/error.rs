@@ -29,6 +29,8 @@ pub(crate) struct ServiceError {
     pub(crate) fault: Fault,
     /// The credentials are missing, wrong or expired, so loading them again may help.
     pub(crate) is_credentials: bool,
+    /// The service's name for the error, if it gave one.
+    pub(crate) code: Option<String>,
     message: String,
 }
 
@@ -45,7 +47,8 @@ impl ServiceError {
             | "KmsThrottlingException"
             | "ActivityWorkerLimitExceeded"
             | "ProvisionedThroughputExceededException"
-            | "RequestLimitExceeded" => Fault::Throttled,
+            | "RequestLimitExceeded"
+            | "TooManyRequestsException" => Fault::Throttled,
             "TaskTimedOut" | "TaskDoesNotExist" => Fault::TaskGone,
             "InvalidToken" => Fault::InvalidToken,
             "ConditionalCheckFailedException" | "ExecutionAlreadyExists" => Fault::Conflict,
@@ -75,11 +78,11 @@ impl ServiceError {
             message += " (a signature also fails if this machine's clock is more than 5 minutes off)";
         }
         let is_credentials = is_bad_signature || EXPIRED_KEY.contains(&code) || UNKNOWN_KEY.contains(&code);
-        Self { fault, is_credentials, message }
+        Self { fault, is_credentials, code: Some(code.to_owned()), message }
     }
 
     pub(crate) fn new(fault: Fault, message: impl Into<String>) -> Self {
-        Self { fault, is_credentials: false, message: message.into() }
+        Self { fault, is_credentials: false, code: None, message: message.into() }
     }
 
     pub(crate) fn no_reply(message: impl Into<String>) -> Self {

@@ -4,6 +4,8 @@ pub(crate) mod aws;
 #[cfg(feature = "cli")]
 pub(crate) mod backlog;
 mod error;
+#[cfg(feature = "functions")]
+pub(crate) mod functions;
 #[cfg(feature = "cli")]
 mod lean;
 mod outage;
@@ -12,6 +14,7 @@ mod sdk;
 
 use std::future::Future;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{Arn, TaskToken};
@@ -30,6 +33,23 @@ pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const MAX_CALLS_IN_FLIGHT: usize = 256;
 
 pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError>> + Send + 'a>>;
+
+/// What handlers call besides Step Functions, on connections of one invocation's own.
+#[derive(Clone, Default)]
+pub(crate) struct Backends {
+    #[cfg(feature = "functions")]
+    pub(crate) functions: Option<Arc<dyn functions::Functions>>,
+}
+
+impl Backends {
+    /// Makes no client yet.
+    pub(crate) fn connect(#[allow(unused_variables, reason = "without the features")] sdk: &Arc<Sdk>) -> Self {
+        Self {
+            #[cfg(feature = "functions")]
+            functions: Some(Arc::new(functions::Lambda::new(sdk.clone()))),
+        }
+    }
+}
 
 pub(crate) struct Task {
     pub(crate) token: TaskToken,

@@ -86,7 +86,7 @@ impl TaskRunner {
         let (delivery, stopped) = tokio::join!(biased; reporting, running.stop(deadlines, start));
 
         if let Some(failure) = &delivery.failure {
-            warn!(error = failure.error(), "task failed");
+            warn!(error = failure.error(), stderr = failure.stderr.as_deref(), "task failed");
         }
         debug!(outcome = ?delivery.outcome, milliseconds = duration.as_millis() as u64, "task ended");
         Ended { delivery, duration, handler_blocked: !stopped }

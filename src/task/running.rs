@@ -18,6 +18,7 @@ pub(super) struct Running {
     context: Context,
     handler: AbortOnDropHandle<Answer>,
     answered: bool,
+    can_be_cancelled: bool,
 }
 
 impl Running {
@@ -31,7 +32,7 @@ impl Running {
             handler.call(input, its_context).await
         };
         let handler = AbortOnDropHandle::new(runner.handler_runtime.spawn(work.instrument(span.clone())));
-        Self { context, handler, answered: false }
+        Self { context, handler, answered: false, can_be_cancelled: runner.handler.can_be_cancelled() }
     }
 
     pub(super) async fn answer(&mut self) -> Answer {
@@ -49,7 +50,17 @@ impl Running {
         if self.answered {
             return true;
         }
-        if self.context.cancel() {
+        let watches_cancellation = self.context.cancel();
+        if !self.can_be_cancelled {
+            // Both branches only wait. At the end of all I/O the call is over too, by its own timeout.
+            tokio::select! {
+                biased;
+                _ = &mut self.handler => {}
+                () = deadlines.until_io_end(start) => {}
+            }
+            return true;
+        }
+        if watches_cancellation {
             // The other half of the time is for dropping the handler.
             let half = deadlines.io_end(start).map(|end| end.saturating_duration_since(Instant::now()) / 2);
             if timeout(half.unwrap_or(CLEAN_UP).min(CLEAN_UP), &mut self.handler).await.is_ok() {

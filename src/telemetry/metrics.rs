@@ -82,8 +82,7 @@ impl Metrics {
     }
 
     fn line(&self, namespace: &str, now: SystemTime) -> String {
-        // Lambda filters JSON lines by these two, and takes a line without them for INFO.
-        let mut line = json!({"level": logs::least_level_kept(), "timestamp": timestamp::format(now)});
+        let mut line = always_kept(now);
         line["Activity"] = json!(self.activity.name());
         let Summary { succeeded, failed, revoked, unreported, deferred, releases, .. } = self.counts;
         let counts = [
@@ -111,4 +110,17 @@ impl Metrics {
         });
         line.to_string()
     }
+}
+
+/// Lambda filters JSON lines by these two, and takes a line without them for INFO.
+fn always_kept(now: SystemTime) -> serde_json::Value {
+    json!({"level": logs::least_level_kept(), "timestamp": timestamp::format(now)})
+}
+
+/// Writes a handler's own line of embedded metrics, whatever the log's level and format.
+#[cfg(feature = "runtimes")]
+pub(crate) fn write_metrics(fields: serde_json::Map<String, serde_json::Value>) {
+    let mut line = always_kept(SystemTime::now());
+    fields.into_iter().for_each(|(name, value)| line[name] = value);
+    super::write_line(&line.to_string());
 }

@@ -13,5 +13,7 @@ pub use logs::init_logging;
 #[cfg(feature = "cli")]
 pub(crate) use logs::init_logging_at;
 pub(crate) use logs::inside_lambda;
+#[cfg(feature = "runtimes")]
+pub(crate) use metrics::write_metrics;
 pub(crate) use metrics::{Metrics, MetricsSink};
 pub(crate) use output::{NonBlockingLogs, flush_logs, write_line};

@@ -158,6 +158,8 @@ impl TestKit {
             service: Arc::new(self.stand_in.clone()),
             table: self.plan.config.table.as_ref().map(|_| Arc::new(self.stand_in.clone()) as _),
             clock: self.clock,
+            backends: Default::default(),
+            invocation: None,
             handler_runtime: Handle::current(),
             id: "test-kit".to_owned(),
             deadline: Some(deadline_after(Instant::now(), timeout)),

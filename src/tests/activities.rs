@@ -15,7 +15,7 @@ async fn nothing(_: Value, _: Context) -> Result<(), Failure> {
 }
 
 fn read(list: impl ToString, more: impl FnOnce(Builder) -> Builder) -> Result<Config, Error> {
-    Ok(more(Worker::builder().activities_json(list.to_string()).handler(nothing)).plan()?.config)
+    Ok(more(Worker::builder().activities_json(list.to_string()).handler(nothing)).plan()?.config.clone())
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn echo_warns_unless_it_is_asked_for_and_can_be_forbidden() {
     let plan = |setting| {
         let mut worker = Worker::builder().activity_arn(format!("{ARN}a")).set("WORKER_ECHO", setting);
         worker.echo = Some(crate::handlers::echo::handler());
-        worker.plan().map(|plan| plan.config.warnings)
+        worker.plan().map(|plan| plan.config.warnings.clone())
     };
     assert_mentions(&plan("").unwrap()[0], &["echo handler will answer"]);
     assert!(plan("True").unwrap().is_empty());

@@ -9,6 +9,7 @@ mod drain;
 mod echo;
 mod faults;
 mod fleet;
+mod function;
 mod metrics;
 mod network;
 mod pause;

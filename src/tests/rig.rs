@@ -170,6 +170,8 @@ impl Rig {
             service: self.network.clone(),
             table: None,
             clock: Clock::Simulated(EPOCH, self.began),
+            backends: Default::default(),
+            invocation: None,
             handler_runtime: Handle::current(),
             id: "rig".to_owned(),
             deadline: timeout.map(|timeout| Instant::now() + timeout),

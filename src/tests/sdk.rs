@@ -41,7 +41,8 @@ async fn a_poll_silent_for_60_s_is_idleness_whatever_timeouts_the_user_has_set()
     let worker = quiet_worker(&rig).poll_mode(PollMode::Wait).sdk_config(sdk).build().unwrap();
     let (event, deadline) = ("{}", Some(Instant::now() + secs(300)));
     // On this runtime, so that skipping ahead moves the worker's and the SDK's timers too.
-    let drain = worker.drain(event, Handle::current(), "test".to_owned(), deadline, Stop::default());
+    let host = worker.host(Handle::current(), "test".to_owned(), deadline, Stop::default()).await;
+    let drain = worker.plan().invoke(&host, event);
     let wait = async {
         until_polled(&rig).await;
         skip(59.8).await;
@@ -178,7 +179,9 @@ async fn heartbeats_and_the_deadlines_report_go_out_while_the_handler_blocks_its
 
     let handlers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let (runtime, deadline) = (handlers.handle().clone(), Some(Instant::now() + secs(6)));
-    let drain = async move || worker.drain("{}", runtime, "test".to_owned(), deadline, Stop::default()).await;
+    let drain = async move || {
+        worker.plan().invoke(&worker.host(runtime, "test".to_owned(), deadline, Stop::default()).await, "{}").await
+    };
     let result = crate::worker::on_io_thread(drain).await;
     drop(unblock);
     handlers.shutdown_background();

@@ -10,7 +10,7 @@ const RELEASE: &str = "arn:aws:states:eu-west-1:123456789012:stateMachine:r";
 
 fn read(settings: &[(&str, &str)]) -> Result<Config, Error> {
     let builder = Worker::builder().activity_arn(ACTIVITY).handler(async |(): (), _| Ok(()));
-    Ok(settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)).plan()?.config)
+    Ok(settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)).plan()?.config.clone())
 }
 
 #[test]

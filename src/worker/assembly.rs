@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Builder;
-use crate::config::names::{ACTIVITIES, ACTIVITY_ARN, COMMAND, ECHO};
+use crate::config::names::{ACTIVITIES, ACTIVITY_ARN, COMMAND, ECHO, FUNCTION, RUNTIME};
 use crate::config::{ActivitySpec, Config, no_activity, refuse};
 use crate::drain::Served;
 use crate::handler::Handler;
@@ -65,7 +65,7 @@ impl Builder {
         let is_inherited = self.inherited_command.as_ref().is_some_and(|command| command.trim() == program.value);
         match (rust, own.is_some(), program.is_own) {
             (None, _, _) | (_, false, true) => {
-                from_setting(program).map_err(|fix| format!("{}: {fix}", program.origin))
+                from_setting(program, spec).map_err(|fix| format!("{}: {fix}", program.origin))
             }
             (Some(handler), _, false) if program.variable == COMMAND && is_inherited => {
                 warnings.push(format!("{COMMAND} is ignored for {}: this program has a handler of its own", spec.name));
@@ -87,7 +87,7 @@ impl Builder {
             .echo
             .clone()
             .ok_or_else(|| format!("{} has no handler: call handler(…) or handler_for({name:?}, …)", spec.arn))?;
-        let fix = format!("set {COMMAND}, or {ECHO}=true if echo is what you want");
+        let fix = format!("set {FUNCTION}, {RUNTIME} or {COMMAND}, or {ECHO}=true if echo is what you want");
         match config.echo {
             Some(true) => {}
             Some(false) => return Err(format!("{} has no handler: {fix}", spec.arn)),

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::{Instrument, error, error_span, warn};
 
+use crate::handler::LambdaInvocation;
 use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
 use crate::service::aws::Aws;
 use crate::telemetry::{NonBlockingLogs, inside_lambda};
@@ -17,6 +18,8 @@ use crate::worker::Worker;
 
 /// What `cargo lambda watch` means by the constant that it sends as a deadline.
 const ASSUMED_TIMEOUT: Duration = Duration::from_secs(600);
+/// Lambda allows the init phase 10 s.
+const MAX_WARM_UP: Duration = Duration::from_secs(6);
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
@@ -34,6 +37,13 @@ pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
             warn!("the rate limit holds for each invocation, and invocations overlap. Set WORKER_TABLE to share it");
         }
         Aws::new(worker.sdk().await).warm_up(worker.region());
+        // A handler that fails or is slow here is met again by the first invocation, which can report it.
+        let warming = Vec::from_iter(worker.plan().served.iter().filter_map(|served| served.handler.warm_up()));
+        let warming = Vec::from_iter(warming.into_iter().map(|warm_up| handler_runtime.spawn(warm_up)));
+        let end = Instant::now() + MAX_WARM_UP;
+        for warm_up in warming {
+            let _ = tokio::time::timeout_at(end, warm_up).await;
+        }
         let must_exit = Cell::new(false);
         let invoke = async |event| {
             invoke(&worker, &handler_runtime, event).await.map_err(|error| {
@@ -66,7 +76,12 @@ async fn invoke(
         let _logs = NonBlockingLogs::begin();
         let deadline = Instant::now() + time_left(context.deadline, SystemTime::now());
         let name = worker_name(&context.env_config.function_name, &context.request_id);
-        let result = worker.drain(payload.get(), handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
+        let mut host = worker.host(handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
+        host.invocation = Some(LambdaInvocation {
+            request_id: context.request_id.clone(),
+            function_arn: context.invoked_function_arn.clone(),
+        });
+        let result = worker.plan().invoke(&host, payload.get()).await;
         let result = result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}"));
         super::flush_before(Some(deadline));
         result

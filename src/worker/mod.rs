@@ -25,8 +25,8 @@ use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Clock, Table};
 use crate::model::{Error, Stop, Summary, deadline_after};
-use crate::service::Sdk;
 use crate::service::aws::Aws;
+use crate::service::{Backends, Sdk};
 use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, write_line};
 pub use activity::Activity;
 pub use builder::Builder;
@@ -135,9 +135,10 @@ impl Worker {
         let name = format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
         io_thread::with_stop(shutdown, move |stop| async move {
             let _logs = NonBlockingLogs::begin();
-            let drain = worker.drain(&event, handler_runtime, name, deadline, stop.clone());
+            let host = worker.host(handler_runtime, name, deadline, stop.clone()).await;
+            let drain = worker.plan().invoke(&host, &event);
             let result = match obey {
-                Some(obey) => signals::obey(obey, stop, || worker.0.plan.shut_down(), drain).await,
+                Some(obey) => signals::obey(obey, stop, || worker.plan().shut_down(), drain).await,
                 None => drain.await,
             };
             flush_before(deadline);
@@ -154,30 +155,33 @@ impl Worker {
         self.config().activities[0].arn.region()
     }
 
-    /// Runs on the I/O thread.
-    pub(crate) async fn drain(
+    /// What one drain runs on. Its connections are fresh, since those kept through a freeze may be
+    /// dead without a sign.
+    pub(crate) async fn host(
         &self,
-        event: &str,
         handler_runtime: Handle,
         id: String,
         deadline: Option<Instant>,
         stop: Stop,
-    ) -> Result<Summary, Error> {
+    ) -> Host {
         self.warn_once();
-        // Fresh connections each time: those kept through a freeze may be dead without a sign.
         let sdk = self.sdk().await;
-        let (service, table) = (Arc::new(Aws::new(sdk.clone())), connect_table(self.config(), sdk));
-        let host = Host {
-            service,
-            table,
+        Host {
+            service: Arc::new(Aws::new(sdk.clone())),
+            backends: Backends::connect(&sdk),
+            table: connect_table(self.config(), sdk),
             clock: Clock::System,
+            invocation: None,
+            metrics: Arc::new(write_line),
             handler_runtime,
             id,
             deadline,
             stop,
-            metrics: Arc::new(write_line),
-        };
-        self.0.plan.invoke(&host, event).await
+        }
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.0.plan
     }
 
     fn warn_once(&self) {

@@ -67,6 +67,24 @@ macro_rules! activity_setters {
         pub fn command(self, command_line: impl Into<String>) -> Self {
             self.set(crate::config::names::COMMAND, command_line.into())
         }
+
+        /// `WORKER_FUNCTION`: the name, alias or ARN of a Lambda function to invoke for each task, in
+        /// place of a Rust handler. It needs the `functions` feature.
+        pub fn function(self, function: impl Into<String>) -> Self {
+            self.set(crate::config::names::FUNCTION, function.into())
+        }
+
+        /// `WORKER_RUNTIME`: the command line of a Lambda runtime client to keep warm, in place of a
+        /// Rust handler. It needs the `runtimes` feature.
+        pub fn runtime(self, command_line: impl Into<String>) -> Self {
+            self.set(crate::config::names::RUNTIME, command_line.into())
+        }
+
+        /// `WORKER_PASS_TOKEN`: whether a function or runtime gets the task's token in its client
+        /// context, and may defer the task. Off by default, since CloudTrail can log that context.
+        pub fn pass_token(self, pass: bool) -> Self {
+            self.set(crate::config::names::PASS_TOKEN, pass)
+        }
     };
 }
 

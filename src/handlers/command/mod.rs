@@ -1,65 +1,129 @@
 //! `WORKER_COMMAND`: any program as a handler.
 
-mod group;
 mod output;
-mod program;
 mod verdict;
 
 use std::future::{Future, pending};
 use std::pin::pin;
 use std::process::{ExitStatus, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
-use tokio::time::sleep;
+use tokio::time::{Instant, timeout};
+use tracing::{info, warn};
 
-use crate::handler::{Answer, BoxFuture, Context, Failure, Handler};
-use group::Group;
+use super::process::{Groups, Program, Slots, new_folder, no_folder, remove_leftovers, require_folders};
+use crate::config::ActivitySpec;
+use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting};
+use crate::model::{Error, ErrorKind};
+use crate::telemetry::inside_lambda;
 use output::{Stderr, Stdout};
-use program::Program;
 
-/// How long a command's children may go on writing after it has exited, as `tee` does.
+/// How long a command's children may go on writing after it has exited with a whole answer.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// The error says what is wrong with the setting, and the fix.
-pub(crate) fn handler(command_line: &str) -> Result<Arc<dyn Handler>, String> {
-    Ok(Arc::new(Runner(Arc::new(Program::find(command_line)?))))
+pub(super) fn handler(command_line: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
+    let program = Program::find(command_line)?;
+    if inside_lambda() {
+        remove_leftovers();
+    }
+    require_folders()?;
+    let groups = Groups::new();
+    let slots = Slots::new(spec, groups.clone());
+    let shared = Shared {
+        program,
+        groups,
+        slots,
+        fault: Mutex::default(),
+        announced: Once::new(),
+        warned_of_silence: Once::new(),
+    };
+    Ok(Arc::new(Commands(Arc::new(shared))))
 }
 
-struct Runner(Arc<Program>);
+struct Commands(Arc<Shared>);
 
-impl Handler for Runner {
+struct Shared {
+    program: Program,
+    groups: Arc<Groups>,
+    slots: Arc<Slots>,
+    /// Why no task can get a folder.
+    fault: Mutex<Option<String>>,
+    announced: Once,
+    warned_of_silence: Once,
+}
+
+impl Handler for Commands {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
-        Box::pin(run(self.0.clone(), input, context))
+        let shared = self.0.clone();
+        Box::pin(async move { shared.run(input, context).await })
+    }
+
+    fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
+        let path = &self.0.program.path;
+        self.0.announced.call_once(|| info!(activity = scope.spec.name, ?path, "running this program for each task"));
+        let mut fault = self.0.fault();
+        *fault = fault.take().and_then(|_| require_folders().err());
+        None
+    }
+
+    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
+        match self.0.fault().clone() {
+            Some(fault) => Err(Error::new(ErrorKind::HandlerUnavailable, fault)),
+            None => Ok(claimed < self.0.slots.limit_for(claimed)),
+        }
     }
 
     fn shut_down(&self) {
-        group::kill_all();
+        self.0.groups.shut_down();
     }
 }
 
-async fn run(program: Arc<Program>, input: String, context: Context) -> Answer {
-    // However this future ends, dropping `group` leaves no process and no folder.
-    let started = Group::start(command(&program, &context));
-    let (child, group) = started.map_err(|error| verdict::not_started(&program.path, &error))?;
-    let (mut stdout, mut stderr) = (Stdout::default(), Stderr::new(group.id()));
-    let status = {
-        let mut conversation = pin!(converse(child, input, &mut stdout, &mut stderr));
-        // The conversation is only borrowed.
-        tokio::select! {
-            biased;
-            () = context.cancelled() => {
-                group.terminate();
-                // The worker drops this future when the time for cleaning up is over.
-                let (status, ()) = tokio::join!(conversation, group.gone());
-                status
-            }
-            status = &mut conversation => status,
+impl Shared {
+    fn fault(&self) -> MutexGuard<'_, Option<String>> {
+        self.fault.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn run(&self, input: String, context: Context) -> Answer {
+        let _slot = self.slots.occupy();
+        let folder = new_folder().map_err(|error| Failure::retryable(self.fault().insert(no_folder(&error))))?;
+        let mut command = command(&self.program, &context);
+        command.env("TASK_DIR", folder.path());
+        if std::env::var_os("TMPDIR").is_none_or(|set| set.is_empty()) {
+            command.env("TMPDIR", folder.path());
         }
-    };
-    verdict::of(status?, stdout, &stderr.finish())
+        // However this future ends, dropping `group` leaves no process and no folder.
+        let started = self.groups.start(command, Some(folder));
+        let (child, group) = started.map_err(|error| verdict::not_started(&self.program.path, &error))?;
+        let (mut stdout, mut stderr) = (Stdout::new(context.scope().spec.max_output_bytes()), Stderr::new(group.id()));
+        let status = {
+            let task_time = context.scope().spec.task_time;
+            let mut conversation = pin!(converse(child, input, &mut stdout, &mut stderr, task_time));
+            // The conversation is only borrowed.
+            tokio::select! {
+                biased;
+                // The worker drops this future when the time for cleaning up is over.
+                () = context.cancelled() => tokio::join!(biased; group.terminate(), conversation).1,
+                status = &mut conversation => status,
+            }
+        };
+        if !stdout.has_ended {
+            group.interrupt();
+        }
+        if stdout.is_blank() && stdout.has_ended && status.as_ref().is_ok_and(ExitStatus::success) {
+            self.warned_of_silence.call_once(|| {
+                warn!("the command printed nothing, so its task succeeds with {{}}. If its file only defines a Lambda handler, run that with WORKER_RUNTIME");
+            });
+        }
+        let last_lines = stderr.finish();
+        status.and_then(|status| verdict::of(status, stdout, &last_lines)).map_err(|mut failure| {
+            failure.stderr = Some(last_lines.into()).filter(|lines: &Box<str>| !lines.is_empty());
+            failure
+        })
+    }
 }
 
 fn command(program: &Program, context: &Context) -> Command {
@@ -74,8 +138,15 @@ fn command(program: &Program, context: &Context) -> Command {
 }
 
 /// Feeds the command and reads it at once, so that no full pipe can stall either side.
-async fn converse(mut child: Child, input: String, out: &mut Stdout, err: &mut Stderr) -> Result<ExitStatus, Failure> {
-    let (Some(mut stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
+async fn converse(
+    mut child: Child,
+    input: String,
+    out: &mut Stdout,
+    err: &mut Stderr,
+    task_time: Duration,
+) -> Result<ExitStatus, Failure> {
+    let (Some(mut stdin), Some(mut stdout), Some(mut stderr)) =
+        (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {
         unreachable!("all three are piped")
     };
@@ -83,36 +154,32 @@ async fn converse(mut child: Child, input: String, out: &mut Stdout, err: &mut S
         // A command need not read its input.
         let _ = stdin.write_all(input.as_bytes()).await;
         drop((stdin, input));
-        pending::<()>().await;
+        pending().await
     };
-    let exit = async {
-        // Input that is unread when the command exits is of no use, and waiting is safe to drop.
-        tokio::select! {
-            biased;
-            status = child.wait() => status.map_err(Failure::from),
-            () = feeding => unreachable!("feeding never returns"),
-        }
-    };
-    read_until_exit(async { tokio::try_join!(biased; out.read(stdout), err.read(stderr)).map(drop) }, exit).await
-}
-
-/// A child that the command leaves behind may hold its pipes open for ever.
-async fn read_until_exit(
-    reading: impl Future<Output = Result<(), Failure>>,
-    exit: impl Future<Output = Result<ExitStatus, Failure>>,
-) -> Result<ExitStatus, Failure> {
-    let (mut reading, mut exit) = (pin!(reading), pin!(exit));
-    // Both are only borrowed.
+    // What has been read is kept outside the futures that read, so those are safe to drop. So is
+    // input that is unread when the command exits.
     let status = tokio::select! {
         biased;
-        read = &mut reading => return read.and(Ok(exit))?.await,
-        status = &mut exit => status?,
+        Err(failure) = read(out.read(&mut stdout), err.read(&mut stderr)) => return Err(failure),
+        status = child.wait() => status?,
+        never = feeding => never,
     };
-    // What has been read is kept outside `reading`.
-    tokio::select! {
-        biased;
-        read = reading => read?,
-        () = sleep(LINGER) => {}
+    // A child may hold the pipes open: one that passes the output on, like `jq`, or one that was left behind.
+    let give_up = Instant::now() + task_time;
+    loop {
+        match timeout(LINGER, read(out.read(&mut stdout), err.read(&mut stderr))).await {
+            Ok(read) => return read.and(Ok(status)),
+            Err(_) if out.is_whole() || !verdict::reads_output(status) || Instant::now() >= give_up => {
+                return Ok(status);
+            }
+            Err(_) => {}
+        }
     }
-    Ok(status)
+}
+
+async fn read(
+    out: impl Future<Output = Result<(), Failure>>,
+    err: impl Future<Output = Result<(), Failure>>,
+) -> Result<(), Failure> {
+    tokio::try_join!(biased; out, err).map(drop)
 }

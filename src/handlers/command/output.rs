@@ -1,43 +1,56 @@
 //! What a command prints, read in bounded memory.
 
+use serde::de::IgnoredAny;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tracing::info;
 
 use crate::handler::{Failure, too_large};
-use crate::model::MAX_PAYLOAD_BYTES;
 use crate::telemetry::COMMAND_TARGET;
 
-/// The limit, and room for the line ends and blanks that are trimmed from an output.
-const KEPT_OUTPUT_BYTES: u64 = MAX_PAYLOAD_BYTES as u64 + 1_024;
-/// Up to here a command runs to its end, and its failure gives the exact size. Past here it is killed.
-const FLOOD_BYTES: u64 = 16 << 20;
+/// Kept beyond the limit, for the blanks that are trimmed from an output and for a failure's long cause.
+const SPARE_BYTES: usize = 768 << 10;
+/// Up to this much more, a command runs to its end and its failure gives the exact size. Past it, it is killed.
+const FLOOD_BYTES: usize = 16 << 20;
+const CHUNK_BYTES: usize = 16 << 10;
 const MAX_LOGGED_LINES: usize = 1_000;
 const LONGEST_LINE_BYTES: usize = 4_096;
 const TAIL_BYTES: usize = 4_096;
 
-#[derive(Default)]
 pub(super) struct Stdout {
-    kept: Vec<u8>,
-    dropped: u64,
+    pub(super) kept: Vec<u8>,
+    room: usize,
+    pub(super) dropped: usize,
+    /// Every process has closed it.
+    pub(super) has_ended: bool,
 }
 
 impl Stdout {
+    pub(super) fn new(max_output_bytes: usize) -> Self {
+        Self { kept: Vec::new(), room: max_output_bytes + SPARE_BYTES, dropped: 0, has_ended: false }
+    }
+
     pub(super) async fn read(&mut self, mut pipe: impl AsyncRead + Unpin) -> Result<(), Failure> {
-        let mut start = (&mut pipe).take(KEPT_OUTPUT_BYTES);
-        while start.read_buf(&mut self.kept).await? > 0 {}
-        let mut pipe = BufReader::new(pipe);
-        while let read @ 1.. = pipe.fill_buf().await?.len() {
-            pipe.consume(read);
-            self.dropped += read as u64;
+        let mut chunk = vec![0; CHUNK_BYTES];
+        while let read @ 1.. = pipe.read(&mut chunk).await? {
+            let kept = read.min(self.room - self.kept.len());
+            self.kept.extend_from_slice(&chunk[..kept]);
+            self.dropped += read - kept;
             if self.dropped > FLOOD_BYTES {
                 return Err(too_large(format_args!("more than {FLOOD_BYTES}")));
             }
         }
+        self.has_ended = true;
         Ok(())
     }
 
-    pub(super) fn into_bytes(self) -> Result<Vec<u8>, Failure> {
-        if self.dropped > 0 { Err(too_large(KEPT_OUTPUT_BYTES + self.dropped)) } else { Ok(self.kept) }
+    pub(super) fn is_blank(&self) -> bool {
+        self.kept.trim_ascii().is_empty()
+    }
+
+    /// Whether nothing more can belong to the answer. A number could go on, unless something ends it.
+    pub(super) fn is_whole(&self) -> bool {
+        let is_value = || serde_json::from_slice::<IgnoredAny>(&self.kept).is_ok();
+        self.has_ended || (!self.kept.last().is_some_and(u8::is_ascii_digit) && is_value())
     }
 }
 

@@ -3,14 +3,15 @@
 use std::io;
 use std::path::Path;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use rustix::io::Errno;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::output::Stdout;
-use crate::handler::{Answer, Failure, Reply, names};
+use crate::handler::{Answer, Failure, Reply, names, too_large};
+use crate::model::Fields;
 
 const FAILED: &str = "Command.Failed";
 const KILLED: &str = "Command.Killed";
@@ -20,36 +21,34 @@ const NOT_FOUND: &str = "Command.NotFound";
 const EXIT_RETRY: i32 = 75;
 const EXIT_DEFER: i32 = 79;
 
-#[derive(Deserialize)]
-struct OwnFailure {
-    #[serde(alias = "Error")]
-    error: String,
-    #[serde(alias = "Cause")]
-    cause: Option<Value>,
+/// Whether the verdict depends on standard output.
+pub(super) fn reads_output(status: ExitStatus) -> bool {
+    status.code().is_some_and(|code| code != EXIT_DEFER)
 }
 
 pub(super) fn of(status: ExitStatus, stdout: Stdout, stderr_end: &str) -> Answer {
-    let output = stdout.into_bytes().and_then(json);
     let cause = || if stderr_end.is_empty() { status.to_string() } else { format!("{status}: {stderr_end}") };
     let code = match status.code() {
-        Some(0) => return output.map(Reply::Now),
+        Some(0) => return json(stdout).map(Reply::Now),
         Some(EXIT_DEFER) => return Ok(Reply::Deferred),
         Some(code) => code,
         None => return Err(Failure::new(KILLED, cause())),
     };
-    let delay = output.as_ref().ok().and_then(|text| serde_json::from_str::<Value>(text).ok()?["retry_after"].as_f64());
-    let delay = delay.and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());
-    let own = output.ok().filter(|text| text.starts_with('{')).and_then(|text| serde_json::from_str(&text).ok());
-    let (error, cause) = match own {
-        Some(OwnFailure { error, cause: Some(Value::String(cause)) }) => (error, cause),
-        Some(OwnFailure { error, cause: own }) => (error, own.map_or_else(cause, |json| json.to_string())),
-        None => (FAILED.to_owned(), cause()),
-    };
-    Err(match (code, delay) {
+    let printed = String::from_utf8_lossy(&stdout.kept);
+    let fields = Fields::of(printed.trim_start_matches('\u{feff}'));
+    let error = fields.text("error").or_else(|| fields.text("Error"));
+    let own_cause = |name| fields.text(name).or_else(|| compact(fields.get(name)?));
+    let cause = own_cause("cause").or_else(|| own_cause("Cause")).unwrap_or_else(cause);
+    let seconds = fields.get("retry_after").and_then(|seconds| seconds.trim_matches('"').trim().parse().ok());
+    Err(match (code, seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())) {
         (EXIT_RETRY, Some(delay)) => Failure::retry_after(delay, cause),
         (EXIT_RETRY, None) => Failure::retryable(cause),
-        _ => Failure::new(error, cause),
+        _ => Failure::new(error.as_deref().unwrap_or(FAILED), cause),
     })
+}
+
+fn compact(json: &str) -> Option<String> {
+    (json != "null").then(|| serde_json::from_str::<Value>(json).map_or_else(|_| json.to_owned(), |it| it.to_string()))
 }
 
 pub(super) fn not_started(program: &Path, error: &io::Error) -> Failure {
@@ -62,12 +61,22 @@ pub(super) fn not_started(program: &Path, error: &io::Error) -> Failure {
     }
 }
 
-fn json(bytes: Vec<u8>) -> Result<String, Failure> {
+fn json(stdout: Stdout) -> Result<String, Failure> {
     let invalid = |problem: String| {
         let fix = "print one JSON value there, and logs on standard error";
         Failure::new(names::INVALID_OUTPUT, format!("the command's standard output is {problem}; {fix}"))
     };
-    let text = str::from_utf8(&bytes).map_err(|error| invalid(format!("not UTF-8 ({error})")))?;
+    if stdout.dropped > 0 {
+        return Err(too_large(stdout.kept.len() + stdout.dropped));
+    }
+    if !stdout.is_whole() {
+        let fix = "wait for that child, or redirect its output";
+        return Err(Failure::new(
+            names::INVALID_OUTPUT,
+            format!("the command exited, and a child held its unfinished output open; {fix}"),
+        ));
+    }
+    let text = str::from_utf8(&stdout.kept).map_err(|error| invalid(format!("not UTF-8 ({error})")))?;
     let text = Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()).unwrap_or("{}");
     serde_json::from_str::<IgnoredAny>(text).map_err(|error| invalid(format!("not JSON ({error})")))?;
     Ok(text.to_owned())

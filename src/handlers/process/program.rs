@@ -1,26 +1,35 @@
-//! Finding a command's program at start, so that one that can't run claims no task.
+//! Finding a command's or a runtime's program at start, so that one that can't run claims no task.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::telemetry::inside_lambda;
+
 /// As much of a script's first line as Linux reads.
 const FIRST_LINE_BYTES: u64 = 256;
 
-pub(super) struct Program {
-    pub(super) path: PathBuf,
-    pub(super) arguments: Vec<String>,
+pub(crate) struct Program {
+    pub(crate) path: PathBuf,
+    pub(crate) arguments: Vec<String>,
 }
 
 impl Program {
-    pub(super) fn find(command_line: &str) -> Result<Self, String> {
+    pub(crate) fn find(command_line: &str) -> Result<Self, String> {
         let mut words =
             shlex::split(command_line).ok_or("close its quotes, and don't end it with a backslash")?.into_iter();
         let name = words.next().ok_or("name a program")?;
-        let path = which::which(&name).map_err(|_| not_found(&name))?;
+        let path = in_layer(&name).or_else(|| which::which(&name).ok()).ok_or_else(|| not_found(&name))?;
         require_interpreter(&path)?;
         Ok(Self { path, arguments: words.collect() })
     }
+}
+
+/// Lambda puts a layer's `bin` last on the PATH, where a system program of the same name would hide the user's.
+fn in_layer(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").filter(|_| inside_lambda() && !name.contains('/'))?;
+    let layer = std::env::split_paths(&path).find(|folder| folder.ends_with("opt/bin"))?;
+    which::which(layer.join(name)).ok()
 }
 
 fn not_found(name: &str) -> String {

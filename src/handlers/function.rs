@@ -1,0 +1,179 @@
+//! `WORKER_FUNCTION`: an existing Lambda function as the handler.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::warn;
+
+use super::lambda;
+use crate::config::ActivitySpec;
+use crate::config::names::TASK_SECONDS;
+use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting, names};
+use crate::model::{Error, ErrorKind};
+use crate::service::functions::{FunctionRef, Functions, Invocation};
+use crate::service::{Fault, Outage, ServiceError, retry_briefly, within};
+
+const INVOKE: &str = "lambda:InvokeFunction";
+/// A call can take longer than the function's timeout, which leaves out a cold start.
+const COLD_START: Duration = Duration::from_secs(30);
+const OWN_FUNCTION: &str = "that is the worker's own function, which would invoke itself; name your handler's";
+
+pub(super) fn handler(name: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
+    if name.len() > 256 || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_:.$".contains(c)) {
+        return Err("give a function's name, NAME:ALIAS or ARN".to_owned());
+    }
+    if std::env::var("AWS_LAMBDA_FUNCTION_NAME").is_ok_and(|own| name.split(':').next() == Some(&own)) {
+        return Err(OWN_FUNCTION.to_owned());
+    }
+    let target = FunctionRef::new(name, spec.arn.region());
+    Ok(Arc::new(Function(Arc::new(Shared { target, known: Mutex::default(), throttled: AtomicUsize::new(0) }))))
+}
+
+struct Function(Arc<Shared>);
+
+struct Shared {
+    target: FunctionRef,
+    known: Mutex<Known>,
+    /// The calls that wait to be tried again. While there is one, no task is claimed.
+    throttled: AtomicUsize,
+}
+
+/// Found out afresh by each drain, since a deployment may change it.
+#[derive(Default)]
+struct Known {
+    timeout: Duration,
+    fault: Option<Error>,
+}
+
+impl Handler for Function {
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
+        let shared = self.0.clone();
+        Box::pin(async move { shared.invoke(&input, &context).await })
+    }
+
+    fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
+        let (shared, scope) = (self.0.clone(), scope.clone());
+        Some(Box::pin(async move { shared.start(&scope).await }))
+    }
+
+    fn has_room(&self, _: usize) -> Result<bool, Error> {
+        self.0.known().fault.clone().map_or(Ok(self.0.throttled.load(Ordering::Relaxed) == 0), Err)
+    }
+
+    fn can_be_cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl Shared {
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn unavailable(&self, action: &str, error: &ServiceError) -> Error {
+        let message = format!("{action} on {} failed: {error}. {}", self.target.name, error.advice(action));
+        Error::new(ErrorKind::HandlerUnavailable, message)
+    }
+
+    async fn start(&self, scope: &Scope) -> Result<Option<Duration>, Error> {
+        let functions = functions(scope)?;
+        let describe = retry_briefly("lambda:GetFunctionConfiguration", || functions.describe(&self.target));
+        let (function, ()) =
+            tokio::try_join!(biased; describe, retry_briefly(INVOKE, || functions.dry_run(&self.target)))
+                .map_err(|(action, error)| self.unavailable(action, &error))?;
+        let refuse = |fix: &str| {
+            Err(Error::new(ErrorKind::InvalidSettings, format!("the function is {}: {fix}", self.target.name)))
+        };
+        // An eighth part would be a version or an alias.
+        let is_own = |own: &str| own.split(':').take(7).eq(function.arn.split(':').take(7));
+        if scope.invocation.as_ref().is_some_and(|own| is_own(&own.function_arn)) {
+            return refuse(OWN_FUNCTION);
+        }
+        if scope.spec.is_task_time_set && scope.spec.task_time < function.timeout {
+            let [timeout, set] = [function.timeout, scope.spec.task_time].map(|time| time.as_secs_f64());
+            return refuse(&format!(
+                "its timeout is {timeout} s and a call can't be cancelled, but {TASK_SECONDS} is {set}; raise that, or unset it"
+            ));
+        }
+        *self.known() = Known { timeout: function.timeout, fault: None };
+        Ok((!scope.spec.is_task_time_set).then_some(function.timeout))
+    }
+
+    async fn invoke(&self, input: &str, context: &Context) -> Answer {
+        let (functions, timeout) = (functions(context.scope())?, self.known().timeout);
+        let client_context = lambda::client_context(context);
+        let invocation = Invocation { payload: input, client_context: client_context.as_deref() };
+        let mut outage: Option<Outage> = None;
+        let mut waiting = None;
+        while context.has_time_for(timeout) && !context.is_cancelled() {
+            let began = Instant::now();
+            let call = within(timeout + COLD_START, functions.invoke(&self.target, &invocation));
+            let error = match hold_briefly(waiting.take(), call).await {
+                Ok(reply) if reply.is_error => return Err(lambda::thrown(&reply.payload)),
+                Ok(reply) => return lambda::returned(reply.payload, context),
+                Err(error) => error,
+            };
+            if error.fault == Fault::NoReply {
+                // The function may be running still, and must not meet the next task or this one's retry.
+                sleep_until(began + timeout).await;
+            } else if error.fault == Fault::Permanent && !error.is_credentials {
+                self.known().fault = Some(self.unavailable(INVOKE, &error));
+            }
+            if error.fault != Fault::Throttled {
+                return Err(service_failure(&error));
+            }
+            waiting = Some(Throttled::new(&self.throttled));
+            let outage = Outage::note(&mut outage, error, Instant::now());
+            if outage.is_due_a_warning(Instant::now()) {
+                warn!(
+                    function = self.target.name,
+                    "Lambda throttles the function, so the call is retried and no task is claimed"
+                );
+            }
+            sleep(outage.pause()).await;
+        }
+        let no_time = || Failure::new(names::DEADLINE_EXCEEDED, "too little time was left for the function's timeout");
+        Err(outage.map_or_else(no_time, |outage| service_failure(&outage.error)))
+    }
+}
+
+fn functions(scope: &Scope) -> Result<&dyn Functions, Error> {
+    let missing =
+        || Error::new(ErrorKind::HandlerUnavailable, "the test kit has no Lambda: give the activity a Rust handler");
+    scope.backends.functions.as_deref().ok_or_else(missing)
+}
+
+/// Named as Step Functions names them for a Lambda task.
+fn service_failure(error: &ServiceError) -> Failure {
+    let unnamed = if error.fault == Fault::Uncertain { "ServiceException" } else { "SdkClientException" };
+    Failure::new(format!("Lambda.{}", error.code.as_deref().unwrap_or(unnamed)), error)
+}
+
+/// Keeps a retry counted as throttled for as long as a refusal would take to arrive.
+async fn hold_briefly<T>(throttled: Option<Throttled<'_>>, call: impl Future<Output = T>) -> T {
+    let mut call = std::pin::pin!(call);
+    if throttled.is_some()
+        && let Ok(reply) = tokio::time::timeout(Duration::from_secs(1), &mut call).await
+    {
+        return reply;
+    }
+    drop(throttled);
+    call.await
+}
+
+struct Throttled<'a>(&'a AtomicUsize);
+
+impl<'a> Throttled<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Throttled<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,148 @@
+//! What Linux tells about processes: whose they are, and what they take of the machine.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use procfs::process::{Process, Stat};
+use procfs::{Current, Meminfo};
+use rustix::process::{Pid, Resource, WaitOptions};
+use tokio::process::{Child, Command};
+
+use super::slots::Usage;
+
+pub(super) const MARKER: &str = "SFN_WORKER_GROUP";
+/// Lambda gives a function one core for this much memory.
+const MB_PER_CORE: u64 = 1_769;
+/// Dead orphans are collected after this many groups have ended.
+const REAPING_INTERVAL: u32 = 8;
+
+static ADOPTS_ORPHANS: AtomicBool = AtomicBool::new(false);
+/// The children that Tokio waits for.
+static LEADERS: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
+
+fn leaders() -> MutexGuard<'static, BTreeSet<i32>> {
+    LEADERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes this process the parent of its commands' orphans, and has it collect them, since a
+/// container's or Lambda's first process may not. Only for a program that has no other children.
+#[cfg(feature = "cli")]
+pub(crate) fn adopt_orphans() {
+    let adopts = rustix::process::set_child_subreaper(Some(rustix::process::getpid())).is_ok();
+    ADOPTS_ORPHANS.store(adopts, Ordering::Relaxed);
+}
+
+pub(super) fn spawn(command: &mut Command) -> io::Result<(Child, Pid)> {
+    // Held from before the start, so that a child that dies at once is not taken for an orphan.
+    let mut leaders = leaders();
+    let child = command.spawn()?;
+    let pid = child
+        .id()
+        .and_then(|id| Pid::from_raw(id.try_into().ok()?))
+        .expect("a child that is not yet awaited has an id");
+    leaders.insert(pid.as_raw_pid());
+    Ok((child, pid))
+}
+
+/// Nobody waits for this leader any more.
+pub(super) fn forget(leader: Pid) {
+    static ENDED: AtomicU32 = AtomicU32::new(0);
+    leaders().remove(&leader.as_raw_pid());
+    if ADOPTS_ORPHANS.load(Ordering::Relaxed) && ENDED.fetch_add(1, Ordering::Relaxed).is_multiple_of(REAPING_INTERVAL)
+    {
+        let dead =
+            processes().into_values().filter(|it| it.state == 'Z' && it.ppid.cast_unsigned() == std::process::id());
+        let leaders = leaders();
+        for orphan in dead.filter(|it| !leaders.contains(&it.pid)).filter_map(|it| Pid::from_raw(it.pid)) {
+            // It fails only if the orphan is collected already.
+            let _ = rustix::process::waitpid(Some(orphan), WaitOptions::NOHANG);
+        }
+    }
+}
+
+fn processes() -> BTreeMap<i32, Stat> {
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    all.filter_map(|process| Some((process.pid, process.stat().ok()?))).collect()
+}
+
+/// A process, its parent, and so on. The bound guards against a loop from reused ids.
+fn lineage<'a>(all: &'a BTreeMap<i32, Stat>, process: &'a Stat) -> impl Iterator<Item = &'a Stat> {
+    std::iter::successors(Some(process), |child| all.get(&child.ppid)).take(256)
+}
+
+/// The living processes that come from this leader, each with whether it is still in the group.
+fn members(leader: Pid, marker: &str) -> Vec<(Pid, bool)> {
+    let (all, leader) = (processes(), leader.as_raw_pid());
+    let began = all.get(&std::process::id().cast_signed()).map_or(0, |own| own.starttime);
+    let is_marked = |process: &Stat| {
+        let environment = Process::new(process.pid).and_then(|it| it.environ()).unwrap_or_default();
+        environment.get(OsStr::new(MARKER)).is_some_and(|value| value == marker)
+    };
+    let living = all.values().filter(|it| it.state != 'Z' && it.starttime >= began);
+    let members = living.filter(|it| lineage(&all, it).any(|above| above.pgrp == leader) || is_marked(it));
+    members.filter_map(|it| Some((Pid::from_raw(it.pid)?, it.pgrp == leader))).collect()
+}
+
+pub(super) fn has_members(leader: Pid, marker: &str) -> bool {
+    !members(leader, marker).is_empty()
+}
+
+/// Those that have left the group.
+pub(super) fn strays(leader: Pid, marker: &str) -> Vec<Pid> {
+    members(leader, marker).into_iter().filter(|(_, is_in_group)| !is_in_group).map(|(pid, _)| pid).collect()
+}
+
+/// What the worker and all its processes take now. `leaders` are one handler's.
+pub(super) fn usage(leaders: &[i32]) -> Option<Usage> {
+    let (all, myself) = (processes(), Process::myself().ok()?);
+    let (mut by_slot, mut used, mut runnable) = (BTreeMap::<i32, u64>::new(), proportional_bytes(&myself)?, 0);
+    for stat in all.values().filter(|it| it.state != 'Z' && it.pid != myself.pid) {
+        let slot = lineage(&all, stat).map(|above| above.pgrp).find(|group| leaders.contains(group));
+        let is_ours = slot.is_some() || lineage(&all, stat).any(|above| above.ppid == myself.pid);
+        let Some(process) = is_ours.then(|| Process::new(stat.pid).ok()).flatten() else { continue };
+        let bytes = proportional_bytes(&process).unwrap_or(0);
+        used += bytes;
+        slot.into_iter().for_each(|slot| *by_slot.entry(slot).or_default() += bytes);
+        // One that waits for a CPU, as under a quota, counts as running.
+        let is_runnable = |state| matches!(state, 'R' | 'D');
+        let threads = (stat.num_threads > 1).then(|| process.tasks().ok()).flatten().into_iter().flatten().flatten();
+        runnable += usize::from(
+            is_runnable(stat.state) || { threads }.any(|it| it.stat().is_ok_and(|it| is_runnable(it.state))),
+        );
+    }
+    let megabytes =
+        std::env::var("AWS_LAMBDA_FUNCTION_MEMORY_SIZE").ok().and_then(|size| size.trim().parse::<u64>().ok());
+    let memory = megabytes
+        .map(|size| size << 20)
+        .or_else(|| Some(host_memory(used)?.min(container_memory().unwrap_or(u64::MAX))))?;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    Some(Usage {
+        memory,
+        used,
+        slots: by_slot.len(),
+        largest_slot: by_slot.into_values().max().unwrap_or(0),
+        cores: megabytes.map_or(cores, |size| cores.min(size.div_ceil(MB_PER_CORE).max(1) as usize)),
+        runnable,
+        free_descriptors: usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(myself.fd_count().ok()?),
+    })
+}
+
+/// PSS, which counts a page that processes share only once.
+fn proportional_bytes(process: &Process) -> Option<u64> {
+    let resident = || Some(process.stat().ok()?.rss * procfs::page_size());
+    let rollup = process.smaps_rollup().ok();
+    rollup.and_then(|it| it.memory_map_rollup.0.first()?.extension.map.get("Pss").copied()).or_else(resident)
+}
+
+fn host_memory(used: u64) -> Option<u64> {
+    Some(Meminfo::current().ok()?.mem_available? + used)
+}
+
+fn container_memory() -> Option<u64> {
+    let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    files.iter().find_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok())
+}

@@ -1,0 +1,240 @@
+//! One runtime client, from its start through its invocations.
+
+use std::collections::VecDeque;
+use std::future::ready;
+use std::hash::{BuildHasher, RandomState};
+use std::process::Stdio;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use hyper::Response;
+use serde_json::json;
+use tokio::process::{Child, ChildStderr, ChildStdout, Command};
+use tokio::sync::oneshot;
+use tracing::{Span, error_span, warn};
+
+use super::api::{Api, Call, Posted};
+use super::output::{Lines, forward};
+use super::{Job, Pool};
+use crate::handler::{Context, Failure, too_large};
+use crate::handlers::lambda;
+use crate::handlers::process::Group;
+use crate::model::{Fields, cut};
+
+/// What a handler is told when the worker has no deadline: Lambda's longest timeout.
+const ASSUMED_TIME_LEFT: Duration = Duration::from_secs(900);
+/// Between posting a result and asking for the next invocation.
+const NEXT_TIMEOUT: Duration = Duration::from_secs(10);
+const KEPT_LINES: usize = 10;
+/// More than a full pipe holds, and a bound on a process that never stops printing.
+const MAX_LINES_AT_ONCE: usize = 70_000;
+
+pub(super) struct Process {
+    child: Child,
+    api: Api,
+    stdout: Lines<ChildStdout>,
+    stderr: Lines<ChildStderr>,
+    /// Its open request for an invocation.
+    next: Option<oneshot::Sender<Response<String>>>,
+    /// The task that its lines belong to, or else the activity.
+    span: Span,
+    idle_span: Span,
+    last_lines: VecDeque<String>,
+    _group: Group,
+}
+
+enum Event {
+    Called(Call),
+    /// How, in words.
+    Exited(String),
+}
+
+impl Process {
+    /// Returns once the process asks for its first invocation. The error says what it did instead.
+    pub(super) async fn start(pool: &Pool) -> Result<Self, String> {
+        let cannot_start = |error| format!("could not be started: {error}");
+        let api = Api::start(pool.max_output_bytes).await.map_err(cannot_start)?;
+        let (mut child, group) = pool.groups.start(command(pool, &api), None).map_err(cannot_start)?;
+        // It never ends by itself.
+        group.interrupt();
+        let span = error_span!(parent: None, "task", activity = pool.activity);
+        let (stdout, stderr) = (Lines::new(child.stdout.take()), Lines::new(child.stderr.take()));
+        let idle_span = span.clone();
+        let mut process = Self {
+            child,
+            api,
+            stdout,
+            stderr,
+            next: None,
+            span,
+            idle_span,
+            last_lines: VecDeque::new(),
+            _group: group,
+        };
+        process.until_next().await.map(|()| process)
+    }
+
+    async fn until_next(&mut self) -> Result<(), String> {
+        while self.next.is_none() {
+            match self.event().await {
+                Event::Called(Call::Next(next)) => self.next = Some(next),
+                Event::Called(Call::InitError(body)) => {
+                    let body = String::from_utf8_lossy(&body);
+                    let fields = Fields::of(&body);
+                    let [name, message] =
+                        ["errorType", "errorMessage"].map(|name| fields.text(name).unwrap_or_default());
+                    return Err(format!("failed to initialize: {name}: {}", cut(&message, 2_000)));
+                }
+                Event::Called(Call::Posted { .. }) => {}
+                Event::Exited(status) => {
+                    let printed = Vec::from(std::mem::take(&mut self.last_lines)).join("\n");
+                    return Err(format!(
+                        "ended ({status}) before it asked for an invocation; is it a Lambda runtime client? It printed {printed:?}"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// For the time between two jobs. It is safe to drop.
+    pub(super) async fn until_dead(&mut self) {
+        loop {
+            match self.event().await {
+                Event::Called(Call::Next(next)) => self.next = Some(next),
+                Event::Called(_) => {}
+                Event::Exited(status) => {
+                    return self.span.in_scope(|| warn!(status, "a runtime process ended between two tasks"));
+                }
+            }
+        }
+    }
+
+    /// Runs one job, and says whether the process can take another.
+    pub(super) async fn run(&mut self, Job { input, context, span, mut answer }: Job) -> bool {
+        let request_id = request_id();
+        self.span = span;
+        // If the process has just died, its exit says so.
+        self.next.take().map(|next| next.send(invocation(&request_id, input, &context)));
+        let (result, is_usable) = loop {
+            // Both only wait. Cancelling kills the process, which is what the caller does on `false`.
+            let event = tokio::select! {
+                biased;
+                () = answer.closed() => return false,
+                event = self.event() => event,
+            };
+            break match event {
+                Event::Called(Call::Posted { request_id: id, result }) if id == request_id => match result {
+                    Posted::Output(payload) => (lambda::returned(payload, &context), true),
+                    Posted::Error(body) => (Err(lambda::thrown(&body)), true),
+                    Posted::TooLarge => (Err(too_large("several million")), false),
+                },
+                Event::Called(Call::Posted { .. } | Call::InitError(_)) => continue,
+                Event::Called(Call::Next(_)) => {
+                    (Err(exit_error("asked for the next invocation without answering")), false)
+                }
+                Event::Exited(status) => (Err(exit_error(&format!("ended ({status})"))), false),
+            };
+        };
+        self.span = self.idle_span.clone();
+        // The task may have been cancelled meanwhile.
+        let _ = answer.send(result);
+        is_usable && matches!(tokio::time::timeout(NEXT_TIMEOUT, self.until_next()).await, Ok(Ok(())))
+    }
+
+    /// Forwards lines until something happens, and then those that were printed before it.
+    async fn event(&mut self) -> Event {
+        let event = loop {
+            // Every branch is safe to drop. Lines come last, so that a flood of them hides nothing.
+            let line = tokio::select! {
+                biased;
+                Some(call) = self.api.calls.recv() => break Event::Called(call),
+                status = self.child.wait() => break Event::Exited(status.map_or_else(|it| it.to_string(), |it| it.to_string())),
+                line = self.stderr.next() => line,
+                line = self.stdout.next() => line,
+            };
+            self.forward(line);
+        };
+        // Unconstrained, or Tokio's fairness would make a pipe with lines in it look empty.
+        tokio::task::unconstrained(self.forward_waiting_lines()).await;
+        event
+    }
+
+    async fn forward_waiting_lines(&mut self) {
+        for _ in 0..MAX_LINES_AT_ONCE {
+            let line = tokio::select! {
+                biased;
+                line = self.stderr.next() => line,
+                line = self.stdout.next() => line,
+                () = ready(()) => return,
+            };
+            self.forward(line);
+        }
+    }
+
+    fn forward(&mut self, line: String) {
+        self.span.in_scope(|| forward(&line));
+        self.last_lines.extend(Some(cut(&line, 500).to_owned()).filter(|line| !line.is_empty()));
+        if self.last_lines.len() > KEPT_LINES {
+            self.last_lines.pop_front();
+        }
+    }
+}
+
+fn command(pool: &Pool, api: &Api) -> Command {
+    let mut command = Command::new(&pool.program.path);
+    command.args(&pool.program.arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let folder = std::env::current_dir().unwrap_or_default();
+    // Node's client needs these outside Lambda too.
+    let defaults = [
+        ("_HANDLER", pool.program.arguments.last().map_or("", String::as_str)),
+        ("LAMBDA_TASK_ROOT", &folder.to_string_lossy()),
+        ("AWS_LAMBDA_FUNCTION_NAME", &pool.activity),
+        ("AWS_LAMBDA_FUNCTION_VERSION", "$LATEST"),
+        ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128"),
+        ("AWS_LAMBDA_LOG_GROUP_NAME", "local"),
+        ("AWS_LAMBDA_LOG_STREAM_NAME", "local"),
+        ("PYTHONUNBUFFERED", "1"),
+    ];
+    command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    // A shared log descriptor garbles lines, and a client that takes several invocations at once would get one.
+    for name in ["_LAMBDA_TELEMETRY_LOG_FD", "AWS_LAMBDA_MAX_CONCURRENCY", "AWS_LAMBDA_EXEC_WRAPPER"] {
+        command.env_remove(name);
+    }
+    command.env("AWS_LAMBDA_RUNTIME_API", api.address.to_string());
+    command
+}
+
+/// Shaped like Lambda's. It need only be unique.
+fn request_id() -> String {
+    let hex = format!("{:016x}{:016x}", RandomState::new().hash_one(0), RandomState::new().hash_one(1));
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}
+
+fn invocation(request_id: &str, input: String, context: &Context) -> Response<String> {
+    let deadline = SystemTime::now() + context.time_left().unwrap_or(ASSUMED_TIME_LEFT);
+    let own = context.scope().invocation.as_ref().map(|invocation| invocation.function_arn.as_str());
+    let headers = [
+        // With a charset, Python's client would pass bytes.
+        ("content-type", Some("application/json".to_owned())),
+        ("lambda-runtime-aws-request-id", Some(request_id.to_owned())),
+        (
+            "lambda-runtime-deadline-ms",
+            Some(deadline.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().to_string()),
+        ),
+        (
+            "lambda-runtime-invoked-function-arn",
+            Some(own.unwrap_or("arn:aws:lambda:us-east-1:000000000000:function:local").to_owned()),
+        ),
+        ("lambda-runtime-client-context", lambda::client_context(context)),
+    ];
+    let mut response = Response::new(input);
+    for (name, value) in headers.into_iter().filter_map(|(name, value)| Some((name, value?.try_into().ok()?))) {
+        response.headers_mut().insert(name, value);
+    }
+    response
+}
+
+fn exit_error(what: &str) -> Failure {
+    let body = json!({"errorType": "Runtime.ExitError", "errorMessage": format!("the runtime process {what}")});
+    lambda::thrown(body.to_string().as_bytes())
+}

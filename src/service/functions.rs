@@ -1,0 +1,97 @@
+//! The narrow view of Lambda that a function as a handler needs, and its adapter for the SDK.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_sdk_lambda::Client;
+use aws_sdk_lambda::primitives::Blob;
+use aws_sdk_lambda::types::InvocationType;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::{Call, Clients, Sdk};
+
+/// A function's name, alias or ARN, and the region that holds it.
+pub(crate) struct FunctionRef {
+    pub(crate) name: String,
+    pub(crate) region: String,
+}
+
+impl FunctionRef {
+    /// An ARN has a region of its own.
+    pub(crate) fn new(name: &str, default_region: &str) -> Self {
+        let region = name.strip_prefix("arn:").and_then(|arn| arn.split(':').nth(2)).unwrap_or(default_region);
+        Self { name: name.to_owned(), region: region.to_owned() }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Description {
+    pub(crate) arn: String,
+    pub(crate) timeout: Duration,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the binary reads another worker's settings"))]
+    pub(crate) environment: BTreeMap<String, String>,
+}
+
+pub(crate) struct Invocation<'a> {
+    pub(crate) payload: &'a str,
+    /// As JSON.
+    pub(crate) client_context: Option<&'a str>,
+}
+
+pub(crate) struct Returned {
+    pub(crate) payload: Vec<u8>,
+    /// The function threw an error, which Lambda also answers with HTTP 200.
+    pub(crate) is_error: bool,
+}
+
+/// Each call is one attempt with no timeout.
+pub(crate) trait Functions: Send + Sync {
+    fn describe<'a>(&'a self, function: &'a FunctionRef) -> Call<'a, Description>;
+    /// Succeeds if the caller may invoke the function, and runs nothing.
+    fn dry_run<'a>(&'a self, function: &'a FunctionRef) -> Call<'a, ()>;
+    fn invoke<'a>(&'a self, function: &'a FunctionRef, invocation: &'a Invocation<'a>) -> Call<'a, Returned>;
+}
+
+pub(crate) struct Lambda(Clients<Client>);
+
+impl Lambda {
+    pub(crate) fn new(sdk: Arc<Sdk>) -> Self {
+        Self(Clients::new(sdk, Client::new))
+    }
+}
+
+impl Functions for Lambda {
+    fn describe<'a>(&'a self, function: &'a FunctionRef) -> Call<'a, Description> {
+        let request = self.0.get(&function.region).get_function_configuration().function_name(&function.name);
+        Box::pin(async move {
+            let reply = self.0.check(request.send().await).await?;
+            Ok(Description {
+                arn: reply.function_arn.unwrap_or_default(),
+                timeout: Duration::from_secs(reply.timeout.unwrap_or(3).unsigned_abs().into()),
+                environment: reply.environment.and_then(|it| it.variables).into_iter().flatten().collect(),
+            })
+        })
+    }
+
+    fn dry_run<'a>(&'a self, function: &'a FunctionRef) -> Call<'a, ()> {
+        let request = self.0.get(&function.region).invoke().function_name(&function.name);
+        Box::pin(
+            async move { self.0.check(request.invocation_type(InvocationType::DryRun).send().await.map(drop)).await },
+        )
+    }
+
+    fn invoke<'a>(&'a self, function: &'a FunctionRef, invocation: &'a Invocation<'a>) -> Call<'a, Returned> {
+        let request =
+            self.0.get(&function.region).invoke().function_name(&function.name).payload(Blob::new(invocation.payload));
+        let request = request.set_client_context(invocation.client_context.map(|json| STANDARD.encode(json)));
+        Box::pin(async move {
+            let reply = self.0.check(request.send().await).await?;
+            Ok(Returned {
+                payload: reply.payload.map(Blob::into_inner).unwrap_or_default(),
+                is_error: reply.function_error.is_some(),
+            })
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! A Lambda function as the handler, with Lambda itself scripted.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::rig::{Rig, assert_about, assert_mentions, secs};
+use crate::handler::LambdaInvocation;
+use crate::model::{Error, ErrorKind, Summary};
+use crate::service::functions::{Description, FunctionRef, Functions, Invocation, Returned};
+use crate::service::{Call, ServiceError};
+use crate::worker::Builder;
+
+const ARN: &str = "arn:aws:lambda:us-east-1:123456789012:function:theirs";
+
+/// A function that does as its input says.
+#[derive(Default)]
+struct Scripted {
+    timeout: Duration,
+    throttles_until: Option<Instant>,
+    denies_dry_run: bool,
+    calls: Mutex<Vec<(Instant, Option<String>)>>,
+}
+
+impl Functions for Scripted {
+    fn describe<'a>(&'a self, _: &'a FunctionRef) -> Call<'a, Description> {
+        Box::pin(async {
+            Ok(Description { arn: format!("{ARN}:live"), timeout: self.timeout, ..Description::default() })
+        })
+    }
+
+    fn dry_run<'a>(&'a self, _: &'a FunctionRef) -> Call<'a, ()> {
+        Box::pin(async {
+            if self.denies_dry_run { Err(ServiceError::refused(403, "AccessDeniedException", "")) } else { Ok(()) }
+        })
+    }
+
+    fn invoke<'a>(&'a self, _: &'a FunctionRef, invocation: &'a Invocation<'a>) -> Call<'a, Returned> {
+        Box::pin(async move {
+            self.calls.lock().unwrap().push((Instant::now(), invocation.client_context.map(str::to_owned)));
+            if self.throttles_until > Some(Instant::now()) {
+                sleep(secs(0.005)).await;
+                return Err(ServiceError::refused(429, "TooManyRequestsException", ""));
+            }
+            let input: Value = serde_json::from_str(invocation.payload).unwrap();
+            sleep(secs(input["seconds"].as_f64().unwrap_or(0.0))).await;
+            match input["refuse"].as_str() {
+                Some("") => Err(ServiceError::no_reply("connection reset")),
+                Some(code) => Err(ServiceError::refused(500, code, "")),
+                None => Ok(Returned {
+                    payload: input["return"].to_string().into(),
+                    is_error: input["return"]["errorType"].is_string(),
+                }),
+            }
+        })
+    }
+}
+
+fn function(timeout: u32) -> Scripted {
+    Scripted { timeout: secs(timeout), ..Scripted::default() }
+}
+
+async fn invoke(
+    rig: &Rig,
+    lambda: &Arc<Scripted>,
+    own: &str,
+    more: impl FnOnce(Builder) -> Builder,
+) -> Result<Summary, Error> {
+    let (mut worker, mut host) = (rig.worker().function("theirs:live"), rig.host(Some(secs(300))));
+    worker.default_handler = None;
+    host.backends.functions = Some(lambda.clone());
+    host.invocation = Some(LambdaInvocation { request_id: String::new(), function_arn: own.to_owned() });
+    more(worker).plan()?.invoke(&host, "{}").await
+}
+
+#[tokio::test(start_paused = true)]
+async fn results_errors_and_deferrals_are_as_for_a_lambda_task_and_no_call_is_repeated() {
+    let (rig, lambda) = (Rig::new(), Arc::new(function(20)));
+    let error = json!({"errorType": "KeyError", "errorMessage": "'id'"});
+    let inputs = [
+        json!({"return": [1]}),
+        json!({"return": error}),
+        json!({"refuse": "ServiceException"}),
+        json!({"refuse": ""}),
+    ];
+    let tasks = inputs.map(|input| rig.start(input));
+    rig.start(json!({"return": {"sfn-activity-worker:deferred": true}}));
+    assert_eq!(invoke(&rig, &lambda, "", |worker| worker.pass_token(true)).await.unwrap().deferred, 1);
+    assert_eq!(
+        (rig.output(tasks[0]), rig.failure(tasks[1])),
+        ("[1]".to_owned(), ("KeyError".to_owned(), error.to_string()))
+    );
+    assert_eq!(
+        [rig.failure(tasks[2]).0, rig.failure(tasks[3]).0],
+        ["Lambda.ServiceException", "Lambda.SdkClientException"]
+    );
+    // The call whose connection broke kept its slot for the function's timeout.
+    assert_about(rig.elapsed(), 25);
+    let calls = lambda.calls.lock().unwrap();
+    assert!(calls.len() == 5 && calls[0].1.as_ref().unwrap().starts_with(r#"{"custom":{"taskToken":"0+1/"#));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttled_call_is_retried_in_place_while_it_could_still_end_in_time_and_claims_nothing() {
+    for (throttled, succeeded) in [(100, 20), (1_000, 0)] {
+        let rig = Rig::new();
+        let lambda = Arc::new(Scripted { throttles_until: Some(rig.began + secs(throttled)), ..function(60) });
+        let tasks = rig.start_many(20, &json!({}));
+        assert_eq!(invoke(&rig, &lambda, "", |worker| worker).await.unwrap().succeeded, succeeded);
+        assert!(rig.picked_up(tasks[2]).is_none_or(|at| at >= secs(100)));
+        let (last, token) = lambda.calls.lock().unwrap().pop().unwrap();
+        assert!(last - rig.began <= secs(239.5) && token.is_none());
+        assert!(succeeded > 0 || rig.failure(tasks[0]).0 == "Lambda.TooManyRequestsException");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revoked_call_keeps_its_slot_and_the_functions_timeout_sets_the_budget() {
+    let (rig, lambda) = (Rig::new(), Arc::new(function(120)));
+    let tasks = rig.start_many(5, &json!({"seconds": 60}));
+    let stop = async {
+        sleep(secs(1)).await;
+        rig.stack.stand_in.with(|model, now| model.stop(now, tasks[0]));
+    };
+    let summary = tokio::join!(invoke(&rig, &lambda, "", |worker| worker.concurrency(1)), stop).0.unwrap();
+    assert_eq!((summary.revoked, summary.succeeded), (1, 1));
+    assert_about(rig.picked_up(tasks[1]).unwrap(), 60);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_function_that_cannot_serve_claims_no_task() {
+    for (lambda, own, task_seconds, kind, part) in [
+        (
+            Scripted { denies_dry_run: true, ..function(3) },
+            "",
+            "",
+            ErrorKind::HandlerUnavailable,
+            "lambda:InvokeFunction",
+        ),
+        (function(3), ARN, "", ErrorKind::InvalidSettings, "own function"),
+        (function(60), "", "30", ErrorKind::InvalidSettings, "its timeout is 60 s"),
+        (function(900), "", "", ErrorKind::TimeoutTooShort, "needs 970 s"),
+    ] {
+        let rig = Rig::new();
+        let error = invoke(&rig, &Arc::new(lambda), own, |worker| worker.set("WORKER_TASK_SECONDS", task_seconds))
+            .await
+            .unwrap_err();
+        assert_eq!((error.kind(), error.summary().unwrap().polls), (kind, 0));
+        assert_mentions(error, &[part]);
+    }
+    let (rig, lambda) = (Rig::new(), Arc::new(function(3)));
+    rig.start_many(10, &json!({"refuse": "ResourceNotFoundException"}));
+    let error = invoke(&rig, &lambda, "", |worker| worker.concurrency(1)).await.unwrap_err();
+    assert_eq!((error.kind(), error.summary().unwrap().failed), (ErrorKind::HandlerUnavailable, 1));
+    assert_mentions(invoke(&rig, &lambda, "", |worker| worker.command("cat")).await.unwrap_err(), &["has one handler"]);
+}
