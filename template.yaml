@@ -2,17 +2,35 @@ AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
 Description: A scheduled Lambda function that runs a Step Functions activity and strands no task.
 
+Metadata:
+  AWS::CloudFormation::Interface:
+    ParameterGroups:
+      - Label: { default: Activity }
+        Parameters: [ActivityArn, ActivityKmsKeyArn, WatchArns, Sample]
+      - Label: { default: Handler }
+        Parameters: [Function, Command, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
+      - Label: { default: Limits }
+        Parameters: [Concurrency, TasksPerSecond, SharedLimits, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
+      - Label: { default: Polling }
+        Parameters: [Schedule, PollEveryTick, PollMode, TaskSeconds]
+      - Label: { default: The worker's function }
+        Parameters: [MemorySize, Timeout, Architecture, SubnetIds, SecurityGroupIds, PermissionsBoundaryArn]
+      - Label: { default: Logs and metrics }
+        Parameters: [LogLevel, LogRetentionDays, MetricsNamespace]
+      - Label: { default: Alarms }
+        Parameters: [Alarms, AlarmTopicArn, LongestWaitSeconds, LongestSilenceMinutes, Dashboard]
+
 Parameters:
   ActivityArn:
     Type: String
     Default: ""
-    AllowedPattern: '|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:activity:[^:, *?"\\]+'
+    AllowedPattern: '(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:activity:[^:, *?"\\]+)'
     ConstraintDescription: must be empty or one activity's ARN
     Description: An existing activity in this account and region. Empty creates one.
   ActivityKmsKeyArn:
     Type: String
     Default: ""
-    AllowedPattern: "|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+"
+    AllowedPattern: "(|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+)"
     ConstraintDescription: must be empty or a key's ARN, not an alias
     Description: The customer managed key that encrypts the existing activity, if any.
   Schedule:
@@ -22,11 +40,17 @@ Parameters:
   WatchArns:
     Type: CommaDelimitedList
     Default: ""
-    AllowedPattern: "|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+"
+    AllowedPattern: "(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+)"
     ConstraintDescription: must be empty or state machines' ARNs, with commas and no version or alias
     Description: >-
       Every state machine that uses the activity. A task of an unlisted one can wait for an hour.
       Empty watches the sample machine if the activity is new, and otherwise polls at every tick.
+      At most 30, and 1,800 characters in all, which is what an EventBridge rule holds.
+  Sample:
+    Type: String
+    Default: "true"
+    AllowedValues: ["false", "true"]
+    Description: Deploys the sample state machine.
   PollEveryTick:
     Type: String
     Default: "false"
@@ -43,42 +67,101 @@ Parameters:
     Type: Number
     Default: 64
     MinValue: 1
-    Description: Tasks in hand at once, in one invocation.
+    MaxValue: 100000
+    Description: Tasks in hand at once. With Function, a value over 688 fails every invocation.
   TasksPerSecond:
     Type: String
     Default: ""
-    AllowedPattern: "|[0-9]*[.]?[0-9]+"
+    AllowedPattern: "(|[0-9]*[.]?[0-9]+)"
     ConstraintDescription: must be empty or a number, like 10 or 0.5
-    Description: Handler starts per second, in one invocation. Empty sets no limit.
+    Description: Handler starts per second, from 0.0001 to 100000. Empty sets no limit.
+  SharedLimits:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds a DynamoDB table, so that limits and pauses hold across overlapping invocations.
+  BreakerFailures:
+    Type: Number
+    Default: 0
+    MinValue: 0
+    MaxValue: 1000000
+    Description: This many failures in a row pause the activity until a probe succeeds. 0 is off.
+  BreakerIgnore:
+    Type: String
+    Default: ""
+    Description: Error names, with commas, that the breaker doesn't count.
+  Function:
+    Type: String
+    Default: ""
+    AllowedPattern: '[a-zA-Z0-9_:.$-]*'
+    ConstraintDescription: must be empty or a function's name, NAME:ALIAS or ARN
+    Description: A Lambda function to invoke for each task, as a name, NAME:ALIAS or ARN.
   Command:
     Type: String
     Default: ""
-    Description: A program in commands/bin to run for each task, with its arguments. Empty keeps the built-in handler.
+    Description: A program in commands/bin to run for each task, with its arguments.
+  Echo:
+    Type: String
+    Default: auto
+    AllowedValues: [auto, "false", "true"]
+    Description: Whether the echo handler may answer tasks when there is no other. auto allows it only for a new activity.
+  PassToken:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Gives Function each task's token, so that it can defer the task. CloudTrail can log the token.
+  HandlerPolicyArns:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Managed policies for a command or a Rust handler, which run with the worker's role.
+  HandlerEnvironment:
+    Type: String
+    Default: ""
+    AllowedPattern: '(|\s*\{[\s\S]*\}\s*)'
+    ConstraintDescription: must be empty or a JSON object
+    Description: Variables for a command or a Rust handler, as a JSON object of strings.
   TaskSeconds:
     Type: Number
     Default: 30
     MinValue: 1
-    Description: The time that every task is guaranteed.
+    MaxValue: 894
+    Description: >-
+      The time that every task is guaranteed. With Function, 30 stands for that function's timeout.
+      Every invocation fails unless Timeout is above this plus 70, which CloudFormation can't check.
   MemorySize:
     Type: Number
     Default: 128
     MinValue: 128
+    MaxValue: 10240
     Description: The function's memory in MB, which also sets its share of a CPU.
   Timeout:
     Type: Number
     Default: 300
     MinValue: 3
-    Description: The function's timeout in seconds. Keep it well above TaskSeconds + 70.
+    MaxValue: 900
+    Description: The function's timeout in seconds. Keep it above TaskSeconds + 70, and with SharedLimits above TaskSeconds + 140.
   Architecture:
     Type: String
     Default: x86_64
     AllowedValues: [x86_64, arm64]
     Description: Give the same value to sam build and to sam deploy.
+  SubnetIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Puts the worker in a VPC. The subnets need a route to Step Functions, and to DynamoDB and Lambda if it uses them.
+  SecurityGroupIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: The worker's security groups in that VPC.
+  PermissionsBoundaryArn:
+    Type: String
+    Default: ""
+    Description: A permissions boundary for every role in the stack.
   OneInvocationAtATime:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Reserves a concurrency of 1, so that the limits of one invocation hold for the whole stack.
+    Description: Reserves a concurrency of 1. SharedLimits keeps the limits without that.
   LogLevel:
     Type: String
     Default: INFO
@@ -91,18 +174,18 @@ Parameters:
   MetricsNamespace:
     Type: String
     Default: SfnActivityWorker
-    AllowedPattern: "[a-zA-Z0-9._/#:-]{1,255}"
-    ConstraintDescription: must be off, or letters, digits and ._/#:-
+    AllowedPattern: "(?!AWS/)[a-zA-Z0-9._/#:-]{1,255}"
+    ConstraintDescription: must be off, or letters, digits and ._/#:- that don't start with AWS/
     Description: The CloudWatch namespace of the worker's metrics. off writes none.
   Alarms:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Adds alarms for failed invocations, no invocations, timed-out tasks and long waits.
+    Description: Adds alarms for failed invocations, no invocations, timed-out tasks, long waits, failing tasks and pauses.
   AlarmTopicArn:
     Type: String
     Default: ""
-    AllowedPattern: "|arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[a-zA-Z0-9_-]+"
+    AllowedPattern: "(|arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[a-zA-Z0-9_-]+)"
     ConstraintDescription: must be empty or an SNS topic's ARN
     Description: A topic that hears of each alarm and its end. Setting it turns the alarms on.
   LongestWaitSeconds:
@@ -129,6 +212,23 @@ Rules:
     Assertions:
       - Assert: !Equals [!Ref ActivityKmsKeyArn, ""]
         AssertDescription: ActivityKmsKeyArn is the key of an existing activity, so set ActivityArn too.
+  OneHandler:
+    Assertions:
+      - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]
+        AssertDescription: An activity has one handler, so set Function or Command and not both.
+  # A rule can't compare numbers, so it lists the timeouts that are too short for any task.
+  TimeForOnePoll:
+    RuleCondition: !Not [!Equals [!Ref PollMode, hang-up]]
+    Assertions:
+      - AssertDescription: One poll and its task need TaskSeconds + 70 seconds, so raise Timeout.
+        Assert: !Not
+          - Fn::Contains:
+              - ["3", "4", "5", "6", "7", "8", "9", "10", "11", "12", "13", "14", "15", "16", "17", "18", "19",
+                 "20", "21", "22", "23", "24", "25", "26", "27", "28", "29", "30", "31", "32", "33", "34", "35",
+                 "36", "37", "38", "39", "40", "41", "42", "43", "44", "45", "46", "47", "48", "49", "50", "51",
+                 "52", "53", "54", "55", "56", "57", "58", "59", "60", "61", "62", "63", "64", "65", "66", "67",
+                 "68", "69", "70", "71"]
+              - !Ref Timeout
 
 Conditions:
   CreatesActivity: !Equals [!Ref ActivityArn, ""]
@@ -140,19 +240,42 @@ Conditions:
   HasWatchArns: !Not [!Equals [!Join ["", !Ref WatchArns], ""]]
   Watches: !And
     - !Equals [!Ref PollEveryTick, "false"]
-    - !Or [!Condition HasWatchArns, !Condition CreatesActivity]
+    - !Or [!Condition HasWatchArns, !And [!Condition CreatesActivity, !Condition HasSample]]
+  HasSample: !Equals [!Ref Sample, "true"]
+  HasTable: !Equals [!Ref SharedLimits, "true"]
+  HasGate: !And [!Condition Watches, !Not [!Condition HasTable]]
   HasTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
   HasAlarms: !Or [!Equals [!Ref Alarms, "true"], !Condition HasTopic]
-  HasDashboard: !Equals [!Ref Dashboard, "true"]
+  HasMonitoring: !Or [!Condition HasAlarms, !Equals [!Ref Dashboard, "true"]]
+  HasFunction: !Not [!Equals [!Ref Function, ""]]
+  FunctionIsArn: !Equals [!Select [0, !Split [":", !Ref Function]], arn]
+  UsesFunctionTimeout: !And [!Condition HasFunction, !Equals [!Ref TaskSeconds, "30"]]
+  AutoEcho: !Equals [!Ref Echo, auto]
+  HasPolicies: !Not [!Equals [!Join ["", !Ref HandlerPolicyArns], ""]]
+  InVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
+  HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
   HasCommand: !Not [!Equals [!Ref Command, ""]]
   RunsAlone: !Equals [!Ref OneInvocationAtATime, "true"]
 
 Resources:
+  # An update that turns a condition off would delete these two, and their tasks or leases with them.
   Activity:
     Type: AWS::StepFunctions::Activity
     Condition: CreatesActivity
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
     Properties:
       Name: !Ref AWS::StackName
+
+  Table:
+    Type: AWS::DynamoDB::Table
+    Condition: HasTable
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions: [{ AttributeName: id, AttributeType: S }]
+      KeySchema: [{ AttributeName: id, KeyType: HASH }]
 
   Worker:
     Type: AWS::Serverless::Function
@@ -170,6 +293,7 @@ Resources:
       Role: !GetAtt WorkerRole.Arn
       ReservedConcurrentExecutions: !If [RunsAlone, 1, !Ref AWS::NoValue]
       Layers: !If [HasCommand, [!Ref Commands], !Ref AWS::NoValue]
+      VpcConfig: !If [InVpc, { SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds }, !Ref AWS::NoValue]
       LoggingConfig:
         LogGroup: !Ref Logs
         LogFormat: JSON
@@ -180,11 +304,18 @@ Resources:
           WORKER_RELEASE_ARN: !If [Releases, !Ref ReleaseMachine, ""]
           WORKER_POLL_MODE: !If [AutoMode, "", !Ref PollMode]
           WORKER_CONCURRENCY: !Ref Concurrency
-          WORKER_TASK_SECONDS: !Ref TaskSeconds
+          WORKER_TASK_SECONDS: !If [UsesFunctionTimeout, "", !Ref TaskSeconds]
           WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
+          WORKER_TABLE: !If [HasTable, !Ref Table, ""]
+          WORKER_BREAKER_FAILURES: !Ref BreakerFailures
+          WORKER_BREAKER_IGNORE: !Ref BreakerIgnore
+          WORKER_FUNCTION: !Ref Function
           WORKER_COMMAND: !Ref Command
+          WORKER_ECHO: !If [AutoEcho, !If [CreatesActivity, "", "false"], !Ref Echo]
+          WORKER_PASS_TOKEN: !Ref PassToken
+          WORKER_ENVIRONMENT: !Ref HandlerEnvironment
           WORKER_WATCH_ARNS: !If [Watches, !If [HasWatchArns, !Join [",", !Ref WatchArns], !Ref SampleMachine], ""]
-          WORKER_WAKE_GATE_ARN: !If [Watches, !Ref GateMachine, ""]
+          WORKER_WAKE_GATE_ARN: !If [HasGate, !Ref GateMachine, ""]
           WORKER_METRICS_NAMESPACE: !Ref MetricsNamespace
       # The next tick does the same work, so a tick that failed or was throttled must not pile up.
       EventInvokeConfig:
@@ -228,6 +359,28 @@ Resources:
       Principal: events.amazonaws.com
       SourceArn: !GetAtt Wake.Arn
 
+  TaskScheduled:
+    Type: AWS::Events::Rule
+    Properties:
+      Description: Wakes the worker when a state machine says that it is about to schedule a task.
+      EventPattern:
+        source: [sfn-activity-worker]
+        detail-type: [Task Scheduled]
+        detail:
+          activity: [!If [CreatesActivity, !Ref Activity, !Ref ActivityArn]]
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  TaskScheduledPermission:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt TaskScheduled.Arn
+
   Sweep:
     Type: AWS::Events::Rule
     Condition: Watches
@@ -268,12 +421,14 @@ Resources:
   WorkerRole:
     Type: AWS::IAM::Role
     Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
           - Effect: Allow
             Principal: { Service: lambda.amazonaws.com }
             Action: sts:AssumeRole
+      ManagedPolicyArns: !If [HasPolicies, !Ref HandlerPolicyArns, !Ref AWS::NoValue]
       Policies:
         - PolicyName: worker
           PolicyDocument:
@@ -302,10 +457,38 @@ Resources:
                   Resource: !If [HasWatchArns, !Ref WatchArns, !Ref SampleMachine]
                 - !Ref AWS::NoValue
               - !If
-                - Watches
+                - HasGate
                 - Effect: Allow
                   Action: states:StartExecution
                   Resource: !Ref GateMachine
+                - !Ref AWS::NoValue
+              - !If
+                - HasTable
+                - Effect: Allow
+                  Action: [dynamodb:GetItem, dynamodb:UpdateItem]
+                  Resource: !GetAtt Table.Arn
+                - !Ref AWS::NoValue
+              - !If
+                - HasFunction
+                - Effect: Allow
+                  Action: [lambda:InvokeFunction, lambda:GetFunctionConfiguration]
+                  Resource: !If
+                    - FunctionIsArn
+                    - !Ref Function
+                    - !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${Function}
+                - !Ref AWS::NoValue
+              # Lambda makes the function's network interfaces with its role, and asks for these on every resource.
+              - !If
+                - InVpc
+                - Effect: Allow
+                  Action:
+                    - ec2:CreateNetworkInterface
+                    - ec2:DeleteNetworkInterface
+                    - ec2:DescribeNetworkInterfaces
+                    - ec2:DescribeSubnets
+                    - ec2:AssignPrivateIpAddresses
+                    - ec2:UnassignPrivateIpAddresses
+                  Resource: "*"
                 - !Ref AWS::NoValue
               - !If
                 - HasKey
@@ -329,6 +512,7 @@ Resources:
   ReleaseMachineRole:
     Type: AWS::IAM::Role
     Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -341,15 +525,16 @@ Resources:
 
   GateMachine:
     Type: AWS::Serverless::StateMachine
-    Condition: Watches
+    Condition: HasGate
     Properties:
       DefinitionUri: statemachines/gate.asl.json
       Role: !GetAtt GateMachineRole.Arn
 
   GateMachineRole:
     Type: AWS::IAM::Role
-    Condition: Watches
+    Condition: HasGate
     Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -361,6 +546,7 @@ Resources:
 
   SampleMachine:
     Type: AWS::Serverless::StateMachine
+    Condition: HasSample
     Properties:
       DefinitionUri: statemachines/sample.asl.json
       DefinitionSubstitutions:
@@ -369,7 +555,9 @@ Resources:
 
   SampleMachineRole:
     Type: AWS::IAM::Role
+    Condition: HasSample
     Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -394,142 +582,28 @@ Resources:
               StringEquals:
                 kms:EncryptionContext:aws:states:activityArn: !Ref ActivityArn
 
-  FailedInvocationsAlarm:
-    Type: AWS::CloudWatch::Alarm
-    Condition: HasAlarms
+  Monitoring:
+    Type: AWS::CloudFormation::Stack
+    Condition: HasMonitoring
     Properties:
-      AlarmDescription: An invocation of the worker failed. Its ERROR line gives the cause and the fix.
-      Namespace: AWS/Lambda
-      MetricName: Errors
-      Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
-      Statistic: Sum
-      # Lambda dates an error by its invocation's start, so the alarm looks back past the timeout.
-      Period: 60
-      EvaluationPeriods: !Ref LongestSilenceMinutes
-      DatapointsToAlarm: 1
-      ComparisonOperator: GreaterThanThreshold
-      Threshold: 0
-      TreatMissingData: notBreaching
-      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-
-  NoInvocationsAlarm:
-    Type: AWS::CloudWatch::Alarm
-    Condition: HasAlarms
-    Properties:
-      AlarmDescription: The worker is not being invoked. Check its schedule, and whether it is throttled.
-      Namespace: AWS/Lambda
-      MetricName: Invocations
-      Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
-      Statistic: Sum
-      Period: 60
-      EvaluationPeriods: !Ref LongestSilenceMinutes
-      ComparisonOperator: LessThanThreshold
-      Threshold: 1
-      TreatMissingData: breaching
-      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-
-  # A marker's state has no timeout of its own, so a marker that nobody answers is not counted here.
-  TimedOutTasksAlarm:
-    Type: AWS::CloudWatch::Alarm
-    Condition: HasAlarms
-    Properties:
-      AlarmDescription: A task passed its TimeoutSeconds or HeartbeatSeconds.
-      Metrics:
-        - { Id: tasks, Label: Timed-out tasks, Expression: "FILL(timeouts, 0) + FILL(heartbeats, 0)" }
-        - Id: timeouts
-          ReturnData: false
-          MetricStat:
-            Period: 300
-            Stat: Sum
-            Metric:
-              Namespace: AWS/States
-              MetricName: ActivitiesTimedOut
-              Dimensions: [{ Name: ActivityArn, Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn] }]
-        - Id: heartbeats
-          ReturnData: false
-          MetricStat:
-            Period: 300
-            Stat: Sum
-            Metric:
-              Namespace: AWS/States
-              MetricName: ActivitiesHeartbeatTimedOut
-              Dimensions: [{ Name: ActivityArn, Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn] }]
-      EvaluationPeriods: 1
-      ComparisonOperator: GreaterThanThreshold
-      Threshold: 0
-      TreatMissingData: notBreaching
-      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-
-  # Markers are picked up at once, so they would pull an average or a percentile down, but not the maximum.
-  LongWaitsAlarm:
-    Type: AWS::CloudWatch::Alarm
-    Condition: HasAlarms
-    Properties:
-      AlarmDescription: A task waited too long for a worker. Its machine may be missing from WatchArns.
-      Metrics:
-        - { Id: seconds, Label: Longest wait in seconds, Expression: waited / 1000 }
-        - Id: waited
-          ReturnData: false
-          MetricStat:
-            Period: 300
-            Stat: Maximum
-            Metric:
-              Namespace: AWS/States
-              MetricName: ActivityScheduleTime
-              Dimensions: [{ Name: ActivityArn, Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn] }]
-      EvaluationPeriods: 1
-      ComparisonOperator: GreaterThanThreshold
-      Threshold: !Ref LongestWaitSeconds
-      TreatMissingData: notBreaching
-      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-
-  Overview:
-    Type: AWS::CloudWatch::Dashboard
-    Condition: HasDashboard
-    Properties:
-      DashboardBody: !Sub
-        - |
-          {"widgets": [
-            {"type": "metric", "width": 12, "properties": {
-              "title": "Tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
-                ["${MetricsNamespace}", "Succeeded", "Activity", "${Name}"],
-                ["${MetricsNamespace}", "Failed", "Activity", "${Name}"],
-                ["${MetricsNamespace}", "Revoked", "Activity", "${Name}"],
-                ["${MetricsNamespace}", "Unreported", "Activity", "${Name}"],
-                ["${MetricsNamespace}", "Deferred", "Activity", "${Name}"]]}},
-            {"type": "metric", "width": 12, "properties": {
-              "title": "Task duration", "region": "${AWS::Region}", "metrics": [
-                ["${MetricsNamespace}", "TaskDuration", "Activity", "${Name}", {"stat": "p50"}],
-                ["${MetricsNamespace}", "TaskDuration", "Activity", "${Name}", {"stat": "p99"}]]}},
-            {"type": "metric", "width": 12, "properties": {
-              "title": "Longest wait for a worker", "region": "${AWS::Region}", "stat": "Maximum", "metrics": [
-                ["AWS/States", "ActivityScheduleTime", "ActivityArn", "${Arn}"]]}},
-            {"type": "metric", "width": 12, "properties": {
-              "title": "Timed-out tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
-                ["AWS/States", "ActivitiesTimedOut", "ActivityArn", "${Arn}"],
-                ["AWS/States", "ActivitiesHeartbeatTimedOut", "ActivityArn", "${Arn}"]]}},
-            {"type": "metric", "width": 12, "properties": {
-              "title": "Invocations and releases", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
-                ["AWS/Lambda", "Invocations", "FunctionName", "${Worker}"],
-                ["AWS/Lambda", "Errors", "FunctionName", "${Worker}"],
-                ["AWS/Lambda", "Throttles", "FunctionName", "${Worker}"],
-                ["${MetricsNamespace}", "Releases", "Activity", "${Name}"]]}},
-            {"type": "metric", "width": 12, "properties": {
-              "title": "Function time", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
-                ["AWS/Lambda", "Duration", "FunctionName", "${Worker}"]]}}
-          ]}
-        - Arn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
-          Name: !Select [6, !Split [":", !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]]]
+      TemplateURL: deploy/sam/monitoring.yaml
+      Parameters:
+        Worker: !Ref Worker
+        ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+        ActivityName: !If [CreatesActivity, !Ref AWS::StackName, !Select [6, !Split [":", !Sub "${ActivityArn}::::::"]]]
+        MetricsNamespace: !Ref MetricsNamespace
+        Alarms: !If [HasAlarms, "true", "false"]
+        AlarmTopicArn: !Ref AlarmTopicArn
+        LongestWaitSeconds: !Ref LongestWaitSeconds
+        LongestSilenceMinutes: !Ref LongestSilenceMinutes
+        Dashboard: !Ref Dashboard
 
 Outputs:
   ActivityArn:
     Description: The Resource for a Task state that this worker is to run. Add that state's machine to WatchArns.
     Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
   SampleMachineArn:
+    Condition: HasSample
     Description: Start an execution of this machine to try the worker.
     Value: !Ref SampleMachine
   ReleaseMachineArn:
@@ -538,6 +612,13 @@ Outputs:
   FunctionName:
     Description: The worker's function.
     Value: !Ref Worker
+  RoleName:
+    Description: The worker's role, for attaching further policies.
+    Value: !Ref WorkerRole
+  TableName:
+    Condition: HasTable
+    Description: WORKER_TABLE for other workers of this activity.
+    Value: !Ref Table
   LogGroupName:
     Description: Where the worker logs.
     Value: !Ref Logs

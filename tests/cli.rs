@@ -110,3 +110,19 @@ fn local_creates_lists_and_stops_and_points_to_localstack_for_more() {
     assert_eq!((rest["executions"].as_array().unwrap().len(), rest["nextToken"].is_null()), (2, true));
     assert!(local.call("StartSyncExecution", json!({}))["message"].as_str().unwrap().contains("LocalStack"));
 }
+
+#[test]
+fn init_writes_a_short_template_says_what_comes_next_and_overwrites_nothing() {
+    for (language, next) in [("Python", "awslambdaric"), ("node", "node local.mjs"), ("rust", "cargo test")] {
+        let folder = tempfile::tempdir().unwrap();
+        let init = || run(binary(&["init", "my project", "--language", language]).current_dir(&folder), "");
+        let file = |name| folder.path().join("my project").join(name);
+        init().assert_prints(&["cd 'my project'", next]);
+        let template = std::fs::read_to_string(file("template.yaml")).unwrap();
+        assert!(template.lines().count() <= 80 && !template.contains('@'));
+        std::fs::write(file("README.md"), "mine").unwrap();
+        std::fs::remove_file(file("tasks.jsonl")).unwrap();
+        init().assert_fails(&["README.md", "nothing was written"]);
+        assert!(std::fs::read(file("README.md")).unwrap() == b"mine" && !file("tasks.jsonl").exists());
+    }
+}

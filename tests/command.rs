@@ -290,3 +290,14 @@ fn the_adapter_runs_a_program_that_was_written_for_sfncli() {
     assert!(light.stderr.contains("weighing the parcel"));
     demo("yes", "{}").assert_prints(&["Parcel.TooHeavy: 31 kg"]);
 }
+
+#[test]
+fn the_handlers_environment_reaches_the_command_and_a_bad_one_is_refused_unquoted() {
+    let demo = |variables| {
+        run(binary(&["demo", "-"]).env("WORKER_ENVIRONMENT", variables).env("WORKER_COMMAND", "printenv N"), "{}")
+    };
+    demo(r#"{"N": "[1, 2]"}"#).assert_prints(&["-> [1, 2]"]);
+    let refused = demo("N=secret");
+    refused.assert_fails(&["WORKER_ENVIRONMENT", "JSON object of strings"]);
+    assert!(!refused.stderr.contains("secret"));
+}

@@ -4,6 +4,7 @@ mod check;
 mod demo;
 mod files;
 mod fleet;
+mod init;
 pub(crate) mod local;
 mod pause;
 mod status;
@@ -37,6 +38,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a small project: a handler with its test, a state machine and a SAM template
+    Init(init::Options),
     /// Drain sample tasks from an embedded stand-in for Step Functions. Needs no AWS account
     Demo {
         /// Your own tasks, one JSON input a line (- for standard input)
@@ -84,6 +87,7 @@ pub async fn main() -> ExitCode {
         None if inside_lambda() => serve_lambda(builder()).await,
         Some(Command::Wrap { command }) => wrap(&command).await,
         None => print(Arguments::command().render_long_help()),
+        Some(Command::Init(options)) => init::run(&options),
         Some(Command::Demo { tasks }) => demo::run(tasks.as_deref()).await,
         Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
         Some(Command::Local(options)) => local::run(options).await,

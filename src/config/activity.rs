@@ -1,5 +1,6 @@
 //! One activity's settings.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::PollMode;
@@ -33,6 +34,7 @@ pub(crate) struct ActivitySpec {
     pub(crate) breaker_failures: Option<u32>,
     pub(crate) breaker_ignore: Vec<String>,
     pub(crate) passes_token: bool,
+    pub(crate) environment: BTreeMap<String, String>,
     pub(crate) program: Option<Program>,
 }
 
@@ -89,6 +91,7 @@ impl ActivitySpec {
                 .filter(|n| *n > 0),
             breaker_ignore: error_names(reader),
             passes_token: reader.flag(PASS_TOKEN).unwrap_or(false),
+            environment: environment(reader),
             program: program(reader),
         }
     }
@@ -124,6 +127,21 @@ fn heartbeat(reader: &mut Reader) -> Option<Duration> {
 fn error_names(reader: &mut Reader) -> Vec<String> {
     let list = reader.text(BREAKER_IGNORE).unwrap_or_default();
     list.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+}
+
+/// A template's parameter can't hold a map, so it passes a handler's variables as JSON.
+fn environment(reader: &mut Reader) -> BTreeMap<String, String> {
+    let is_usable =
+        |(name, value): (&String, &String)| !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+    let Some(text) = reader.text(ENVIRONMENT) else { return BTreeMap::new() };
+    let variables = serde_json::from_str::<BTreeMap<_, _>>(&text).ok().filter(|all| all.iter().all(is_usable));
+    if variables.is_none() {
+        // The value may hold a secret, so it is not quoted.
+        reader.report(format!(
+            r#"{ENVIRONMENT} can't be read: write a JSON object of strings, like {{"TABLE": "orders"}}"#
+        ));
+    }
+    variables.unwrap_or_default()
 }
 
 fn pointer(reader: &mut Reader, variable: &'static str) -> Option<String> {

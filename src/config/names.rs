@@ -7,6 +7,7 @@ pub(crate) const BREAKER_IGNORE: &str = "WORKER_BREAKER_IGNORE";
 pub(crate) const COMMAND: &str = "WORKER_COMMAND";
 pub(crate) const CONCURRENCY: &str = "WORKER_CONCURRENCY";
 pub(crate) const ECHO: &str = "WORKER_ECHO";
+pub(crate) const ENVIRONMENT: &str = "WORKER_ENVIRONMENT";
 pub(crate) const FUNCTION: &str = "WORKER_FUNCTION";
 pub(crate) const HEARTBEAT_SECONDS: &str = "WORKER_HEARTBEAT_SECONDS";
 pub(crate) const LOG_KEY: &str = "WORKER_LOG_KEY";

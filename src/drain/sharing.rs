@@ -18,6 +18,7 @@ use crate::model::{Error, ErrorKind, REPLY_MARGIN, before};
 use crate::service::{Outage, ServiceError, within};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+const MIN_CALL_TIME: Duration = Duration::from_secs(1);
 /// A holder that can't read the item can't see a pause, so it opens no more polls after this long.
 const MAX_BLIND_TIME: Duration = Duration::from_secs(2);
 /// After this long an invocation fails, and a worker that is leaving lets its lease expire instead.
@@ -91,7 +92,8 @@ impl ActivityState {
         let is_leaving = !wants_polls && self.in_hand == 0;
         let is_hopeless = |outage: &Outage| now - outage.since >= MAX_OUTAGE || !outage.error.is_transient();
         sharing.is_behind = false;
-        if timeout.is_zero() || (is_leaving && sharing.outage.as_ref().is_some_and(is_hopeless)) {
+        // That close to the deadline, the lease is about to expire anyway.
+        if timeout < MIN_CALL_TIME || (is_leaving && sharing.outage.as_ref().is_some_and(is_hopeless)) {
             return None;
         }
         if sharing.not_before > now {

@@ -65,6 +65,12 @@ impl Context {
         self.0.scope.spec.arn.as_str()
     }
 
+    /// A variable from `WORKER_ENVIRONMENT`, which is how the template's `HandlerEnvironment` arrives,
+    /// or else from the process's environment.
+    pub fn env(&self, name: &str) -> Option<String> {
+        self.0.scope.spec.environment.get(name).cloned().or_else(|| std::env::var(name).ok())
+    }
+
     /// The request id of the Lambda invocation that runs this task. Outside Lambda there is none.
     pub fn request_id(&self) -> Option<&str> {
         self.0.scope.invocation.as_ref().map(|invocation| invocation.request_id.as_str())

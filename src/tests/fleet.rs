@@ -155,7 +155,7 @@ async fn a_long_running_worker_renews_and_ends_its_work_before_an_expiry_that_it
     };
     let (summary, queued) = tokio::join!(rig.run_for(rig.worker().table("limits").handler(endless), 2_100), watch);
     assert!(summary.unwrap().received == 2 && rig.picked_up(queued) >= Some(secs(2_000)));
-    assert_eq!(rig.invoke(timed(&rig).0).await.unwrap().stopped, Stopped::Idle);
+    assert!(rig.stack.stand_in.with(|model, _| model.table.get(rig.stack.activity.as_str()))["holder"].is_null());
 }
 
 #[tokio::test(start_paused = true)]

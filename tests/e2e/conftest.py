@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import samcli
-from harness import BUILD, Function, StepFunctions, free_port, is_listening, process, wait_until
+from harness import BUILD, TOOLS, Function, StepFunctions, free_port, is_listening, process, wait_until
+from ministack_stack import Ministack
 from template import Template
 
 
@@ -21,6 +22,26 @@ def sfn(tmp_path_factory: pytest.TempPathFactory) -> Iterator[StepFunctions]:
 
 
 @pytest.fixture
+def ministack(tmp_path: Path) -> Iterator[Ministack]:
+    """A fresh one for each test, so that no other stack's schedule makes calls."""
+    port, state = free_port(), tmp_path / "ministack"
+    state.mkdir()
+    stack = Ministack(port, state / "calls")
+    settings = {name: str(state) for name in ["TMPDIR", "STATE_DIR", "S3_DATA_DIR"]}
+    settings |= {
+        "BIND_HOST": "127.0.0.1",
+        "MINISTACK_HOST": "127.0.0.1",
+        "GATEWAY_PORT": str(port),
+        "CALLS": str(stack.calls_file),
+    }
+    settings |= {"SFTP_ENABLED": "0", "IOT_MTLS_ENABLED": "0", "DOCKER_HOST": f"unix://{state}/no-docker"}
+    command = [TOOLS / "ministack/bin/python", Path(__file__).parent / "ministack/recording.py"]
+    with process(command, state / "log", {**stack.environment, **settings}):
+        wait_until(lambda: is_listening(port))
+        yield stack
+
+
+@pytest.fixture
 def launch(sfn: StepFunctions, tmp_path: Path) -> Iterator[Callable[..., Function]]:
     """Starts a function with the template's settings, under the emulator that ships inside SAM."""
     emulator = tmp_path / "emulator"
@@ -28,7 +49,9 @@ def launch(sfn: StepFunctions, tmp_path: Path) -> Iterator[Callable[..., Functio
     emulator.chmod(0o755)
     with ExitStack() as running:
 
-        def start(template: Template, binary: Path = BUILD / "Worker/bootstrap", **settings: str) -> Function:
+        def start(
+            template: Template, binary: Path = BUILD / "Worker/bootstrap", *arguments: str, **settings: str
+        ) -> Function:
             port, worker = free_port(), template.properties("Worker")
             function = Function(port, tmp_path / f"{port}.log")
             host = {
@@ -39,7 +62,7 @@ def launch(sfn: StepFunctions, tmp_path: Path) -> Iterator[Callable[..., Functio
             addresses = ["--runtime-interface-emulator-address", f"127.0.0.1:{port}"]
             addresses += ["--runtime-api-address", f"127.0.0.1:{free_port()}"]
             environment = {**sfn.environment, **host, **template.environment(), **settings}
-            running.enter_context(process([emulator, *addresses, binary], function.log, environment))
+            running.enter_context(process([emulator, *addresses, binary, *arguments], function.log, environment))
             wait_until(lambda: is_listening(port))
             return function
 

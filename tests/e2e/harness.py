@@ -1,7 +1,8 @@
-"""Processes on loopback: LocalStack's Step Functions, and a function under the emulator."""
+"""Processes on loopback: an emulator of AWS, and a function under the emulator."""
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ import boto3
 from template import ROOT, Template
 
 BUILD = ROOT / ".aws-sam/build"
+TOOLS = Path(os.environ["TOOLS_CACHE"])
+WORKER = BUILD / "Worker/bootstrap"
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "local",
     "AWS_SECRET_ACCESS_KEY": "local",
@@ -57,10 +60,28 @@ def process(command: list[Any], log: Path, env: dict[str, str]) -> Iterator[subp
         print(log.read_text()[-10_000:])
 
 
+def run(command: list[Any] | str, env: dict[str, str], cwd: Path = ROOT) -> str:
+    """The output of a command that must succeed. Text is a shell script."""
+    arguments = ["bash", "-euc", command] if isinstance(command, str) else command
+    done = subprocess.run(arguments, env=env, cwd=cwd, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, f"{command}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
+    return done.stdout
+
+
+def shell_blocks(page: Path) -> list[str]:
+    return re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def most_at_once(spans: list[tuple[float, float]]) -> int:
+    return max(sum(began <= moment < ended for began, ended in spans) for moment, _ in spans)
+
+
 class StepFunctions:
     def __init__(self, port: int) -> None:
         self.environment = {**CREDENTIALS, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "PATH": os.environ["PATH"]}
         self.client = self.connect("stepfunctions")
+        # For a user's own tools, which need more of the environment than the worker does.
+        self.shell = {**os.environ, **self.environment}
 
     def connect(self, service: str) -> Any:
         session = boto3.Session("local", "local", region_name="us-east-1")

@@ -13,11 +13,11 @@ NO_VALUE = object()
 class Template:
     """`ids` holds what a Ref to each deployed resource gives; any other resolves to its own name."""
 
-    def __init__(self, **parameters: str) -> None:
-        self.source = yaml_parse((ROOT / "template.yaml").read_text())
-        defaults = {name: str(spec["Default"]) for name, spec in self.source["Parameters"].items()}
+    def __init__(self, file: str = "template.yaml", **parameters: str) -> None:
+        self.source = yaml_parse((ROOT / file).read_text())
+        defaults = {name: str(spec.get("Default")) for name, spec in self.source["Parameters"].items()}
         assert parameters.keys() <= defaults.keys()
-        self.ids: dict[str, Any] = {**defaults, **parameters, "AWS::NoValue": NO_VALUE}
+        self.ids: dict[str, Any] = {**defaults, **parameters, "AWS::NoValue": NO_VALUE, "AWS::StackName": "stack"}
         for name, spec in self.source["Parameters"].items():
             if spec["Type"] == "CommaDelimitedList":
                 self.ids[name] = [item.strip() for item in self.ids[name].split(",")]
@@ -33,6 +33,10 @@ class Template:
     def definition(self, machine: str) -> str:
         properties = self.properties(machine)
         return substitute(ROOT / properties["DefinitionUri"], **properties.get("DefinitionSubstitutions", {}))
+
+    def monitoring(self) -> "Template":
+        nested = self.properties("Monitoring")
+        return Template(nested["TemplateURL"], **nested["Parameters"])
 
     def environment(self) -> dict[str, str]:
         return self.properties("Worker")["Environment"]["Variables"]
@@ -60,8 +64,8 @@ class Template:
                 return self.resolve(text).split(separator)
             case {"Fn::Select": [index, items]}:
                 return self.resolve(items)[index]
-            case {"Fn::Sub": [text, values]}:
-                return re.sub(r"\$\{(.+?)\}", lambda found: self.resolve(values.get(found[1], {"Ref": found[1]})), text)
+            case {"Fn::Sub": text}:
+                return re.sub(r"\$\{(.+?)\}", lambda found: self.resolve({"Ref": found[1]}), text)
             case dict():
                 return {key: value for key in node if (value := self.resolve(node[key])) is not NO_VALUE}
             case list():
@@ -71,3 +75,7 @@ class Template:
 
 def substitute(definition: Path, **values: str) -> str:
     return re.sub(r"\$\{(\w+)\}", lambda found: values[found[1]], definition.read_text())
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

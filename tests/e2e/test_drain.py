@@ -30,9 +30,10 @@ def test_sixty_executions_end_with_the_right_output_or_error(
 
     assert [sfn.result(execution) for execution in executions] == [expected for _, expected in cases]
     assert not any(sfn.events(execution, "ActivityTimedOut") for execution in executions)
-    # The last one is tried five times, always with its execution as the idempotency key.
+    # The last one is tried five times, always with the same idempotency key.
     tries = [event["activityScheduledEventDetails"] for event in sfn.events(executions[-1], "ActivityScheduled")]
-    assert [json.loads(details["input"])["idempotency_key"] for details in tries] == [executions[-1]] * 5
+    [key] = {json.loads(details["input"])["idempotency_key"] for details in tries}
+    assert (len(tries), key.rsplit("/", 1)[0]) == (5, executions[-1])
     assert [sum(summary[count] for summary in summaries) for count in ("succeeded", "failed")] == [49, 15]
 
 

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from http.client import HTTPConnection
 from pathlib import Path
+from unittest.mock import ANY
 
 from harness import BUILD, Function, StepFunctions, free_port, is_listening, process, wait_until
 from template import ROOT, Template, substitute
@@ -30,24 +31,34 @@ def test_sam_build_packs_the_script_and_the_function_runs_it(
     execution = sfn.start(template.ids["SampleMachine"], {"name": "語"})
     # In Lambda the layer's bin folder is /opt/bin.
     launch(template, PATH=f"/usr/bin:/bin:{BUILD / 'Commands/bin'}").invoke()
-    assert sfn.result(execution) == {"greeting": "hello", "input": {"name": "語", "idempotency_key": execution}}
+    assert sfn.result(execution) == {"greeting": "hello", "input": {"name": "語", "idempotency_key": ANY}}
 
 
-def test_the_vendor_never_sees_more_than_its_limits(
+def test_the_vendor_never_sees_more_than_its_limits_and_the_rest_of_the_pipeline_keeps_its_own(
     sfn: StepFunctions, launch: Callable[..., Function], tmp_path: Path
 ) -> None:
-    quote = str(EXAMPLES / "vendor/quote.py")
-    template, machine = deploy(sfn, "vendor", Command=quote, Concurrency="3", TasksPerSecond="3")
+    entries, arns = [], {}
+    for name in ["validate", "quote", "store"]:
+        stack = sfn.deploy(PollEveryTick="true")
+        entries.append({"name": name, "arn": stack.ids["Activity"], "release_arn": stack.ids["ReleaseMachine"]})
+        arns[f"{name.title()}ActivityArn"] = stack.ids["Activity"]
+    machine = sfn.create_machine(substitute(EXAMPLES / "vendor/machine.asl.json", **arns))
+    settings = {"WORKER_ACTIVITIES": json.dumps(entries), "WORKER_ACTIVITY_ARN": "", "WORKER_RELEASE_ARN": ""}
+    settings |= {"ORDERS_FILE": str(tmp_path / "orders"), "PATH": f"{EXAMPLES / 'vendor'}:{os.environ['PATH']}"}
     orders = [json.loads(line) for line in (EXAMPLES / "vendor/tasks.jsonl").read_text().splitlines()] * 2
     executions = [sfn.start(machine, order) for order in orders]
     port = free_port()
     with process([EXAMPLES / "vendor/vendor.py", str(port)], tmp_path / "vendor.log", dict(os.environ)):
         wait_until(lambda: is_listening(port))
-        assert launch(template, VENDOR=f"127.0.0.1:{port}").invoke()["succeeded"] == len(orders)
+        summary = launch(stack, BINARIES / "vendor", VENDOR=f"127.0.0.1:{port}", **settings).invoke()
         vendor = HTTPConnection("127.0.0.1", port)
         vendor.request("GET", "/")
         seen = json.load(vendor.getresponse())
+    assert {name: own["succeeded"] for name, own in summary["activities"].items()} == dict.fromkeys(
+        ["validate", "quote", "store"], len(orders)
+    )
     assert [sfn.result(execution) for execution in executions] == [{"cents": order["items"] * 250} for order in orders]
+    assert len((tmp_path / "orders").read_text().splitlines()) == len(orders)
     assert (seen["calls"], seen["refused"], seen["most_at_once"]) == (len(orders), 0, 3)
     assert seen["most_per_second"] <= 5
 

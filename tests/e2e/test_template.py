@@ -1,9 +1,10 @@
 """What the template's parameters do."""
 
 import json
+import re
 from typing import Any
 
-from template import Template
+from template import Template, as_list
 
 ACTIVITY = "arn:aws:states:us-east-1:123456789012:activity:theirs"
 KEY = "arn:aws:kms:us-east-1:123456789012:key/1"
@@ -16,10 +17,6 @@ def grants(template: Template) -> dict[str, Any]:
         for action in as_list(statement["Action"]):
             granted.setdefault(action, []).extend(as_list(statement["Resource"]))
     return granted
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def test_by_default_it_releases_and_every_grant_names_its_resource() -> None:
@@ -66,12 +63,70 @@ def test_it_watches_the_sample_or_the_listed_machines_or_nothing() -> None:
 
 
 def test_alarms_are_optional_and_a_topic_turns_them_on() -> None:
-    alarms = [name for name, it in Template().source["Resources"].items() if it["Type"] == "AWS::CloudWatch::Alarm"]
-    assert len(alarms) == 4
+    plain, with_topic = Template(Alarms="true").monitoring(), Template(AlarmTopicArn="topic").monitoring()
+    alarms = [name for name, it in plain.source["Resources"].items() if it["Type"] == "AWS::CloudWatch::Alarm"]
+    assert len(alarms) == 6
+    assert not Template().exists("Monitoring")
     for alarm in alarms:
-        assert not Template().exists(alarm)
-        assert "AlarmActions" not in Template(Alarms="true").properties(alarm)
-        assert Template(AlarmTopicArn="topic").properties(alarm)["AlarmActions"] == ["topic"]
+        assert not Template(Dashboard="true").monitoring().exists(alarm)
+        assert "AlarmActions" not in plain.properties(alarm)
+        assert with_topic.properties(alarm)["AlarmActions"] == ["topic"]
+
+
+def test_shared_limits_add_the_table_in_place_of_the_gate() -> None:
+    template = Template(SharedLimits="true")
+    assert (template.environment()["WORKER_TABLE"], grants(template)["dynamodb:UpdateItem"]) == ("Table", ["Table"])
+    assert not template.exists("GateMachine")
+    assert not Template().exists("Table")
+
+
+def test_a_function_is_granted_by_name_or_arn_and_its_timeout_is_the_default_task_time() -> None:
+    arn = "arn:aws:lambda:eu-west-1:123456789012:function:theirs"
+    assert grants(Template(Function=arn))["lambda:InvokeFunction"] == [arn]
+    assert grants(Template(Function="theirs:live"))["lambda:InvokeFunction"][0].endswith(":function:theirs:live")
+    assert [Template(Function=arn, TaskSeconds=it).environment()["WORKER_TASK_SECONDS"] for it in ["30", "60"]] == [
+        "",
+        "60",
+    ]
+
+
+def test_echo_answers_an_existing_activity_only_if_asked_to() -> None:
+    choices = [{}, {"ActivityArn": ACTIVITY}, {"ActivityArn": ACTIVITY, "Echo": "true"}]
+    assert [Template(**choice).environment()["WORKER_ECHO"] for choice in choices] == ["", "false", "true"]
+
+
+def test_a_handlers_policies_a_vpc_a_boundary_and_no_sample() -> None:
+    template = Template(
+        HandlerPolicyArns="a,b", SubnetIds="s", SecurityGroupIds="g", PermissionsBoundaryArn="p", Sample="false"
+    )
+    assert template.properties("WorkerRole")["ManagedPolicyArns"] == ["a", "b"]
+    assert template.properties("Worker")["VpcConfig"] == {"SubnetIds": ["s"], "SecurityGroupIds": ["g"]}
+    assert "ec2:CreateNetworkInterface" in grants(template)
+    roles = [
+        name
+        for name, it in template.source["Resources"].items()
+        if it["Type"] == "AWS::IAM::Role" and template.exists(name)
+    ]
+    assert {template.properties(role)["PermissionsBoundary"] for role in roles} == {"p"}
+    assert (template.exists("SampleMachine"), template.environment()["WORKER_WATCH_ARNS"]) == (False, "")
+
+
+def test_what_would_fail_every_tick_is_refused_and_every_parameter_is_in_a_group() -> None:
+    source, machine = Template().source, "arn:aws:states:us-east-1:123456789012:stateMachine:a"
+    for name, good, bad in [("MetricsNamespace", "My/x", "AWS/x"), ("WatchArns", machine, f"{machine}:live")]:
+        assert [bool(re.fullmatch(source["Parameters"][name]["AllowedPattern"], it)) for it in [good, bad]] == [
+            True,
+            False,
+        ]
+    assert "60" in source["Rules"]["TimeForOnePoll"]["Assertions"][0]["Assert"]["Fn::Not"][0]["Fn::Contains"][0]
+    groups = source["Metadata"]["AWS::CloudFormation::Interface"]["ParameterGroups"]
+    assert sorted(name for group in groups for name in group["Parameters"]) == sorted(source["Parameters"])
+
+
+def test_the_stated_limit_on_watched_machines_fits_the_rule() -> None:
+    arns = ",".join(f"arn:aws:states:us-east-1:123456789012:stateMachine:m{n:07}" for n in range(30))
+    assert 1790 < len(arns) <= 1800
+    assert len(json.dumps(Template(WatchArns=arns).properties("Wake")["EventPattern"], separators=(",", ":"))) <= 2048
 
 
 def test_markers_can_neither_trip_nor_mask_an_alarm() -> None:
@@ -79,4 +134,4 @@ def test_markers_can_neither_trip_nor_mask_an_alarm() -> None:
     release = json.loads(template.definition("ReleaseMachine"))
     assert not {"TimeoutSeconds", "HeartbeatSeconds"} & release["States"]["Release"].keys()
     assert release["TimeoutSeconds"] < template.source["Parameters"]["LongestWaitSeconds"]["MinValue"]
-    assert template.properties("LongWaitsAlarm")["Metrics"][1]["MetricStat"]["Stat"] == "Maximum"
+    assert template.monitoring().properties("LongWaitsAlarm")["Metrics"][1]["MetricStat"]["Stat"] == "Maximum"

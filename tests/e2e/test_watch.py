@@ -36,10 +36,23 @@ def test_only_the_start_of_a_watched_execution_matches_the_wake_rule(sfn: StepFu
     assert matches == [True, False, False, False]
 
 
+def test_a_task_scheduled_event_matches_its_rule_for_this_activity_only(sfn: StepFunctions) -> None:
+    event = (ROOT / "events/task-scheduled.json").read_text()
+    ours = json.loads(event)["detail"]["activity"]
+    patterns = [
+        json.dumps(Template(ActivityArn=arn).properties("TaskScheduled")["EventPattern"]) for arn in [ours, f"{ours}2"]
+    ]
+    assert [sfn.connect("events").test_event_pattern(EventPattern=it, Event=event)["Result"] for it in patterns] == [
+        True,
+        False,
+    ]
+
+
 def test_one_of_two_woken_functions_drains_and_its_metrics_are_on_the_dashboard(
     sfn: StepFunctions, launch: Callable[..., Function]
 ) -> None:
     template = sfn.deploy(Dashboard="true", LogLevel="ERROR")
+    template.ids["AWS::StackName"] = template.ids["Activity"].split(":")[-1]
     first, second = launch(template), launch(template)
     assert first.invoke()["stopped"] == "nothing_running"
     sfn.start(template.ids["SampleMachine"], {})
@@ -50,7 +63,7 @@ def test_one_of_two_woken_functions_drains_and_its_metrics_are_on_the_dashboard(
     [line] = [json.loads(line) for line in first.log.read_text().splitlines() if '"_aws"' in line]
     assert (line["level"], line["Succeeded"]) == ("ERROR", 1)
     [group] = line["_aws"]["CloudWatchMetrics"]
-    widgets = json.loads(template.properties("Overview")["DashboardBody"])["widgets"]
+    widgets = json.loads(template.monitoring().properties("Overview")["DashboardBody"])["widgets"]
     shown = [metric[:4] for widget in widgets for metric in widget["properties"]["metrics"]]
     assert len(group["Metrics"]) == 3
     assert all([group["Namespace"], it["Name"], "Activity", line["Activity"]] in shown for it in group["Metrics"])

@@ -92,7 +92,9 @@ impl Shared {
         let folder = new_folder().map_err(|error| Failure::retryable(self.fault().insert(no_folder(&error))))?;
         let mut command = command(&self.program, &context);
         command.env("TASK_DIR", folder.path());
-        if std::env::var_os("TMPDIR").is_none_or(|set| set.is_empty()) {
+        if std::env::var_os("TMPDIR").is_none_or(|set| set.is_empty())
+            && !context.scope().spec.environment.contains_key("TMPDIR")
+        {
             command.env("TMPDIR", folder.path());
         }
         // However this future ends, dropping `group` leaves no process and no folder.
@@ -129,6 +131,7 @@ impl Shared {
 fn command(program: &Program, context: &Context) -> Command {
     let mut command = Command::new(&program.path);
     command.args(&program.arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.envs(&context.scope().spec.environment);
     command.env("TASK_ACTIVITY_ARN", context.activity_arn()).env("TASK_TOKEN", context.token().as_str());
     match context.time_left().and_then(|left| (SystemTime::now() + left).duration_since(UNIX_EPOCH).ok()) {
         Some(deadline) => command.env("TASK_DEADLINE_MS", deadline.as_millis().to_string()),

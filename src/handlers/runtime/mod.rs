@@ -22,8 +22,7 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec) -> Result<Arc<dyn
     let groups = Groups::new();
     Ok(Arc::new(Runtime(Arc::new(Pool {
         program: Program::find(command_line)?,
-        activity: spec.name.clone(),
-        max_output_bytes: spec.max_output_bytes(),
+        spec: spec.clone(),
         slots: Slots::new(spec, groups.clone()),
         groups,
         state: Mutex::default(),
@@ -36,8 +35,7 @@ struct Runtime(Arc<Pool>);
 
 struct Pool {
     program: Program,
-    activity: String,
-    max_output_bytes: usize,
+    spec: ActivitySpec,
     groups: Arc<Groups>,
     slots: Arc<Slots>,
     state: Mutex<State>,
@@ -120,7 +118,10 @@ impl Pool {
     fn has_room(self: &Arc<Self>, claimed: usize) -> Result<bool, Error> {
         let (limit, state) = (self.slots.limit_for(claimed), self.state());
         if let Some(fault) = &state.fault {
-            return Err(Error::new(ErrorKind::HandlerUnavailable, format!("the runtime of {} {fault}", self.activity)));
+            return Err(Error::new(
+                ErrorKind::HandlerUnavailable,
+                format!("the runtime of {} {fault}", self.spec.name),
+            ));
         }
         let has_room = claimed < state.ready.min(limit);
         self.grow_to(limit.min(claimed + 1), state);

@@ -52,11 +52,11 @@ impl Process {
     /// Returns once the process asks for its first invocation. The error says what it did instead.
     pub(super) async fn start(pool: &Pool) -> Result<Self, String> {
         let cannot_start = |error| format!("could not be started: {error}");
-        let api = Api::start(pool.max_output_bytes).await.map_err(cannot_start)?;
+        let api = Api::start(pool.spec.max_output_bytes()).await.map_err(cannot_start)?;
         let (mut child, group) = pool.groups.start(command(pool, &api), None).map_err(cannot_start)?;
         // It never ends by itself.
         group.interrupt();
-        let span = error_span!(parent: None, "task", activity = pool.activity);
+        let span = error_span!(parent: None, "task", activity = pool.spec.name);
         let (stdout, stderr) = (Lines::new(child.stdout.take()), Lines::new(child.stderr.take()));
         let idle_span = span.clone();
         let mut process = Self {
@@ -188,7 +188,7 @@ fn command(pool: &Pool, api: &Api) -> Command {
     let defaults = [
         ("_HANDLER", pool.program.arguments.last().map_or("", String::as_str)),
         ("LAMBDA_TASK_ROOT", &folder.to_string_lossy()),
-        ("AWS_LAMBDA_FUNCTION_NAME", &pool.activity),
+        ("AWS_LAMBDA_FUNCTION_NAME", &pool.spec.name),
         ("AWS_LAMBDA_FUNCTION_VERSION", "$LATEST"),
         ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128"),
         ("AWS_LAMBDA_LOG_GROUP_NAME", "local"),
@@ -196,6 +196,7 @@ fn command(pool: &Pool, api: &Api) -> Command {
         ("PYTHONUNBUFFERED", "1"),
     ];
     command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    command.envs(&pool.spec.environment);
     // A shared log descriptor garbles lines, and a client that takes several invocations at once would get one.
     for name in ["_LAMBDA_TELEMETRY_LOG_FD", "AWS_LAMBDA_MAX_CONCURRENCY", "AWS_LAMBDA_EXEC_WRAPPER"] {
         command.env_remove(name);

@@ -1,0 +1,207 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: Alarms and a dashboard for one sfn-activity-worker. The worker's template nests this one.
+
+Parameters:
+  Worker: { Type: String }
+  ActivityArn: { Type: String }
+  ActivityName: { Type: String }
+  MetricsNamespace: { Type: String }
+  Alarms: { Type: String }
+  AlarmTopicArn: { Type: String }
+  LongestWaitSeconds: { Type: Number }
+  LongestSilenceMinutes: { Type: Number }
+  Dashboard: { Type: String }
+
+Conditions:
+  HasAlarms: !Equals [!Ref Alarms, "true"]
+  HasTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
+  HasDashboard: !Equals [!Ref Dashboard, "true"]
+
+Resources:
+  FailedInvocationsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: An invocation of the worker failed. Its ERROR line gives the cause and the fix.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
+      Statistic: Sum
+      # Lambda dates an error by its invocation's start, so the alarm looks back past the timeout.
+      Period: 60
+      EvaluationPeriods: !Ref LongestSilenceMinutes
+      DatapointsToAlarm: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  NoInvocationsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: The worker is not being invoked. Check its schedule, and whether it is throttled.
+      Namespace: AWS/Lambda
+      MetricName: Invocations
+      Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
+      Statistic: Sum
+      Period: 60
+      EvaluationPeriods: !Ref LongestSilenceMinutes
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  # A marker's state has no timeout of its own, so a marker that nobody answers is not counted here.
+  TimedOutTasksAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: A task passed its TimeoutSeconds or HeartbeatSeconds.
+      Metrics:
+        - { Id: tasks, Label: Timed-out tasks, Expression: "FILL(timeouts, 0) + FILL(heartbeats, 0)" }
+        - Id: timeouts
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivitiesTimedOut
+              Dimensions: [{ Name: ActivityArn, Value: !Ref ActivityArn }]
+        - Id: heartbeats
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivitiesHeartbeatTimedOut
+              Dimensions: [{ Name: ActivityArn, Value: !Ref ActivityArn }]
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  # Markers are picked up at once, so they would pull an average or a percentile down, but not the maximum.
+  LongWaitsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: A task waited too long for a worker. Its machine may be missing from WatchArns.
+      Metrics:
+        - { Id: seconds, Label: Longest wait in seconds, Expression: waited / 1000 }
+        - Id: waited
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Maximum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivityScheduleTime
+              Dimensions: [{ Name: ActivityArn, Value: !Ref ActivityArn }]
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: !Ref LongestWaitSeconds
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  # Step Functions' own metrics count release markers as successes, so this uses the worker's.
+  EveryTaskFailsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: For five minutes, tasks failed and none succeeded. The log names each error.
+      Metrics:
+        - { Id: only, Label: Failures without a success, Expression: "IF(FILL(succeeded, 0) + FILL(deferred, 0) == 0, FILL(failed, 0), 0)" }
+        - Id: failed
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: !Ref MetricsNamespace
+              MetricName: Failed
+              Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
+        - Id: succeeded
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: !Ref MetricsNamespace
+              MetricName: Succeeded
+              Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
+        - Id: deferred
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: !Ref MetricsNamespace
+              MetricName: Deferred
+              Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 3
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  PausedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: The activity is paused. The log and the status command give the cause.
+      Namespace: !Ref MetricsNamespace
+      MetricName: Paused
+      Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  Overview:
+    Type: AWS::CloudWatch::Dashboard
+    Condition: HasDashboard
+    Properties:
+      DashboardBody: !Sub |
+          {"widgets": [
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["${MetricsNamespace}", "Succeeded", "Activity", "${ActivityName}"],
+                ["${MetricsNamespace}", "Failed", "Activity", "${ActivityName}"],
+                ["${MetricsNamespace}", "Revoked", "Activity", "${ActivityName}"],
+                ["${MetricsNamespace}", "Unreported", "Activity", "${ActivityName}"],
+                ["${MetricsNamespace}", "Deferred", "Activity", "${ActivityName}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Task duration", "region": "${AWS::Region}", "metrics": [
+                ["${MetricsNamespace}", "TaskDuration", "Activity", "${ActivityName}", {"stat": "p50"}],
+                ["${MetricsNamespace}", "TaskDuration", "Activity", "${ActivityName}", {"stat": "p99"}]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Longest wait for a worker", "region": "${AWS::Region}", "stat": "Maximum", "metrics": [
+                ["AWS/States", "ActivityScheduleTime", "ActivityArn", "${ActivityArn}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Timed-out tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["AWS/States", "ActivitiesTimedOut", "ActivityArn", "${ActivityArn}"],
+                ["AWS/States", "ActivitiesHeartbeatTimedOut", "ActivityArn", "${ActivityArn}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Invocations, releases and pauses", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["AWS/Lambda", "Invocations", "FunctionName", "${Worker}"],
+                ["AWS/Lambda", "Errors", "FunctionName", "${Worker}"],
+                ["AWS/Lambda", "Throttles", "FunctionName", "${Worker}"],
+                ["${MetricsNamespace}", "Releases", "Activity", "${ActivityName}"],
+                ["${MetricsNamespace}", "Paused", "Activity", "${ActivityName}"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Function time", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
+                ["AWS/Lambda", "Duration", "FunctionName", "${Worker}"]]}}
+          ]}

@@ -1,0 +1,47 @@
+use serde::{Deserialize, Serialize};
+use sfn_activity_worker::{Builder, Context, Error, Failure, Worker};
+
+#[derive(Deserialize)]
+struct Order {
+    items: u64,
+}
+
+#[derive(Serialize)]
+struct Quote {
+    cents: u64,
+}
+
+/// When a vendor says to wait, return `Failure::retry_after`, and the whole queue pauses.
+async fn quote(order: Order, _: Context) -> Result<Quote, Failure> {
+    match order.items {
+        items @ 1..=1_000 => Ok(Quote { cents: items * 250 }),
+        _ => Err(Failure::new("Order.BadQuantity", "order from 1 to 1,000 items")), // a name for Catch
+    }
+}
+
+fn worker() -> Builder {
+    Worker::from_env().handler(quote)
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Error> {
+    worker().build()?.serve_lambda().await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::{Value, json};
+    use sfn_activity_worker::testing::{Outcome, TestKit};
+
+    /// The real worker drains the sample tasks from Step Functions in memory.
+    #[tokio::test(start_paused = true)]
+    async fn it_prices_the_sample_tasks() {
+        let kit = TestKit::new(super::worker().concurrency(3).tasks_per_second(5.0)).unwrap();
+        let tasks = include_str!("../tasks.jsonl").lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let executions: Vec<_> = tasks.map(|task| kit.start(task)).collect();
+        println!("{}", json!(kit.invoke(json!({}), Duration::from_secs(300)).await.unwrap()));
+        assert_eq!(executions[1].outcome(), Outcome::Succeeded(json!({"cents": 500})));
+    }
+}

@@ -1,0 +1,68 @@
+Transform: AWS::Serverless-2016-10-31
+Description: A queue of Step Functions tasks, drained by your function at a pace that you set.
+Resources:
+  # This is your function, and the worker. Give it the policies, variables and memory that it needs.
+  Worker:
+    Type: AWS::Serverless::Function
+    Metadata: { BuildMethod: rust-cargolambda }
+    Properties:
+      CodeUri: .
+      Handler: bootstrap
+      Runtime: provided.al2023
+      Timeout: 300
+      LoggingConfig: { LogFormat: JSON }
+      EventInvokeConfig: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+      Environment:
+        Variables:
+          WORKER_ACTIVITY_ARN: !Ref Queue
+          WORKER_RELEASE_ARN: !Ref Release
+          WORKER_CONCURRENCY: 3
+          WORKER_TASKS_PER_SECOND: 5
+          WORKER_TABLE: !Ref Limits
+          WORKER_BREAKER_FAILURES: 10
+          WORKER_WATCH_ARNS: !Ref Machine # Every machine that uses the queue: here, and in two places below.
+      Policies:
+        - Statement:
+            - Effect: Allow
+              Action: [states:GetActivityTask, states:SendTaskHeartbeat, states:SendTaskSuccess, states:SendTaskFailure]
+              Resource: !Ref Queue
+            - { Effect: Allow, Action: states:StartExecution, Resource: !Ref Release }
+            - { Effect: Allow, Action: states:ListExecutions, Resource: [!Ref Machine] }
+            - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:UpdateItem], Resource: !GetAtt Limits.Arn }
+      Events:
+        Tick: { Type: Schedule, Properties: { Schedule: rate(1 minute) } }
+        Sweep: { Type: Schedule, Properties: { Schedule: rate(1 hour), Input: '{"worker": {"always_poll": true}}' } }
+        Wake:
+          Type: EventBridgeRule
+          Properties:
+            Pattern: { source: [aws.states], detail: { status: [RUNNING], stateMachineArn: [!Ref Machine] } }
+        TaskScheduled:
+          Type: EventBridgeRule
+          Properties:
+            Pattern: { source: [sfn-activity-worker], detail: { activity: [!Ref Queue] } }
+  Queue:
+    Type: AWS::StepFunctions::Activity
+    Properties: { Name: !Ref AWS::StackName }
+  Limits:
+    Type: AWS::Serverless::SimpleTable
+  Machine:
+    Type: AWS::Serverless::StateMachine
+    Properties:
+      DefinitionUri: machine.asl.json
+      DefinitionSubstitutions: { ActivityArn: !Ref Queue }
+      Role: !GetAtt MachineRole.Arn
+  Release:
+    Type: AWS::Serverless::StateMachine
+    Properties:
+      DefinitionUri: release.asl.json
+      DefinitionSubstitutions: { ActivityArn: !Ref Queue }
+      Role: !GetAtt MachineRole.Arn
+  MachineRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{ Effect: Allow, Principal: { Service: states.amazonaws.com }, Action: sts:AssumeRole }]
+Outputs:
+  MachineArn: { Value: !Ref Machine }
+  WorkerName: { Value: !Ref Worker }

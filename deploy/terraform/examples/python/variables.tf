@@ -1,0 +1,15 @@
+variable "function_zip" {
+  description = "The worker: function-x86_64.zip from scripts/dist."
+  type        = string
+}
+
+variable "handler_zip" {
+  description = "A zip with your app.py, which defines handler(event, context)."
+  type        = string
+}
+
+variable "concurrency" {
+  description = "Tasks in hand at once."
+  type        = number
+  default     = 3
+}

@@ -1,0 +1,162 @@
+//! `init`: a small project to start from. Its files are part of the binary.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use super::{CliResult, print};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// The project's folder, which is made if need be. No file in it is overwritten
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// The handler's language
+    #[arg(long, ignore_case = true)]
+    language: Language,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Language {
+    Python,
+    Node,
+    Rust,
+}
+
+/// A file of this project, and where it goes in the new one.
+macro_rules! files {
+    ($($to:literal <= $from:literal),+ $(,)?) => {
+        vec![$(($to, include_str!(concat!("../../", $from)).to_owned())),+]
+    };
+}
+
+type Files = Vec<(&'static str, String)>;
+
+const DEMO: &str = "WORKER_CONCURRENCY=3 WORKER_TASKS_PER_SECOND=5";
+
+pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
+    let (handler, local, mut files) = match language {
+        Language::Python => (
+            "handler/app.py",
+            format!(
+                "python3 -m venv .venv && .venv/bin/pip install awslambdaric\n.venv/bin/python -m unittest discover handler\n\
+                 {DEMO} WORKER_RUNTIME='.venv/bin/python -m awslambdaric handler.app.handler' \\\n  sfn-activity-worker demo tasks.jsonl"
+            ),
+            with_nested_worker(
+                "python3.13",
+                files![
+                    "handler/app.py" <= "deploy/starters/python/handler/app.py",
+                    "handler/test_app.py" <= "deploy/starters/python/handler/test_app.py",
+                ],
+            ),
+        ),
+        Language::Node => (
+            "handler/app.mjs",
+            format!("node --test\n{DEMO} WORKER_RUNTIME='node local.mjs' sfn-activity-worker demo tasks.jsonl"),
+            with_nested_worker(
+                "nodejs22.x",
+                files![
+                    "handler/app.mjs" <= "deploy/starters/node/handler/app.mjs",
+                    "handler/app.test.mjs" <= "deploy/starters/node/handler/app.test.mjs",
+                    "handler/package.json" <= "deploy/starters/node/handler/package.json",
+                    "local.mjs" <= "deploy/starters/node/local.mjs",
+                ],
+            ),
+        ),
+        Language::Rust => (
+            "src/main.rs",
+            "cargo test -- --nocapture".to_owned(),
+            files![
+                "Cargo.toml" <= "deploy/starters/rust/Cargo.toml.in",
+                "src/main.rs" <= "deploy/starters/rust/src/main.rs",
+                "template.yaml" <= "deploy/starters/rust/template.yaml",
+                "release.asl.json" <= "statemachines/release.asl.json",
+            ],
+        ),
+    };
+    files.extend(files![
+        "README.md" <= "deploy/starters/README.md",
+        "machine.asl.json" <= "deploy/starters/machine.asl.json",
+        "tasks.jsonl" <= "deploy/starters/tasks.jsonl",
+    ]);
+    files.push((
+        ".gitignore",
+        "/.aws-sam\n/.venv\n/target\n/worker/function.zip\n__pycache__\nnode_modules\n".to_owned(),
+    ));
+    let (needs, build) = match language {
+        Language::Rust => ("This needs the SAM CLI and cargo-lambda.", "sam build"),
+        _ => (
+            "This needs the SAM CLI, and the worker's zip: `DIST` is the folder that sfn-activity-worker's `scripts/dist` has built.\n\
+             Once the handler has dependencies, run `sam build` before you deploy.",
+            "cp \"$DIST/function-x86_64.zip\" worker/function.zip",
+        ),
+    };
+    let values = [
+        ("@HANDLER@", handler),
+        ("@LOCAL@", &local),
+        ("@NEEDS@", needs),
+        ("@BUILD@", build),
+        ("@LIBRARY@", &library()),
+    ];
+    for (_, text) in &mut files {
+        values.iter().for_each(|(name, value)| *text = text.replace(name, value));
+    }
+    write(folder, &files)?;
+    let folder = folder.to_string_lossy();
+    let folder = shlex::try_quote(&folder)?;
+    print(format_args!(
+        "Wrote {folder}, with your handler in {handler}. To run it here:\n\ncd {folder}\n{local}\n\nIts README.md says how to deploy it."
+    ))
+}
+
+/// The user's function stands alone, and this project's template is nested beside it.
+fn with_nested_worker(runtime: &str, mut files: Files) -> Files {
+    files.push(("template.yaml", include_str!("../../deploy/starters/template.yaml").replace("@RUNTIME@", runtime)));
+    files.push(("worker/template.yaml", without_build_steps(include_str!("../../template.yaml"))));
+    files.extend(files![
+        "worker/deploy/sam/monitoring.yaml" <= "deploy/sam/monitoring.yaml",
+        "worker/statemachines/gate.asl.json" <= "statemachines/gate.asl.json",
+        "worker/statemachines/release.asl.json" <= "statemachines/release.asl.json",
+        "worker/statemachines/sample.asl.json" <= "statemachines/sample.asl.json",
+    ]);
+    files.push(("worker/commands/bin/.keep", String::new()));
+    files
+}
+
+/// The template as `scripts/dist` ships it: with a built zip, and no resource's `Metadata`.
+fn without_build_steps(template: &str) -> String {
+    let mut is_metadata = false;
+    let lines = template.split_inclusive('\n').filter(|line| {
+        is_metadata = *line == "    Metadata:\n" || (is_metadata && *line != "    Properties:\n");
+        !is_metadata
+    });
+    String::from_iter(lines).replace("CodeUri: .\n", "CodeUri: function.zip\n")
+}
+
+/// The source that this binary was built from, as long as that is still there.
+fn library() -> String {
+    let source = env!("CARGO_MANIFEST_DIR");
+    match Path::new(source).join("src/lib.rs").exists() {
+        true => format!("path = {}", serde_json::Value::from(source)),
+        false => r#"path = "../sfn-activity-worker""#.to_owned(),
+    }
+}
+
+fn write(folder: &Path, files: &Files) -> CliResult {
+    let taken =
+        Vec::from_iter(files.iter().map(|(name, _)| *name).filter(|name| folder.join(name).symlink_metadata().is_ok()));
+    if !taken.is_empty() {
+        return Err(format!(
+            "{folder:?} has {} already, so nothing was written. Choose another folder",
+            taken.join(", ")
+        )
+        .into());
+    }
+    for (name, text) in files {
+        let path = folder.join(name);
+        let made = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| File::create_new(&path));
+        made.and_then(|mut file| file.write_all(text.as_bytes()))
+            .map_err(|error| format!("can't write {path:?}: {error}"))?;
+    }
+    Ok(())
+}

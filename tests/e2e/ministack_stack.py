@@ -1,0 +1,160 @@
+"""ministack, and the scenario that each way of deploying must pass on it."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from harness import WORKER, StepFunctions, most_at_once, run, wait_until
+from template import as_list
+
+# What a worker with a function, shared limits and watching is granted, however it is deployed.
+ACTIONS = {
+    "dynamodb:GetItem",
+    "dynamodb:UpdateItem",
+    "lambda:GetFunctionConfiguration",
+    "lambda:InvokeFunction",
+    "logs:CreateLogStream",
+    "logs:PutLogEvents",
+    "states:GetActivityTask",
+    "states:ListExecutions",
+    "states:SendTaskFailure",
+    "states:SendTaskHeartbeat",
+    "states:SendTaskSuccess",
+    "states:StartExecution",
+}
+TIMED_HANDLER = """
+import time
+
+def handler(event, context):
+    began = time.monotonic()
+    time.sleep(0.05 if event["items"] <= 30 else 1)
+    return {"cents": event["items"] * 250, "span": [began, time.monotonic()]}
+"""
+
+
+class Ministack(StepFunctions):
+    def __init__(self, port: int, calls_file: Path) -> None:
+        super().__init__(port)
+        self.port, self.calls_file = port, calls_file
+        session, patient = boto3.Session("local", "local", region_name="us-east-1"), Config(read_timeout=320)
+        self.functions = session.client("lambda", endpoint_url=self.environment["AWS_ENDPOINT_URL"], config=patient)
+
+    def create_table(self, name: str) -> None:
+        key = {"KeySchema": [{"AttributeName": "id", "KeyType": "HASH"}], "BillingMode": "PAY_PER_REQUEST"}
+        types = [{"AttributeName": "id", "AttributeType": "S"}]
+        self.connect("dynamodb").create_table(TableName=name, AttributeDefinitions=types, **key)
+
+    def outputs(self, stack: str) -> dict[str, str]:
+        [described] = self.connect("cloudformation").describe_stacks(StackName=stack)["Stacks"]
+        return {output["OutputKey"]: output["OutputValue"] for output in described["Outputs"]}
+
+    def invoke(self, function: str) -> dict[str, Any]:
+        summary = json.load(self.functions.invoke(FunctionName=function, Payload=b"{}")["Payload"])
+        assert "stopped" in summary, summary
+        return summary
+
+    def operate(self, *arguments: str) -> str:
+        return run([WORKER, *arguments], {**self.environment, "AWS_ACCESS_KEY_ID": "operator"})
+
+    def worker_calls(self) -> list[tuple[float, str, str | None]]:
+        """When the worker called which action, and on what if the call says."""
+        calls = []
+        for call in map(json.loads, self.calls_file.read_text().splitlines()):
+            if "Credential=operator/" in call["headers"]["authorization"]:
+                continue
+            service, _, operation = call["headers"].get("x-amz-target", "").partition(".")
+            if operation:
+                fields = json.loads(call["body"])
+                resource = fields.get("activityArn") or fields.get("stateMachineArn") or fields.get("TableName")
+                action = {"AWSStepFunctions": "states", "DynamoDB_20120810": "dynamodb"}[service] + ":" + operation
+            else:
+                *_, resource, operation = call["path"].rstrip("/").split("/")
+                action = {"invocations": "lambda:InvokeFunction", "configuration": "lambda:GetFunctionConfiguration"}[
+                    operation
+                ]
+            calls.append((call["at"], action, resource))
+        return calls
+
+    def grants(self, function: str) -> dict[str, list[str]]:
+        iam, role = (
+            self.connect("iam"),
+            self.functions.get_function_configuration(FunctionName=function)["Role"].split("/")[-1],
+        )
+        documents = [
+            iam.get_role_policy(RoleName=role, PolicyName=name)["PolicyDocument"]
+            for name in iam.list_role_policies(RoleName=role)["PolicyNames"]
+        ]
+        for attached in iam.list_attached_role_policies(RoleName=role)["AttachedPolicies"]:
+            version = iam.get_policy(PolicyArn=attached["PolicyArn"])["Policy"]["DefaultVersionId"]
+            documents.append(
+                iam.get_policy_version(PolicyArn=attached["PolicyArn"], VersionId=version)["PolicyVersion"]["Document"]
+            )
+        granted: dict[str, list[str]] = {}
+        for statement in (statement for document in documents for statement in document["Statement"]):
+            for action in as_list(statement["Action"]):
+                granted.setdefault(action, []).extend(as_list(statement["Resource"]))
+        return granted
+
+    def drain(self, worker: str, executions: list[str]) -> list[Any]:
+        """Three ticks at a time, beside whatever the stack's own rules send."""
+        with ThreadPoolExecutor() as ticks:
+            wait_until(
+                lambda: list(ticks.map(self.invoke, [worker] * 3)) and not any(map(self.is_running, executions)), 240
+            )
+        return [self.result(execution) for execution in executions]
+
+    def play_scenario(self, machine: str, worker: str, update: Callable[[], Any], destroy: Callable[[], Any]) -> None:
+        """`update` lowers the concurrency from 3 to 1."""
+        self.operate("pause", "--worker", worker)
+        executions = [self.start(machine, {"items": items}) for items in range(1, 51)]
+        assert self.invoke(worker)["stopped"] == "paused"
+        assert "an operator paused it" in self.operate("status", "--worker", worker)
+        assert all(map(self.is_running, executions))
+
+        self.operate("resume", "--worker", worker)
+        results = self.drain(worker, executions)
+        assert [result["cents"] for result in results] == [items * 250 for items in range(1, 51)]
+        assert most_at_once([result["span"] for result in results]) == 3
+        assert_rate([began for began, _ in (result["span"] for result in results)])
+
+        # An invocation from before the update would keep the old limit.
+        wait_until(lambda: "lease:   free" in self.operate("status", "--worker", worker), 120)
+        update()
+        results = self.drain(worker, [self.start(machine, {"items": 40}) for _ in range(3)])
+        assert most_at_once([result["span"] for result in results]) == 1
+
+        granted = self.grants(worker)
+        assert granted.keys() == ACTIONS
+        made = {(action, resource) for _, action, resource in self.worker_calls()}
+        assert {"lambda:InvokeFunction", "dynamodb:UpdateItem", "states:StartExecution"} <= {
+            action for action, _ in made
+        }
+        for action, resource in made:
+            assert any(resource is None or fnmatch(arn, f"*{resource}") for arn in granted[action]), (
+                action,
+                resource,
+                granted,
+            )
+
+        destroy()
+        assert not self.functions.list_functions()["Functions"]
+        assert not self.client.list_state_machines()["stateMachines"]
+
+
+def assert_rate(starts: list[float]) -> None:
+    """Five a second. A call can be late on a busy machine, so this looks at stretches of 25, with 1.5 s to spare."""
+    starts = sorted(starts)
+    assert min(last - first for first, last in zip(starts, starts[25:], strict=False)) >= 25 / 5 - 1.5
+
+
+def zipped(path: Path, files: dict[str, str]) -> Path:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return path
