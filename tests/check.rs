@@ -15,6 +15,7 @@ const ACTIVITY: &str = "arn:aws:states:us-east-1:123456789012:activity:sample";
 fn task(changes: Value) -> Value {
     let retry = json!([{"ErrorEquals": ["States.ALL"]}]);
     let mut task = json!({"Type": "Task", "Resource": ACTIVITY, "HeartbeatSeconds": 30, "Retry": retry, "End": true});
+    task["TimeoutSeconds"] = json!(900);
     let fields = task.as_object_mut().unwrap();
     fields.extend(changes.as_object().unwrap().clone());
     fields.retain(|_, value| !value.is_null());
@@ -53,7 +54,8 @@ fn our_own_definitions_pass() {
     let mut check = binary(&["check", "statemachines/sample.asl.json", "statemachines/release.asl.json"]);
     check.args(["vendor", "approval", "export"].map(|name| format!("examples/{name}/machine.asl.json")));
     let checked = run(&mut check, "");
-    assert_eq!((checked.code, checked.stdout.matches("1 activity Task(s), no problem").count()), (Some(0), 5));
+    assert_eq!((checked.code, checked.stdout.matches("1 activity Task(s), no problem").count()), (Some(0), 4));
+    assert_eq!(findings(&mut binary(&["check", "template.yaml", "examples/vendor/machine.asl.json"]), ""), [""; 0]);
     assert_eq!(findings(&mut binary(&["check", "statemachines/gate.asl.json"]), ""), ["warning no-activity"]);
 }
 
@@ -122,10 +124,12 @@ fn deferred_and_release_states_have_rules_of_their_own() {
 fn substitutions_are_ordinary_input() {
     let text = machine(task(json!({"Resource": "${Work}", "HeartbeatSeconds": 777, "Comment": "\"${x} \\"})));
     let text = format!("\u{feff}{text:#}").replace("777", "${Beat}").replace("600", "${Limit}").replace('\n', "\r\n");
-    assert_eq!(findings(&mut stdin(), &text), ["warning heartbeat-unknown A"]);
-    assert_eq!(findings(stdin().args(["--set", "Beat=5"]), &text), ["error heartbeat-too-short A"]);
-    assert_eq!(findings(stdin().args(["--set", "Work=arn:aws:lambda:x"]), &text), ["warning no-activity"]);
-    assert_finds(json!({"Resource": "${ResizeFunctionArn}"}), &["warning no-activity"]);
+    assert_eq!(findings(&mut stdin(), &text), ["warning unknown-resource A", "warning heartbeat-unknown A"]);
+    let work = format!("Work={ACTIVITY}");
+    assert_eq!(findings(stdin().args(["--set", "Beat=5", "--set", &work]), &text), ["error heartbeat-too-short A"]);
+    let misspelt = ["--set", "Work=arn:aws:lambda:x", "--set", "beat=5"];
+    assert_eq!(findings(stdin().args(misspelt), &text), ["warning no-activity", "warning unused-set"]);
+    assert_finds(json!({"Resource": "${ResizeFunctionArn}"}), &["warning unknown-resource A"]);
     assert_finds(json!({"Resource": "arn:${AWS::Partition}:states:${R}:${A}:activity:a"}), &[]);
 }
 
@@ -136,8 +140,15 @@ fn yaml_is_read_and_one_unreadable_file_does_not_hide_the_others() {
     std::fs::write(&file, "States:\n  A:\n    Type: Task\n    Resource: ${ActivityArn}\n").unwrap();
     let found = findings(binary(&["check", "missing.json", "events/schedule.json", "README.md"]).arg(file), "");
     assert_eq!(
-        found[..5],
-        ["error unreadable", "error unreadable", "error unreadable", "error no-timeout", "error no-heartbeat A"]
+        found[..6],
+        [
+            "error unreadable",
+            "error unreadable",
+            "error unreadable",
+            "error no-timeout",
+            "warning no-task-timeout A",
+            "error no-heartbeat A"
+        ]
     );
 }
 
@@ -176,4 +187,106 @@ fn an_express_machine_is_an_error() {
     });
     let mut check = binary(&["check", "arn:aws:states:us-east-1:123456789012:stateMachine:fast"]);
     assert_eq!(findings(check.env("AWS_ENDPOINT_URL", endpoint), ""), ["error express"]);
+}
+
+fn input(name: &str) -> Command {
+    binary(&["check", &format!("tests/inputs/{name}")])
+}
+
+#[test]
+fn no_task_is_skipped_in_silence_and_a_guess_gives_only_warnings() {
+    for name in ["resource-is-a-ref.asl.json", "activity-named-like-a-function.asl.json"] {
+        let found = findings(&mut input(name), "");
+        assert!(
+            found[0] == "warning unknown-resource Ship" && found.iter().all(|it| it.starts_with("warning")),
+            "{found:?}"
+        );
+    }
+    let told = findings(input("resource-is-a-ref.asl.json").args(["--set", &format!("ShipActivity={ACTIVITY}")]), "");
+    assert!(told.contains(&"error no-heartbeat Ship".to_owned()), "{told:?}");
+    assert_eq!(findings(&mut input("function-by-its-retry.asl.json"), ""), ["warning unknown-resource Mail"]);
+    assert_eq!(findings(&mut input("merge-key.asl.yaml"), "")[0], "error no-timeout-retry Ship");
+    assert_eq!(
+        findings(&mut stdin(), machine(json!({"Fn::Transform": {"Name": "AWS::Include"}}))),
+        ["warning unknown-resource A"]
+    );
+
+    let mut both = machine(task(json!({"Resource": format!("{ACTIVITY}-other")})));
+    both["States"]["B"] = task(json!({"Resource": "${Something}"}));
+    assert_eq!(
+        findings(stdin().env("WORKER_ACTIVITY_ARN", ACTIVITY), &both),
+        ["error not-served A", "warning unknown-resource B"]
+    );
+}
+
+#[test]
+fn a_tasks_timeout_is_held_against_its_heartbeat_and_may_stand_in_for_it() {
+    assert_eq!(findings(&mut input("no-task-timeout.asl.json"), ""), ["warning no-task-timeout Pack"]);
+    assert_eq!(
+        findings(input("no-task-timeout.asl.json").args(["--deferred", "Pack"]), "")[0],
+        "warning no-task-timeout Pack"
+    );
+    assert_eq!(findings(&mut input("heartbeat-over-timeout.asl.json"), ""), ["error heartbeat-over-timeout Pack"]);
+    assert_finds(json!({"TimeoutSeconds": 20, "HeartbeatSeconds": null}), &[]);
+    let advice = run(&mut stdin(), machine(task(json!({"TimeoutSeconds": 20, "HeartbeatSeconds": 5}))).to_string());
+    assert!(advice.stdout.contains("fix: remove \"HeartbeatSeconds\""), "{advice:?}");
+
+    assert_eq!(findings(&mut input("heartbeat-timeout-retry.asl.json"), ""), ["warning no-timeout-retry Pack"]);
+    let shadowed =
+        json!([{"ErrorEquals": ["States.HeartbeatTimeout"], "MaxAttempts": 0}, {"ErrorEquals": ["States.ALL"]}]);
+    assert_finds(json!({"Retry": shadowed}), &["error no-timeout-retry A"]);
+}
+
+/// Each machine's name with its findings' codes.
+fn by_machine(file: &str) -> Value {
+    let report = run(input(file).arg("--json"), "").summary();
+    let codes =
+        |machine: &Value| Value::from_iter(machine["findings"].as_array().unwrap().iter().map(|it| it["code"].clone()));
+    report["machines"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| (it["name"].as_str().unwrap_or_default().to_owned(), codes(it)))
+        .collect()
+}
+
+#[test]
+fn every_machine_of_a_template_a_serverless_file_and_a_plan_is_its_own_entry() {
+    assert_eq!(by_machine("inline.template.yaml")["Parcels"][2], "no-heartbeat");
+    assert_eq!(by_machine("described.json"), json!({"": []}));
+    let template = json!({
+        "ByJoin": ["express"], "BySub": ["heartbeat-too-short"], "ByUri": [], "InS3": ["unreadable"], "OnlyFunctions": [],
+        "Nested/Parcels": ["no-timeout", "no-task-timeout", "no-heartbeat", "no-timeout-retry", "no-deadline-retry", "no-shutdown-retry"],
+    });
+    assert_eq!(by_machine("machines.template.yaml"), template);
+    assert_eq!(by_machine("serverless.yml"), json!({"inline": ["no-timeout"], "included": ["no-task-timeout"]}));
+
+    let resource = |address, values| json!({"address": address, "type": "aws_sfn_state_machine", "values": values});
+    let known = resource("known", json!({"type": "EXPRESS", "definition": machine(task(json!({}))).to_string()}));
+    let module = json!({"resources": [known], "child_modules": [{"resources": [resource("later", json!({}))]}]});
+    for field in ["planned_values", "values"] {
+        let shown = json!({"terraform_version": "1.9.0", field: {"root_module": module}});
+        assert_eq!(findings(&mut stdin(), shown), ["error express", "error unreadable"]);
+    }
+    assert!(run(&mut binary(&["check", "main.tf"]), "").stdout.contains("terraform show -json"));
+}
+
+#[test]
+fn a_file_that_would_expand_without_bound_is_refused() {
+    let aliases = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
+    let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(10_000));
+    let joined = json!({"Fn::Join": ["x".repeat(1 << 20), vec![""; 10_000]]});
+    let template = json!({"Resources": {"M": {"Type": "AWS::StepFunctions::StateMachine", "Properties": {"DefinitionString": joined}}}});
+    for text in [
+        format!("a0: &a0 x\n{}", String::from_iter(aliases)),
+        wide,
+        format!("a: {}", "[".repeat(1 << 20)),
+        template.to_string(),
+    ] {
+        let refused = run(&mut stdin(), text);
+        assert!(
+            refused.code == Some(1) && ["YAML", "expands"].iter().any(|why| refused.stdout.contains(why)),
+            "{refused:?}"
+        );
+    }
 }

@@ -1,5 +1,9 @@
+data "aws_region" "current" {}
+
 locals {
-  activity_arns = { for name, it in var.activities : name => it.arn != null ? it.arn : aws_sfn_activity.this[name].id }
+  # An ARN made from its parts is known at plan time, and with it each definition that `check` is to read.
+  arn_start     = "arn:${data.aws_partition.current.partition}:states:${data.aws_region.current.region}:${data.aws_caller_identity.current.account_id}"
+  activity_arns = { for name, it in var.activities : name => it.arn != null ? it.arn : "${local.arn_start}:activity:${aws_sfn_activity.this[name].name}" }
   released      = { for name, it in var.activities : name => it if it.poll_mode == "release" }
   watches       = length(var.watch_arns) > 0
   has_gate      = local.watches && !var.shared_limits

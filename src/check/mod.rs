@@ -1,5 +1,9 @@
 //! Checks state machines for settings that could lose a task.
 
+mod cloudformation;
+mod document;
+pub(crate) mod machines;
 pub(crate) mod rules;
-pub(crate) mod source;
 pub(crate) mod tasks;
+
+pub(crate) use document::Reader;

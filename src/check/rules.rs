@@ -1,14 +1,17 @@
 //! What a state machine needs in order to lose no task, given the worker's settings.
 
 use serde::Serialize;
+use serde_json::Value;
 
-use super::source::Machine;
-use super::tasks::{Task, retries};
+use super::machines::Machine;
+use super::tasks::{Kind, Task, number, retries};
 use crate::config::names::{ACTIVITY_ARN, HEARTBEAT_SECONDS, WATCH_ARNS};
 use crate::config::{ActivitySpec, Config};
 use crate::handler::names;
 use crate::model::states::TIMEOUT;
 use crate::model::{Arn, Resource};
+
+const HEARTBEAT_TIMEOUT: &str = "States.HeartbeatTimeout";
 
 /// In a state's `Comment`, these declare what the state is for.
 const DEFERRED_MARK: &str = "sfn-activity-worker:deferred";
@@ -40,11 +43,23 @@ fn warning(code: &'static str, problem: impl Into<String>, fix: impl Into<String
 }
 
 impl Finding {
-    pub(crate) fn unreadable(cause: &dyn std::error::Error) -> Self {
+    pub(crate) fn unreadable(cause: &str) -> Self {
         error(
             "unreadable",
-            cause.to_string(),
-            "give a definition's file, or the ARN of a machine that you may describe",
+            cause,
+            "give a definition, a template or a plan, or the ARN of a machine that you may describe",
+        )
+    }
+
+    pub(crate) fn no_activity() -> Self {
+        warning("no-activity", "no Task runs an activity", "name a substituted activity with --set NAME=ARN")
+    }
+
+    pub(crate) fn unused_value(name: &str) -> Self {
+        warning(
+            "unused-set",
+            format!("--set {name:?} matches nothing"),
+            "write the name as the file does, in its letter case",
         )
     }
 
@@ -61,59 +76,65 @@ pub(crate) struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    pub(crate) fn check(&self, machine: &Machine, tasks: &[Task]) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        if machine.is_express {
-            findings.push(error(
-                "express",
-                "an Express machine can't run activities",
-                "create it as a Standard machine",
-            ));
-        }
-        if tasks.is_empty() {
-            findings.push(warning(
-                "no-activity",
-                "no Task runs an activity",
-                "name a substituted activity with --set NAME=ARN",
-            ));
-            return findings;
-        }
-        if machine.definition["TimeoutSeconds"].is_null() {
-            let problem = "the machine has no TimeoutSeconds, so nothing bounds a task's time in the queue";
-            findings.push(error("no-timeout", problem, "add \"TimeoutSeconds\" beside \"StartAt\""));
-        }
+    pub(crate) fn check(&self, machine: &Machine, definition: &Value, tasks: &[Task]) -> Vec<Finding> {
         let is_release = |task: &Task| {
             task.is_marked(RELEASE_MARK)
                 || machine.arn.as_ref().is_some_and(|arn| self.config.own_machines().any(|own| own == arn))
         };
-        let (watched, serves_any) = (&self.config.watched, tasks.iter().any(|task| self.serves(task)));
-        if let Some(arn) = machine.arn.as_ref().filter(|arn| !watched.is_empty() && !watched.contains(arn))
-            && !tasks.iter().all(is_release)
-        {
-            let problem =
-                format!("{WATCH_ARNS} doesn't list it, so its tasks wait until something else makes the worker poll");
-            findings.push(error(
-                "unwatched",
-                problem,
-                format!("add {arn} to {WATCH_ARNS} (WatchArns in the template)"),
-            ));
+        let has = |kind| tasks.iter().any(|task| task.kind == kind);
+        let mut findings = Vec::new();
+        if has(Kind::Activity) || has(Kind::Unknown) {
+            let whole = self.whole_machine(machine, definition, tasks.iter().all(is_release));
+            findings.extend(whole.into_iter().map(|finding| finding.only_warning_if(!has(Kind::Activity))));
         }
+        let serves_any = tasks.iter().any(|task| task.kind == Kind::Activity && self.serves(task));
         for task in tasks {
-            let found = if !self.serves(task) {
-                let (problem, fix) =
-                    ("this worker doesn't serve its activity, so it is not checked", "if it should, add");
-                vec![
-                    error("not-served", problem, format!("{fix} {} to {ACTIVITY_ARN}", task.resource))
-                        .only_warning_if(serves_any),
-                ]
-            } else if is_release(task) {
-                release_state(task)
-            } else if task.is_marked(DEFERRED_MARK) || self.deferred.iter().any(|name| name == task.name) {
-                deferred_state(task)
-            } else {
-                self.heartbeat(task).into_iter().chain(missing_retries(task)).collect()
-            };
-            findings.extend(found.into_iter().chain(express_map(task)).map(|finding| about(task, finding)));
+            let mut found = Vec::from_iter(unknown_resource(task));
+            if matches!(task.kind, Kind::Activity | Kind::Unknown) {
+                found.extend(self.one_task(task, is_release(task), serves_any).into_iter().chain(express_map(task)));
+            }
+            let about = |finding: Finding| Finding { state: Some(task.name.to_owned()), ..finding };
+            findings
+                .extend(found.into_iter().map(|finding| about(finding.only_warning_if(task.kind != Kind::Activity))));
+        }
+        findings
+    }
+
+    fn whole_machine(&self, machine: &Machine, definition: &Value, is_release: bool) -> Vec<Finding> {
+        let express = machine
+            .is_express
+            .then(|| error("express", "an Express machine can't run activities", "create it as a Standard machine"));
+        let no_timeout = definition["TimeoutSeconds"].is_null().then(|| {
+            let problem = "the machine has no TimeoutSeconds, so nothing bounds a task's time in the queue";
+            error("no-timeout", problem, "add \"TimeoutSeconds\" beside \"StartAt\"")
+        });
+        let watched = &self.config.watched;
+        let unwatched =
+            machine.arn.as_ref().filter(|arn| !watched.is_empty() && !watched.contains(arn) && !is_release).map(
+                |arn| {
+                    let problem = format!(
+                        "{WATCH_ARNS} doesn't list it, so its tasks wait until something else makes the worker poll"
+                    );
+                    error("unwatched", problem, format!("add {arn} to {WATCH_ARNS} (WatchArns in the template)"))
+                },
+            );
+        [express, no_timeout, unwatched].into_iter().flatten().collect()
+    }
+
+    fn one_task(&self, task: &Task, is_release: bool, serves_any: bool) -> Vec<Finding> {
+        if !self.serves(task) {
+            let problem = "this worker doesn't serve its activity, so it is not checked";
+            let fix = format!("if it should, add {} to {ACTIVITY_ARN} or WORKER_ACTIVITIES", task.resource);
+            return vec![error("not-served", problem, fix).only_warning_if(serves_any)];
+        }
+        if is_release {
+            return release_state(task);
+        }
+        let mut findings = Vec::from_iter(task_timeout(task));
+        if task.is_marked(DEFERRED_MARK) || self.deferred.iter().any(|name| name == task.name) {
+            findings.extend(deferred_state(task));
+        } else {
+            findings.extend(self.heartbeat(task).into_iter().chain(missing_retries(task)));
         }
         findings
     }
@@ -136,11 +157,21 @@ impl Rules<'_> {
         let enough = interval.map_or(30.0, |interval| (3.0 * interval).ceil());
         let turn_on = if interval.is_none() { format!(", and unset {HEARTBEAT_SECONDS}") } else { String::new() };
         let fix = format!("set \"HeartbeatSeconds\" to {enough} or more{turn_on}");
-        if written.is_null() && task.state["HeartbeatSecondsPath"].is_null() {
+        // AWS wants the heartbeat below the timeout, and a timeout this short notices a crash as soon.
+        let is_brief = number(&task.state["TimeoutSeconds"]).is_some_and(|timeout| timeout <= 2.0 * enough);
+        let fix = if is_brief {
+            "remove \"HeartbeatSeconds\": its short TimeoutSeconds notices a crash".to_owned()
+        } else {
+            fix
+        };
+        if !has_heartbeat(task) && is_brief {
+            return None;
+        }
+        if !has_heartbeat(task) {
             let problem = "it has no HeartbeatSeconds, so Step Functions won't notice a worker that has crashed";
             return Some(error("no-heartbeat", problem, format!("{fix}; or, if its handler defers, pass --deferred")));
         }
-        let Some(limit) = written.as_f64().or_else(|| written.as_str()?.trim().parse().ok()) else {
+        let Some(limit) = number(written) else {
             return Some(warning("heartbeat-unknown", "its HeartbeatSeconds is not known until later", fix));
         };
         let problem = match interval {
@@ -155,11 +186,38 @@ impl Rules<'_> {
     }
 }
 
-fn about(task: &Task, mut finding: Finding) -> Finding {
-    if task.is_guess {
-        finding.fix += &format!(" (if {:?} is no activity, give its value with --set)", task.resource);
+fn unknown_resource(task: &Task) -> Option<Finding> {
+    let name = task.resource.split("${").nth(1).and_then(|rest| rest.split('}').next()).unwrap_or("NAME");
+    let fix = format!("say what it is with --set {name}=ARN, or check the template that holds this definition");
+    let problem = |taken: &str| format!("the file doesn't say what {:?} is, so it is {taken}", task.resource);
+    let (problem, fix) = match task.kind {
+        Kind::Activity => return None,
+        Kind::Unknown => (problem("checked as an activity, with warnings only"), fix),
+        Kind::LikeFunction => (problem("taken for a function and not checked"), fix),
+        Kind::NoState => (
+            "it can't be read as a state, so any Task in it is not checked".to_owned(),
+            "check the deployed machine by its ARN".to_owned(),
+        ),
+    };
+    Some(warning("unknown-resource", problem, fix))
+}
+
+fn has_heartbeat(task: &Task) -> bool {
+    ["HeartbeatSeconds", "HeartbeatSecondsPath"].iter().any(|field| !task.state[field].is_null())
+}
+
+fn task_timeout(task: &Task) -> Option<Finding> {
+    if task.state["TimeoutSeconds"].is_null() && task.state["TimeoutSecondsPath"].is_null() {
+        let problem =
+            "it has no TimeoutSeconds, so a handler that hangs, or a token that nobody answers, holds the execution";
+        return Some(warning("no-task-timeout", problem, "add \"TimeoutSeconds\", above any HeartbeatSeconds"));
     }
-    Finding { state: Some(task.name.to_owned()), ..finding }
+    let (timeout, heartbeat) = (number(&task.state["TimeoutSeconds"])?, number(&task.state["HeartbeatSeconds"])?);
+    let problem = format!(
+        "HeartbeatSeconds is {heartbeat} and TimeoutSeconds {timeout}, and Step Functions wants the first to be smaller"
+    );
+    (heartbeat >= timeout)
+        .then(|| error("heartbeat-over-timeout", problem, "raise \"TimeoutSeconds\", or remove \"HeartbeatSeconds\""))
 }
 
 fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
@@ -168,22 +226,32 @@ fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
         ("no-deadline-retry", names::DEADLINE_EXCEEDED, "a task that ran into the invocation's deadline"),
         ("no-shutdown-retry", names::SHUTDOWN, "a task that a stopping `run` worker gave up"),
     ];
-    needed.into_iter().filter(|(_, name, _)| !retries(task.state, name)).map(|(code, name, what)| {
-        let by_holder = task.holders.iter().any(|holder| retries(holder, name));
-        let subject = if by_holder { "only the whole Map or Parallel around it" } else { "nothing" };
+    needed.into_iter().filter_map(|(code, name, what)| {
+        // With heartbeats, a crash goes by both names.
+        let names: &[&str] =
+            if name == TIMEOUT && has_heartbeat(task) { &[TIMEOUT, HEARTBEAT_TIMEOUT] } else { &[name] };
         let fix = format!("add {{\"ErrorEquals\": [\"{name}\"]}} at the start of its \"Retry\"");
-        error(code, format!("{subject} retries {name}, which ends {what}"), fix)
-            .only_warning_if(by_holder || name == names::SHUTDOWN)
+        if retries(task.state, names) {
+            let problem = format!(
+                "{HEARTBEAT_TIMEOUT} brings back a task that a crash has lost, but not one that passes TimeoutSeconds"
+            );
+            return (!retries(task.state, &[name])).then(|| warning(code, problem, fix));
+        }
+        let by_holder = task.holders.iter().any(|holder| retries(holder, names));
+        let subject = if by_holder { "only the whole Map or Parallel around it" } else { "nothing" };
+        Some(
+            error(code, format!("{subject} retries {name}, which ends {what}"), fix)
+                .only_warning_if(by_holder || name == names::SHUTDOWN),
+        )
     })
 }
 
 fn deferred_state(task: &Task) -> Vec<Finding> {
-    let has_heartbeat = ["HeartbeatSeconds", "HeartbeatSecondsPath"].iter().any(|field| !task.state[field].is_null());
-    let heartbeat = has_heartbeat.then(|| {
+    let heartbeat = has_heartbeat(task).then(|| {
         let problem = "it is deferred and has HeartbeatSeconds, and the worker sends no heartbeats for it";
         warning("deferred-heartbeat", problem, "remove that, unless the token's holder sends them")
     });
-    let retry = retries(task.state, TIMEOUT).then(|| {
+    let retry = retries(task.state, &[TIMEOUT]).then(|| {
         let problem = "it is deferred and retries States.Timeout, so its token may be sent out twice";
         warning("deferred-retry", problem, "catch the timeout instead, unless a second request is what you want")
     });

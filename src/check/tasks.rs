@@ -1,15 +1,25 @@
-//! Finding the activity Tasks in a definition. JSONPath and JSONata write these parts alike.
+//! Finding the Tasks in a definition that run an activity, or may. JSONPath and JSONata write these parts alike.
 
 use serde_json::Value;
 
 use crate::model::states::name_matches;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Activity,
+    /// The file doesn't say, so it is checked as an activity, with warnings only.
+    Unknown,
+    /// The file doesn't say, but it looks like a Lambda function.
+    LikeFunction,
+    /// It can't be read as a state at all.
+    NoState,
+}
+
 pub(crate) struct Task<'a> {
     pub(crate) name: &'a str,
     pub(crate) state: &'a Value,
     pub(crate) resource: &'a str,
-    /// The resource is a substitution that may stand for anything.
-    pub(crate) is_guess: bool,
+    pub(crate) kind: Kind,
     /// The Map and Parallel states that hold it.
     pub(crate) holders: Vec<&'a Value>,
 }
@@ -26,11 +36,53 @@ impl Task<'_> {
     }
 }
 
-/// Only the first rule that matches counts, even if it allows no attempt.
-pub(crate) fn retries(state: &Value, error: &str) -> bool {
-    let covers =
-        |rule: &&Value| items(&rule["ErrorEquals"]).filter_map(Value::as_str).any(|name| name_matches(name, error));
-    items(&state["Retry"]).find(covers).is_some_and(|rule| rule["MaxAttempts"].as_f64() != Some(0.0))
+/// A number as JSON has it, or as a substitution leaves it.
+pub(super) fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
+}
+
+/// Whether an error that goes by any of these names is retried. Only the first rule that matches
+/// counts, even if it allows no attempt.
+pub(super) fn retries(state: &Value, errors: &[&str]) -> bool {
+    let covers = |rule: &&Value| error_names(rule).any(|name| name_matches(name, errors[0]) || errors.contains(&name));
+    items(&state["Retry"]).find(covers).is_some_and(|rule| number(&rule["MaxAttempts"]) != Some(0.0))
+}
+
+fn error_names(rule: &Value) -> impl Iterator<Item = &str> {
+    items(&rule["ErrorEquals"]).filter_map(Value::as_str)
+}
+
+/// Nothing, for a state that certainly runs no activity.
+fn kind(state: &Value, resource: &str) -> Option<Kind> {
+    const OTHER_TYPES: [&str; 5] = ["Choice", "Fail", "Pass", "Succeed", "Wait"];
+    let is_readable = |workflow: &Value| workflow["States"].is_object();
+    match state["Type"].as_str().unwrap_or_default() {
+        "Task" => {}
+        "Map" if is_readable(processor(state)) => return None,
+        "Parallel" if state["Branches"].as_array().is_some_and(|branches| branches.iter().all(is_readable)) => {
+            return None;
+        }
+        other => return (!OTHER_TYPES.contains(&other)).then_some(Kind::NoState),
+    }
+    if resource.contains(":activity:") {
+        return Some(Kind::Activity);
+    }
+    if resource.starts_with("arn:")
+        && (resource.contains(":::") || resource.contains(":function:") || !resource.contains("${"))
+    {
+        return None;
+    }
+    let name = resource.to_lowercase();
+    let names_function = |name: &str| name.contains("function") || name.contains("lambda");
+    let retries_lambda = items(&state["Retry"]).flat_map(error_names).any(|name| name.starts_with("Lambda."));
+    let apart_from_the_service = name.replace(['_', '-'], "").replace("stepfunction", "");
+    Some(match () {
+        () if resource.starts_with("${") && name.contains("activity") && !names_function(&name) => Kind::Activity,
+        () if !name.contains("activity") && (names_function(&apart_from_the_service) || retries_lambda) => {
+            Kind::LikeFunction
+        }
+        () => Kind::Unknown,
+    })
 }
 
 pub(crate) fn find(definition: &Value) -> Vec<Task<'_>> {
@@ -42,13 +94,7 @@ pub(crate) fn find(definition: &Value) -> Vec<Task<'_>> {
 fn collect<'a>(workflow: &'a Value, holders: &mut Vec<&'a Value>, tasks: &mut Vec<Task<'a>>) {
     for (name, state) in workflow["States"].as_object().into_iter().flatten() {
         let resource = state["Resource"].as_str().unwrap_or_default().trim();
-        let mentions = |word| resource.to_lowercase().contains(word);
-        let is_substituted = resource.starts_with("${") && resource.ends_with('}');
-        let is_activity = resource.contains(":activity:") || (is_substituted && mentions("activity"));
-        let is_guess = is_substituted && !is_activity && !mentions("function") && !mentions("lambda");
-        if state["Type"] == "Task" && (is_activity || is_guess) {
-            tasks.push(Task { name, state, resource, is_guess, holders: holders.clone() });
-        }
+        tasks.extend(kind(state, resource).map(|kind| Task { name, state, resource, kind, holders: holders.clone() }));
         holders.push(state);
         items(&state["Branches"]).chain([processor(state)]).for_each(|inner| collect(inner, holders, tasks));
         holders.pop();

@@ -5,7 +5,8 @@ use serde_json::json;
 
 use super::{CliResult, files, print};
 use crate::check::rules::{Finding, Rules, Severity};
-use crate::check::{source, tasks};
+use crate::check::tasks::Kind;
+use crate::check::{Reader, machines, tasks};
 use crate::config::{self, Config};
 
 /// Step Functions takes 1 MiB, and a file may be indented more generously.
@@ -13,13 +14,13 @@ const MAX_MIB: u64 = 4;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Definition files (JSON or YAML, - for standard input), or state machines' ARNs
+    /// Definitions, templates, serverless.yml or Terraform's JSON (- for standard input), or state machines' ARNs
     #[arg(value_name = "FILE_OR_ARN", required = true)]
     machines: Vec<String>,
     /// A state whose handler defers its task (may be repeated)
     #[arg(long, value_name = "STATE")]
     deferred: Vec<String>,
-    /// The value of a ${NAME} in a file (may be repeated)
+    /// What a ${NAME}, a parameter or a reference in a file stands for (may be repeated)
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
     /// Print the findings as one JSON object
@@ -32,6 +33,8 @@ pub(super) struct Options {
 #[derive(Serialize)]
 struct Report<'a> {
     source: &'a str,
+    /// What the file calls the machine, if the file can hold several.
+    name: Option<String>,
     activity_tasks: Vec<String>,
     findings: Vec<Finding>,
 }
@@ -42,17 +45,18 @@ pub(super) async fn run(options: Options) -> CliResult {
     let config = read(&settings)?;
     let defaults = config::default_activity(&settings);
     let rules = Rules { config: &config, defaults: &defaults, deferred: &options.deferred };
-    let mut reports = Vec::new();
+    let read_text = |path: &std::path::Path| files::text(path, MAX_MIB).map_err(|error| error.to_string());
+    let (reader, mut reports) = (Reader::new(&read_text, &options.set), Vec::new());
     for source in &options.machines {
-        reports.push(match source::load(source.trim(), |path| files::text(path, MAX_MIB), &options.set).await {
-            Ok(machine) => {
-                let tasks = tasks::find(&machine.definition);
-                let activity_tasks = tasks.iter().map(|task| task.name.to_owned()).collect();
-                Report { source, findings: rules.check(&machine, &tasks), activity_tasks }
-            }
-            Err(error) => Report { source, findings: vec![Finding::unreadable(&*error)], activity_tasks: Vec::new() },
-        });
+        let mut own =
+            Vec::from_iter(machines::find(source.trim(), &reader).await.iter().map(|it| report(source, it, &rules)));
+        // In a template, a machine without an activity is ordinary as long as another has one.
+        if own.iter().all(|report| report.activity_tasks.is_empty() && report.findings.is_empty()) {
+            own[0].findings.push(Finding::no_activity());
+        }
+        reports.extend(own);
     }
+    reports[0].findings.extend(reader.unused_names().map(Finding::unused_value));
     let count = |severity| {
         reports.iter().flat_map(|report| &report.findings).filter(|found| found.severity == severity).count()
     };
@@ -72,6 +76,18 @@ pub(super) async fn run(options: Options) -> CliResult {
     if errors > 0 { Err(format!("the check found {errors} error(s)").into()) } else { Ok(()) }
 }
 
+fn report<'a>(source: &'a str, machine: &machines::Machine, rules: &Rules) -> Report<'a> {
+    let (activity_tasks, findings) = match &machine.definition {
+        Ok(definition) => {
+            let tasks = tasks::find(definition);
+            let checked = tasks.iter().filter(|task| matches!(task.kind, Kind::Activity | Kind::Unknown));
+            (checked.map(|task| task.name.to_owned()).collect(), rules.check(machine, definition, &tasks))
+        }
+        Err(why) => (Vec::new(), vec![Finding::unreadable(why)]),
+    };
+    Report { source, name: machine.name.clone(), activity_tasks, findings }
+}
+
 /// A definition can be checked before its activity exists, so here the ARN is optional.
 fn read(settings: &config::Settings) -> CliResult<Config> {
     let (config, problems) = Config::read(settings, &[]);
@@ -82,9 +98,12 @@ fn read(settings: &config::Settings) -> CliResult<Config> {
 
 fn show(report: &Report) -> CliResult {
     let verdict = if report.findings.is_empty() { ", no problem" } else { "" };
-    print(format_args!("{}: {} activity Task(s){verdict}", report.source, report.activity_tasks.len()))?;
+    let name = report.name.as_ref().map(|name| format!(", machine {name:?}")).unwrap_or_default();
+    print(format_args!("{}{name}: {} activity Task(s){verdict}", report.source, report.activity_tasks.len()))?;
     report.findings.iter().try_for_each(|Finding { severity, code, state, problem, fix }| {
         let severity = if *severity == Severity::Error { "error" } else { "warning" };
+        // Both can quote the file.
+        let [problem, fix] = [problem, fix].map(|text| text.replace(char::is_control, " "));
         let state = state.as_ref().map(|name| format!(" in {name:?}")).unwrap_or_default();
         print(format_args!("  {severity} [{code}]{state}: {problem}\n    fix: {fix}"))
     })

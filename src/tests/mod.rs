@@ -23,3 +23,7 @@ mod slices;
 mod table_contract;
 mod task;
 mod watch;
+
+// As in the binary. The simulation spends a quarter of its time allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

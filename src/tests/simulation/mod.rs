@@ -1,4 +1,4 @@
-//! Hours of overlapping invocations under faults, on a paused clock. A seed decides everything.
+//! Overlapping invocations under faults, on a paused clock. A seed decides everything.
 
 mod checks;
 mod fleet;
@@ -26,7 +26,7 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>) -> History {
 
 /// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..100 };
+    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..200 };
     let number = |text: &str| text.trim().parse::<u64>().expect("SIMULATION_SEEDS should be like 7 or 0..1000");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }

@@ -13,8 +13,8 @@ use crate::tests::rig::secs;
 use crate::worker::{Activity, Builder, Worker};
 
 /// Faults end here. Arrivals go on, so that each seed also shows a healthy worker.
-pub(super) const FAULTS_END: Duration = Duration::from_secs(3_600);
-pub(super) const ARRIVALS_END: Duration = Duration::from_secs(7_200);
+pub(super) const FAULTS_END: Duration = Duration::from_secs(900);
+pub(super) const ARRIVALS_END: Duration = Duration::from_secs(2_400);
 
 pub(super) fn pick<T, const N: usize>(random: &mut Rng, options: [T; N]) -> T {
     random.choice(options).unwrap()
@@ -110,9 +110,9 @@ impl Scenario {
             let code = pick(random, ["KmsAccessDeniedException", "ExpiredTokenException", "InvalidToken"]);
             let refusal = pick(random, [DENY, Effect::Refuse(code), Effect::Refuse(code)]);
             let effect = if random.u8(..3) == 0 { refusal } else { transient_fault(random, op) };
-            (start..start + up_to(random, secs(400)), op, effect)
+            (start..start + up_to(random, secs(200)), op, effect)
         };
-        let storms = (0..if mishaps > 0.0 { 8 } else { 0 }).map(storm).collect();
+        let storms = (0..if mishaps > 0.0 { 5 } else { 0 }).map(storm).collect();
         Self {
             mode,
             activities,

@@ -72,7 +72,7 @@ pub(super) async fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Histo
         world.background.spawn(world.clone().arrivals(random.fork()));
     }
     for _ in 0..pick(&mut random, [0, 0, 0, 0, 1, 2]) {
-        let (world, own, delay) = (world.clone(), random.fork(), up_to(&mut random, secs(1_800)));
+        let (world, own, delay) = (world.clone(), random.fork(), up_to(&mut random, secs(600)));
         world.background.clone().spawn(async move { (sleep(delay).await, world.invoke(own, json!({}), None).await) });
     }
     while world.rig.elapsed() < ARRIVALS_END + secs(60) || (world.has_work() && world.rig.elapsed() < LONGEST) {

@@ -1,0 +1,121 @@
+//! A file as JSON, whether it is written as JSON or YAML, and the `${…}` in it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::Value;
+
+/// What substitutions may add to one file's text, and the files that it may draw in, all together.
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
+
+/// Reads files, and fills in the values of `--set`. Errors are sentences for the user.
+pub(crate) struct Reader<'a> {
+    read_text: &'a dyn Fn(&Path) -> Result<String, String>,
+    values: &'a [(String, String)],
+    used: RefCell<BTreeSet<String>>,
+    room: Cell<usize>,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(read_text: &'a dyn Fn(&Path) -> Result<String, String>, values: &'a [(String, String)]) -> Self {
+        Self { read_text, values, used: RefCell::default(), room: Cell::new(MAX_EXPANDED_BYTES) }
+    }
+
+    /// The names given with `--set` that no file has.
+    pub(crate) fn unused_names(&self) -> impl Iterator<Item = &str> {
+        self.values.iter().map(|(name, _)| name.as_str()).filter(|name| !self.used.borrow().contains(*name))
+    }
+
+    pub(super) fn begin_file(&self) {
+        self.room.set(MAX_EXPANDED_BYTES);
+    }
+
+    pub(super) fn spend(&self, bytes: usize) -> Result<(), String> {
+        let too_large = || format!("it expands to more than {} MiB", MAX_EXPANDED_BYTES >> 20);
+        self.room.set(self.room.get().checked_sub(bytes).ok_or_else(too_large)?);
+        Ok(())
+    }
+
+    pub(super) fn given(&self, name: &str) -> Option<String> {
+        let (name, value) = self.values.iter().find(|(given, _)| given == name)?;
+        self.used.borrow_mut().insert(name.clone());
+        Some(value.clone())
+    }
+
+    /// Replaces each `${name}` that `--set` or else `lookup` knows, and leaves the others.
+    pub(super) fn substitute(
+        &self,
+        mut text: &str,
+        lookup: &dyn Fn(&str) -> Result<Option<String>, String>,
+    ) -> Result<String, String> {
+        let mut result = String::new();
+        while let Some(end) = text.find('}') {
+            let (head, name) =
+                text[..end].rsplit_once("${").map_or((&text[..end], None), |(head, name)| (head, Some(name)));
+            match name
+                .map(|name| self.given(name).map_or_else(|| lookup(name), |value| Ok(Some(value))))
+                .transpose()?
+                .flatten()
+            {
+                Some(value) => {
+                    self.spend(value.len())?;
+                    result.extend([head, &value]);
+                }
+                None => result.push_str(&text[..=end]),
+            }
+            text = &text[end + 1..];
+        }
+        Ok(result + text)
+    }
+
+    pub(super) fn read(
+        &self,
+        path: &Path,
+        lookup: &dyn Fn(&str) -> Result<Option<String>, String>,
+    ) -> Result<Value, String> {
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if extension == "tf" {
+            let commands = "`terraform plan -out plan && terraform show -json plan > plan.json`";
+            return Err(format!("only Terraform can work out what this file says. Run {commands}, and check that"));
+        }
+        let text = (self.read_text)(path)?;
+        // Even an empty file costs something, so that templates that nest each other come to an end.
+        self.spend(text.len().max(16 << 10))?;
+        let text = self.substitute(&text, lookup)?;
+        let is_yaml =
+            extension == "yaml" || extension == "yml" || (extension != "json" && !text.trim_start().starts_with('{'));
+        if is_yaml { yaml(&text) } else { json(&text) }
+    }
+}
+
+pub(super) fn json(text: &str) -> Result<Value, String> {
+    serde_json::from_str(&quote_substitutions(text)).map_err(|error| format!("it is not JSON: {error}"))
+}
+
+/// A tag such as `!Ref Name` reads as `{"Ref": "Name"}`. The library bounds depth, aliases and their expansion.
+fn yaml(text: &str) -> Result<Value, String> {
+    let budget = serde_saphyr::budget! { max_depth: 128, max_total_scalar_bytes: MAX_EXPANDED_BYTES, enforce_alias_anchor_ratio: false };
+    let options =
+        serde_saphyr::options! { budget: budget, local_tags_as_maps: true, strict_booleans: true, with_snippet: false };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| format!("it can't be read as YAML: {error}"))
+}
+
+/// Makes a string of each `${…}` that stands for a number or another bare value.
+fn quote_substitutions(mut text: &str) -> String {
+    let mut json = String::with_capacity(text.len());
+    let (mut in_string, mut escaped) = (false, false);
+    while let Some(next) = text.chars().next() {
+        let mut taken = next.len_utf8();
+        if !in_string && text.starts_with("${") {
+            taken = text.find('}').map_or(text.len(), |end| end + 1);
+            json.push_str(&Value::from(&text[..taken]).to_string());
+        } else {
+            in_string ^= next == '"' && !escaped;
+            escaped = next == '\\' && !escaped;
+            json.push(next);
+        }
+        text = &text[taken..];
+    }
+    json
+}

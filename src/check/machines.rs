@@ -1,0 +1,220 @@
+//! Finding every state machine in a file, or fetching one from Step Functions.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::cloudformation::{Names, activity_arn, entries, intrinsic, other_arn};
+use super::{Reader, document};
+use crate::model::{Arn, Resource};
+use crate::service::aws::Aws;
+use crate::service::{Sdk, retry_briefly};
+
+const MAX_NESTING: usize = 5;
+
+pub(crate) struct Machine {
+    /// What its file calls it, if the file can hold several.
+    pub(crate) name: Option<String>,
+    /// Or why it can't be read.
+    pub(crate) definition: Result<Value, String>,
+    pub(crate) arn: Option<Arn>,
+    pub(crate) is_express: bool,
+}
+
+impl Machine {
+    fn new(name: Option<&str>, definition: Result<Value, String>, kind: &Value) -> Self {
+        let has_states = |definition: Value| match definition["States"].is_object() {
+            true => Ok(definition),
+            false => Err("it has no \"States\" object at the top, so it is no state machine's definition".to_owned()),
+        };
+        let is_express = kind.as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("EXPRESS"));
+        Self { name: name.map(str::to_owned), definition: definition.and_then(has_states), arn: None, is_express }
+    }
+
+    fn unreadable(name: Option<&str>, why: impl Into<String>) -> Self {
+        Self::new(name, Err(why.into()), &Value::Null)
+    }
+}
+
+/// At least one, so that a source with none has an entry that says so.
+pub(crate) async fn find(source: &str, reader: &Reader<'_>) -> Vec<Machine> {
+    reader.begin_file();
+    let found = if source.starts_with("arn:") {
+        describe(source).await.map(|it| vec![it])
+    } else {
+        in_file(Path::new(source), reader)
+    };
+    let none = "it holds no state machine: no \"States\" object at the top, and none among its resources";
+    let found = found.and_then(|machines| if machines.is_empty() { Err(none.to_owned()) } else { Ok(machines) });
+    found.unwrap_or_else(|why| vec![Machine::unreadable(None, why)])
+}
+
+async fn describe(source: &str) -> Result<Machine, String> {
+    let form = Resource::StateMachine.pattern();
+    let arn =
+        Arn::parse(source, Resource::StateMachine).ok_or(format!("it is not {form}, with no version or alias"))?;
+    let service = Aws::new(Sdk::load(arn.region()).await);
+    let described = retry_briefly("states:DescribeStateMachine", || service.describe(&arn)).await;
+    let (definition, is_express) =
+        described.map_err(|(action, error)| format!("{action} failed: {error}. {}", error.advice(action)))?;
+    Ok(Machine { arn: Some(arn), is_express, ..Machine::new(None, document::json(&definition), &Value::Null) })
+}
+
+fn in_file(path: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
+    let file = reader.read(path, &|_| Ok(None))?;
+    let folder = path.parent().unwrap_or(path);
+    if file.get("States").is_some() {
+        let names = Names { reader, values: BTreeMap::new() };
+        return Ok(vec![Machine::new(None, names.resolve(&file), &Value::Null)]);
+    }
+    if file["definition"].is_string() {
+        return Ok(vec![from_api(None, &file, "stateMachineArn")]);
+    }
+    if file.get("terraform_version").is_some() {
+        return Ok(in_terraform(&file.get("planned_values").unwrap_or(&file["values"])["root_module"]));
+    }
+    let is_serverless = file.get("stepFunctions").is_some() || file.get("service").is_some();
+    if is_serverless {
+        in_serverless(&file, folder, reader)
+    } else {
+        in_template(&file, folder, &Names::of(reader, &file, BTreeMap::new()), 0)
+    }
+}
+
+/// As `describe-state-machine` and Terraform give one.
+fn from_api(name: Option<&str>, fields: &Value, arn_field: &str) -> Machine {
+    let unknown = "its definition is not known until apply. Apply, and check the output of `terraform show -json`";
+    let definition = fields["definition"].as_str().ok_or_else(|| unknown.to_owned()).and_then(document::json);
+    let arn = fields[arn_field].as_str().and_then(|arn| Arn::parse(arn, Resource::StateMachine));
+    Machine { arn, ..Machine::new(name, definition, &fields["type"]) }
+}
+
+fn in_terraform(module: &Value) -> Vec<Machine> {
+    let list = |name: &str| module[name].as_array().into_iter().flatten();
+    let own =
+        list("resources").filter(|resource| resource["type"] == "aws_sfn_state_machine" && resource["mode"] != "data");
+    let own = own.map(|resource| from_api(resource["address"].as_str(), &resource["values"], "arn"));
+    own.chain(list("child_modules").flat_map(in_terraform)).collect()
+}
+
+fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> Result<Vec<Machine>, String> {
+    let mut machines = Vec::new();
+    for (name, resource) in entries(&template["Resources"]) {
+        let properties = &resource["Properties"];
+        match resource["Type"].as_str() {
+            Some("AWS::StepFunctions::StateMachine" | "AWS::Serverless::StateMachine") => {
+                let kind = names.resolve(properties.get("StateMachineType").unwrap_or(&properties["Type"]))?;
+                let found = definitions(properties, folder, names).into_iter();
+                machines.extend(found.map(|definition| Machine::new(Some(name), definition, &kind)));
+            }
+            Some("AWS::CloudFormation::Stack" | "AWS::Serverless::Application") => {
+                let nested = in_nested(resource, folder, names, depth)
+                    .unwrap_or_else(|why| vec![Machine::unreadable(None, why)]);
+                let within =
+                    |inner: Option<String>| Some(inner.map_or_else(|| name.clone(), |inner| format!("{name}/{inner}")));
+                machines.extend(nested.into_iter().map(|machine| Machine { name: within(machine.name), ..machine }));
+            }
+            None if resource.to_string().contains("::StateMachine") || name == "Fn::Transform" => {
+                machines.push(Machine::unreadable(
+                    Some(name),
+                    "a macro makes these resources. Check the processed template, or the deployed machines",
+                ));
+            }
+            _ => {}
+        }
+    }
+    Ok(machines)
+}
+
+/// A nested template that is not on this machine belongs to somebody else, and has no machine of this file's.
+fn in_nested(resource: &Value, folder: &Path, names: &Names, depth: usize) -> Result<Vec<Machine>, String> {
+    let properties = &resource["Properties"];
+    let places = [&resource["Metadata"]["aws:asset:path"], &properties["Location"], &properties["TemplateURL"]];
+    let Some(path) = places.into_iter().filter_map(Value::as_str).find(|place| !place.contains("://")) else {
+        return Ok(Vec::new());
+    };
+    if depth == MAX_NESTING {
+        return Err(format!("templates are nested more than {MAX_NESTING} deep"));
+    }
+    let (path, given) = (folder.join(path), texts(&properties["Parameters"], names)?);
+    let template = names.reader.read(&path, &|_| Ok(None))?;
+    in_template(&template, path.parent().unwrap_or(folder), &Names::of(names.reader, &template, given), depth + 1)
+}
+
+fn texts(object: &Value, names: &Names) -> Result<BTreeMap<String, String>, String> {
+    entries(object).map(|(name, value)| Ok((name.clone(), names.text(value)?))).collect()
+}
+
+/// One for each branch, if a condition chooses the definition.
+fn definitions(properties: &Value, folder: &Path, names: &Names) -> Vec<Result<Value, String>> {
+    let fields = ["Definition", "DefinitionString", "DefinitionUri", "DefinitionS3Location"];
+    let Some((field, written)) = fields.into_iter().find_map(|field| Some((field, properties.get(field)?))) else {
+        return vec![Err("it has no definition".to_owned())];
+    };
+    let read = |written: &Value| {
+        let substitutions = texts(&properties["DefinitionSubstitutions"], names)?;
+        let lookup = |name: &str| Ok(substitutions.get(name).cloned());
+        let text = match (field, names.resolve(written)?) {
+            ("DefinitionUri", Value::String(path)) if !path.contains("://") => {
+                return names.resolve(&names.reader.read(&folder.join(path), &lookup)?);
+            }
+            ("Definition" | "DefinitionString", Value::String(text)) => text,
+            ("Definition", definition) => definition.to_string(),
+            // The CDK keeps a copy of each asset beside the template.
+            (_, place) => {
+                let asset =
+                    place["Key"].as_str().map(|key| folder.join(format!("asset.{key}"))).filter(|path| path.is_file());
+                return names
+                    .reader
+                    .read(&asset.ok_or("its definition is in S3. Check that file, or the deployed machine")?, &lookup);
+            }
+        };
+        document::json(&names.reader.substitute(&text, &lookup)?)
+    };
+    branches(written).into_iter().map(read).collect()
+}
+
+fn branches(value: &Value) -> Vec<&Value> {
+    match intrinsic(value) {
+        Some(("If", argument)) => [&argument[1], &argument[2]].into_iter().flat_map(branches).collect(),
+        _ => vec![value],
+    }
+}
+
+/// A serverless.yml with the serverless-step-functions plugin.
+fn in_serverless(file: &Value, folder: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
+    let [plugin, resources] = ["stepFunctions", "resources"].map(|section| included(&file[section], folder, reader));
+    let (plugin, resources) = (plugin?, resources?);
+    let mut names = Names::of(reader, &resources, BTreeMap::new());
+    for (name, _) in entries(&file["functions"]) {
+        names.values.extend([name.clone(), logical_id(name, "LambdaFunction")].map(|id| (id, other_arn(name))));
+    }
+    for name in plugin["activities"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+        names.values.insert(logical_id(name, "StepFunctionsActivity"), activity_arn(name));
+    }
+    let mut machines = in_template(&resources, folder, &names, 0)?;
+    for (name, machine) in entries(&included(&plugin["stateMachines"], folder, reader)?) {
+        let machine = included(machine, folder, reader)?;
+        let definition =
+            included(&machine["definition"], folder, reader).and_then(|definition| names.resolve(&definition));
+        machines.push(Machine::new(Some(name), definition, &machine["type"]));
+    }
+    Ok(machines)
+}
+
+/// The value, or what it draws in with `${file(PATH)}` or `${file(PATH):KEY}`.
+fn included(value: &Value, folder: &Path, reader: &Reader) -> Result<Value, String> {
+    let Some(text) = value.as_str() else { return Ok(value.clone()) };
+    let parts = text.strip_prefix("${file(").and_then(|rest| rest.strip_suffix('}')?.split_once(')'));
+    let (path, keys) = parts
+        .ok_or_else(|| format!("only Serverless can work out {text:?}. Check the output of `serverless print`"))?;
+    let file = reader.read(&folder.join(path.trim_matches(['\'', '"'])), &|_| Ok(None))?;
+    Ok(keys.split([':', '.']).filter(|key| !key.is_empty()).fold(&file, |value, key| &value[key]).clone())
+}
+
+fn logical_id(name: &str, suffix: &str) -> String {
+    let mut letters = name.chars();
+    let capital = letters.next().unwrap_or_default().to_ascii_uppercase();
+    format!("{capital}{}{suffix}", letters.as_str().replace('-', "Dash").replace('_', "Underscore"))
+}
