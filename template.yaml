@@ -95,7 +95,7 @@ Parameters:
     Default: ""
     AllowedPattern: '[a-zA-Z0-9_:.$-]*'
     ConstraintDescription: must be empty or a function's name, NAME:ALIAS or ARN
-    Description: A Lambda function to invoke for each task, as a name, NAME:ALIAS or ARN.
+    Description: A Lambda function in this account and region to invoke for each task, as a name, NAME:ALIAS or ARN.
   Command:
     Type: String
     Default: ""
@@ -248,7 +248,6 @@ Conditions:
   HasAlarms: !Or [!Equals [!Ref Alarms, "true"], !Condition HasTopic]
   HasMonitoring: !Or [!Condition HasAlarms, !Equals [!Ref Dashboard, "true"]]
   HasFunction: !Not [!Equals [!Ref Function, ""]]
-  FunctionIsArn: !Equals [!Select [0, !Split [":", !Ref Function]], arn]
   UsesFunctionTimeout: !And [!Condition HasFunction, !Equals [!Ref TaskSeconds, "30"]]
   AutoEcho: !Equals [!Ref Echo, auto]
   HasPolicies: !Not [!Equals [!Join ["", !Ref HandlerPolicyArns], ""]]
@@ -472,10 +471,10 @@ Resources:
                 - HasFunction
                 - Effect: Allow
                   Action: [lambda:InvokeFunction, lambda:GetFunctionConfiguration]
-                  Resource: !If
-                    - FunctionIsArn
-                    - !Ref Function
-                    - !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${Function}
+                  Resource: !Sub
+                    - arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${Name}
+                    # This is the name with any alias, whether Function is that or an ARN.
+                    - Name: !Select [1, !Split [":function:", !Sub "${Function}:function:${Function}"]]
                 - !Ref AWS::NoValue
               # Lambda makes the function's network interfaces with its role, and asks for these on every resource.
               - !If

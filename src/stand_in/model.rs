@@ -13,10 +13,7 @@ use super::execution::{Ending, Execution, Machine, Stage, Step};
 use super::refusal::Refusal;
 use super::table::Items;
 use crate::model::states::TIMEOUT;
-use crate::model::{
-    Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken,
-    is_name,
-};
+use crate::model::{Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken, is_name};
 use crate::service::{Report, Task};
 
 const POLL_HOLD: Duration = Duration::from_secs(60);

@@ -64,8 +64,10 @@ class Template:
                 return self.resolve(text).split(separator)
             case {"Fn::Select": [index, items]}:
                 return self.resolve(items)[index]
-            case {"Fn::Sub": text}:
-                return re.sub(r"\$\{(.+?)\}", lambda found: self.resolve({"Ref": found[1]}), text)
+            case {"Fn::Sub": str(text)}:
+                return self.resolve({"Fn::Sub": [text, {}]})
+            case {"Fn::Sub": [text, values]}:
+                return re.sub(r"\$\{(.+?)\}", lambda found: self.resolve(values.get(found[1], {"Ref": found[1]})), text)
             case dict():
                 return {key: value for key in node if (value := self.resolve(node[key])) is not NO_VALUE}
             case list():

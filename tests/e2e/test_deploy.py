@@ -203,7 +203,9 @@ def test_no_update_deletes_the_activity_and_the_alarms_deploy(sfn: StepFunctions
         <= today["Resources"].keys() | Template(Alarms="true").monitoring().source["Resources"].keys()
     )
 
-    given = Template(Alarms="true", ActivityArn=created["activityArn"]).properties("Monitoring")["Parameters"]
+    given = Template(
+        AlarmTopicArn="arn:aws:sns:us-east-1:000000000000:alarms", ActivityArn=created["activityArn"]
+    ).properties("Monitoring")["Parameters"]
     values = [{"ParameterKey": name, "ParameterValue": value} for name, value in given.items()]
     formation.create_stack(
         StackName="alarms", TemplateBody=(ROOT / "deploy/sam/monitoring.yaml").read_text(), Parameters=values

@@ -7,8 +7,8 @@ from harness import WORKER, most_at_once, run, wait_until
 from ministack_stack import Ministack, assert_rate
 from template import ROOT
 
-TIMED = '''sh -c 'input=$(cat); began=$(date +%s.%N)
-    case $input in *slow*) sleep 1; esac; echo "[$began, $(date +%s.%N)]"' '''
+TIMED = """sh -c 'input=$(cat); began=$(date +%s.%N)
+    case $input in *slow*) sleep 1; esac; echo "[$began, $(date +%s.%N)]"' """
 
 
 def test_the_table_keeps_the_contract_that_the_stand_in_keeps(ministack: Ministack) -> None:
