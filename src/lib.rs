@@ -21,6 +21,7 @@
 //! | Know a task's deadline and cancellation | [`Context`] |
 //! | Name an error for `Retry` and `Catch` | [`Failure`] |
 //! | Answer a task later | [`Reply`] and [`Callbacks`] |
+//! | Add middleware, or flush telemetry | [`Builder::layer`] and [`Builder::before_reply`] |
 //! | Test a handler | the `testing` feature |
 //!
 //! The package's README and its `docs` folder are the manual.
@@ -64,10 +65,13 @@ mod telemetry;
 
 mod model;
 
+pub use aws_config::SdkConfig;
 pub use config::PollMode;
-pub use handler::{Context, Failure, Output, Reply};
-pub use model::{Error, ErrorKind, Stopped, Summary, TaskToken};
-pub use telemetry::init_logging;
+pub use handler::{Context, Failure, NamedError, Output, Reply, ResultExt};
+pub use handlers::layers::{TaskRequest, TaskService};
+pub use model::{Error, ErrorKind, MAX_PAYLOAD_BYTES, Stopped, Summary, TaskOutcome, TaskToken, TraceContext};
+pub use task::TaskEnd;
+pub use telemetry::{Unit, init_logging};
 pub use worker::{Activity, Builder, Callbacks, Worker};
 
 // Compiled as a doctest, but not rendered: its relative links lead nowhere in rustdoc.

@@ -16,6 +16,9 @@ pub(super) struct Options {
     /// The port on 127.0.0.1 (0 takes a free one)
     #[arg(long, default_value_t = 8083)]
     port: u16,
+    /// Your own definition in place of the built-in machine, such as statemachines/sample.asl.json
+    #[arg(long, value_name = "FILE.asl.json")]
+    machine: Option<PathBuf>,
     /// Tasks to queue at the start, one JSON input a line
     #[arg(long, value_name = "TASKS.jsonl")]
     tasks: Option<PathBuf>,
@@ -60,7 +63,13 @@ pub(crate) fn sample_state() -> CliResult<Value> {
 
 pub(super) async fn run(options: Options) -> CliResult {
     crate::telemetry::init_logging();
-    let stack = Stack::new(sample_state()?)?;
+    let mut stack = Stack::new(sample_state()?)?;
+    if let Some(path) = &options.machine {
+        let definition = files::text(path, 1)?.replace("${ActivityArn}", stack.activity.as_str());
+        stack.stand_in.with(|model, _| model.machines.remove(&stack.machine));
+        stack.machine =
+            stack.stand_in.add_definition("sample", &definition).map_err(|error| format!("{path:?}: {error}"))?;
+    }
     let tasks = options.tasks.as_deref().map(files::tasks).transpose()?.unwrap_or_default();
     let tasks: Vec<Arc<str>> = tasks.into_iter().map(Arc::from).collect();
     let queued = tasks.len().saturating_mul(options.repeat);

@@ -7,7 +7,7 @@ use super::PollMode;
 use super::entries::Entry;
 use super::names::*;
 use super::reader::Reader;
-use crate::model::Arn;
+use crate::model::{Arn, Bucket};
 
 /// Step Functions allows this many open polls on one activity.
 const MAX_OPEN_POLLS: usize = 1_000;
@@ -35,7 +35,17 @@ pub(crate) struct ActivitySpec {
     pub(crate) breaker_ignore: Vec<String>,
     pub(crate) passes_token: bool,
     pub(crate) environment: BTreeMap<String, String>,
+    pub(crate) batch: Option<Batch>,
+    pub(crate) payload_bucket: Option<Bucket>,
+    pub(crate) trace_key: Option<String>,
     pub(crate) program: Option<Program>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Batch {
+    pub(crate) size: usize,
+    /// From a batch's first task to its call, unless it is full sooner.
+    pub(crate) wait: Duration,
 }
 
 /// A handler that a setting names.
@@ -72,13 +82,14 @@ impl ActivitySpec {
         if max_pollers < min_pollers {
             reader.reject(MAX_POLLERS, format!("raise it to {MIN_POLLERS} ({min_pollers}), or unset it"));
         }
+        let concurrency = reader.count(CONCURRENCY, MAX_SLOTS).unwrap_or(64);
         Self {
             arn: Arn::default(),
             name: String::new(),
             release_machine: None,
             poll_mode: poll_mode(reader),
             poll_time: reader.seconds(POLL_SECONDS, 0.01).unwrap_or(Duration::from_secs(5)),
-            concurrency: reader.count(CONCURRENCY, MAX_SLOTS).unwrap_or(64),
+            concurrency,
             min_pollers,
             max_pollers,
             tasks_per_second: reader.number(TASKS_PER_SECOND, "no value for no limit, or a number", 0.0001..=100_000.0),
@@ -92,6 +103,9 @@ impl ActivitySpec {
             breaker_ignore: error_names(reader),
             passes_token: reader.flag(PASS_TOKEN).unwrap_or(false),
             environment: environment(reader),
+            batch: batch(reader, concurrency),
+            payload_bucket: bucket(reader),
+            trace_key: pointer(reader, TRACE_KEY),
             program: program(reader),
         }
     }
@@ -99,7 +113,16 @@ impl ActivitySpec {
     /// The most that a process may answer.
     #[cfg(feature = "commands")]
     pub(crate) fn max_output_bytes(&self) -> usize {
-        crate::model::MAX_PAYLOAD_BYTES
+        match (&self.payload_bucket, self.batch) {
+            (Some(_), _) => crate::model::MAX_STORED_BYTES,
+            (None, Some(_)) => crate::model::MAX_BATCH_BYTES,
+            (None, None) => crate::model::MAX_PAYLOAD_BYTES,
+        }
+    }
+
+    /// Whether a task waits for its batch or its payload before the rate can give it a start.
+    pub(crate) fn books_late(&self) -> bool {
+        self.batch.is_some() || self.payload_bucket.is_some()
     }
 
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
@@ -142,6 +165,30 @@ fn environment(reader: &mut Reader) -> BTreeMap<String, String> {
         ));
     }
     variables.unwrap_or_default()
+}
+
+/// A size of 0 turns a batch off for one activity.
+fn batch(reader: &mut Reader, concurrency: usize) -> Option<Batch> {
+    let wait = reader.seconds(BATCH_SECONDS, 0.0).unwrap_or(Duration::from_secs(1));
+    let size = reader.number(BATCH_SIZE, "a whole number (0 is off)", 0..=10_000).filter(|size| *size > 0)?;
+    if size > concurrency {
+        reader.reject(
+            BATCH_SIZE,
+            format!("concurrency counts tasks, and is {concurrency}; raise {CONCURRENCY} to {size} or more"),
+        );
+    }
+    if reader.flag(PASS_TOKEN) == Some(true) {
+        reader.reject(PASS_TOKEN, format!("a batch has no single token; unset it, or unset {BATCH_SIZE}"));
+    }
+    Some(Batch { size, wait })
+}
+
+fn bucket(reader: &mut Reader) -> Option<Bucket> {
+    let bucket = Bucket::parse(&reader.text(PAYLOAD_BUCKET)?);
+    if bucket.is_none() {
+        reader.reject(PAYLOAD_BUCKET, Bucket::FORM);
+    }
+    bucket
 }
 
 fn pointer(reader: &mut Reader, variable: &'static str) -> Option<String> {

@@ -10,7 +10,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::model::{Arn, Error, ErrorKind, Resource};
-pub(crate) use activity::{ActivitySpec, Program};
+pub(crate) use activity::{ActivitySpec, Batch, Program};
 pub(crate) use entries::Override;
 use names::*;
 use reader::Reader;
@@ -116,7 +116,7 @@ impl Config {
 }
 
 /// What an activity gets that has no entry of its own.
-#[cfg(feature = "cli")]
+#[cfg(feature = "stand-in")]
 pub(crate) fn default_activity(settings: &Settings) -> ActivitySpec {
     ActivitySpec::from_variables(&mut Reader::new(settings))
 }

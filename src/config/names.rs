@@ -2,6 +2,8 @@
 
 pub(crate) const ACTIVITIES: &str = "WORKER_ACTIVITIES";
 pub(crate) const ACTIVITY_ARN: &str = "WORKER_ACTIVITY_ARN";
+pub(crate) const BATCH_SECONDS: &str = "WORKER_BATCH_SECONDS";
+pub(crate) const BATCH_SIZE: &str = "WORKER_BATCH_SIZE";
 pub(crate) const BREAKER_FAILURES: &str = "WORKER_BREAKER_FAILURES";
 pub(crate) const BREAKER_IGNORE: &str = "WORKER_BREAKER_IGNORE";
 pub(crate) const COMMAND: &str = "WORKER_COMMAND";
@@ -16,6 +18,7 @@ pub(crate) const METRICS_NAMESPACE: &str = "WORKER_METRICS_NAMESPACE";
 pub(crate) const MIN_POLLERS: &str = "WORKER_MIN_POLLERS";
 pub(crate) const NAME: &str = "WORKER_NAME";
 pub(crate) const PASS_TOKEN: &str = "WORKER_PASS_TOKEN";
+pub(crate) const PAYLOAD_BUCKET: &str = "WORKER_PAYLOAD_BUCKET";
 pub(crate) const POLL_MODE: &str = "WORKER_POLL_MODE";
 pub(crate) const POLL_SECONDS: &str = "WORKER_POLL_SECONDS";
 pub(crate) const RELEASE_ARN: &str = "WORKER_RELEASE_ARN";
@@ -24,6 +27,7 @@ pub(crate) const RUNTIME: &str = "WORKER_RUNTIME";
 pub(crate) const TABLE: &str = "WORKER_TABLE";
 pub(crate) const TASK_SECONDS: &str = "WORKER_TASK_SECONDS";
 pub(crate) const TASKS_PER_SECOND: &str = "WORKER_TASKS_PER_SECOND";
+pub(crate) const TRACE_KEY: &str = "WORKER_TRACE_KEY";
 pub(crate) const WAKE_GATE_ARN: &str = "WORKER_WAKE_GATE_ARN";
 pub(crate) const WATCH_ARNS: &str = "WORKER_WATCH_ARNS";
 
@@ -45,6 +49,10 @@ pub(super) const PER_ACTIVITY: &[&str] = &[
     FUNCTION,
     RUNTIME,
     PASS_TOKEN,
+    BATCH_SIZE,
+    BATCH_SECONDS,
+    PAYLOAD_BUCKET,
+    TRACE_KEY,
 ];
 
 /// The key that stands for a variable in an entry.

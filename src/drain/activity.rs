@@ -14,7 +14,7 @@ use super::budget::Budget;
 use super::faults::Faults;
 use super::pause::Pressure;
 use super::pollers::Pollers;
-use super::rate::{Rate, RateLimiter};
+use super::rate::{Rate, SharedLimiter};
 use super::release::{self, Rounds};
 use super::sharing::Sharing;
 use super::work::{self, Event};
@@ -22,7 +22,7 @@ use crate::config::{ActivitySpec, PollMode};
 use crate::handler::{Handler, Scope};
 use crate::lease::BackPressure;
 use crate::model::{Deadlines, Error, Stopped, Summary};
-use crate::task::TaskRunner;
+use crate::task::{Hooks, TaskRunner};
 use crate::telemetry::Metrics;
 
 /// A handler that has no room is asked again after this long.
@@ -36,14 +36,15 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 pub(crate) struct Served {
     pub(crate) spec: Arc<ActivitySpec>,
     pub(crate) handler: Arc<dyn Handler>,
+    hooks: Hooks,
     refused_in_a_row: Arc<AtomicU32>,
     /// Used only without a table.
     back_pressure: Arc<Mutex<BackPressure>>,
 }
 
 impl Served {
-    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>) -> Self {
-        Self { spec: Arc::new(spec), handler, refused_in_a_row: Arc::default(), back_pressure: Arc::default() }
+    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks) -> Self {
+        Self { spec: Arc::new(spec), handler, hooks, refused_in_a_row: Arc::default(), back_pressure: Arc::default() }
     }
 }
 
@@ -62,7 +63,7 @@ pub(super) struct ActivityState {
     pub(super) budget: Budget,
     pub(super) pollers: Pollers,
     pub(super) rounds: Rounds,
-    pub(super) rate: RateLimiter,
+    pub(super) rate: SharedLimiter,
     pub(super) sharing: Option<Sharing>,
     pub(super) pressure: Pressure,
     pub(super) faults: Faults,
@@ -94,6 +95,7 @@ impl ActivityState {
             handler: served.handler.clone(),
             handler_runtime: host.handler_runtime.clone(),
             service: host.service.clone(),
+            hooks: served.hooks.clone(),
             // The drain outlives its tasks, so it is there to receive this.
             stop_claiming: Arc::new(move |error| drop(faults.send((index, error)))),
         };
@@ -108,7 +110,7 @@ impl ActivityState {
             budget,
             pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
             rounds: Rounds::default(),
-            rate: RateLimiter::new(Rate::new(spec.tasks_per_second), now),
+            rate: SharedLimiter::new(Rate::of(&spec), now),
             faults: Faults::new(served.refused_in_a_row.clone()),
             metrics: Metrics::new(output, spec.arn.clone()),
             summary: Summary::empty(Stopped::Idle),
@@ -148,7 +150,7 @@ impl ActivityState {
     fn rate_gap_end(&self, shared: &Shared) -> Option<Instant> {
         let last_receipt =
             self.budget.last_receipt().filter(|_| self.allowance(shared) > 0 && self.sharing.is_none())?;
-        Some(self.rate.next_start().min(last_receipt))
+        Some(self.rate.get().next_start().min(last_receipt))
     }
 
     fn is_turned_away(&self) -> bool {
@@ -197,7 +199,10 @@ impl ActivityState {
         let last_poll = self.sharing.as_ref().and(self.budget.last_poll()).filter(|at| *at >= now);
         let handover = last_poll.map(|at| at + Duration::from_millis(1));
         let notices = [self.announce_pause(shared, pause_end, now), self.remind_of_fault(shared, closing, now)];
-        [wake, lease, handover, self.metrics.flush_if_due(now)].into_iter().chain(notices).flatten().min()
+        // Nothing tells the drain when a task books its start, and a poll or a hand-over may wait for that.
+        let booking = (self.rate.get().unbooked > 0 && (self.spec.tasks_per_second.is_some() || !can_poll_again))
+            .then(|| now + ROOM_INTERVAL);
+        [wake, lease, handover, booking, self.metrics.flush_if_due(now)].into_iter().chain(notices).flatten().min()
     }
 
     fn keep_polling(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
@@ -240,7 +245,7 @@ impl ActivityState {
             let has_slot = elsewhere + self.in_hand + open < self.spec.concurrency
                 && (open as u64) < self.allowance(shared)
                 && (!self.is_probing() || open + self.pressure.probes_in_hand == 0);
-            let due = self.pollers.next_wanted().filter(|_| has_slot)?.max(self.rate.next_poll(open)?);
+            let due = self.pollers.next_wanted().filter(|_| has_slot)?.max(self.rate.get().next_poll(open)?);
             if due > now {
                 return Some(due);
             }

@@ -1,5 +1,7 @@
 //! Back-pressure: what a task's result does to the breaker and the pause. Pure: the caller brings the time.
 
+use std::time::Duration;
+
 use crate::config::ActivitySpec;
 use crate::handler::{Failure, names};
 use crate::lease::{BackPressure, Millis, Pause, millis};
@@ -11,6 +13,12 @@ const LONGEST_PAUSE: Millis = 300_000;
 const NEUTRAL: [&str; 3] = [names::INVALID_INPUT, names::OUTPUT_TOO_LARGE, names::SHUTDOWN];
 const OWN_PREFIXES: [&str; 3] = ["Worker.", "Command.", "Lambda."];
 
+/// The handler was told to wait.
+pub(super) fn wait(state: &mut BackPressure, delay: Duration, now: Millis) {
+    let cause = format!("the handler was told to wait for {} s", delay.as_secs_f64());
+    state.extend_pause(Pause { until: Some(now + millis(delay)), cause });
+}
+
 /// Takes the result of one handler call that was not revoked.
 pub(super) fn record(
     state: &mut BackPressure,
@@ -19,10 +27,6 @@ pub(super) fn record(
     is_probe: bool,
     now: Millis,
 ) {
-    if let Some(delay) = failure.and_then(|failure| failure.retry_after) {
-        let cause = format!("the handler was told to wait for {} s", delay.as_secs_f64());
-        state.extend_pause(Pause { until: Some(now + millis(delay)), cause });
-    }
     let Some(threshold) = spec.breaker_failures else { return };
     // While it is open, other tasks were claimed before that, and tell nothing new.
     if failure.is_some_and(|failure| NEUTRAL.contains(&failure.error())) || (state.breaker_pause.is_some() && !is_probe)

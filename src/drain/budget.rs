@@ -31,7 +31,7 @@ impl Budget {
             deadline,
             no_poll_after: None,
             hang_up_after: (spec.poll_mode == PollMode::HangUp).then_some(spec.poll_time),
-            longest_wait: Rate::new(spec.tasks_per_second).longest_wait(),
+            longest_wait: Rate::of(spec).longest_wait(),
             task_time: spec.task_time,
             reserve,
         }
@@ -100,7 +100,11 @@ impl Budget {
         ]
         .map(|span| span.as_millis() as f64 / 1000.0);
         let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS } else { "the longest poll" };
-        let wait = if wait > 0.0 { format!(" + {wait} s (waiting on {TASKS_PER_SECOND})") } else { String::new() };
+        let wait = if wait > 0.0 {
+            format!(" + {wait} s (waiting on {TASKS_PER_SECOND} or for a batch)")
+        } else {
+            String::new()
+        };
         let message = format!(
             "the invocation has {left} s left, and one poll of {activity} needs {sum} s: {poll} s ({poll_name}){wait} \
              + {task} s ({TASK_SECONDS}) + {reserve} s ({RESERVE_SECONDS}). Raise the function's \

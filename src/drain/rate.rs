@@ -1,44 +1,91 @@
-//! The rate limit: when handlers start, and when a poll may open. Pure: the caller brings the time.
+//! The rate limit: when handlers start, and when a poll may open. The limiter is pure: the caller brings the time.
 //!
 //! Starts are spaced evenly and nothing is saved up, so a quiet spell earns no burst. A start is
 //! booked when its task arrives, which a general rate limiter can't do: the budget has to know the
 //! longest wait before the poll opens.
 
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::model::before;
+use crate::config::{ActivitySpec, Batch};
+use crate::handler::Turn;
+use crate::model::{MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES, before};
 
 #[derive(Clone, Copy)]
 pub(super) struct Rate {
     pub(super) interval: Duration,
-    /// Open polls plus waiting tasks stay within a second's worth, and at least one.
+    /// Open polls plus waiting tasks stay within a second's worth of calls, and at least one.
     max_ahead: u32,
+    batch: Batch,
 }
 
 impl Rate {
-    pub(super) fn new(tasks_per_second: Option<f64>) -> Self {
-        tasks_per_second.map_or(Self { interval: Duration::ZERO, max_ahead: u32::MAX }, |rate| Self {
-            interval: Duration::from_nanos((1e9 / rate).ceil() as u64),
-            max_ahead: (rate as u32).max(1),
-        })
+    pub(super) fn of(spec: &ActivitySpec) -> Self {
+        let rate = Self::new(spec.tasks_per_second);
+        Self { batch: spec.batch.unwrap_or(rate.batch), ..rate }
+    }
+
+    fn new(calls_per_second: Option<f64>) -> Self {
+        let (interval, max_ahead) = calls_per_second.map_or((Duration::ZERO, u32::MAX), |rate| {
+            (Duration::from_nanos((1e9 / rate).ceil() as u64), (rate as u32).max(1))
+        });
+        Self { interval, max_ahead, batch: Batch { size: 1, wait: Duration::ZERO } }
     }
 
     /// From a task's arrival to its handler's start.
     pub(super) fn longest_wait(self) -> Duration {
-        self.interval * (self.max_ahead - 1)
+        // Large inputs make several calls of one batch.
+        let calls_per_batch = self.batch.size.div_ceil(MAX_BATCH_BYTES / MAX_PAYLOAD_BYTES) as u32;
+        // A batch that leaves before it is full uses a start that open polls had counted on.
+        let displaced = u32::from(self.batch.size > 1);
+        self.batch.wait + self.interval * (self.max_ahead.saturating_mul(calls_per_batch) - 1).saturating_add(displaced)
     }
 }
 
 pub(super) struct RateLimiter {
     rate: Rate,
     next_start: Instant,
+    /// Tasks in hand that wait for their batch or their payload, and have no start yet.
+    pub(super) unbooked: usize,
+}
+
+/// The limiter, which tasks that book late reach from the handlers' threads.
+#[derive(Clone)]
+pub(super) struct SharedLimiter(Arc<Mutex<RateLimiter>>);
+
+impl SharedLimiter {
+    pub(super) fn new(rate: Rate, now: Instant) -> Self {
+        Self(Arc::new(Mutex::new(RateLimiter::new(rate, now))))
+    }
+
+    pub(super) fn get(&self) -> MutexGuard<'_, RateLimiter> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A place for a task that has just arrived, and will book its start when it is ready.
+    pub(super) fn turn(&self) -> Turn {
+        struct Place(SharedLimiter);
+        impl Place {
+            fn book(&self) -> Instant {
+                self.0.get().book(Instant::now())
+            }
+        }
+        impl Drop for Place {
+            fn drop(&mut self) {
+                self.0.get().unbooked -= 1;
+            }
+        }
+        self.get().unbooked += 1;
+        let place = Place(self.clone());
+        Box::new(move || place.book())
+    }
 }
 
 impl RateLimiter {
-    pub(super) fn new(rate: Rate, now: Instant) -> Self {
-        Self { rate, next_start: now }
+    fn new(rate: Rate, now: Instant) -> Self {
+        Self { rate, next_start: now, unbooked: 0 }
     }
 
     pub(super) fn next_start(&self) -> Instant {
@@ -52,7 +99,8 @@ impl RateLimiter {
 
     /// When a poll may join the `open` ones, if at all: even if all bring tasks at once, none waits too long.
     pub(super) fn next_poll(&self, open: usize) -> Option<Instant> {
-        let room = (self.rate.max_ahead - 1).checked_sub(u32::try_from(open).ok()?)?;
+        let room = (self.rate.max_ahead - 1)
+            .checked_sub(u32::try_from((open + self.unbooked) / self.rate.batch.size).ok()?)?;
         Some(before(self.next_start, self.rate.interval * room))
     }
 

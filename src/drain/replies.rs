@@ -72,7 +72,9 @@ impl ActivityState {
         self.pollers.got_task(began, now);
         self.in_hand += 1;
         self.summary.received += 1;
-        let ending = self.runner.clone().run(task, self.rate.book(now));
+        let (start, turn) =
+            if self.spec.books_late() { (now, Some(self.rate.turn())) } else { (self.rate.get().book(now), None) };
+        let ending = self.runner.clone().run(task, start, turn);
         shared.work.spawn(self.index, async move { Event::TaskEnded { ended: Box::new(ending.await), is_probe } });
     }
 
@@ -97,19 +99,21 @@ impl ActivityState {
     }
 
     fn task_ended(&mut self, shared: &mut Shared, ended: Ended, is_probe: bool, now: Instant) {
-        let Ended { delivery, duration, handler_blocked } = ended;
+        let Ended { delivery, duration, handler_blocked, is_passenger, metrics } = ended;
         self.in_hand -= 1;
         self.pressure.probes_in_hand -= usize::from(is_probe);
-        if delivery.outcome != TaskOutcome::Revoked {
-            breaker::record(
-                &mut self.pressure.state(),
-                &self.spec,
-                delivery.failure.as_ref(),
-                is_probe,
-                shared.host.clock.now(),
-            );
+        let (failure, wall_time) = (delivery.failure.as_ref(), || shared.host.clock.now());
+        if let Some(delay) = failure.and_then(|failure| failure.retry_after) {
+            breaker::wait(&mut self.pressure.state(), delay, wall_time());
+        }
+        if self.spec.breaker_failures.is_some()
+            && delivery.outcome != TaskOutcome::Revoked
+            && (is_probe || !is_passenger)
+        {
+            breaker::record(&mut self.pressure.state(), &self.spec, failure, is_probe, wall_time());
         }
         shared.busy_until = shared.busy_until.max(now);
+        metrics.into_iter().for_each(|metric| self.metrics.record(metric, now));
         self.metrics.task_ended(delivery.outcome, duration, now);
         self.summary.count(delivery.outcome);
         self.summary.unconfirmed += u64::from(delivery.is_unconfirmed);

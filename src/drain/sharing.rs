@@ -45,7 +45,7 @@ impl Sharing {
             owner: format!("{}#{:08x}", shared.host.id, RandomState::new().hash_one(()) as u32),
             term: term(shared, budget),
             is_wake_up: shared.options.is_wake_up,
-            start_interval: millis(Rate::new(spec.tasks_per_second).interval),
+            start_interval: millis(Rate::of(spec).interval),
         };
         Some(Self {
             table,
@@ -82,11 +82,12 @@ impl ActivityState {
     /// Makes the next call to the table if one is due, and says when to look again.
     pub(super) fn keep_lease(&mut self, shared: &mut Shared, wants_polls: bool, now: Instant) -> Option<Instant> {
         let (sharing, clock) = (self.sharing.as_mut().filter(|sharing| !sharing.is_calling)?, shared.host.clock);
+        let has_unbooked = self.rate.get().unbooked > 0;
         let needs = Needs {
             wants_polls,
-            is_claiming: self.pollers.open() > 0,
+            is_claiming: self.pollers.open() > 0 || has_unbooked,
             in_hand: self.in_hand,
-            next_start: clock.reading_at(self.rate.next_start()),
+            next_start: clock.reading_at(self.rate.get().next_start()),
         };
         let timeout = shared.host.deadline.map_or(CALL_TIMEOUT, |at| CALL_TIMEOUT.min(before(at, REPLY_MARGIN) - now));
         let is_leaving = !wants_polls && self.in_hand == 0;
@@ -135,7 +136,7 @@ impl ActivityState {
         sharing.outage.take_if(|_| *request != Request::Read || sharing.failed_action == request.action());
         let news = sharing.lease.received(clock.now(), request, item, &mut self.pressure.state());
         if let Some(wait) = news.first_start_in {
-            self.rate.hold_until(now + Duration::from_millis(wait));
+            self.rate.get().hold_until(now + Duration::from_millis(wait));
         }
         if news.was_woken {
             shared.busy_until = shared.busy_until.max(now);

@@ -1,16 +1,19 @@
 //! What a handler can know about its task.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use serde_json::{Map, Value};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 
 use crate::config::ActivitySpec;
-use crate::model::{Deadlines, TaskToken};
+use crate::model::{Deadlines, TaskToken, TraceContext};
 use crate::service::Backends;
+use crate::telemetry::{CustomMetric, Unit};
 
 /// A handler's view of its task: the activity, the token, the deadline and cancellation. Cheap to clone.
 ///
@@ -45,19 +48,82 @@ struct Inner {
     scope: Arc<Scope>,
     token: TaskToken,
     start: Instant,
+    trace: Option<TraceContext>,
     cancellation: CancellationToken,
     watches_cancellation: AtomicBool,
+    notes: Mutex<Notes>,
+}
+
+/// Asks the rate for a start, and says when that is. Dropping it gives the place up.
+pub(crate) type Turn = Box<dyn Fn() -> Instant + Send>;
+
+/// What the worker and the handler note on a task while it runs. The task's end takes it away, so
+/// that a context which is kept holds no span open.
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub(crate) span: Option<Span>,
+    pub(crate) turn: Option<Turn>,
+    /// Another task of its batch stands for their call before the breaker.
+    pub(crate) is_passenger: bool,
+    pub(crate) metrics: Vec<CustomMetric>,
+    log_fields: Map<String, Value>,
 }
 
 impl Context {
-    pub(crate) fn new(scope: Arc<Scope>, token: TaskToken, start: Instant) -> Self {
+    pub(crate) fn new(scope: Arc<Scope>, token: TaskToken, start: Instant, trace: Option<TraceContext>) -> Self {
+        let (cancellation, watches_cancellation) = (CancellationToken::new(), AtomicBool::new(false));
         Self(Arc::new(Inner {
             scope,
             token,
             start,
-            cancellation: CancellationToken::new(),
-            watches_cancellation: AtomicBool::new(false),
+            trace,
+            cancellation,
+            watches_cancellation,
+            notes: Mutex::default(),
         }))
+    }
+
+    /// For a batch's call, whose first task this is.
+    pub(crate) fn for_batch(&self) -> Self {
+        Self::new(self.0.scope.clone(), TaskToken::new(""), self.0.start, self.0.trace)
+    }
+
+    pub(crate) fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.0.notes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For a task whose start was not booked when it arrived. A cancelled one gets no turn.
+    pub(crate) async fn wait_for_turn(&self) -> bool {
+        let turn = self.notes().turn.take();
+        let start = turn.as_ref().map(|book| book());
+        if let Some(start) = start.filter(|start| *start > Instant::now()) {
+            tokio::time::sleep_until(start).await;
+        }
+        // Until here the task counts as unbooked, which keeps the lease from being handed over.
+        drop(turn);
+        start.is_some() || !self.0.cancellation.is_cancelled()
+    }
+
+    /// The trace that the task's input names at `WORKER_TRACE_KEY`.
+    pub fn trace(&self) -> Option<TraceContext> {
+        self.0.trace
+    }
+
+    /// Adds a field to every later log line about this task, the worker's own too.
+    pub fn log_field(&self, name: impl Into<String>, value: impl Into<Value>) {
+        let notes = &mut *self.notes();
+        notes.log_fields.insert(name.into(), value.into());
+        if let Some(span) = &notes.span {
+            span.record("fields", tracing::field::display(Value::Object(notes.log_fields.clone())));
+        }
+    }
+
+    /// Records a value of a CloudWatch metric, beside the worker's own and with the same dimension.
+    ///
+    /// A name that the worker uses or CloudWatch would refuse, or a value that is not finite, is
+    /// dropped with a warning.
+    pub fn metric(&self, name: impl Into<String>, value: f64, unit: Unit) {
+        self.notes().metrics.extend(CustomMetric::new(name.into(), value, unit));
     }
 
     /// The ARN of the activity that this task came from.
@@ -114,7 +180,6 @@ impl Context {
         self.watch_cancellation().cancelled().await;
     }
 
-    #[cfg(any(feature = "commands", feature = "functions", feature = "s3"))]
     pub(crate) fn scope(&self) -> &Arc<Scope> {
         &self.0.scope
     }
@@ -137,6 +202,7 @@ impl Context {
     /// Cancels the task, and says whether its handler may notice.
     pub(crate) fn cancel(&self) -> bool {
         self.0.cancellation.cancel();
+        self.notes().turn = None;
         self.0.watches_cancellation.load(Ordering::Relaxed)
     }
 }

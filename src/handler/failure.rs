@@ -19,7 +19,8 @@ pub(crate) mod names {
 
 /// Why a task failed: an error name for `Retry` and `Catch`, and a cause for people.
 ///
-/// `?` turns any error into a failure named `Worker.TaskFailed`, with the error's chain as its cause.
+/// `?` turns an error into a failure named `Worker.TaskFailed`, with the error's chain as its cause.
+/// [`ResultExt`](crate::ResultExt) gives it another name, and takes a `Box<dyn Error + Send + Sync>` too.
 ///
 /// ```
 /// use sfn_activity_worker::{Context, Failure};
@@ -74,6 +75,17 @@ impl Failure {
         Self { retry_after: Some(delay.min(Duration::from_secs(3_600))), ..Self::retryable(cause) }
     }
 
+    /// A failure from a boxed error. One that [`into_boxed`](Self::into_boxed) made keeps its name,
+    /// even as the source of another.
+    pub fn from_boxed(error: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        Self::from(error as Box<dyn std::error::Error>)
+    }
+
+    /// This failure as an error, for code that wants one. `?` does the same.
+    pub fn into_boxed(self) -> Box<dyn std::error::Error + Send + Sync> {
+        Box::new(Boxed(self))
+    }
+
     /// The name that `Retry` and `Catch` match.
     pub fn error(&self) -> &str {
         &self.error
@@ -88,7 +100,20 @@ impl Failure {
 // `Failure` can't implement `std::error::Error`, or this would collide with `From<T> for T`.
 impl<E: Into<Box<dyn std::error::Error>>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::new(names::TASK_FAILED, chain(error.into().as_ref()))
+        let error = error.into();
+        let mut links = std::iter::successors(Some(&*error), |link| (*link).source());
+        let inner = links.find_map(|link| link.downcast_ref::<Boxed>());
+        inner.map_or_else(|| Self::new(names::TASK_FAILED, chain(&*error)), |Boxed(failure)| failure.clone())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Boxed(Failure);
+
+impl From<Failure> for Box<dyn std::error::Error + Send + Sync> {
+    fn from(failure: Failure) -> Self {
+        failure.into_boxed()
     }
 }
 
@@ -99,7 +124,18 @@ impl fmt::Display for Failure {
 }
 
 pub(crate) fn too_large(bytes: impl std::fmt::Display) -> Failure {
-    let fix = "store the data elsewhere, such as in S3, and return where it is";
+    let fix = "set WORKER_PAYLOAD_BUCKET, or store the data elsewhere and return where it is";
     let cause = format!("the output is {bytes} bytes and the limit is {MAX_PAYLOAD_BYTES}; {fix}");
     Failure::new(names::OUTPUT_TOO_LARGE, cause)
+}
+
+/// The failure of a handler whose future did not complete.
+pub(crate) fn interrupted(error: tokio::task::JoinError) -> Failure {
+    match error.try_into_panic() {
+        Ok(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            Failure::new(names::PANICKED, message.unwrap_or("the handler panicked"))
+        }
+        Err(_) => Failure::new(names::SHUTDOWN, "the handler's runtime was shut down"),
+    }
 }

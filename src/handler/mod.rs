@@ -1,8 +1,10 @@
 //! What runs a task, behind one shape: JSON text in, JSON text or a failure out.
 
+mod batch;
 mod context;
 mod failure;
 mod reply;
+mod result;
 
 use std::future::Future;
 use std::pin::Pin;
@@ -12,11 +14,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::Error;
+pub(crate) use batch::{BatchAnswer, Shape, for_each_task, typed_batch_handler};
 pub use context::Context;
-pub(crate) use context::{LambdaInvocation, Scope};
+pub(crate) use context::{LambdaInvocation, Scope, Turn};
 pub use failure::Failure;
-pub(crate) use failure::{names, too_large};
+pub(crate) use failure::{interrupted, names, too_large};
 pub use reply::{Output, Reply};
+pub use result::{NamedError, ResultExt};
 
 pub(crate) type Answer = Result<Reply<String>, Failure>;
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -28,6 +32,17 @@ pub(crate) type Starting = BoxFuture<Result<Option<std::time::Duration>, Error>>
 /// the rest on the I/O thread, so those methods must not block.
 pub(crate) trait Handler: Send + Sync {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer>;
+
+    /// What it can be called with.
+    fn shape(&self) -> Shape {
+        Shape::Either
+    }
+
+    /// A program gets a batch as one JSON list, and answers with another.
+    fn call_batch(&self, tasks: Vec<(String, Context)>, whole: Context) -> BoxFuture<BatchAnswer> {
+        let answering = self.call(batch::join(tasks), whole);
+        Box::pin(async { batch::split(answering.await) })
+    }
 
     /// What must succeed before a drain claims a task for it, if anything.
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
@@ -70,6 +85,10 @@ where
 {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
         Box::pin(self.0(input, context))
+    }
+
+    fn shape(&self) -> Shape {
+        Shape::OneTask
     }
 }
 

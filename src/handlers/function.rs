@@ -104,7 +104,11 @@ impl Shared {
     async fn invoke(&self, input: &str, context: &Context) -> Answer {
         let (functions, timeout) = (functions(context.scope())?, self.known().timeout);
         let client_context = lambda::client_context(context);
-        let invocation = Invocation { payload: input, client_context: client_context.as_deref() };
+        let invocation = Invocation {
+            payload: input,
+            client_context: client_context.as_deref(),
+            xray_header: context.trace().map(|trace| trace.xray_header()),
+        };
         let mut outage: Option<Outage> = None;
         let mut waiting = None;
         while context.has_time_for(timeout) && !context.is_cancelled() {

@@ -1,5 +1,6 @@
 //! What a Lambda handler is given and how it answers, whether it is a function or a runtime.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::de::IgnoredAny;
@@ -14,7 +15,10 @@ const UNKNOWN: &str = "Lambda.Unknown";
 
 /// As JSON.
 pub(super) fn client_context(context: &Context) -> Option<String> {
-    context.scope().spec.passes_token.then(|| json!({"custom": {"taskToken": context.token().as_str()}}).to_string())
+    let token = context.scope().spec.passes_token.then(|| ("taskToken", context.token().as_str().to_owned()));
+    let custom =
+        BTreeMap::from_iter(token.into_iter().chain(context.trace().map(|trace| ("traceparent", trace.traceparent()))));
+    (!custom.is_empty()).then(|| json!({"custom": custom}).to_string())
 }
 
 /// The handler's return value as its task's answer.

@@ -1,5 +1,6 @@
 //! The handlers that the worker brings along.
 
+pub(crate) mod batch;
 #[cfg(all(feature = "commands", unix))]
 mod command;
 #[cfg(feature = "cli")]
@@ -8,6 +9,8 @@ pub(crate) mod echo;
 mod function;
 #[cfg(any(feature = "functions", all(feature = "runtimes", unix)))]
 mod lambda;
+pub(crate) mod layers;
+pub(crate) mod payload;
 #[cfg(all(feature = "commands", unix))]
 pub(crate) mod process;
 #[cfg(all(feature = "runtimes", unix))]

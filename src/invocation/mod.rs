@@ -13,7 +13,7 @@ use crate::drain::{Budget, DrainOptions, Host, drain};
 use crate::lease::{STANDBY_WINDOW, millis};
 use crate::model::{Error, Stopped, Summary};
 use event::Event;
-pub(crate) use plan::Plan;
+pub(crate) use plan::{Plan, ReplyHook};
 
 enum Decision {
     Skip(Stopped),

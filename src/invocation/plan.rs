@@ -1,25 +1,51 @@
 //! What a worker keeps from one invocation to the next.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use tokio_util::task::AbortOnDropHandle;
+use tracing::instrument::WithSubscriber;
+use tracing::warn;
 
 use super::wake::Gate;
 use crate::config::names::{CONCURRENCY, FUNCTION, MAX_POLLERS};
 use crate::config::{ActivitySpec, Config, refuse};
-use crate::drain::Served;
-use crate::model::Error;
+use crate::drain::{Host, Served};
+use crate::handler::BoxFuture;
+use crate::model::{Error, Summary, before, sleep_until_some};
 use crate::service::MAX_CALLS_IN_FLIGHT;
+
+/// What a hook must leave of the deadline, for the logs and the reply.
+const FOR_THE_REPLY: Duration = Duration::from_millis(300);
+
+pub(crate) type ReplyHook = Arc<dyn Fn(Result<Summary, Error>) -> BoxFuture<()> + Send + Sync>;
 
 /// The checked settings, and a handler for each of their activities.
 pub(crate) struct Plan {
     pub(crate) config: Config,
     pub(crate) served: Vec<Served>,
+    reply_hooks: Vec<ReplyHook>,
     pub(super) gate: Gate,
     pub(super) warned_of_gaps: Once,
 }
 
 impl Plan {
-    pub(crate) fn new(config: Config, served: Vec<Served>) -> Self {
-        Self { config, served, gate: Gate::default(), warned_of_gaps: Once::new() }
+    pub(crate) fn new(config: Config, served: Vec<Served>, reply_hooks: Vec<ReplyHook>) -> Self {
+        Self { config, served, reply_hooks, gate: Gate::default(), warned_of_gaps: Once::new() }
+    }
+
+    /// Awaits the program's hooks, where handlers run.
+    pub(crate) async fn before_reply(&self, host: &Host, result: &Result<Summary, Error>) {
+        for hook in &self.reply_hooks {
+            let (hook, result) = (hook.clone(), result.clone());
+            let running = host.handler_runtime.spawn(async move { hook(result).await }.with_current_subscriber());
+            // Dropping the handle ends the hook, so that it can't wake in the next invocation.
+            tokio::select! {
+                biased;
+                _ = AbortOnDropHandle::new(running) => {}
+                () = sleep_until_some(host.deadline.map(|at| before(at, FOR_THE_REPLY))) => warn!("a before_reply hook was given up on at the deadline"),
+            }
+        }
     }
 
     pub(crate) fn shut_down(&self) {

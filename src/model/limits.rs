@@ -1,6 +1,11 @@
-//! The sizes that Step Functions accepts.
+//! The sizes that AWS accepts.
 
-pub(crate) const MAX_PAYLOAD_BYTES: usize = 262_144;
+/// The most bytes of JSON that Step Functions takes as a task's input or output.
+pub const MAX_PAYLOAD_BYTES: usize = 262_144;
+/// The most that a payload in S3 may have.
+pub(crate) const MAX_STORED_BYTES: usize = 50 << 20;
+/// Lambda's limit on a call, less room for the brackets and commas of a batch.
+pub(crate) const MAX_BATCH_BYTES: usize = 6_000_000;
 pub(crate) const MAX_ERROR_BYTES: usize = 256;
 pub(crate) const MAX_CAUSE_BYTES: usize = 32_768;
 pub(crate) const MAX_WORKER_NAME_BYTES: usize = 80;

@@ -1,6 +1,7 @@
 //! The plain values that every other part shares.
 
 mod arn;
+mod bucket;
 mod deadlines;
 mod error;
 mod json;
@@ -10,17 +11,20 @@ pub(crate) mod states;
 mod summary;
 pub(crate) mod timestamp;
 mod token;
+mod trace;
 
 #[cfg(feature = "stand-in")]
 pub(crate) use arn::is_name;
 pub(crate) use arn::{Arn, Resource};
+pub(crate) use bucket::Bucket;
 pub(crate) use deadlines::{Cutoff, Deadlines, REPLY_MARGIN, Stop, before, deadline_after, sleep_until_some};
 pub(crate) use error::chain;
 pub use error::{Error, ErrorKind};
 pub(crate) use json::Fields;
+pub use limits::MAX_PAYLOAD_BYTES;
 pub(crate) use limits::{
-    MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, cut,
+    MAX_BATCH_BYTES, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_STORED_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, cut,
 };
-pub(crate) use summary::TaskOutcome;
-pub use summary::{Stopped, Summary};
+pub use summary::{Stopped, Summary, TaskOutcome};
 pub use token::TaskToken;
+pub use trace::TraceContext;

@@ -4,12 +4,19 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+/// How a task ended. [`Summary`] counts each of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum TaskOutcome {
+#[non_exhaustive]
+pub enum TaskOutcome {
+    /// It was reported as a success.
     Succeeded,
+    /// It was reported as a failure.
     Failed,
+    /// Step Functions had closed it.
     Revoked,
+    /// Its report could not be delivered.
     Unreported,
+    /// It was left for whoever holds its token.
     Deferred,
 }
 

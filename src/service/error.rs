@@ -52,9 +52,12 @@ impl ServiceError {
             "TaskTimedOut" | "TaskDoesNotExist" => Fault::TaskGone,
             "InvalidToken" => Fault::InvalidToken,
             "ConditionalCheckFailedException" | "ExecutionAlreadyExists" => Fault::Conflict,
-            "InvalidOutput" | "ValidationException" => Fault::Rejected,
+            "InvalidOutput" | "NoSuchKey" | "ValidationException" => Fault::Rejected,
             "KmsAccessDeniedException" | "KmsInvalidStateException" => Fault::KeyUnusable,
-            "AccessDeniedException"
+            "AccessDenied"
+            | "AccessDeniedException"
+            | "NoSuchBucket"
+            | "PermanentRedirect"
             | "ActivityDoesNotExist"
             | "InvalidArn"
             | "MissingAuthenticationTokenException"

@@ -38,6 +38,7 @@ pub(crate) struct Invocation<'a> {
     pub(crate) payload: &'a str,
     /// As JSON.
     pub(crate) client_context: Option<&'a str>,
+    pub(crate) xray_header: Option<String>,
 }
 
 pub(crate) struct Returned {
@@ -86,6 +87,10 @@ impl Functions for Lambda {
         let request =
             self.0.get(&function.region).invoke().function_name(&function.name).payload(Blob::new(invocation.payload));
         let request = request.set_client_context(invocation.client_context.map(|json| STANDARD.encode(json)));
+        let trace = invocation.xray_header.clone();
+        let request = request.customize().mutate_request(move |request| {
+            trace.iter().for_each(|header| drop(request.headers_mut().insert("x-amzn-trace-id", header.clone())));
+        });
         Box::pin(async move {
             let reply = self.0.check(request.send().await).await?;
             Ok(Returned {

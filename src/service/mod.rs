@@ -10,6 +10,8 @@ pub(crate) mod functions;
 mod lean;
 mod outage;
 mod retry;
+#[cfg(feature = "s3")]
+mod s3;
 mod sdk;
 
 use std::future::Future;
@@ -37,6 +39,7 @@ pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError
 /// What handlers call besides Step Functions, on connections of one invocation's own.
 #[derive(Clone, Default)]
 pub(crate) struct Backends {
+    pub(crate) store: Option<Arc<dyn Store>>,
     #[cfg(feature = "functions")]
     pub(crate) functions: Option<Arc<dyn functions::Functions>>,
 }
@@ -45,6 +48,10 @@ impl Backends {
     /// Makes no client yet.
     pub(crate) fn connect(#[allow(unused_variables, reason = "without the features")] sdk: &Arc<Sdk>) -> Self {
         Self {
+            #[cfg(feature = "s3")]
+            store: Some(Arc::new(s3::S3::new(sdk.clone()))),
+            #[cfg(not(feature = "s3"))]
+            store: None,
             #[cfg(feature = "functions")]
             functions: Some(Arc::new(functions::Lambda::new(sdk.clone()))),
         }
@@ -85,4 +92,25 @@ pub(crate) trait Service: Send + Sync {
     fn report<'a>(&'a self, region: &'a str, token: &'a TaskToken, report: &'a Report) -> Call<'a, ()>;
     fn start_execution<'a>(&'a self, machine: &'a Arn, name: Option<&'a str>, input: &'a str) -> Call<'a, ()>;
     fn has_running_execution<'a>(&'a self, machine: &'a Arn) -> Call<'a, bool>;
+}
+
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "s3"), allow(dead_code))]
+pub(crate) struct Object<'a> {
+    pub(crate) region: &'a str,
+    pub(crate) bucket: &'a str,
+    pub(crate) key: &'a str,
+}
+
+pub(crate) struct ObjectInfo {
+    pub(crate) bytes: usize,
+    /// It holds a bare string, as middy-store writes one, and no JSON.
+    pub(crate) is_text: bool,
+}
+
+/// The narrow view of S3 that large payloads need. Each call is one attempt with no timeout.
+pub(crate) trait Store: Send + Sync {
+    fn head<'a>(&'a self, object: Object<'a>) -> Call<'a, ObjectInfo>;
+    fn get<'a>(&'a self, object: Object<'a>, max_bytes: usize) -> Call<'a, Vec<u8>>;
+    fn put<'a>(&'a self, object: Object<'a>, json: &'a str) -> Call<'a, ()>;
 }

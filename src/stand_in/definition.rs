@@ -1,4 +1,5 @@
-//! The little of the States Language that the stand-in runs: one activity Task with its `Retry`.
+//! The little of the States Language that the stand-in runs: one activity Task with its `Retry` and
+//! `Catch`, and plain states around it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,6 +7,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use serde_json::Value;
+
+use super::flow::Flow;
 use super::refusal::Refusal;
 use crate::model::states::name_matches;
 use crate::model::{Arn, Resource};
@@ -14,6 +18,8 @@ pub(crate) struct Definition {
     pub(crate) timeout: Option<Duration>,
     /// A machine of one Succeed state has none.
     pub(crate) task: Option<TaskState>,
+    pub(super) start_at: String,
+    pub(super) flow: Flow,
 }
 
 pub(crate) struct TaskState {
@@ -21,6 +27,8 @@ pub(crate) struct TaskState {
     pub(crate) timeout: Option<Duration>,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) retry: Vec<Retrier>,
+    /// The state as it is written, for what follows it.
+    pub(super) written: Value,
 }
 
 #[derive(Deserialize)]
@@ -56,49 +64,69 @@ impl Retrier {
 #[serde(rename_all = "PascalCase", deny_unknown_fields)]
 struct WrittenMachine {
     start_at: String,
-    states: BTreeMap<String, WrittenState>,
+    states: BTreeMap<String, Value>,
     timeout_seconds: Option<u32>,
     #[serde(rename = "Comment")]
     _comment: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "PascalCase", deny_unknown_fields)]
-struct WrittenState {
-    r#type: String,
-    #[serde(default)]
+#[serde(rename_all = "PascalCase")]
+struct WrittenTask {
     resource: String,
-    #[serde(default)]
-    end: bool,
     timeout_seconds: Option<u32>,
     heartbeat_seconds: Option<u32>,
     #[serde(default)]
     retry: Vec<Retrier>,
-    #[serde(rename = "Comment")]
-    _comment: Option<IgnoredAny>,
+}
+
+/// The fields that the stand-in honours, by the type of state.
+fn known_fields(kind: &str) -> Option<&'static [&'static str]> {
+    Some(match kind {
+        "Task" => &["Resource", "TimeoutSeconds", "HeartbeatSeconds", "Retry", "Catch", "ResultPath", "Next", "End"],
+        "Pass" => &["InputPath", "Parameters", "Result", "ResultPath", "Next", "End"],
+        "Fail" => &["Error", "ErrorPath", "Cause", "CausePath"],
+        "Succeed" => &[],
+        _ => return None,
+    })
 }
 
 impl Definition {
     pub(crate) fn parse(text: &str) -> Result<Self, Refusal> {
         let refuse = |problem: &dyn std::fmt::Display| {
-            let scope =
-                "The stand-in runs only one activity Task, with its timeouts and Retry; use LocalStack for more";
+            let scope = "The stand-in runs one activity Task, with Pass, Succeed and Fail states around it; use LocalStack for more";
             Refusal::new("InvalidDefinition", format!("{problem}. {scope}"))
         };
-        let mut machine: WrittenMachine = serde_json::from_str(text).map_err(|error| refuse(&error))?;
-        let state = machine.states.remove(&machine.start_at).filter(|_| machine.states.is_empty());
-        let state = state.ok_or_else(|| refuse(&"StartAt must name the only state"))?;
+        let machine: WrittenMachine = serde_json::from_str(text).map_err(|error| refuse(&error))?;
         let seconds = |seconds: Option<u32>| seconds.map(|seconds| Duration::from_secs(seconds.into()));
-        let task = match (state.r#type.as_str(), Arn::parse(&state.resource, Resource::Activity)) {
-            ("Succeed", None) => None,
-            ("Task", Some(activity)) if state.end => Some(TaskState {
-                activity,
-                timeout: seconds(state.timeout_seconds),
-                heartbeat: seconds(state.heartbeat_seconds),
-                retry: state.retry,
-            }),
-            _ => return Err(refuse(&"the state must be a Task with an activity's ARN and \"End\": true")),
-        };
-        Ok(Self { timeout: seconds(machine.timeout_seconds), task })
+        let mut task = None;
+        for (name, state) in &machine.states {
+            let known = state["Type"]
+                .as_str()
+                .and_then(known_fields)
+                .ok_or_else(|| refuse(&format!("{name:?} is a {}", state["Type"])))?;
+            let mut fields = state.as_object().into_iter().flatten().map(|(field, _)| field.as_str());
+            if let Some(field) = fields.find(|field| !known.contains(field) && !["Type", "Comment"].contains(field)) {
+                return Err(refuse(&format!("{name:?} has {field}")));
+            }
+            if state["Type"] == "Task" {
+                let written =
+                    WrittenTask::deserialize(state).map_err(|error| refuse(&format!("in {name:?}, {error}")))?;
+                let activity = Arn::parse(&written.resource, Resource::Activity).filter(|_| task.is_none());
+                let activity =
+                    activity.ok_or_else(|| refuse(&format!("{name:?} is a second Task, or has no activity's ARN")))?;
+                let (timeout, heartbeat) = (seconds(written.timeout_seconds), seconds(written.heartbeat_seconds));
+                task = Some(TaskState { activity, timeout, heartbeat, retry: written.retry, written: state.clone() });
+            }
+        }
+        if !machine.states.contains_key(&machine.start_at) {
+            return Err(refuse(&"StartAt names no state"));
+        }
+        Ok(Self {
+            timeout: seconds(machine.timeout_seconds),
+            task,
+            start_at: machine.start_at,
+            flow: Flow(machine.states),
+        })
     }
 }

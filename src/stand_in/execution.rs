@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::definition::Definition;
 use crate::model::Arn;
+use crate::model::states::name_matches;
 
 pub(crate) struct Machine {
     pub(crate) arn: Arn,
@@ -27,7 +29,7 @@ pub(crate) enum Step {
     Scheduled,
     Started { worker: String },
     Succeeded,
-    Failed { error: String },
+    Failed { error: String, cause: String },
     TimedOut,
 }
 
@@ -43,6 +45,8 @@ pub(crate) struct Execution {
     pub(crate) arn: String,
     pub(crate) machine: Arc<Machine>,
     pub(crate) input: Arc<str>,
+    /// What the states before the Task have made of it.
+    pub(super) task_input: Arc<str>,
     pub(crate) began: Instant,
     pub(crate) stage: Stage,
     pub(crate) history: Vec<(Instant, Step)>,
@@ -77,9 +81,26 @@ impl Execution {
         let pause = rule.and_then(|(rule, retries)| rule.pause(*retries).inspect(|_| *retries += 1));
         self.stage = match pause {
             Some(_) => Stage::AwaitingRetry,
-            None => Stage::Ended { at: now, ending: Ending::Failed { error: error.into(), cause: cause.into() } },
+            None => Stage::Ended { at: now, ending: self.after_failure(error, cause) },
         };
         pause.map(|pause| now + pause)
+    }
+
+    pub(super) fn after_success(&self, output: String) -> Ending {
+        let Definition { task, flow, .. } = &self.machine.definition;
+        flow.after_task(task.as_ref().map_or(&Value::Null, |task| &task.written), &self.task_input, output, &self.arn)
+    }
+
+    fn after_failure(&self, error: &str, cause: &str) -> Ending {
+        let Definition { task, flow, .. } = &self.machine.definition;
+        let covers = |name: &Value| name.as_str().is_some_and(|name| name_matches(name, error));
+        let mut rules = task.iter().filter_map(|task| task.written["Catch"].as_array()).flatten();
+        match rules.find(|rule| rule["ErrorEquals"].as_array().is_some_and(|names| names.iter().any(covers))) {
+            Some(rule) => {
+                flow.after_task(rule, &self.task_input, json!({"Error": error, "Cause": cause}).to_string(), &self.arn)
+            }
+            None => Ending::Failed { error: error.into(), cause: cause.into() },
+        }
     }
 
     pub(super) fn end(&mut self, now: Instant, ending: Ending) {

@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -23,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::StandIn;
 use super::refusal::Refusal;
 use super::{operations, table_operations};
+use crate::model::MAX_STORED_BYTES;
 
 /// Room for the largest payload with every character escaped.
 const MAX_BODY_BYTES: usize = 2 << 20;
@@ -88,6 +89,11 @@ async fn respond(
         }
     };
     travel().await;
+    if request.method() != Method::POST {
+        let response = serve_object(&stand_in, request).await;
+        travel().await;
+        return Ok(response);
+    }
     let (status, body) = match call(&stand_in, request).await {
         Ok(reply) => (StatusCode::OK, reply),
         Err(Refusal { code, message }) => (StatusCode::BAD_REQUEST, json!({"__type": code, "message": message})),
@@ -97,6 +103,29 @@ async fn respond(
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
     Ok(response)
+}
+
+/// S3's PUT, GET and HEAD, with the bucket in the path. hyper leaves the body out of a HEAD's reply.
+async fn serve_object(stand_in: &StandIn, request: Request<Incoming>) -> Response<String> {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path().trim_start_matches('/');
+    let found = if head.method == Method::PUT {
+        let bytes = Limited::new(body, MAX_STORED_BYTES).collect().await.ok().map(|body| body.to_bytes());
+        let text = bytes
+            .and_then(|bytes| String::from_utf8(bytes.into()).ok())
+            .ok_or((StatusCode::BAD_REQUEST, "InvalidRequest"));
+        text.map(|text| stand_in.with(|model, _| model.objects.insert(path.to_owned(), text.into())))
+            .map(|_| String::new())
+    } else {
+        stand_in
+            .with(|model, _| model.objects.get(path).map(ToString::to_string))
+            .ok_or((StatusCode::NOT_FOUND, "NoSuchKey"))
+    };
+    found.map(Response::new).unwrap_or_else(|(status, code)| {
+        let mut response = Response::new(format!("<Error><Code>{code}</Code></Error>"));
+        *response.status_mut() = status;
+        response
+    })
 }
 
 async fn call(stand_in: &StandIn, request: Request<Incoming>) -> Result<Value, Refusal> {

@@ -5,9 +5,11 @@
 
 pub(crate) mod definition;
 pub(crate) mod execution;
+mod flow;
 #[cfg(feature = "cli")]
 pub(crate) mod http;
 pub(crate) mod model;
+mod objects;
 #[cfg(feature = "cli")]
 mod operations;
 pub(crate) mod refusal;

@@ -10,10 +10,15 @@ use tokio::time::Instant;
 
 use super::definition::Definition;
 use super::execution::{Ending, Execution, Machine, Stage, Step};
+use super::flow::Reached;
+use super::objects::Objects;
 use super::refusal::Refusal;
 use super::table::Items;
 use crate::model::states::TIMEOUT;
-use crate::model::{Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken, is_name};
+use crate::model::{
+    Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken,
+    is_name,
+};
 use crate::service::{Report, Task};
 
 const POLL_HOLD: Duration = Duration::from_secs(60);
@@ -27,6 +32,7 @@ pub(crate) struct Model {
     pub(crate) machines: BTreeMap<Arn, Arc<Machine>>,
     pub(crate) executions: Vec<Execution>,
     pub(crate) table: Items,
+    pub(crate) objects: Objects,
     ids: HashMap<String, usize>,
     timers: BinaryHeap<Reverse<(Instant, Timer)>>,
 }
@@ -134,10 +140,16 @@ impl Model {
         self.set_timer(machine.definition.timeout.map(|limit| now + limit), Timer::Execution(id));
         let retries = vec![0; machine.definition.task.as_ref().map_or(0, |task| task.retry.len())];
         let (stage, history) = (Stage::Queued, Vec::new());
+        let (task_input, ending) = match machine.definition.flow.run(&machine.definition.start_at, &input, &arn) {
+            // A long queue holds one input many times.
+            Reached::Task(changed) => (if *changed == *input { input.clone() } else { changed.into() }, None),
+            Reached::End(ending) => (input.clone(), Some(ending)),
+        };
         self.executions.push(Execution {
             arn,
             machine,
             input,
+            task_input,
             began: now,
             stage,
             history,
@@ -145,7 +157,10 @@ impl Model {
             tries: 0,
             retries,
         });
-        self.schedule(now, id);
+        match ending {
+            Some(ending) => self.executions[id].end(now, ending),
+            None => self.schedule(now, id),
+        }
         Ok(id)
     }
 
@@ -192,7 +207,8 @@ impl Model {
                 Refusal::unless_json("InvalidOutput", output)?;
                 let id = self.open_task(token)?;
                 self.executions[id].history.push((now, Step::Succeeded));
-                self.executions[id].end(now, Ending::Succeeded { output: output.clone() });
+                let ending = self.executions[id].after_success(output.clone());
+                self.executions[id].end(now, ending);
                 return Ok(());
             }
             Report::Failure { error, cause } => (error.as_str(), cause.as_str()),
@@ -201,7 +217,7 @@ impl Model {
         Refusal::if_longer("error", error, MAX_ERROR_BYTES)?;
         Refusal::if_longer("cause", cause, MAX_CAUSE_BYTES)?;
         let id = self.open_task(token)?;
-        self.fail(now, id, Step::Failed { error: error.to_owned() }, error, cause);
+        self.fail(now, id, Step::Failed { error: error.to_owned(), cause: cause.to_owned() }, error, cause);
         Ok(())
     }
 
@@ -232,8 +248,7 @@ impl Model {
     fn schedule(&mut self, now: Instant, id: usize) {
         let execution = &mut self.executions[id];
         let Some(activity) = execution.machine.definition.task.as_ref().map(|task| task.activity.clone()) else {
-            let output = execution.input.to_string();
-            return execution.end(now, Ending::Succeeded { output });
+            unreachable!("only a machine with a Task reaches one")
         };
         execution.stage = Stage::Queued;
         execution.history.push((now, Step::Scheduled));
@@ -254,7 +269,7 @@ impl Model {
             execution.history.push((now, Step::Started { worker }));
             let token = TaskToken::new(make_token(id, execution.tries));
             // The harsh rule: the task counts as started even if the poll's client has left.
-            let _ = reply.send(Task { token, input: execution.input.to_string() });
+            let _ = reply.send(Task { token, input: execution.task_input.to_string() });
             self.set_timer(self.executions[id].expiry(), Timer::Task(id));
         }
     }

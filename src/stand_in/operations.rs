@@ -184,7 +184,9 @@ fn history(execution: &Execution, newest_first: bool) -> Value {
                 json!({"type": "ActivityStarted", "activityStartedEventDetails": {"workerName": worker}})
             }
             Step::Succeeded => json!({"type": "ActivitySucceeded"}),
-            Step::Failed { error } => json!({"type": "ActivityFailed", "activityFailedEventDetails": {"error": error}}),
+            Step::Failed { error, cause } => {
+                json!({"type": "ActivityFailed", "activityFailedEventDetails": {"error": error, "cause": cause}})
+            }
             Step::TimedOut => json!({"type": "ActivityTimedOut"}),
         };
         (*at, event)

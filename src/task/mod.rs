@@ -1,6 +1,7 @@
 //! One task, from receipt to report.
 
 mod heartbeat;
+mod hooks;
 pub(crate) mod report;
 mod running;
 mod span;
@@ -11,11 +12,15 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::time::Instant;
+use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, debug, warn};
 
-use crate::handler::{Answer, Failure, Handler, Reply, Scope, names};
+use crate::handler::{Answer, Context, Failure, Handler, Reply, Scope, Turn, names};
 use crate::model::{Cutoff, Deadlines, Error, TaskOutcome, TaskToken};
 use crate::service::{Service, Task};
+use crate::telemetry::CustomMetric;
+pub(crate) use hooks::Hooks;
+pub use hooks::TaskEnd;
 use report::{Delivery, Recipient};
 use running::Running;
 
@@ -27,6 +32,7 @@ pub(crate) struct TaskRunner {
     /// Handlers run apart from the worker's I/O, so that one that blocks can't hold up a heartbeat.
     pub(crate) handler_runtime: Handle,
     pub(crate) service: Arc<dyn Service>,
+    pub(crate) hooks: Hooks,
     /// Takes a fault that would hit every task, while the task that met it is still running.
     pub(crate) stop_claiming: Arc<dyn Fn(Error) + Send + Sync>,
 }
@@ -35,25 +41,32 @@ pub(crate) struct Ended {
     pub(crate) delivery: Delivery,
     pub(crate) duration: Duration,
     pub(crate) handler_blocked: bool,
+    /// Another task of its batch stands for their call.
+    pub(crate) is_passenger: bool,
+    pub(crate) metrics: Vec<CustomMetric>,
 }
 
 impl TaskRunner {
-    /// Sets the handler to start at `start`. The future owns the task's token, and completes once
-    /// the task is answered and its handler has stopped.
-    pub(crate) fn run(self: Arc<Self>, task: Task, start: Instant) -> impl Future<Output = Ended> {
-        let span = span::new(&self.scope.spec, &task);
+    /// Sets the handler to start at `start`, and then to wait for its `turn` if it has one. The future
+    /// owns the task's token, and completes once the task is answered and its handler has stopped.
+    pub(crate) fn run(self: Arc<Self>, task: Task, start: Instant, turn: Option<Turn>) -> impl Future<Output = Ended> {
+        let (span, trace) = span::new(&self.scope.spec, &task, &self.hooks);
+        let context = Context::new(self.scope.clone(), task.token.clone(), start, trace);
+        let mut notes = context.notes();
+        (notes.span, notes.turn) = (Some(span.clone()), turn);
+        drop(notes);
         // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
-        let running = Running::start(&self, task.token.clone(), task.input, start, &span);
-        async move { self.run_and_report(task.token, running, start).await }.instrument(span)
+        let running = Running::start(&self, context.clone(), task.input, start, &span);
+        async move { self.run_and_report(context, running, start).await }.instrument(span)
     }
 
     pub(crate) fn recipient<'a>(&'a self, token: &'a TaskToken) -> Recipient<'a> {
         Recipient { service: &*self.service, region: self.scope.spec.arn.region(), token }
     }
 
-    async fn run_and_report(&self, token: TaskToken, mut running: Running, start: Instant) -> Ended {
-        let deadlines = &self.scope.deadlines;
-        let mut gone = pin!(heartbeat::until_gone(self, &token));
+    async fn run_and_report(&self, context: Context, mut running: Running, start: Instant) -> Ended {
+        let (deadlines, token) = (&self.scope.deadlines, context.token());
+        let mut gone = pin!(heartbeat::until_gone(self, token));
 
         // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
         let answer = tokio::select! {
@@ -74,7 +87,7 @@ impl TaskRunner {
                 Some(Ok(Reply::Now(output))) => Ok(output),
                 Some(Err(failure)) => Err(failure),
             };
-            let mut delivery = pin!(report::deliver(self.recipient(&token), result, || deadlines.io_end(start)));
+            let mut delivery = pin!(report::deliver(self.recipient(token), result, || deadlines.io_end(start)));
             // Only the report's own reply decides now: a heartbeat that finds the task closed may be
             // seeing this very report. A heartbeat is safe to drop.
             tokio::select! {
@@ -89,7 +102,32 @@ impl TaskRunner {
             warn!(error = failure.error(), stderr = failure.stderr.as_deref(), "task failed");
         }
         debug!(outcome = ?delivery.outcome, milliseconds = duration.as_millis() as u64, "task ended");
-        Ended { delivery, duration, handler_blocked: !stopped }
+        if !self.hooks.on_task_end.is_empty() {
+            self.tell_hooks(&context, &delivery, duration, start).await;
+        }
+        let notes = std::mem::take(&mut *context.notes());
+        Ended {
+            delivery,
+            duration,
+            handler_blocked: !stopped,
+            is_passenger: notes.is_passenger,
+            metrics: notes.metrics,
+        }
+    }
+
+    async fn tell_hooks(&self, context: &Context, delivery: &Delivery, duration: Duration, start: Instant) {
+        let (outcome, hooks) = (delivery.outcome, self.hooks.on_task_end.clone());
+        let report_arrived =
+            matches!(outcome, TaskOutcome::Succeeded | TaskOutcome::Failed) && !delivery.is_unconfirmed;
+        let end =
+            TaskEnd { context: context.clone(), outcome, failure: delivery.failure.clone(), report_arrived, duration };
+        let telling = async move { hooks.iter().for_each(|hook| hook(&end)) };
+        // The user's code runs where handlers do. The task is over, so nothing depends on how that ends.
+        tokio::select! {
+            biased;
+            _ = self.handler_runtime.spawn(telling.in_current_span().with_current_subscriber()) => {}
+            () = self.scope.deadlines.until_io_end(start) => {}
+        }
     }
 }
 

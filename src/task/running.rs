@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use tokio::task::JoinError;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
+use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, Span};
 
 use super::TaskRunner;
-use crate::handler::{Answer, Context, Failure, Reply, names};
-use crate::model::{Deadlines, TaskToken};
+use crate::handler::{Answer, Context, Reply, interrupted};
+use crate::model::Deadlines;
 
 /// How long a handler that watches for cancellation has to clean up.
 const CLEAN_UP: Duration = Duration::from_secs(2);
@@ -22,8 +22,7 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn start(runner: &TaskRunner, token: TaskToken, input: String, start: Instant, span: &Span) -> Self {
-        let context = Context::new(runner.scope.clone(), token, start);
+    pub(super) fn start(runner: &TaskRunner, context: Context, input: String, start: Instant, span: &Span) -> Self {
         let (handler, its_context) = (runner.handler.clone(), context.clone());
         let work = async move {
             if start > Instant::now() {
@@ -31,7 +30,9 @@ impl Running {
             }
             handler.call(input, its_context).await
         };
-        let handler = AbortOnDropHandle::new(runner.handler_runtime.spawn(work.instrument(span.clone())));
+        let handler = AbortOnDropHandle::new(
+            runner.handler_runtime.spawn(work.instrument(span.clone()).with_current_subscriber()),
+        );
         Self { context, handler, answered: false, can_be_cancelled: runner.handler.can_be_cancelled() }
     }
 
@@ -74,15 +75,5 @@ impl Running {
             _ = &mut self.handler => true,
             () = deadlines.until_io_end(start) => false,
         }
-    }
-}
-
-fn interrupted(error: JoinError) -> Failure {
-    match error.try_into_panic() {
-        Ok(panic) => {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-            Failure::new(names::PANICKED, message.unwrap_or("the handler panicked"))
-        }
-        Err(_) => Failure::new(names::SHUTDOWN, "the handler's runtime was shut down"),
     }
 }

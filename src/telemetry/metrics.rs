@@ -1,16 +1,19 @@
 //! One activity's metrics, as lines in CloudWatch's embedded format.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::logs;
+use super::{CustomMetric, Unit, logs};
 use crate::model::{Arn, Stopped, Summary, TaskOutcome, timestamp};
 
 /// The format's limit on one array.
 const MAX_VALUES: usize = 100;
+/// A line may declare 100, and the worker has eight of its own.
+const MAX_CUSTOM_METRICS: usize = 90;
 /// CloudWatch's resolution, and so the longest that a count is held back.
 const PERIOD: Duration = Duration::from_secs(60);
 
@@ -23,6 +26,7 @@ pub(crate) struct Metrics {
     activity: Arn,
     counts: Summary,
     milliseconds: Vec<f64>,
+    custom: BTreeMap<String, (Unit, Vec<f64>)>,
     pauses: u64,
     /// Until then releases are held back, so that an idle worker pays for no metric.
     has_had_task: bool,
@@ -36,6 +40,7 @@ impl Metrics {
             activity,
             counts: Summary::empty(Stopped::Idle),
             milliseconds: Vec::new(),
+            custom: BTreeMap::new(),
             pauses: 0,
             has_had_task: false,
             due: None,
@@ -48,6 +53,15 @@ impl Metrics {
         self.milliseconds.push(duration.as_micros() as f64 / 1_000.0);
         self.due.get_or_insert(now + PERIOD);
         if self.milliseconds.len() == MAX_VALUES {
+            self.flush();
+        }
+    }
+
+    pub(crate) fn record(&mut self, CustomMetric { name, value, unit }: CustomMetric, now: Instant) {
+        self.due.get_or_insert(now + PERIOD);
+        let (_, values) = self.custom.entry(name).or_insert((unit, Vec::new()));
+        values.push(value);
+        if values.len() == MAX_VALUES || self.custom.len() == MAX_CUSTOM_METRICS {
             self.flush();
         }
     }
@@ -79,6 +93,7 @@ impl Metrics {
         let releases = if self.has_had_task { 0 } else { self.counts.releases };
         (self.counts, self.pauses) = (Summary { releases, ..Summary::empty(Stopped::Idle) }, 0);
         self.milliseconds.clear();
+        self.custom.clear();
     }
 
     fn line(&self, namespace: &str, now: SystemTime) -> String {
@@ -103,6 +118,10 @@ impl Metrics {
         for (name, unit, value) in counts.chain(durations) {
             declared.push(json!({"Name": name, "Unit": unit}));
             line[name] = value;
+        }
+        for (name, (unit, values)) in &self.custom {
+            declared.push(json!({"Name": name, "Unit": format!("{unit:?}")}));
+            line[name] = json!(values);
         }
         line["_aws"] = json!({
             "Timestamp": now.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64,

@@ -1,10 +1,13 @@
 //! Logs and metrics.
 
+mod custom;
 mod json;
 mod logs;
 mod metrics;
 mod output;
 
+pub(crate) use custom::CustomMetric;
+pub use custom::Unit;
 #[cfg(all(test, feature = "cli"))]
 pub(crate) use json::json_layer;
 #[cfg(feature = "commands")]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -9,18 +10,21 @@ use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
+use super::blocking::Watched;
+use super::{Execution, Outcome};
 use crate::config::{PollMode, names};
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::Clock;
-use crate::model::{Arn, Error, ErrorKind, Resource, Stop, Summary, deadline_after};
-use crate::stand_in::execution::Ending;
+use crate::model::{Arn, Bucket, Error, ErrorKind, Resource, Stop, Summary, deadline_after};
+use crate::service::Backends;
+use crate::stand_in::execution::Stage;
 use crate::stand_in::refusal::Refusal;
 use crate::stand_in::{StandIn, arn};
 use crate::worker::{Activity, Builder, Callbacks};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
-/// Task with no timeouts and no `Retry`.
+/// Task. That has no timeouts and no `Retry`, unless you give it [yours](Self::with_state).
 ///
 /// Everything runs on the test's own runtime, so `#[tokio::test(start_paused = true)]` makes long
 /// handlers and deadlines pass at once.
@@ -30,33 +34,7 @@ pub struct TestKit {
     /// One for each activity.
     machines: Vec<Arn>,
     clock: Clock,
-}
-
-/// An execution that a [`TestKit`] has started.
-#[derive(Clone)]
-pub struct Execution {
-    stand_in: StandIn,
-    id: usize,
-}
-
-/// Where an execution stands.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// Its task is queued, in hand or deferred.
-    Running,
-    /// Its task succeeded with this output.
-    Succeeded(Value),
-    /// Its task failed.
-    #[non_exhaustive]
-    Failed {
-        /// The name that `Retry` and `Catch` would match.
-        error: String,
-        /// What happened, in words.
-        cause: String,
-    },
-    /// It was stopped.
-    Stopped,
+    has_blocked: Arc<AtomicBool>,
 }
 
 impl TestKit {
@@ -90,16 +68,58 @@ impl TestKit {
             let activity = Activity::new(spec.arn.as_str()).release_arn(release.as_str());
             builder = builder.activity(activity.poll_mode(PollMode::Release));
         }
-        Ok(Self {
-            stand_in,
-            plan: builder.plan()?,
-            machines,
-            clock: Clock::Simulated(Clock::System.now(), Instant::now()),
-        })
+        let (mut plan, has_blocked) = (builder.plan()?, Arc::<AtomicBool>::default());
+        for served in &mut plan.served {
+            served.handler = Arc::new(Watched { inner: served.handler.clone(), has_blocked: has_blocked.clone() });
+        }
+        Ok(Self { stand_in, plan, machines, clock: Clock::Simulated(Clock::System.now(), Instant::now()), has_blocked })
     }
 
-    /// Starts an execution with this input, runs one invocation, and returns how the execution
-    /// ended. The invocation's timeout is the template's 300 s, or longer if the task time needs that.
+    /// Gives the first activity's Task the timeouts and `Retry` of the state `name` in your definition,
+    /// which is JSON. The state may lie inside a Map or Parallel.
+    ///
+    /// # Errors
+    ///
+    /// If the definition has no such Task, or the kit can't tell its timeouts.
+    pub fn with_state(self, definition: &str, name: &str) -> Result<Self, Error> {
+        let activity = self.plan.config.activities[0].name.clone();
+        self.with_state_on(&activity, definition, name)
+    }
+
+    /// The same, for the activity with this name or ARN.
+    ///
+    /// # Errors
+    ///
+    /// As [`with_state`](Self::with_state).
+    ///
+    /// # Panics
+    ///
+    /// If the worker has no such activity.
+    pub fn with_state_on(mut self, activity: &str, definition: &str, name: &str) -> Result<Self, Error> {
+        let invalid = |problem: String| Error::new(ErrorKind::InvalidSettings, format!("the definition {problem}"));
+        let definition: Value = serde_json::from_str(definition.trim_start_matches('\u{feff}'))
+            .map_err(|error| invalid(format!("is not JSON: {error}")))?;
+        let state = find_task(&definition, name).ok_or_else(|| invalid(format!("has no Task named {name:?}")))?;
+        if let Some(field) =
+            ["TimeoutSecondsPath", "HeartbeatSecondsPath"].into_iter().find(|field| state.get(field).is_some())
+        {
+            return Err(invalid(format!("gives {name:?} a {field}, and the kit needs a number")));
+        }
+        let fields = ["TimeoutSeconds", "HeartbeatSeconds", "Retry"]
+            .into_iter()
+            .filter_map(|field| Some((field, state.get(field)?.clone())));
+        let index = self.index_of(activity);
+        let machine = format!("own-{}", self.stand_in.with(|model, _| model.machines.len()));
+        self.machines[index] = self
+            .stand_in
+            .add_machine(&machine, &self.plan.config.activities[index].arn, fields.collect())
+            .map_err(refused)?;
+        Ok(self)
+    }
+
+    /// Starts an execution with this input, runs an invocation, and returns how the execution ended.
+    /// While its `Retry` has another try to come, so does another invocation.
+    /// The timeout is the template's 300 s, or longer if the task time needs that.
     ///
     /// # Errors
     ///
@@ -109,12 +129,30 @@ impl TestKit {
     ///
     /// As [`start`](Self::start) does.
     pub async fn run(&self, input: impl Serialize) -> Result<Outcome, Error> {
-        let execution = self.start(input);
+        self.finish(&self.start(input)).await
+    }
+
+    /// Does what [`run`](Self::run) does for an execution that you have started, so that you can
+    /// look at its [attempts](Execution::attempts) afterwards.
+    ///
+    /// # Errors
+    ///
+    /// Whatever would fail an invocation.
+    pub async fn finish(&self, execution: &Execution) -> Result<Outcome, Error> {
         let config = &self.plan.config;
         let task_time = config.activities.iter().map(|spec| spec.task_time).max().unwrap_or_default();
         let timeout = (task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300));
-        self.invoke(json!({}), timeout).await?;
-        Ok(execution.outcome())
+        let stage = || self.stand_in.with(|model, _| model.executions[execution.id].stage.clone());
+        loop {
+            let summary = self.invoke(json!({}), timeout).await?;
+            if !matches!(stage(), Stage::Queued | Stage::AwaitingRetry) || execution.attempts().is_empty() {
+                return Ok(execution.outcome());
+            }
+            // With nothing to do, the next tick would only come later.
+            if summary.received == 0 {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+        }
     }
 
     /// Queues a task on the first activity: that of the default handler, if there is one.
@@ -132,17 +170,47 @@ impl TestKit {
     ///
     /// If the worker has no such activity, or the input is not JSON of at most 262,144 bytes.
     pub fn start_on(&self, activity: &str, input: impl Serialize) -> Execution {
-        let index = self.plan.config.activities.iter().position(|spec| spec.is_called(activity));
-        let machine = &self.machines[index.unwrap_or_else(|| panic!("the worker has no activity {activity:?}"))];
+        let machine = &self.machines[self.index_of(activity)];
         let input = serde_json::to_string(&input).unwrap_or_else(|error| panic!("the input is not JSON: {error}"));
         let started = self.stand_in.with(|model, now| model.start(now, machine, None, input.into()));
         let id = started.unwrap_or_else(|refusal| panic!("{}", refusal.message));
         Execution { stand_in: self.stand_in.clone(), id }
     }
 
+    fn index_of(&self, activity: &str) -> usize {
+        let index = self.plan.config.activities.iter().position(|spec| spec.is_called(activity));
+        index.unwrap_or_else(|| panic!("the worker has no activity {activity:?}"))
+    }
+
+    /// Puts a payload of any size in the kit's S3, and returns a pointer to it for an input.
+    ///
+    /// # Panics
+    ///
+    /// If no activity has a [payload bucket](Builder::payload_bucket), or the payload is not JSON.
+    pub fn store(&self, payload: impl Serialize) -> Value {
+        let bucket = self.bucket().expect("the worker should have a payload bucket");
+        self.stand_in.with(|model, _| {
+            let url = bucket.url(model.objects.len());
+            model.objects.insert(url.replacen("s3://", "", 1), json!(payload).to_string().into());
+            json!({"@middy-store": url})
+        })
+    }
+
+    /// The payload that this points to, if it is a pointer into the kit's S3.
+    pub fn load(&self, pointer: &Value) -> Option<Value> {
+        let url = pointer["@middy-store"].as_str()?;
+        serde_json::from_str(&self.stand_in.with(|model, _| model.objects.get(url.strip_prefix("s3://")?).cloned())?)
+            .ok()
+    }
+
+    fn bucket(&self) -> Option<&Bucket> {
+        self.plan.config.activities.iter().find_map(|spec| spec.payload_bucket.as_ref())
+    }
+
     /// Answers the tasks that a handler has deferred.
     pub fn callbacks(&self) -> Callbacks {
         Callbacks::with_service(Arc::new(self.stand_in.clone()), self.plan.config.activities[0].arn.region())
+            .with_store(Some(Arc::new(self.stand_in.clone())), self.bucket().cloned())
     }
 
     /// Runs one invocation with this event and timeout.
@@ -154,67 +222,73 @@ impl TestKit {
     ///
     /// Whatever would fail the invocation.
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
-        let host = Host {
-            service: Arc::new(self.stand_in.clone()),
-            table: self.plan.config.table.as_ref().map(|_| Arc::new(self.stand_in.clone()) as _),
+        self.drain(&event, Some(deadline_after(Instant::now(), timeout)), std::future::pending()).await
+    }
+
+    /// Runs a worker with no deadline, as [`Worker::run`](crate::Worker::run) does, and gives it its
+    /// stop signal when `shutdown` completes.
+    ///
+    /// # Errors
+    ///
+    /// Whatever would end that worker with an error.
+    pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<Summary, Error> {
+        self.drain(&Value::Null, None, shutdown).await
+    }
+
+    async fn drain(
+        &self,
+        event: &Value,
+        deadline: Option<Instant>,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<Summary, Error> {
+        let (stand_in, event) = (Arc::new(self.stand_in.clone()), event.to_string());
+        let mut host = Host {
+            service: stand_in.clone(),
+            table: self.plan.config.table.as_ref().map(|_| stand_in.clone() as _),
             clock: self.clock,
-            backends: Default::default(),
+            backends: Backends::default(),
             invocation: None,
             handler_runtime: Handle::current(),
             id: "test-kit".to_owned(),
-            deadline: Some(deadline_after(Instant::now(), timeout)),
+            deadline,
             stop: Stop::default(),
             metrics: Arc::new(|_| ()),
         };
-        self.plan.invoke(&host, &event.to_string()).await
+        host.backends.store = Some(stand_in);
+        let mut draining = std::pin::pin!(self.plan.invoke(&host, &event));
+        // The drain is only borrowed.
+        let mut result = tokio::select! {
+            biased;
+            result = &mut draining => result,
+            () = shutdown => {
+                host.stop.signal();
+                draining.await
+            }
+        };
+        if self.has_blocked.swap(false, Ordering::Relaxed) {
+            let message =
+                "a handler blocked its thread past its deadline. Move blocking work to tokio::task::spawn_blocking";
+            result =
+                result.and_then(|summary| Err(Error::new(ErrorKind::HandlerBlocked, message).with_summary(summary)));
+        }
+        self.plan.before_reply(&host, &result).await;
+        result
     }
+}
+
+fn find_task<'a>(json: &'a Value, name: &str) -> Option<&'a Value> {
+    let own = Some(&json["States"][name]).filter(|state| state["Type"] == "Task");
+    let mut inner =
+        json.as_object().into_iter().flat_map(|fields| fields.values()).chain(json.as_array().into_iter().flatten());
+    own.or_else(|| inner.find_map(|value| find_task(value, name)))
 }
 
 fn refused(refusal: Refusal) -> Error {
     Error::new(ErrorKind::InvalidSettings, refusal.message)
 }
 
-impl Execution {
-    /// Where the execution stands now.
-    ///
-    /// # Panics
-    ///
-    /// If the output is nested too deeply for a [`Value`].
-    pub fn outcome(&self) -> Outcome {
-        match self.stand_in.with(|model, _| model.executions[self.id].ending().cloned()) {
-            None => Outcome::Running,
-            Some(Ending::Succeeded { output }) => {
-                Outcome::Succeeded(serde_json::from_str(&output).expect("the output should fit a Value"))
-            }
-            Some(Ending::Failed { error, cause }) => Outcome::Failed { error, cause },
-            Some(Ending::Aborted | Ending::TimedOut) => Outcome::Stopped,
-        }
-    }
-
-    /// Stops the execution, as StopExecution would. The worker learns of it at its next heartbeat.
-    pub fn stop(&self) {
-        self.stand_in.with(|model, now| model.stop(now, self.id));
-    }
-}
-
-impl Outcome {
-    /// The error's name, if the task failed.
-    pub fn error(&self) -> Option<&str> {
-        match self {
-            Self::Failed { error, .. } => Some(error),
-            _ => None,
-        }
-    }
-}
-
 impl fmt::Debug for TestKit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("TestKit").field(&self.plan.config).finish()
-    }
-}
-
-impl fmt::Debug for Execution {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Execution").field(&self.id).finish()
     }
 }

@@ -21,6 +21,11 @@
 //! # }
 //! ```
 
+mod blocking;
+mod context;
+mod execution;
 mod kit;
 
-pub use kit::{Execution, Outcome, TestKit};
+pub use context::TestContext;
+pub use execution::{Attempt, Execution, Outcome};
+pub use kit::TestKit;

@@ -181,6 +181,6 @@ async fn the_1001st_poll_and_a_larger_machine_are_refused() {
     assert!((0..1_000).all(|_| poll().is_ok()));
     assert_eq!(poll().err().unwrap().code, "ActivityWorkerLimitExceeded");
 
-    let refusal = rig.stack.stand_in.add_definition("large", include_str!("../../statemachines/sample.asl.json"));
+    let refusal = rig.stack.stand_in.add_definition("large", include_str!("../../examples/export/machine.asl.json"));
     assert_mentions(refusal.unwrap_err(), &["LocalStack"]);
 }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, Resource, TaskToken};
-use crate::service::{Call, Fault, Report, Service, ServiceError, Task};
+use crate::service::{Call, Fault, Object, ObjectInfo, Report, Service, ServiceError, Store, Task};
 use crate::stand_in::StandIn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub(super) enum Op {
     List,
     TableRead,
     TableWrite,
+    Download,
+    Upload,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +109,7 @@ impl Network {
     fn carry<'a, T: Reply>(&'a self, op: Op, about: About<'_>, call: Call<'static, T>) -> Call<'a, T> {
         let (resource, token) = match about {
             About::Resource(arn) => (Some(arn.clone()), None),
+            About::Payload => (None, None),
             About::Task(token) => (None, Some(token.clone())),
         };
         Box::pin(async move {
@@ -166,6 +169,7 @@ impl Network {
 enum About<'a> {
     Resource(&'a Arn),
     Task(&'a TaskToken),
+    Payload,
 }
 
 pub(super) struct OnDrop<F: FnMut()>(pub(super) F);
@@ -185,6 +189,8 @@ trait Reply: Default + Send + 'static {
 impl Reply for () {}
 
 impl Reply for bool {}
+
+impl Reply for Vec<u8> {}
 
 impl Reply for Attributes {}
 
@@ -233,7 +239,11 @@ impl Service for Network {
 impl Table for Network {
     fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
         let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
-        self.carry(Op::TableRead, About::Resource(&own.clone()), Box::pin(async move { table.get(own.as_str()).await }))
+        self.carry(
+            Op::TableRead,
+            About::Resource(&own.clone()),
+            Box::pin(async move { Table::get(&table, own.as_str()).await }),
+        )
     }
 
     fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>> {
@@ -252,5 +262,25 @@ impl Table for Network {
             About::Resource(&own.clone()),
             Box::pin(async move { table.count_wake_up(own.as_str()).await }),
         )
+    }
+}
+
+impl Store for Network {
+    fn head<'a>(&'a self, object: Object<'a>) -> Call<'a, ObjectInfo> {
+        self.stand_in.head(object)
+    }
+
+    fn get<'a>(&'a self, object: Object<'a>, max_bytes: usize) -> Call<'a, Vec<u8>> {
+        Box::pin(async move {
+            let found = Store::get(&self.stand_in, object, max_bytes).await;
+            self.carry(Op::Download, About::Payload, Box::pin(async { found })).await
+        })
+    }
+
+    fn put<'a>(&'a self, object: Object<'a>, json: &'a str) -> Call<'a, ()> {
+        Box::pin(async move {
+            self.carry(Op::Upload, About::Payload, Box::pin(async { Ok(()) })).await?;
+            self.stand_in.put(object, json).await
+        })
     }
 }

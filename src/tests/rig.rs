@@ -161,7 +161,9 @@ impl Rig {
         timeout: Option<Duration>,
     ) -> Result<Summary, Error> {
         let table = plan.config.table.as_ref().map(|_| self.network.clone() as _);
-        plan.invoke(&Host { table, ..self.host(timeout) }, &event.to_string()).await
+        let mut host = Host { table, ..self.host(timeout) };
+        host.backends.store = Some(self.network.clone());
+        plan.invoke(&host, &event.to_string()).await
     }
 
     pub(super) fn host(&self, timeout: Option<Duration>) -> Host {

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::setters::activity_setters;
 use crate::config::Override;
-use crate::handler::{Context, Failure, Handler, Output, typed_handler};
+use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
 
 /// One activity with its own handler and limits, for [`Builder::activity`](crate::Builder::activity).
 ///
@@ -55,6 +55,18 @@ impl Activity {
         O: Output,
     {
         self.handler = Some(typed_handler(handler));
+        self
+    }
+
+    /// Its handler for batches: see [`Builder::batch_handler`](crate::Builder::batch_handler).
+    pub fn batch_handler<F, Fut, I, O>(mut self, handler: F) -> Self
+    where
+        F: Fn(Vec<(I, Context)>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Vec<Result<O, Failure>>, Failure>> + Send + 'static,
+        I: DeserializeOwned,
+        O: Output,
+    {
+        self.handler = Some(typed_batch_handler(handler));
         self
     }
 

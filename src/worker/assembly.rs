@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::Builder;
-use crate::config::names::{ACTIVITIES, ACTIVITY_ARN, COMMAND, ECHO, FUNCTION, RUNTIME};
+use crate::config::names::{ACTIVITIES, ACTIVITY_ARN, BATCH_SIZE, COMMAND, ECHO, FUNCTION, RUNTIME};
 use crate::config::{ActivitySpec, Config, no_activity, refuse};
 use crate::drain::Served;
-use crate::handler::Handler;
-use crate::handlers::from_setting;
+use crate::handler::{Handler, Shape};
+use crate::handlers::payload::{self, Memory};
+use crate::handlers::{batch, from_setting, layers};
 use crate::invocation::Plan;
 use crate::model::Error;
 
@@ -22,9 +23,10 @@ impl Builder {
             problems.insert(0, no_activity());
         }
         let (mut served, mut warnings) = (Vec::new(), Vec::new());
+        let memory = Memory::of_function();
         for spec in &config.activities {
-            match self.handler_of(spec, &config, &mut warnings) {
-                Ok(handler) => served.push(Served::new(spec.clone(), handler)),
+            match self.handler_of(spec, &config, &mut warnings).and_then(|handler| self.wrap(handler, spec, &memory)) {
+                Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone())),
                 Err(problem) => problems.push(problem),
             }
         }
@@ -46,7 +48,40 @@ impl Builder {
         }
         warnings.dedup();
         config.warnings.extend(warnings);
-        Ok(Plan::new(config, served))
+        Ok(Plan::new(config, served, self.before_reply))
+    }
+
+    /// From the inside out: batches, so that layers see single tasks, and payloads last, so that they see whole ones.
+    fn wrap(
+        &self,
+        mut handler: Arc<dyn Handler>,
+        spec: &ActivitySpec,
+        memory: &Arc<Memory>,
+    ) -> Result<Arc<dyn Handler>, String> {
+        let is_echo = self.echo.as_ref().is_some_and(|echo| Arc::ptr_eq(echo, &handler));
+        match (spec.batch, handler.shape()) {
+            (None, Shape::Batch) => {
+                return Err(format!("{} has a batch handler: set {BATCH_SIZE}, or call batch_size(…)", spec.name));
+            }
+            (Some(_), Shape::OneTask) if is_echo => {
+                return Err(format!("{} has no handler, and echo takes no batch: unset {BATCH_SIZE}", spec.name));
+            }
+            (Some(_), Shape::OneTask) => {
+                return Err(format!(
+                    "{BATCH_SIZE} is set for {}, whose handler takes one task: use batch_handler(…), or unset it",
+                    spec.name
+                ));
+            }
+            (Some(settings), _) => handler = batch::wrap(handler, settings),
+            (None, _) => {}
+        }
+        if !self.layers.is_empty() {
+            handler = layers::wrap(handler, &self.layers);
+        }
+        Ok(spec
+            .payload_bucket
+            .iter()
+            .fold(handler, |handler, bucket| payload::wrap(handler, bucket.clone(), memory.clone())))
     }
 
     /// What is given for the activity alone comes before what is given for all.

@@ -10,8 +10,11 @@ use serde::de::DeserializeOwned;
 use super::setters::activity_setters;
 use super::{Activity, Worker};
 use crate::config::{Settings, names, refuse};
-use crate::handler::{Context, Failure, Handler, Output, typed_handler};
+use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
+use crate::handlers::layers::BoxLayer;
+use crate::invocation::ReplyHook;
 use crate::model::Error;
+use crate::task::Hooks;
 
 /// Collects a worker's handlers and settings. [`build`](Self::build) checks them together.
 ///
@@ -26,6 +29,9 @@ pub struct Builder {
     /// What the binary answers with when nothing else is set.
     pub(crate) echo: Option<Arc<dyn Handler>>,
     pub(crate) activities: Vec<Activity>,
+    pub(crate) layers: Vec<BoxLayer>,
+    pub(super) hooks: Hooks,
+    pub(super) before_reply: Vec<ReplyHook>,
     sdk: Option<SdkConfig>,
 }
 
@@ -56,6 +62,31 @@ impl Builder {
         O: Output,
     {
         self.default_handler = Some(typed_handler(handler));
+        self
+    }
+
+    /// Like [`handler`](Self::handler), for up to [`batch_size`](Self::batch_size) tasks in one call.
+    ///
+    /// It returns one result for each task, in order, or a failure for them all. A task whose input
+    /// doesn't fit the type fails alone, and is left out.
+    ///
+    /// ```
+    /// use sfn_activity_worker::{Context, Failure, Worker};
+    ///
+    /// async fn insert(rows: Vec<(String, Context)>) -> Result<Vec<Result<usize, Failure>>, Failure> {
+    ///     Ok(rows.iter().map(|(row, _)| Ok(row.len())).collect())
+    /// }
+    ///
+    /// let builder = Worker::from_env().batch_handler(insert).batch_size(50);
+    /// ```
+    pub fn batch_handler<F, Fut, I, O>(mut self, handler: F) -> Self
+    where
+        F: Fn(Vec<(I, Context)>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Vec<Result<O, Failure>>, Failure>> + Send + 'static,
+        I: DeserializeOwned,
+        O: Output,
+    {
+        self.default_handler = Some(typed_batch_handler(handler));
         self
     }
 
@@ -149,6 +180,9 @@ impl Builder {
         let plan = self.plan()?;
         if plan.config.table.is_some() && cfg!(not(feature = "dynamodb")) {
             refuse(&[format!("{} is set: turn on the crate's `dynamodb` feature, or unset it", names::TABLE)])?;
+        }
+        if plan.config.activities.iter().any(|spec| spec.payload_bucket.is_some()) && cfg!(not(feature = "s3")) {
+            refuse(&[format!("{} is set: turn on the crate's `s3` feature, or unset it", names::PAYLOAD_BUCKET)])?;
         }
         Ok(Worker::new(plan, sdk))
     }

@@ -8,10 +8,12 @@ use aws_config::{BehaviorVersion, SdkConfig};
 use serde::Serialize;
 use tokio::time::Instant;
 
+use crate::config::names::PAYLOAD_BUCKET;
 use crate::handler::{Failure, encode};
-use crate::model::{Error, ErrorKind, TaskOutcome, TaskToken, deadline_after};
+use crate::handlers::payload::{Payloads, describe};
+use crate::model::{Bucket, Error, ErrorKind, TaskOutcome, TaskToken, deadline_after};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Sdk, Service, retry};
+use crate::service::{Backends, Fault, Sdk, Service, Store, retry};
 use crate::task::report::{Delivery, Problem, Recipient, deliver, undelivered};
 
 /// Heartbeats and answers [deferred](crate::Reply::Deferred) tasks from any process, with the
@@ -34,18 +36,25 @@ use crate::task::report::{Delivery, Problem, Recipient, deliver, undelivered};
 #[derive(Clone)]
 pub struct Callbacks {
     service: Arc<dyn Service>,
+    store: Option<Arc<dyn Store>>,
+    bucket: Option<Bucket>,
     region: Arc<str>,
     retry_time: Duration,
 }
 
 impl Callbacks {
-    /// Uses the AWS SDK's usual credentials, endpoint and region.
+    /// Uses the AWS SDK's usual credentials, endpoint and region, and `WORKER_PAYLOAD_BUCKET` if the
+    /// `s3` feature is on.
     ///
     /// # Errors
     ///
     /// As [`new`](Self::new).
     pub async fn from_env() -> Result<Self, Error> {
-        Self::new(&aws_config::load_defaults(BehaviorVersion::latest()).await)
+        let callbacks = Self::new(&aws_config::load_defaults(BehaviorVersion::latest()).await)?;
+        match std::env::var(PAYLOAD_BUCKET) {
+            Ok(url) if !url.trim().is_empty() && callbacks.store.is_some() => callbacks.payload_bucket(&url),
+            _ => Ok(callbacks),
+        }
     }
 
     /// Uses your own SDK configuration, whose region must be the activity's.
@@ -56,11 +65,27 @@ impl Callbacks {
     pub fn new(sdk: &SdkConfig) -> Result<Self, Error> {
         let missing = "no region is configured, and a token names none. Set AWS_REGION to the activity's region";
         let region = sdk.region().ok_or_else(|| Error::new(ErrorKind::InvalidSettings, missing))?.as_ref();
-        Ok(Self::with_service(Arc::new(Aws::new(Sdk::given(sdk.clone()))), region))
+        let sdk = Sdk::given(sdk.clone());
+        Ok(Self::with_service(Arc::new(Aws::new(sdk.clone())), region).with_store(Backends::connect(&sdk).store, None))
     }
 
     pub(crate) fn with_service(service: Arc<dyn Service>, region: &str) -> Self {
-        Self { service, region: region.into(), retry_time: Duration::from_secs(30) }
+        Self { service, store: None, bucket: None, region: region.into(), retry_time: Duration::from_secs(30) }
+    }
+
+    pub(crate) fn with_store(self, store: Option<Arc<dyn Store>>, bucket: Option<Bucket>) -> Self {
+        Self { store, bucket, ..self }
+    }
+
+    /// Stores an output past 256 KiB under `s3://bucket/prefix` and answers with a pointer, as the worker does.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidSettings`] for another form, or without the `s3` feature.
+    pub fn payload_bucket(self, url: &str) -> Result<Self, Error> {
+        let refuse = |fix| Error::new(ErrorKind::InvalidSettings, format!("the payload bucket is {url:?}: {fix}"));
+        self.store.as_ref().ok_or_else(|| refuse("turn on the crate's `s3` feature"))?;
+        Ok(Self { bucket: Some(Bucket::parse(url).ok_or_else(|| refuse(Bucket::FORM))?), ..self })
     }
 
     /// How long each call may take, retries included. 30 s by default, and at least 1 s.
@@ -85,7 +110,14 @@ impl Callbacks {
     /// An output that is too large or is not JSON fails the task, as a handler's would, and this
     /// call then returns [`ErrorKind::OutputRejected`].
     pub async fn succeed(&self, token: &TaskToken, output: impl Serialize) -> Result<(), Error> {
-        let Some(failure) = self.report(token, encode(&output)).await? else { return Ok(()) };
+        let output = match (encode(&output), self.store.as_deref().zip(self.bucket.as_ref())) {
+            (Ok(output), Some((store, bucket))) => {
+                let stored = Payloads { store, bucket, region: &self.region }.offload(output).await;
+                Ok(stored.map_err(|failed| Error::new(ErrorKind::ReportFailed, describe(&failed, &bucket.url(""))))?)
+            }
+            (output, _) => output,
+        };
+        let Some(failure) = self.report(token, output).await? else { return Ok(()) };
         Err(Error::new(ErrorKind::OutputRejected, format!("the task failed instead, as {failure}")))
     }
 

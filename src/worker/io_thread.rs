@@ -4,6 +4,8 @@ use std::future::Future;
 use std::pin::pin;
 
 use tokio::sync::oneshot;
+use tracing::dispatcher;
+use tracing::subscriber::NoSubscriber;
 
 use crate::model::{Error, Stop};
 
@@ -15,7 +17,10 @@ where
 {
     let cannot_start = |error| Error::host("the worker's I/O thread could not start", error);
     let (sender, receiver) = oneshot::channel();
+    // The caller's own subscriber, unless that is none and a global one may still come.
+    let subscriber = dispatcher::get_default(|current| (!current.is::<NoSubscriber>()).then(|| current.clone()));
     let thread = std::thread::Builder::new().name("sfn-worker-io".to_owned()).spawn(move || {
+        let _subscriber = subscriber.as_ref().map(dispatcher::set_default);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let result = runtime.map_err(cannot_start).and_then(|runtime| {
             let result = runtime.block_on(work());

@@ -72,8 +72,8 @@ async fn invoke(
     let LambdaEvent { payload, context } = event;
     // At ERROR the span is on at every log level, so each line has its request id.
     let span = error_span!("invocation", requestId = context.request_id.as_str());
+    let _logs = NonBlockingLogs::begin();
     let invocation = async {
-        let _logs = NonBlockingLogs::begin();
         let deadline = Instant::now() + time_left(context.deadline, SystemTime::now());
         let name = worker_name(&context.env_config.function_name, &context.request_id);
         let mut host = worker.host(handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
@@ -82,11 +82,13 @@ async fn invoke(
             function_arn: context.invoked_function_arn.clone(),
         });
         let result = worker.plan().invoke(&host, payload.get()).await;
-        let result = result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}"));
-        super::flush_before(Some(deadline));
-        result
+        (host, result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}")))
     };
-    invocation.instrument(span).await
+    // The span closes here, so that a hook can export it.
+    let (host, result) = invocation.instrument(span).await;
+    worker.plan().before_reply(&host, &result).await;
+    super::flush_before(host.deadline);
+    result
 }
 
 fn time_left(deadline_ms: u64, now: SystemTime) -> Duration {

@@ -4,6 +4,7 @@ mod activity;
 mod assembly;
 mod builder;
 mod callbacks;
+mod hooks;
 mod io_thread;
 mod lambda;
 mod setters;
@@ -19,6 +20,7 @@ use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
+use tracing::{Instrument, Span};
 
 use crate::config::{self, Config, names};
 use crate::drain::Host;
@@ -86,13 +88,29 @@ impl Worker {
 
     /// Does what one Lambda invocation with this event and timeout would do.
     ///
-    /// Dropping the future leaves no poll behind: the drain stops as it would on a signal.
+    /// If the future is dropped, the drain stops in the background as it would on a signal. That
+    /// needs the process to keep running, so before a freeze use [`invoke_until`](Self::invoke_until).
     ///
     /// # Errors
     ///
     /// Whatever would fail the invocation: see [`ErrorKind`](crate::ErrorKind).
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
-        self.drain_until(event.to_string(), Some(timeout), pending(), None).await
+        self.invoke_until(event, timeout, pending()).await
+    }
+
+    /// Like [`invoke`](Self::invoke), but it stops claiming when `stop` completes. Await it to the
+    /// end: it returns once its polls have ended and every task in hand is reported.
+    ///
+    /// # Errors
+    ///
+    /// As [`invoke`](Self::invoke).
+    pub async fn invoke_until(
+        &self,
+        event: Value,
+        timeout: Duration,
+        stop: impl Future<Output = ()>,
+    ) -> Result<Summary, Error> {
+        self.drain_until(event.to_string(), Some(timeout), stop, None).await
     }
 
     /// Runs with no deadline, for EC2, ECS or a laptop, until SIGTERM or Ctrl-C.
@@ -132,11 +150,16 @@ impl Worker {
         }
         let deadline = timeout.map(|timeout| deadline_after(Instant::now(), timeout));
         let (worker, handler_runtime) = (self.clone(), Handle::current());
+        let span = Span::current();
         let name = format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
         io_thread::with_stop(shutdown, move |stop| async move {
             let _logs = NonBlockingLogs::begin();
             let host = worker.host(handler_runtime, name, deadline, stop.clone()).await;
-            let drain = worker.plan().invoke(&host, &event);
+            let drain = async {
+                let result = worker.plan().invoke(&host, &event).instrument(span).await;
+                worker.plan().before_reply(&host, &result).await;
+                result
+            };
             let result = match obey {
                 Some(obey) => signals::obey(obey, stop, || worker.plan().shut_down(), drain).await,
                 None => drain.await,

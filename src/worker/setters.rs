@@ -62,6 +62,27 @@ macro_rules! activity_setters {
             self.set(crate::config::names::BREAKER_IGNORE, names.into())
         }
 
+        /// `WORKER_BATCH_SIZE`: the most tasks in one call of the handler, which must take batches.
+        pub fn batch_size(self, tasks: usize) -> Self {
+            self.set(crate::config::names::BATCH_SIZE, tasks)
+        }
+
+        /// `WORKER_BATCH_SECONDS`: how long a batch waits to fill, from its first task. 1 by default.
+        pub fn batch_time(self, time: std::time::Duration) -> Self {
+            self.set(crate::config::names::BATCH_SECONDS, time.as_secs_f64())
+        }
+
+        /// `WORKER_PAYLOAD_BUCKET`: `s3://bucket/prefix`, for inputs and outputs past 256 KiB. It needs the
+        /// `s3` feature.
+        pub fn payload_bucket(self, url: impl Into<String>) -> Self {
+            self.set(crate::config::names::PAYLOAD_BUCKET, url.into())
+        }
+
+        /// `WORKER_TRACE_KEY`: a JSON pointer to a W3C `traceparent` or an X-Ray header in a task's input.
+        pub fn trace_key(self, pointer: impl Into<String>) -> Self {
+            self.set(crate::config::names::TRACE_KEY, pointer.into())
+        }
+
         /// `WORKER_COMMAND`: a program to run for each task, in place of a Rust handler. It needs the
         /// `commands` feature.
         pub fn command(self, command_line: impl Into<String>) -> Self {

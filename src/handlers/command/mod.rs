@@ -133,6 +133,9 @@ fn command(program: &Program, context: &Context) -> Command {
     command.args(&program.arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command.envs(&context.scope().spec.environment);
     command.env("TASK_ACTIVITY_ARN", context.activity_arn()).env("TASK_TOKEN", context.token().as_str());
+    if let Some(trace) = context.trace() {
+        command.env("TRACEPARENT", trace.traceparent()).env("_X_AMZN_TRACE_ID", trace.xray_header());
+    }
     match context.time_left().and_then(|left| (SystemTime::now() + left).duration_since(UNIX_EPOCH).ok()) {
         Some(deadline) => command.env("TASK_DEADLINE_MS", deadline.as_millis().to_string()),
         None => command.env_remove("TASK_DEADLINE_MS"),

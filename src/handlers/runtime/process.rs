@@ -226,6 +226,7 @@ fn invocation(request_id: &str, input: String, context: &Context) -> Response<St
             "lambda-runtime-invoked-function-arn",
             Some(own.unwrap_or("arn:aws:lambda:us-east-1:000000000000:function:local").to_owned()),
         ),
+        ("lambda-runtime-trace-id", context.trace().map(|trace| trace.xray_header())),
         ("lambda-runtime-client-context", lambda::client_context(context)),
     ];
     let mut response = Response::new(input);

@@ -1,0 +1,117 @@
+//! A batch as a handler sees it: a list of typed tasks in Rust, and a JSON list elsewhere.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use super::{Answer, BoxFuture, Context, Failure, Handler, Output, Reply, decode, names};
+use crate::model::Fields;
+
+/// An answer for each task, or the failure of the whole call.
+pub(crate) type BatchAnswer = Result<Vec<Answer>, Failure>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    OneTask,
+    Batch,
+    Either,
+}
+
+pub(super) fn join(tasks: Vec<(String, Context)>) -> String {
+    let mut list = String::with_capacity(tasks.iter().map(|(input, _)| input.len() + 1).sum::<usize>() + 1);
+    for (input, _) in tasks {
+        list.extend([if list.is_empty() { "[" } else { "," }, &input]);
+    }
+    list + "]"
+}
+
+pub(super) fn split(answer: Answer) -> BatchAnswer {
+    let invalid = |problem: &str| {
+        Failure::new(
+            names::INVALID_OUTPUT,
+            format!(
+                r#"{problem}; answer a batch with a list that has {{"output": …}} or {{"error": …, "cause": …}} for each task"#
+            ),
+        )
+    };
+    let Reply::Now(list) = answer? else { return Err(invalid("a batch can't be deferred")) };
+    let items: Vec<&RawValue> = serde_json::from_str(&list).map_err(|_| invalid("the handler's output is no list"))?;
+    let one = |item: &RawValue| {
+        let fields = Fields::of(item.get());
+        match (fields.text("error"), fields.get("error").unwrap_or("null"), fields.get("output")) {
+            (Some(error), _, _) => {
+                let cause = fields
+                    .text("cause")
+                    .or_else(|| fields.get("cause").filter(|json| *json != "null").map(str::to_owned));
+                Err(Failure::new(error, cause.unwrap_or_default()))
+            }
+            (None, "null", Some(output)) => Ok(Reply::Now(output.to_owned())),
+            _ => Err(invalid("the task's item has neither an output nor an error's name")),
+        }
+    };
+    Ok(items.into_iter().map(one).collect())
+}
+
+type Function = dyn Fn(Vec<(String, Context)>) -> BoxFuture<BatchAnswer> + Send + Sync;
+
+struct Typed(Box<Function>);
+
+impl Handler for Typed {
+    fn call(&self, _: String, _: Context) -> BoxFuture<Answer> {
+        unreachable!("a batch handler is refused without a batch size")
+    }
+
+    fn shape(&self) -> Shape {
+        Shape::Batch
+    }
+
+    fn call_batch(&self, tasks: Vec<(String, Context)>, _: Context) -> BoxFuture<BatchAnswer> {
+        self.0(tasks)
+    }
+}
+
+pub(crate) fn typed_batch_handler<F, Fut, I, O>(function: F) -> Arc<dyn Handler>
+where
+    F: Fn(Vec<(I, Context)>) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<Vec<Result<O, Failure>>, Failure>> + Send + 'static,
+    I: DeserializeOwned,
+    O: Output,
+{
+    Arc::new(Typed(Box::new(move |tasks| {
+        // A task whose input doesn't fit fails alone, and the handler never sees it.
+        let mut sound = Vec::new();
+        let decoded = Vec::from_iter(
+            tasks.into_iter().map(|(input, context)| decode(&input).map(|input| sound.push((input, context)))),
+        );
+        let (count, running) = (sound.len(), (!sound.is_empty()).then(|| function(sound)));
+        Box::pin(async move {
+            let results = match running {
+                Some(running) => {
+                    running.await.map(|results| Vec::from_iter(results.into_iter().map(|result| result?.into_answer())))
+                }
+                None => Ok(Vec::new()),
+            };
+            let mut answers = for_each_task(results, count).into_iter();
+            Ok(decoded
+                .into_iter()
+                .filter_map(|decoded| decoded.map_or_else(|failure| Some(Err(failure)), |()| answers.next()))
+                .collect())
+        })
+    })))
+}
+
+/// Exactly `count` answers.
+pub(crate) fn for_each_task(answer: BatchAnswer, count: usize) -> Vec<Answer> {
+    match answer {
+        Ok(answers) if answers.len() == count => answers,
+        Ok(answers) => {
+            let cause = format!(
+                "the handler gave {} results for a batch of {count} tasks; give one for each, in order",
+                answers.len()
+            );
+            vec![Err(Failure::new(names::INVALID_OUTPUT, cause)); count]
+        }
+        Err(failure) => vec![Err(failure); count],
+    }
+}

@@ -1,0 +1,63 @@
+//! A [`Context`] for calling a handler directly.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::config::{Settings, default_activity};
+use crate::handler::{Context, Scope};
+use crate::model::{Deadlines, Resource, Stop, TaskToken, deadline_after};
+use crate::service::Backends;
+use crate::stand_in::arn;
+
+/// Makes a [`Context`] without a worker, and plays the worker's part for it.
+///
+/// ```
+/// use std::time::Duration;
+/// use sfn_activity_worker::testing::TestContext;
+///
+/// let test = TestContext::with_time_left(Duration::from_secs(5));
+/// let context = test.context();
+/// assert!(context.should_wrap_up(Duration::from_secs(10)) && !context.is_cancelled());
+/// test.cancel();
+/// assert!(context.is_cancelled());
+/// ```
+#[derive(Clone, Debug)]
+pub struct TestContext(Context);
+
+impl TestContext {
+    /// For a task with no deadline, as under `run`.
+    pub fn new() -> Self {
+        Self::with(None)
+    }
+
+    /// For a task whose deadline is this far away. Nothing cancels it by itself.
+    pub fn with_time_left(time: Duration) -> Self {
+        Self::with(Some(deadline_after(Instant::now(), time)))
+    }
+
+    fn with(deadline: Option<Instant>) -> Self {
+        let mut spec = default_activity(&Settings::new());
+        spec.arn = arn(Resource::Activity, "test").unwrap_or_default();
+        let deadlines = Deadlines::new(deadline, Stop::default(), spec.task_time, Duration::ZERO);
+        let scope = Scope { spec: Arc::new(spec), deadlines, backends: Backends::default(), invocation: None };
+        Self(Context::new(Arc::new(scope), TaskToken::new("test"), Instant::now(), None))
+    }
+
+    /// What to pass to the handler.
+    pub fn context(&self) -> Context {
+        self.0.clone()
+    }
+
+    /// Cancels the task, as the worker does when Step Functions has closed it.
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+impl Default for TestContext {
+    fn default() -> Self {
+        Self::new()
+    }
+}
