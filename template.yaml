@@ -11,12 +11,14 @@ Metadata:
         Parameters: [Function, Command, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
       - Label: { default: Limits }
         Parameters: [Concurrency, TasksPerSecond, SharedLimits, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
+      - Label: { default: Batches and large payloads }
+        Parameters: [BatchSize, BatchSeconds, LargePayloads, PayloadRetentionDays]
       - Label: { default: Polling }
         Parameters: [Schedule, PollEveryTick, PollMode, TaskSeconds]
       - Label: { default: The worker's function }
         Parameters: [MemorySize, Timeout, Architecture, SubnetIds, SecurityGroupIds, PermissionsBoundaryArn]
       - Label: { default: Logs and metrics }
-        Parameters: [LogLevel, LogRetentionDays, MetricsNamespace]
+        Parameters: [LogLevel, LogRetentionDays, LogKey, TraceKey, MetricsNamespace]
       - Label: { default: Alarms }
         Parameters: [Alarms, AlarmTopicArn, LongestWaitSeconds, LongestSilenceMinutes, Dashboard]
 
@@ -120,6 +122,27 @@ Parameters:
     AllowedPattern: '(|\s*\{[\s\S]*\}\s*)'
     ConstraintDescription: must be empty or a JSON object
     Description: Variables for a command or a Rust handler, as a JSON object of strings.
+  BatchSize:
+    Type: Number
+    Default: 0
+    MinValue: 0
+    MaxValue: 10000
+    Description: The most tasks in one call of the handler. 0 is off. A size above Concurrency fails every invocation.
+  BatchSeconds:
+    Type: Number
+    Default: 1
+    MinValue: 0
+    Description: How long a batch waits to fill. It adds to the time that Timeout must hold.
+  LargePayloads:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds an S3 bucket for inputs and outputs past 256 KiB.
+  PayloadRetentionDays:
+    Type: Number
+    Default: 30
+    MinValue: 1
+    Description: When that bucket's objects expire. Keep it above your longest execution.
   TaskSeconds:
     Type: Number
     Default: 30
@@ -171,6 +194,16 @@ Parameters:
     Type: Number
     Default: 30
     Description: How long logs are kept. CloudWatch takes only certain values, such as 7, 30, 90 and 365.
+  LogKey:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|/.*)"
+    Description: A JSON pointer, like /idempotency_key, to the one value of an input that its log lines carry.
+  TraceKey:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|/.*)"
+    Description: A JSON pointer to a traceparent or X-Ray header in an input.
   MetricsNamespace:
     Type: String
     Default: SfnActivityWorker
@@ -243,6 +276,7 @@ Conditions:
     - !Or [!Condition HasWatchArns, !And [!Condition CreatesActivity, !Condition HasSample]]
   HasSample: !Equals [!Ref Sample, "true"]
   HasTable: !Equals [!Ref SharedLimits, "true"]
+  HasBucket: !Equals [!Ref LargePayloads, "true"]
   HasGate: !And [!Condition Watches, !Not [!Condition HasTable]]
   HasTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
   HasAlarms: !Or [!Equals [!Ref Alarms, "true"], !Condition HasTopic]
@@ -257,7 +291,7 @@ Conditions:
   RunsAlone: !Equals [!Ref OneInvocationAtATime, "true"]
 
 Resources:
-  # An update that turns a condition off would delete these two, and their tasks or leases with them.
+  # An update that turns a condition off would delete these three, and what they hold with them.
   Activity:
     Type: AWS::StepFunctions::Activity
     Condition: CreatesActivity
@@ -275,6 +309,15 @@ Resources:
       BillingMode: PAY_PER_REQUEST
       AttributeDefinitions: [{ AttributeName: id, AttributeType: S }]
       KeySchema: [{ AttributeName: id, KeyType: HASH }]
+
+  Payloads:
+    Type: AWS::S3::Bucket
+    Condition: HasBucket
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      LifecycleConfiguration:
+        Rules: [{ Status: Enabled, ExpirationInDays: !Ref PayloadRetentionDays }]
 
   Worker:
     Type: AWS::Serverless::Function
@@ -311,6 +354,11 @@ Resources:
           WORKER_FUNCTION: !Ref Function
           WORKER_COMMAND: !Ref Command
           WORKER_ECHO: !If [AutoEcho, !If [CreatesActivity, "", "false"], !Ref Echo]
+          WORKER_BATCH_SIZE: !Ref BatchSize
+          WORKER_BATCH_SECONDS: !Ref BatchSeconds
+          WORKER_PAYLOAD_BUCKET: !If [HasBucket, !Sub "s3://${Payloads}", ""]
+          WORKER_LOG_KEY: !Ref LogKey
+          WORKER_TRACE_KEY: !Ref TraceKey
           WORKER_PASS_TOKEN: !Ref PassToken
           WORKER_ENVIRONMENT: !Ref HandlerEnvironment
           WORKER_WATCH_ARNS: !If [Watches, !If [HasWatchArns, !Join [",", !Ref WatchArns], !Ref SampleMachine], ""]
@@ -476,6 +524,13 @@ Resources:
                     # This is the name with any alias, whether Function is that or an ARN.
                     - Name: !Select [1, !Split [":function:", !Sub "${Function}:function:${Function}"]]
                 - !Ref AWS::NoValue
+              # Without ListBucket, S3 answers a missing object as it does a missing permission.
+              - !If
+                - HasBucket
+                - Effect: Allow
+                  Action: [s3:GetObject, s3:PutObject, s3:ListBucket]
+                  Resource: [!GetAtt Payloads.Arn, !Sub "${Payloads.Arn}/*"]
+                - !Ref AWS::NoValue
               # Lambda makes the function's network interfaces with its role, and asks for these on every resource.
               - !If
                 - InVpc
@@ -618,6 +673,10 @@ Outputs:
     Condition: HasTable
     Description: WORKER_TABLE for other workers of this activity.
     Value: !Ref Table
+  PayloadBucket:
+    Condition: HasBucket
+    Description: Where to put an input past 256 KiB.
+    Value: !Ref Payloads
   LogGroupName:
     Description: Where the worker logs.
     Value: !Ref Logs

@@ -1,3 +1,5 @@
 const js = require("@eslint/js");
 
-module.exports = [js.configs.recommended, { languageOptions: { sourceType: "commonjs", globals: { process: "readonly" } } }];
+const globals = { process: "readonly", console: "readonly", fetch: "readonly" };
+
+module.exports = [js.configs.recommended, { languageOptions: { globals } }, { files: ["**/*.js"], languageOptions: { sourceType: "commonjs" } }];

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import os
+import signal
 import ssl
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -24,7 +25,16 @@ COMMANDS: dict[str, list[str | Path]] = {
     BARE: [RELEASE / "examples/bare-loop"],
     NODE: ["node", ROOT / "benches/node_worker.js"],
 }
+TOOLS = Path(os.environ["TOOLS_CACHE"])
+PYTHON = TOOLS / "python-handler/bin/python"
 Settings = dict[str, str]
+
+
+def stat(process: Path) -> list[str]:
+    """The fields after its name, or none if it has ended."""
+    with suppress(OSError):
+        return (process / "stat").read_text().rpartition(")")[2].split()
+    return []
 
 
 @dataclass
@@ -33,8 +43,19 @@ class Process:
     began: float
 
     def cpu_seconds(self) -> float:
-        threads = Path(f"/proc/{self.child.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        """Of the process and all that it has started, living or not."""
+        total = 0.0
+        for process in self.family():
+            total += sum(int(thread.read_text().split()[0]) for thread in process.glob("task/*/schedstat")) / 1e9
+            total += sum(map(int, stat(process)[13:15])) / os.sysconf("SC_CLK_TCK")
+        return total
+
+    def family(self) -> list[Path]:
+        parents = {path: Path("/proc", fields[1]) for path in Path("/proc").glob("[0-9]*") if (fields := stat(path))}
+        family = [Path(f"/proc/{self.child.pid}")]
+        for member in family:
+            family.extend(path for path, parent in parents.items() if parent == member)
+        return family
 
     def peak_mib(self) -> float:
         # Unlike ru_maxrss, this doesn't count the Python process that it was forked from.
@@ -45,11 +66,14 @@ class Process:
 def process(command: list[str | Path], settings: Settings, output: Any, errors: Any = None) -> Iterator[Process]:
     environment = {"PATH": os.environ["PATH"], "AWS_SDK_JS_SUPPRESS_MAINTENANCE_MODE_MESSAGE": "1", **settings}
     began = time.perf_counter()
-    with subprocess.Popen(command, env=environment, stdout=output, stderr=errors) as child:
+    with subprocess.Popen(command, env=environment, stdout=output, stderr=errors, cwd=ROOT / "benches") as child:
+        running = Process(child, began)
         try:
-            yield Process(child, began)
+            yield running
         finally:
-            child.kill()
+            for member in running.family():
+                with suppress(ProcessLookupError):
+                    os.kill(int(member.name), signal.SIGKILL)
 
 
 @contextmanager
@@ -83,6 +107,7 @@ class RuntimeApi(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), RuntimeApiCall)
         self.events = threading.Semaphore(invocations)
         self.replies: list[Any] = []
+        self.asked = threading.Event()
 
     def handle_error(self, *_: Any) -> None:
         """A worker is killed with its connection open."""
@@ -94,6 +119,7 @@ class RuntimeApiCall(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
+        self.server.asked.set()
         self.server.events.acquire()
         self.respond()
 
@@ -111,7 +137,9 @@ class RuntimeApiCall(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def worker(name: str, settings: Settings, invocations: int = 1) -> Iterator[tuple[Process, RuntimeApi]]:
+def worker(
+    command: Sequence[str | Path], settings: Settings, invocations: int = 1
+) -> Iterator[tuple[Process, RuntimeApi]]:
     """Ours runs as it does in Lambda, with JSON logs and metrics. The others ignore the runtime API."""
     with RuntimeApi(invocations) as api, tempfile.TemporaryFile() as log:
         threading.Thread(target=api.serve_forever, args=[0.05], daemon=True).start()
@@ -122,7 +150,7 @@ def worker(name: str, settings: Settings, invocations: int = 1) -> Iterator[tupl
             "AWS_LAMBDA_FUNCTION_VERSION": "1",
             "AWS_LAMBDA_LOG_FORMAT": "JSON",
         }
-        with process(COMMANDS[name], {**settings, **function}, log) as running:
+        with process(list(command), {**function, **settings}, log) as running:
             yield running, api
         api.shutdown()
 

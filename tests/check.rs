@@ -195,15 +195,11 @@ fn input(name: &str) -> Command {
 
 #[test]
 fn no_task_is_skipped_in_silence_and_a_guess_gives_only_warnings() {
-    for name in ["resource-is-a-ref.asl.json", "activity-named-like-a-function.asl.json"] {
-        let found = findings(&mut input(name), "");
-        assert!(
-            found[0] == "warning unknown-resource Ship" && found.iter().all(|it| it.starts_with("warning")),
-            "{found:?}"
-        );
-    }
-    let told = findings(input("resource-is-a-ref.asl.json").args(["--set", &format!("ShipActivity={ACTIVITY}")]), "");
-    assert!(told.contains(&"error no-heartbeat Ship".to_owned()), "{told:?}");
+    assert!(findings(&mut input("resource-is-a-ref.asl.json"), "").contains(&"error no-heartbeat Ship".to_owned()));
+    let guessed = findings(&mut input("activity-named-like-a-function.asl.json"), "");
+    assert!(guessed[0] == "warning unknown-resource Ship" && guessed.iter().all(|it| it.starts_with("warning")), "{guessed:?}");
+    let told = format!("StepFunctionsShipQueueArn={ACTIVITY}");
+    assert_eq!(findings(input("activity-named-like-a-function.asl.json").args(["--set", &told]), "")[1], "error no-heartbeat Ship");
     assert_eq!(findings(&mut input("function-by-its-retry.asl.json"), ""), ["warning unknown-resource Mail"]);
     assert_eq!(findings(&mut input("merge-key.asl.yaml"), "")[0], "error no-timeout-retry Ship");
     assert_eq!(

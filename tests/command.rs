@@ -301,3 +301,35 @@ fn the_handlers_environment_reaches_the_command_and_a_bad_one_is_refused_unquote
     refused.assert_fails(&["WORKER_ENVIRONMENT", "JSON object of strings"]);
     assert!(!refused.stderr.contains("secret"));
 }
+
+#[test]
+fn a_command_gets_a_batch_as_a_list_and_the_trace_of_its_first_task() {
+    let demo = |script| {
+        let mut demo = binary(&["demo", "-"]);
+        demo.envs([("WORKER_BATCH_SIZE", "3"), ("WORKER_BATCH_SECONDS", "30"), ("WORKER_TRACE_KEY", "/0")]);
+        run(demo.env("WORKER_COMMAND", shell(script)), "[\"Root=1-5759e988-bd862e3fe1be46a994272793\"]\n2\n3")
+    };
+    let answers = r#"echo "[{\"output\": $(cat)}, {\"error\": \"Mine\", \"cause\": \"$TRACEPARENT\"}, 3]""#;
+    demo(answers).assert_prints(&[
+        "793\"],2,3]",
+        "Mine: 00-5759e988bd862e3fe1be46a994272793-",
+        "neither an output nor",
+    ]);
+    assert_eq!(demo("echo '[]'").stdout.matches("0 results for a batch of 3").count(), 3);
+}
+
+#[test]
+fn a_large_output_goes_to_s3_and_comes_back_as_the_next_input() {
+    let local = Local::start(&[]);
+    let step = |script, input| {
+        let (execution, mut worker) = (local.start_execution(input), local.worker(&["invoke", "-"]));
+        run(worker.env("WORKER_PAYLOAD_BUCKET", "s3://shop/tasks").env("WORKER_COMMAND", shell(script)), "{}");
+        let ended = local.describe(&execution);
+        serde_json::from_str::<Value>(ended["output"].as_str().unwrap_or("null"))
+            .map(|output| (output, ended["error"].clone()))
+            .unwrap()
+    };
+    let (pointer, _) = step(r"head -c 2000000 /dev/zero | tr '\0' 1", json!({}));
+    assert_eq!(step("wc -c", json!([pointer])).0, 2_000_002);
+    assert_eq!(step("cat", json!({"@middy-store": "s3://shop/tasks/none"})).1, "Worker.InvalidInput");
+}

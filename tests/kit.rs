@@ -64,3 +64,61 @@ async fn overlapping_invocations_pass_the_limit_unless_they_share_a_table() {
         assert_eq!(began.elapsed().as_secs(), seconds);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn with_the_real_state_a_task_fails_once_and_then_succeeds() {
+    let has_failed = std::sync::atomic::AtomicBool::new(false);
+    let flaky = move |_: serde_json::Value, _| {
+        let has_failed = has_failed.swap(true, std::sync::atomic::Ordering::Relaxed);
+        std::future::ready(if has_failed {
+            Ok("done")
+        } else {
+            Err(Failure::retry_after(Duration::from_secs(60), "busy"))
+        })
+    };
+    let definition = include_str!("../statemachines/sample.asl.json");
+    let kit = TestKit::new(Worker::builder().handler(flaky)).unwrap().with_state(definition, "Work").unwrap();
+    let execution = kit.start(json!({}));
+    assert_eq!(kit.finish(&execution).await.unwrap(), Outcome::Succeeded(json!("done")));
+    let attempts = Vec::from_iter(execution.attempts().into_iter().map(|attempt| attempt.error.zip(attempt.cause)));
+    assert_eq!(attempts, [Some(("Worker.Retryable".to_owned(), "busy".to_owned())), None]);
+    assert!(kit.with_state(definition, "AddKey").unwrap_err().to_string().contains("no Task named"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_fails_what_cannot_finish_in_its_time() {
+    let kit = TestKit::new(Worker::builder().handler(nap)).unwrap();
+    let [short, long] = [20, 100].map(|seconds| kit.start(seconds));
+    kit.run_until(tokio::time::sleep(Duration::from_secs(1))).await.unwrap();
+    assert_eq!((short.outcome(), long.outcome().error()), (Outcome::Succeeded(json!(20)), Some("Worker.Shutdown")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_blocks_past_its_deadline_does_not_pass() {
+    async fn block((): (), context: Context) -> Result<(), Failure> {
+        context.wrap_up(Duration::from_millis(50)).await;
+        std::thread::sleep(Duration::from_millis(200));
+        Ok(())
+    }
+    let kit = TestKit::new(Worker::builder().handler(block)).unwrap();
+    let execution = kit.start(());
+    assert_eq!(kit.finish(&execution).await.unwrap_err().kind(), ErrorKind::HandlerBlocked);
+    assert_eq!(execution.outcome().error(), Some("Worker.DeadlineExceeded"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_payloads_pass_through_the_kits_s3_and_so_does_a_deferred_answer() {
+    let large = json!("x".repeat(sfn_activity_worker::MAX_PAYLOAD_BYTES));
+    let (sender, tokens) = std::sync::mpsc::channel();
+    let kit =
+        TestKit::new(Worker::builder().payload_bucket("s3://shop").handler(move |input: String, context: Context| {
+            sender.send((input, context.token().clone())).unwrap();
+            async { Ok(sfn_activity_worker::Reply::<()>::Deferred) }
+        }));
+    let kit = kit.unwrap();
+    let execution = kit.start(kit.store(&large));
+    assert_eq!(kit.finish(&execution).await.unwrap(), Outcome::Running);
+    let (input, token) = tokens.recv().unwrap();
+    kit.callbacks().succeed(&token, input).await.unwrap();
+    assert!(matches!(execution.outcome(), Outcome::Succeeded(pointer) if kit.load(&pointer) == Some(large)));
+}

@@ -12,6 +12,8 @@ locals {
     { Action = ["states:StartExecution"], Resource = concat(values(aws_sfn_state_machine.release)[*].arn, aws_sfn_state_machine.gate[*].arn) },
     { Action = ["states:ListExecutions"], Resource = var.watch_arns },
     { Action = ["dynamodb:GetItem", "dynamodb:UpdateItem"], Resource = aws_dynamodb_table.this[*].arn },
+    # Without ListBucket, S3 answers a missing object as it does a missing permission.
+    { Action = ["s3:GetObject", "s3:PutObject", "s3:ListBucket"], Resource = flatten([for it in aws_s3_bucket.payloads : [it.arn, "${it.arn}/*"]]) },
     { Action = ["lambda:InvokeFunction", "lambda:GetFunctionConfiguration"], Resource = compact(values(var.activities)[*].function) },
   ]
 }

@@ -63,6 +63,30 @@ resource "aws_dynamodb_table" "this" {
   }
 }
 
+resource "aws_s3_bucket" "payloads" {
+  count = var.payload_retention_days == null ? 0 : 1
+
+  bucket_prefix = "${substr(lower(replace(var.name, "_", "-")), 0, 30)}-"
+  tags          = var.tags
+}
+
+resource "aws_s3_bucket_lifecycle_configuration" "payloads" {
+  count = length(aws_s3_bucket.payloads)
+
+  bucket = aws_s3_bucket.payloads[0].id
+
+  rule {
+    id     = "expire"
+    status = "Enabled"
+
+    filter {}
+
+    expiration {
+      days = var.payload_retention_days
+    }
+  }
+}
+
 resource "aws_cloudwatch_log_group" "this" {
   name              = "/aws/lambda/${var.name}"
   retention_in_days = var.log_retention_days
@@ -88,6 +112,7 @@ resource "aws_lambda_function" "this" {
       var.shared_limits ? { WORKER_TABLE = aws_dynamodb_table.this[0].name } : {},
       local.watches ? { WORKER_WATCH_ARNS = join(",", var.watch_arns) } : {},
       local.has_gate ? { WORKER_WAKE_GATE_ARN = aws_sfn_state_machine.gate[0].arn } : {},
+      { for bucket in aws_s3_bucket.payloads : "WORKER_PAYLOAD_BUCKET" => "s3://${bucket.id}" },
       var.environment,
     )
   }

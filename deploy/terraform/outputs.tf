@@ -22,3 +22,8 @@ output "log_group_name" {
   description = "Where the worker logs."
   value       = aws_cloudwatch_log_group.this.name
 }
+
+output "payload_bucket" {
+  description = "Where to put an input past 256 KiB."
+  value       = one(aws_s3_bucket.payloads[*].id)
+}

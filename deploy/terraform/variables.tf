@@ -26,6 +26,9 @@ variable "activities" {
     breaker_failures  = optional(number, 10)
     breaker_ignore    = optional(list(string))
     pass_token        = optional(bool)
+    batch_size        = optional(number)
+    batch_seconds     = optional(number)
+    trace_key         = optional(string)
     log_key           = optional(string)
     poll_mode         = optional(string, "release")
   }))
@@ -56,6 +59,11 @@ variable "activities" {
   }
 
   validation {
+    condition     = alltrue([for it in var.activities : coalesce(it.batch_size, 0) <= coalesce(it.concurrency, 64)])
+    error_message = "concurrency counts tasks, so it must be at least batch_size."
+  }
+
+  validation {
     condition     = alltrue([for it in var.activities : it.poll_mode == "hang-up" || coalesce(it.task_seconds, 30) + 71 < var.timeout])
     error_message = "One poll and its task need task_seconds + 71 seconds: raise timeout."
   }
@@ -76,6 +84,12 @@ variable "shared_limits" {
   description = "Adds a DynamoDB table, so that limits and pauses hold across overlapping invocations."
   type        = bool
   default     = true
+}
+
+variable "payload_retention_days" {
+  description = "Adds an S3 bucket for inputs and outputs past 256 KiB, whose objects expire after this long. Null adds none."
+  type        = number
+  default     = null
 }
 
 variable "schedule" {

@@ -1,6 +1,7 @@
 //! Tests of the whole worker against the stand-in. Most run in memory on a paused clock.
 
 mod activities;
+mod batch;
 mod contract;
 mod cost;
 mod daemon;
@@ -10,9 +11,11 @@ mod echo;
 mod faults;
 mod fleet;
 mod function;
+mod hooks;
 mod metrics;
 mod network;
 mod pause;
+mod payload;
 mod rate;
 mod release;
 mod rig;

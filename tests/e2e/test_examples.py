@@ -1,14 +1,18 @@
-"""The three examples and the shipped script, each as a function under the emulator."""
+"""The examples and the shipped script, each as a function under the emulator."""
 
 import json
 import os
 import subprocess
+import threading
 from collections.abc import Callable
 from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from unittest.mock import ANY
 
 from harness import BUILD, Function, StepFunctions, free_port, is_listening, process, wait_until
+from ministack_stack import Ministack
 from template import ROOT, Template, substitute
 
 EXAMPLES = ROOT / "examples"
@@ -34,33 +38,91 @@ def test_sam_build_packs_the_script_and_the_function_runs_it(
     assert sfn.result(execution) == {"greeting": "hello", "input": {"name": "語", "idempotency_key": ANY}}
 
 
-def test_the_vendor_never_sees_more_than_its_limits_and_the_rest_of_the_pipeline_keeps_its_own(
-    sfn: StepFunctions, launch: Callable[..., Function], tmp_path: Path
-) -> None:
+def run_pipeline(
+    sfn: StepFunctions, launch: Callable[..., Function], folder: Path, orders: list[Any], **settings: str
+) -> tuple[list[Any], dict[str, int], list[list[int]]]:
+    """Each execution's result, the most that the vendor saw, and the batches of rows that were stored."""
     entries, arns = [], {}
     for name in ["validate", "quote", "store"]:
         stack = sfn.deploy(PollEveryTick="true")
         entries.append({"name": name, "arn": stack.ids["Activity"], "release_arn": stack.ids["ReleaseMachine"]})
         arns[f"{name.title()}ActivityArn"] = stack.ids["Activity"]
     machine = sfn.create_machine(substitute(EXAMPLES / "vendor/machine.asl.json", **arns))
-    settings = {"WORKER_ACTIVITIES": json.dumps(entries), "WORKER_ACTIVITY_ARN": "", "WORKER_RELEASE_ARN": ""}
-    settings |= {"ORDERS_FILE": str(tmp_path / "orders"), "PATH": f"{EXAMPLES / 'vendor'}:{os.environ['PATH']}"}
-    orders = [json.loads(line) for line in (EXAMPLES / "vendor/tasks.jsonl").read_text().splitlines()] * 2
-    executions = [sfn.start(machine, order) for order in orders]
-    port = free_port()
-    with process([EXAMPLES / "vendor/vendor.py", str(port)], tmp_path / "vendor.log", dict(os.environ)):
+    settings |= {"WORKER_ACTIVITIES": json.dumps(entries), "WORKER_ACTIVITY_ARN": "", "WORKER_RELEASE_ARN": ""}
+    settings |= {"ORDERS_FILE": str(folder / "orders"), "PATH": f"{EXAMPLES / 'vendor'}:{os.environ['PATH']}"}
+    # The template's 128 MB would leave no room for a third process beside a debug build.
+    settings |= {"AWS_LAMBDA_FUNCTION_MEMORY_SIZE": "3008", "AWS_ENDPOINT_URL": sfn.environment["AWS_ENDPOINT_URL"]}
+    executions, port = [sfn.start(machine, order) for order in orders], free_port()
+    with process([EXAMPLES / "vendor/vendor.py", str(port)], folder / "vendor.log", dict(os.environ)):
         wait_until(lambda: is_listening(port))
         summary = launch(stack, BINARIES / "vendor", VENDOR=f"127.0.0.1:{port}", **settings).invoke()
         vendor = HTTPConnection("127.0.0.1", port)
         vendor.request("GET", "/")
         seen = json.load(vendor.getresponse())
-    assert {name: own["succeeded"] for name, own in summary["activities"].items()} == dict.fromkeys(
-        ["validate", "quote", "store"], len(orders)
-    )
-    assert [sfn.result(execution) for execution in executions] == [{"cents": order["items"] * 250} for order in orders]
-    assert len((tmp_path / "orders").read_text().splitlines()) == len(orders)
-    assert (seen["calls"], seen["refused"], seen["most_at_once"]) == (len(orders), 0, 3)
+    assert [own["succeeded"] for own in summary["activities"].values()] == [len(orders)] * 3
+    batches = [json.loads(line) for line in (folder / "orders").read_text().splitlines()]
+    return [sfn.result(execution) for execution in executions], seen, batches
+
+
+def test_the_vendor_never_sees_more_than_its_limits(
+    sfn: StepFunctions, launch: Callable[..., Function], tmp_path: Path
+) -> None:
+    orders = [json.loads(line) for line in (EXAMPLES / "vendor/tasks.jsonl").read_text().splitlines()] * 2
+    results, seen, batches = run_pipeline(sfn, launch, tmp_path, orders)
+    assert results == [{"cents": order["items"] * 250} for order in orders]
+    assert (seen["calls"], seen["refused"], seen["most_at_once"], sum(map(len, batches))) == (32, 0, 3, 32)
     assert seen["most_per_second"] <= 5
+
+
+def test_the_vendor_pipeline_stores_batches_of_50_and_returns_2_mb_through_s3(
+    ministack: Ministack, launch: Callable[..., Function], tmp_path: Path
+) -> None:
+    s3 = ministack.connect("s3")
+    s3.create_bucket(Bucket="shop")
+    s3.put_object(Bucket="shop", Key="tasks/order", Body=b'{"items": 2, "wants_catalogue": true}')
+    orders = [{"@middy-store": "s3://shop/tasks/order"}, *[{"items": 1}] * 99]
+    settings = {"WORKER_PAYLOAD_BUCKET": "s3://shop/tasks", "WORKER_BATCH_SECONDS": "90"}
+    [pointer, *rest], _, batches = run_pipeline(ministack, launch, tmp_path, orders, **settings)
+    assert (rest, [len(batch) for batch in batches]) == ([{"cents": 250}] * 99, [50, 50])
+    stored = s3.get_object(Bucket="shop", Key=pointer["@middy-store"].removeprefix("s3://shop/"))
+    assert (stored["ContentType"], json.load(stored["Body"])["cents"]) == ("application/json", 500)
+    assert stored["ContentLength"] > 2_000_000
+
+
+def test_traces_all_arrive_before_the_reply(sfn: StepFunctions, launch: Callable[..., Function]) -> None:
+    spans: list[dict[str, Any]] = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            for resource in json.loads(self.rfile.read(int(self.headers["content-length"])))["resourceSpans"]:
+                spans.extend(span for scope in resource["scopeSpans"] for span in scope["spans"])
+            self.send_response(200)
+            self.send_header("content-length", "0")
+            self.end_headers()
+
+    template, trace, parent = sfn.deploy(), "5759e988bd862e3fe1be46a994272793", "53995c3f42cd8ad8"
+    for order in [{"items": 1, "traceparent": f"00-{trace}-{parent}-01"}, {"items": 2}]:
+        sfn.start(template.ids["SampleMachine"], order)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        # With this delay, only the flush can have sent them.
+        settings = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
+            "OTEL_BSP_SCHEDULE_DELAY": "600000",
+        }
+        assert launch(template, BINARIES / "traces", **settings).invoke()["succeeded"] == 2
+        arrived = list(spans)
+        collector.shutdown()
+    names = {span["spanId"]: span["name"] for span in arrived} | {parent: "remote", "": "none"}
+    assert sorted(
+        (span["name"], names[span.get("parentSpanId", "")], span["traceId"] == trace) for span in arrived
+    ) == [
+        ("invocation", "none", False),
+        ("look up the price", "task", False),
+        ("look up the price", "task", True),
+        ("task", "invocation", False),
+        ("task", "remote", True),
+    ]
 
 
 def test_an_approval_is_answered_after_its_invocation_has_ended(

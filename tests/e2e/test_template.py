@@ -135,3 +135,12 @@ def test_markers_can_neither_trip_nor_mask_an_alarm() -> None:
     assert not {"TimeoutSeconds", "HeartbeatSeconds"} & release["States"]["Release"].keys()
     assert release["TimeoutSeconds"] < template.source["Parameters"]["LongestWaitSeconds"]["MinValue"]
     assert template.monitoring().properties("LongWaitsAlarm")["Metrics"][1]["MetricStat"]["Stat"] == "Maximum"
+
+
+def test_large_payloads_add_a_bucket_that_expires_objects_and_that_no_update_deletes() -> None:
+    template = Template(LargePayloads="true")
+    assert template.environment()["WORKER_PAYLOAD_BUCKET"] == "s3://Payloads"
+    assert template.properties("Payloads")["LifecycleConfiguration"]["Rules"][0]["ExpirationInDays"] == "30"
+    assert {template.source["Resources"][name]["DeletionPolicy"] for name in ["Activity", "Table", "Payloads"]} == {
+        "Retain"
+    }

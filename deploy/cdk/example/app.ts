@@ -21,6 +21,7 @@ const handler = new lambda.Function(stack, "Handler", {
 
 const worker = new ActivityWorker(stack, "Worker", {
   code: lambda.Code.fromAsset(app.node.getContext("worker")),
+  payloadRetention: app.node.tryGetContext("largePayloads") ? Duration.days(30) : undefined,
   removalPolicy: RemovalPolicy.DESTROY,
 });
 const concurrency = Number(app.node.tryGetContext("concurrency") ?? 3);

@@ -35,6 +35,13 @@ export interface ActivityOptions {
   /** @default - the breaker counts every error that the handler throws */
   readonly breakerIgnore?: string[];
   /**
+   * The most tasks in one call of the handler, which then gets a list of inputs.
+   * @default - one task a call
+   */
+  readonly batchSize?: number;
+  /** @default - a batch waits one second to fill */
+  readonly batchTime?: Duration;
+  /**
    * Gives the handler each task's token, so that it can defer the task.
    * @default false
    */

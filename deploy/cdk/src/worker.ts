@@ -14,6 +14,7 @@ import {
   aws_iam as iam,
   aws_lambda as lambda,
   aws_logs as logs,
+  aws_s3 as s3,
   aws_stepfunctions as sfn,
 } from "aws-cdk-lib";
 import { Construct } from "constructs";
@@ -34,7 +35,7 @@ export interface ActivityWorkerProps {
    */
   readonly sharedLimits?: boolean;
   /**
-   * What happens to new activities and the table when they leave the stack.
+   * What happens to new activities, the table and the bucket when they leave the stack.
    * @default RemovalPolicy.RETAIN
    */
   readonly removalPolicy?: RemovalPolicy;
@@ -43,6 +44,11 @@ export interface ActivityWorkerProps {
    * @default - none
    */
   readonly watch?: sfn.IStateMachine[];
+  /**
+   * Adds an S3 bucket for inputs and outputs past 256 KiB, whose objects expire after this long.
+   * @default - no bucket
+   */
+  readonly payloadRetention?: Duration;
   /** @default - every minute */
   readonly schedule?: events.Schedule;
   /** @default 128 */
@@ -71,6 +77,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
   public readonly lambdaFunction: lambda.Function;
   public readonly grantPrincipal: iam.IPrincipal;
   public readonly table?: dynamodb.Table;
+  public readonly payloadBucket?: s3.Bucket;
 
   private readonly entries: Record<string, unknown>[] = [];
   private readonly activityArns: string[] = [];
@@ -123,6 +130,13 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       this.lambdaFunction.addEnvironment("WORKER_TABLE", this.table.tableName);
       this.allow(["dynamodb:GetItem", "dynamodb:UpdateItem"], [this.table.tableArn]);
     }
+    if (props.payloadRetention) {
+      const lifecycleRules = [{ expiration: props.payloadRetention }];
+      this.payloadBucket = new s3.Bucket(this, "Payloads", { lifecycleRules, removalPolicy: props.removalPolicy });
+      this.lambdaFunction.addEnvironment("WORKER_PAYLOAD_BUCKET", `s3://${this.payloadBucket.bucketName}`);
+      // Without ListBucket, S3 answers a missing object as it does a missing permission.
+      this.allow(["s3:GetObject", "s3:PutObject", "s3:ListBucket"], [this.payloadBucket.bucketArn, this.payloadBucket.arnForObjects("*")]);
+    }
     this.addRule("Tick", { schedule: props.schedule ?? events.Schedule.rate(Duration.minutes(1)) });
     this.addAlarm("FailedInvocations", this.lambdaFunction.metricErrors());
     this.node.addValidation({ validate: () => (this.entries.length > 0 ? [] : ["call addActivity at least once"]) });
@@ -134,6 +148,9 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
   public addActivity(name: string, options: ActivityOptions = {}): WorkerActivity {
     const functionTimeout = options.handler instanceof lambda.Function ? options.handler.timeout : undefined;
     this.requireTimeFor(name, options.taskTime ?? functionTimeout ?? Duration.seconds(30));
+    if ((options.batchSize ?? 0) > (options.concurrency ?? 64)) {
+      throw new Error(`concurrency counts tasks, so that of ${name} must be at least its batchSize`);
+    }
     const scope = new Construct(this, `Activity-${name}`);
     const activity = options.activity ?? new sfn.Activity(scope, "Activity");
     if (!options.activity) {
@@ -153,6 +170,8 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       task_seconds: options.taskTime?.toSeconds(),
       breaker_failures: options.breakerFailures ?? 10,
       breaker_ignore: options.breakerIgnore,
+      batch_size: options.batchSize,
+      batch_seconds: options.batchTime?.toSeconds({ integral: false }),
       pass_token: options.passToken,
     });
     this.allow(

@@ -39,6 +39,7 @@ pub(super) struct Held<'a> {
     /// When its handler had stopped and its last call had ended.
     pub(super) freed: Instant,
     pub(super) run: Option<&'a Run>,
+    is_batched: bool,
     heartbeats: Vec<&'a Record>,
     reports: Vec<&'a Record>,
     /// How the service recorded the end of this try.
@@ -75,14 +76,17 @@ pub(super) fn held<'a>(history: &'a History, invoked: &'a Invoked) -> Vec<Held<'
         let calls = || invoked.calls.iter().filter(|call| call.op != Op::Poll && call.token.as_ref() == Some(token));
         let (heartbeats, reports) = calls().partition(|call| call.op == Op::Heartbeat);
         let run = invoked.runs.iter().find(|run| run.token == *token);
-        let freed =
-            calls().map(|call| call.ended).chain([run.and_then(|run| run.ended), poll.replied]).flatten().max()?;
+        // A task that is revoked leaves its batch, whose call goes on for the others.
+        let is_batched = history.scenario.limits(poll.resource.as_ref()?).batch_size > 0;
+        let ran_until = run.and_then(|run| run.ended).filter(|_| !is_batched);
+        let freed = calls().map(|call| call.ended).chain([ran_until, poll.replied]).flatten().max()?;
         let verdict = ends.nth(tries as usize)?.first().map(|(_, step)| step);
         Some(Held {
             activity: poll.resource.as_ref()?,
             received: poll.replied?,
             freed,
             run,
+            is_batched,
             heartbeats,
             reports,
             verdict,
@@ -111,8 +115,12 @@ fn nothing_outlives(scenario: &Scenario, invoked: &Invoked) -> Checked {
 }
 
 fn one_task(own: &Limits, task: &Held) -> Checked {
+    // A download counts as the task's own time.
     let time_left = task.run.and_then(|run| run.time_left).unwrap_or(Duration::MAX - ROUNDING);
-    require!(time_left + ROUNDING >= own.task_time, "gave a task {time_left:?}, less than its guaranteed time");
+    require!(
+        time_left + ROUNDING >= own.task_time || own.has_bucket,
+        "gave a task {time_left:?}, less than its guaranteed time"
+    );
     let landed = |op| task.reports.iter().any(|call| call.op == op && call.landed);
     let sent = |op| task.reports.iter().any(|call| call.op == op);
     let succeeded = landed(Op::Success) || (task.verdict == Some(&Step::Succeeded) && sent(Op::Success));
@@ -144,12 +152,17 @@ fn limits(own: &Limits, invoked: &Invoked, tasks: &[Held]) -> Checked {
     require!(most_at_once(slots) <= own.concurrency, "passed its concurrency");
     require!(most_at_once(polls.iter().copied()) <= own.max_pollers, "passed its most pollers");
     if let Some(rate) = own.rate {
-        let starts = Vec::from_iter(tasks.iter().filter_map(|task| Some((task.received, task.run?.began))));
+        let calls =
+            tasks.iter().filter_map(|task| Some((task.received, task.run.filter(|run| !run.is_passenger)?.began)));
+        let starts = Vec::from_iter(calls);
         let mut began = Vec::from_iter(starts.iter().map(|(_, began)| *began));
         began.sort();
         require!(began.windows(2).all(|pair| pair[1] - pair[0] + ROUNDING >= secs(1.0 / rate)), "passed its rate");
         let waiting = starts.iter().map(|(received, began)| (*received, *began - ROUNDING));
-        require!(most_at_once(waiting.chain(polls)) as f64 <= rate.max(1.0), "claimed more than a second's worth");
+        require!(
+            most_at_once(waiting.chain(polls)) as f64 <= rate.max(1.0) * own.batch_size.max(1) as f64,
+            "claimed more than a second's worth"
+        );
     }
     Ok(())
 }
@@ -180,7 +193,7 @@ fn outcome(task: &Held) -> (&'static str, bool) {
     let Some(last) = task.reports.last() else {
         let closed =
             task.heartbeats.iter().find(|call| call.fault == Some(Fault::TaskGone)).and_then(|call| call.replied);
-        let is_deferred = |run: &Run| run.deferred && closed.is_none_or(|at| run.ended <= Some(at));
+        let is_deferred = |run: &Run| run.deferred && closed.is_none_or(|at| run.ended <= Some(at) && !task.is_batched);
         return (if task.run.is_some_and(is_deferred) { "deferred" } else { "revoked" }, false);
     };
     let as_sent = if last.op == Op::Success { "succeeded" } else { "failed" };
@@ -258,7 +271,9 @@ fn executions_end(history: &History) -> Checked {
         let own = scenario.limits(&execution.machine.definition.task.as_ref().unwrap().activity);
         let longest = own.task_time.min(if own.heartbeat.is_zero() { secs(28) } else { Duration::MAX });
         let fits = |job: Job| job.behaviour == Behaviour::Succeed && job.length + ROUNDING < longest;
-        let must_succeed = scenario.mode != PollMode::HangUp && execution.began - history.began >= calm;
+        // A batch is as slow as its slowest task, and fails with any that panics.
+        let must_succeed =
+            own.batch_size <= 1 && scenario.mode != PollMode::HangUp && execution.began - history.began >= calm;
         if must_succeed && serde_json::from_str(&execution.input).is_ok_and(fits) {
             let at_first_try = steps.len() == 3 && matches!(execution.ending(), Some(Ending::Succeeded { .. }));
             require!(at_first_try, "{name} met no fault, and yet: {steps:?}");

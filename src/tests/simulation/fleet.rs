@@ -19,7 +19,8 @@ pub(super) fn limits_hold(history: &History) -> Checked {
         let most = most_at_once(slots);
         require!(most <= own.concurrency, "the fleet passed its concurrency on {}, with {most}", own.arn);
 
-        let mut starts = Vec::from_iter(tasks().filter_map(|task| Some(task.run?.began)));
+        let mut starts =
+            Vec::from_iter(tasks().filter_map(|task| Some(task.run.filter(|run| !run.is_passenger)?.began)));
         starts.sort();
         let interval = secs(own.rate.map_or(0.0, f64::recip));
         let early = starts.windows(2).find(|pair| pair[1] - pair[0] + ROUNDING < interval);

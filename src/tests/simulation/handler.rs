@@ -1,6 +1,7 @@
 //! A handler that behaves as its input says, and keeps a record of each run.
 
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{pick, up_to};
-use crate::handler::{Answer, Context, Failure, Handler, Reply, decode, raw_handler};
+use crate::handler::{Answer, BatchAnswer, BoxFuture, Context, Failure, Handler, Reply, decode};
 use crate::model::{MAX_PAYLOAD_BYTES, TaskToken};
 use crate::service::{Report, Service};
 use crate::stand_in::StandIn;
@@ -55,18 +56,58 @@ pub(super) struct Run {
     pub(super) time_left: Option<Duration>,
     pub(super) ended: Option<Instant>,
     pub(super) deferred: bool,
+    /// It is not the first task of its batch.
+    pub(super) is_passenger: bool,
 }
 
 pub(super) type Runs = Arc<Mutex<Vec<Run>>>;
 
 pub(super) fn handler(runs: Runs, stand_in: StandIn) -> Arc<dyn Handler> {
-    raw_handler(move |input, context| work(runs.clone(), stand_in.clone(), input, context))
+    Arc::new(Scripted { runs, stand_in })
 }
 
-async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context) -> Answer {
+struct Scripted {
+    runs: Runs,
+    stand_in: StandIn,
+}
+
+impl Handler for Scripted {
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
+        Box::pin(work(self.runs.clone(), self.stand_in.clone(), input, context, false))
+    }
+
+    /// The call lasts as long as its longest task, and a panic in one is a panic of the call.
+    fn call_batch(&self, tasks: Vec<(String, Context)>, _: Context) -> BoxFuture<BatchAnswer> {
+        let start = |(index, (input, context))| {
+            (Box::pin(work(self.runs.clone(), self.stand_in.clone(), input, context, index > 0)), None)
+        };
+        let mut running = Vec::from_iter(tasks.into_iter().enumerate().map(start));
+        Box::pin(std::future::poll_fn(move |waker| {
+            for (work, answer) in running.iter_mut().filter(|(_, answer)| answer.is_none()) {
+                if let Poll::Ready(ready) = work.as_mut().poll(waker) {
+                    *answer = Some(ready);
+                }
+            }
+            running
+                .iter()
+                .map(|(_, answer)| answer.clone())
+                .collect::<Option<_>>()
+                .map_or(Poll::Pending, |all| Poll::Ready(Ok(all)))
+        }))
+    }
+}
+
+async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is_passenger: bool) -> Answer {
     let (token, began, time_left) = (context.token().clone(), Instant::now(), context.time_left());
     let index = runs.lock().unwrap().len();
-    runs.lock().unwrap().push(Run { token: token.clone(), began, time_left, ended: None, deferred: false });
+    runs.lock().unwrap().push(Run {
+        token: token.clone(),
+        began,
+        time_left,
+        ended: None,
+        deferred: false,
+        is_passenger,
+    });
     let _ending = OnDrop(|| runs.lock().unwrap()[index].ended = Some(Instant::now()));
     let Job { behaviour, length } = decode(&input)?;
     match behaviour {

@@ -34,14 +34,20 @@ pub(super) struct Limits {
     pub(super) task_time: Duration,
     pub(super) heartbeat: Duration,
     pub(super) rate: Option<f64>,
+    /// 0 is off.
+    pub(super) batch_size: usize,
+    pub(super) has_bucket: bool,
 }
 
 impl Limits {
     fn new(random: &mut Rng, index: usize) -> Self {
         let min_pollers = pick(random, [1, 1, 2, 5]);
+        let concurrency = pick(random, [1, 2, 5, 64]);
         Self {
+            batch_size: pick(random, [0, 0, 0, 4]).min(concurrency),
+            has_bucket: random.u8(..4) == 0,
             arn: arn(Resource::Activity, &format!("activity-{index}")).unwrap(),
-            concurrency: pick(random, [1, 2, 5, 64]),
+            concurrency,
             min_pollers,
             max_pollers: min_pollers + pick(random, [0, 2, 15]),
             task_time: secs(pick(random, [0.5, 10.0, 30.0, 120.0])),
@@ -53,6 +59,8 @@ impl Limits {
     pub(super) fn activity(&self) -> Activity {
         let activity = Activity::new(self.arn.as_str()).concurrency(self.concurrency).task_time(self.task_time);
         let activity = activity.min_pollers(self.min_pollers).max_pollers(self.max_pollers);
+        let activity =
+            activity.batch_size(self.batch_size).payload_bucket(if self.has_bucket { "s3://sim" } else { "" });
         self.rate.into_iter().fold(activity.heartbeat_interval(self.heartbeat), Activity::tasks_per_second)
     }
 }
@@ -88,6 +96,8 @@ impl Scenario {
             (secs(pick(random, [0.2, 5.0, 20.0, 70.0])), secs(pick(random, [1.0, 1.5, 5.0, 12.0])));
         let activities = Vec::from_iter((0..pick(random, [1, 1, 2, 3])).map(|index| Limits::new(random, index)));
         let task_time = activities.iter().map(|limits| limits.task_time).max().unwrap();
+        let batch_wait = |limits: &Limits| secs(1.0 + limits.rate.map_or(0.0, f64::recip));
+        let longest_wait = activities.iter().filter(|it| it.batch_size > 0).map(batch_wait).max().unwrap_or_default();
         let longest_poll = if mode == PollMode::HangUp { poll_time } else { secs(65) };
         let mishaps = pick(random, [0.0, 0.01, 0.05, 0.3]);
         let storm = |_| {
@@ -103,7 +113,7 @@ impl Scenario {
                         Op::Start,
                         Op::List,
                         Op::TableRead,
-                        Op::TableWrite,
+                        Op::TableWrite, Op::Download, Op::Upload,
                     ],
                 ),
             );
@@ -120,7 +130,7 @@ impl Scenario {
             poll_time,
             task_time,
             reserve,
-            timeout: longest_poll + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
+            timeout: longest_poll + longest_wait + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
             watches: random.bool(),
             has_table: random.u8(..3) > 0,
             breaker_failures: pick(random, [0, 0, 3]),

@@ -126,8 +126,13 @@ impl World {
         let (machine, gap) = (&self.machines[index], secs(pick(&mut random, [0, 0, 1, 25])));
         for _ in 0..pick(&mut random, [1, 1, 3, 20]) {
             let job = json!(Job::random(&mut random, self.scenario.activities[index].task_time));
-            let input = if random.u8(..50) == 0 { json!("no job") } else { job }.to_string();
+            let mut input = if random.u8(..50) == 0 { json!("no job") } else { job }.to_string();
             let stand_in = self.rig.stack.stand_in.clone();
+            if self.scenario.activities[index].has_bucket && random.bool() {
+                let path = format!("sim/{}", random.u64(..));
+                let pointer = json!({"@middy-store": format!("s3://{path}")}).to_string();
+                stand_in.with(|model, _| model.objects.insert(path, std::mem::replace(&mut input, pointer).into()));
+            }
             let id = stand_in.with(|model, now| model.start(now, machine, None, input.into())).unwrap();
             if self.scenario.has_mishap(&mut random, self.rig.elapsed()) {
                 let delay = up_to(&mut random, secs(90));
@@ -172,6 +177,7 @@ impl World {
         let lines = metrics.clone();
         invocation.metrics = Arc::new(move |line| lines.lock().unwrap().push(line.to_owned()));
         (invocation.service, invocation.stop, invocation.id) = (network.clone(), stop.clone(), name.clone());
+        invocation.backends.store = Some(network.clone());
         invocation.table = scenario.has_table.then(|| network.clone() as _);
         invocation.clock = Clock::Simulated(EPOCH + pick(&mut random, [0, 1_000]), epoch);
         network.follow(move |op| scenario.effect(&mut random, epoch.elapsed(), op));

@@ -12,9 +12,10 @@ terraform {
 module "worker" {
   source = "../.."
 
-  name         = "quotes"
-  function_zip = var.function_zip
-  watch_arns   = [aws_sfn_state_machine.quotes.arn]
+  name                   = "quotes"
+  function_zip           = var.function_zip
+  payload_retention_days = var.payload_retention_days
+  watch_arns             = [aws_sfn_state_machine.quotes.arn]
   activities = {
     quote = { function = aws_lambda_function.handler.arn, concurrency = var.concurrency, tasks_per_second = 5 }
   }

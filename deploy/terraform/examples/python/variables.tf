@@ -13,3 +13,9 @@ variable "concurrency" {
   type        = number
   default     = 3
 }
+
+variable "payload_retention_days" {
+  description = "Adds a bucket for large payloads."
+  type        = number
+  default     = null
+}
