@@ -197,9 +197,15 @@ fn input(name: &str) -> Command {
 fn no_task_is_skipped_in_silence_and_a_guess_gives_only_warnings() {
     assert!(findings(&mut input("resource-is-a-ref.asl.json"), "").contains(&"error no-heartbeat Ship".to_owned()));
     let guessed = findings(&mut input("activity-named-like-a-function.asl.json"), "");
-    assert!(guessed[0] == "warning unknown-resource Ship" && guessed.iter().all(|it| it.starts_with("warning")), "{guessed:?}");
+    assert!(
+        guessed[0] == "warning unknown-resource Ship" && guessed.iter().all(|it| it.starts_with("warning")),
+        "{guessed:?}"
+    );
     let told = format!("StepFunctionsShipQueueArn={ACTIVITY}");
-    assert_eq!(findings(input("activity-named-like-a-function.asl.json").args(["--set", &told]), "")[1], "error no-heartbeat Ship");
+    assert_eq!(
+        findings(input("activity-named-like-a-function.asl.json").args(["--set", &told]), "")[1],
+        "error no-heartbeat Ship"
+    );
     assert_eq!(findings(&mut input("function-by-its-retry.asl.json"), ""), ["warning unknown-resource Mail"]);
     assert_eq!(findings(&mut input("merge-key.asl.yaml"), "")[0], "error no-timeout-retry Ship");
     assert_eq!(

@@ -84,7 +84,8 @@ impl ActivityState {
         now: Instant,
     ) -> Self {
         let (Shared { config, host, options, .. }, spec) = (shared, served.spec.clone());
-        let deadlines = Deadlines::new(host.deadline, host.stop.clone(), spec.task_time, config.reserve);
+        let budget = Budget::new(&spec, config.reserve, host.deadline).no_poll_after(options.last_poll);
+        let deadlines = Deadlines::new(host.deadline, host.stop.clone(), budget.time_after_stop(&spec), config.reserve);
         let runner = TaskRunner {
             scope: Arc::new(Scope {
                 spec: spec.clone(),
@@ -100,7 +101,6 @@ impl ActivityState {
             stop_claiming: Arc::new(move |error| drop(faults.send((index, error)))),
         };
         let output = config.metrics_namespace.clone().map(|namespace| (namespace, host.metrics.clone()));
-        let budget = Budget::new(&spec, config.reserve, host.deadline).no_poll_after(options.last_poll);
         let mut state = Self {
             sharing: Sharing::new(shared, &spec, budget, now),
             pressure: Pressure::new(if host.table.is_some() { Arc::default() } else { served.back_pressure.clone() }),

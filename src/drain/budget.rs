@@ -60,6 +60,11 @@ impl Budget {
         POLL_TIMEOUT + self.after_receipt()
     }
 
+    /// What a task in hand gets after a stop signal. One that books its start late may still have to wait for that.
+    pub(super) fn time_after_stop(self, spec: &ActivitySpec) -> Duration {
+        self.task_time + if spec.books_late() { self.longest_wait } else { Duration::ZERO }
+    }
+
     pub(super) fn last_poll(self) -> Option<Instant> {
         self.deadline.map(|deadline| before(deadline, self.one_poll()))
     }

@@ -44,7 +44,8 @@ impl ActivityState {
         self.readiness = Readiness::Ready;
         let Some(task_time) = task_time else { return };
         self.budget.task_time = task_time;
-        Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope).deadlines.task_time = task_time;
+        Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope).deadlines.task_time =
+            self.budget.time_after_stop(&self.spec);
         if let Some(sharing) = &mut self.sharing {
             sharing.lease.applicant.term = sharing::term(shared, self.budget);
         }

@@ -21,7 +21,8 @@ RELEASED_TEMPLATE = ROOT / "tests/stored/template-0.1.0.yaml"
 def with_activities_made(stack: Ministack, template: dict[str, Any]) -> str:
     text, resources = json.dumps(template), template["Resources"]
     for name in [name for name, resource in resources.items() if resource["Type"] == "AWS::StepFunctions::Activity"]:
-        arn = stack.client.create_activity(name=name)["activityArn"]
+        made = [it for it in stack.client.list_activities()["activities"] if it["name"] == name]
+        arn = (made[0] if made else stack.client.create_activity(name=name))["activityArn"]
         del resources[name]
         text = json.dumps(template).replace(json.dumps({"Ref": name}), json.dumps(arn))
         template = json.loads(text)

@@ -99,7 +99,7 @@ fn nothing_outlives(scenario: &Scenario, invoked: &Invoked) -> Checked {
     let end = invoked.ended;
     require!(invoked.deadline.is_none_or(|deadline| end + secs(0.5) <= deadline + ROUNDING), "passed its deadline");
     let longest_poll = if scenario.mode == PollMode::HangUp { secs(0) } else { secs(65) };
-    let stop_timeout = longest_poll + secs(1) + scenario.task_time + scenario.reserve;
+    let stop_timeout = longest_poll + secs(1) + scenario.longest_wait + scenario.task_time + scenario.reserve;
     // Freeing the lease is tried for 10 s, and the last try may take 3 s after a pause of 2.
     let stop_timeout = stop_timeout + secs(if scenario.has_table { 18 } else { 0 });
     // A stop may have to wait for the question of whether to drain at all.

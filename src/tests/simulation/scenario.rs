@@ -75,6 +75,8 @@ pub(super) struct Scenario {
     poll_time: Duration,
     /// The longest of the activities'.
     pub(super) task_time: Duration,
+    /// For a batch to fill and get its start.
+    pub(super) longest_wait: Duration,
     pub(super) reserve: Duration,
     pub(super) timeout: Duration,
     pub(super) watches: bool,
@@ -113,7 +115,9 @@ impl Scenario {
                         Op::Start,
                         Op::List,
                         Op::TableRead,
-                        Op::TableWrite, Op::Download, Op::Upload,
+                        Op::TableWrite,
+                        Op::Download,
+                        Op::Upload,
                     ],
                 ),
             );
@@ -129,6 +133,7 @@ impl Scenario {
             has_deleted_activity: random.u8(..12) == 0,
             poll_time,
             task_time,
+            longest_wait,
             reserve,
             timeout: longest_poll + longest_wait + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
             watches: random.bool(),
