@@ -24,10 +24,11 @@ pub struct TaskEnd {
     pub duration: Duration,
 }
 
+type TaskEndHook = Arc<dyn Fn(&TaskEnd) + Send + Sync>;
 type TraceHook = Arc<dyn Fn(&Span, TraceContext) + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Hooks {
     pub(crate) on_trace: Option<TraceHook>,
-    pub(crate) on_task_end: Vec<Arc<dyn Fn(&TaskEnd) + Send + Sync>>,
+    pub(crate) on_task_end: Vec<TaskEndHook>,
 }

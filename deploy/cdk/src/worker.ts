@@ -135,7 +135,10 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       this.payloadBucket = new s3.Bucket(this, "Payloads", { lifecycleRules, removalPolicy: props.removalPolicy });
       this.lambdaFunction.addEnvironment("WORKER_PAYLOAD_BUCKET", `s3://${this.payloadBucket.bucketName}`);
       // Without ListBucket, S3 answers a missing object as it does a missing permission.
-      this.allow(["s3:GetObject", "s3:PutObject", "s3:ListBucket"], [this.payloadBucket.bucketArn, this.payloadBucket.arnForObjects("*")]);
+      this.allow(
+        ["s3:GetObject", "s3:PutObject", "s3:ListBucket"],
+        [this.payloadBucket.bucketArn, this.payloadBucket.arnForObjects("*")],
+      );
     }
     this.addRule("Tick", { schedule: props.schedule ?? events.Schedule.rate(Duration.minutes(1)) });
     this.addAlarm("FailedInvocations", this.lambdaFunction.metricErrors());

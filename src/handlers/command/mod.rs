@@ -122,7 +122,7 @@ impl Shared {
         }
         let last_lines = stderr.finish();
         status.and_then(|status| verdict::of(status, stdout, &last_lines)).map_err(|mut failure| {
-            failure.stderr = Some(last_lines.into()).filter(|lines: &Box<str>| !lines.is_empty());
+            failure.stderr = (!last_lines.is_empty()).then(|| last_lines.into());
             failure
         })
     }
