@@ -1,6 +1,6 @@
 //! The test kit, through the public interface alone.
 
-#![cfg(feature = "testing")]
+#![cfg(feature = "stand-in")]
 
 use std::time::Duration;
 

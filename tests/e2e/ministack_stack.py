@@ -112,6 +112,8 @@ class Ministack(StepFunctions):
     def play_scenario(self, machine: str, worker: str, update: Callable[[], Any], destroy: Callable[[], Any]) -> None:
         """`update` lowers the concurrency from 3 to 1."""
         self.operate("pause", "--worker", worker)
+        # An invocation that is already running learns of the pause within 10 s.
+        wait_until(lambda: "lease:   free" in self.operate("status", "--worker", worker), 120)
         executions = [self.start(machine, {"items": items}) for items in range(1, 51)]
         assert self.invoke(worker)["stopped"] == "paused"
         assert "an operator paused it" in self.operate("status", "--worker", worker)
