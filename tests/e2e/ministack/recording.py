@@ -6,18 +6,9 @@ import time
 from typing import Any
 
 import ministack.app
-from ministack.services.cloudformation import engine, provisioners
+import nested_stacks
 
 serve = ministack.app.app
-check_nested_stack = provisioners._check_nested_stack_capabilities
-
-
-def check_and_transform(parent: str, template: dict[str, Any]) -> None:
-    """CloudFormation applies the SAM transform to a nested template. ministack applies it only to the root."""
-    check_nested_stack(parent, template)
-    transformed = dict(engine._apply_transforms(template))
-    template.clear()
-    template.update(transformed)
 
 
 async def record_and_serve(scope: dict[str, Any], receive: Any, send: Any) -> None:
@@ -39,6 +30,6 @@ async def record_and_serve(scope: dict[str, Any], receive: Any, send: Any) -> No
     await serve(scope, replay, send)
 
 
-provisioners._check_nested_stack_capabilities = check_and_transform
+nested_stacks.install()
 ministack.app.app = record_and_serve
 ministack.app.main()
