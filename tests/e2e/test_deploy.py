@@ -54,7 +54,7 @@ def test_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
     template.write_text(with_activities_made(ministack, yaml_parse(template.read_text())))
     (project / "handler/app.py").write_text(TIMED_HANDLER)
     run(deploy, user, project)
-    run(start + operate, user, project)
+    run(start + operate, {**user, "AWS_ACCESS_KEY_ID": "operator"}, project)
     outputs = ministack.outputs("quotes")
     started = ministack.client.list_executions(stateMachineArn=outputs["MachineArn"])["executions"]
     assert len(ministack.drain(outputs["WorkerName"], [it["executionArn"] for it in started])) == 20

@@ -5,8 +5,8 @@ import os
 import time
 from typing import Any
 
+import gaps
 import ministack.app
-import nested_stacks
 
 serve = ministack.app.app
 
@@ -30,6 +30,6 @@ async def record_and_serve(scope: dict[str, Any], receive: Any, send: Any) -> No
     await serve(scope, replay, send)
 
 
-nested_stacks.install()
+gaps.install()
 ministack.app.app = record_and_serve
 ministack.app.main()
