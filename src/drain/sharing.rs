@@ -33,6 +33,8 @@ pub(super) struct Sharing {
     outage: Option<Outage>,
     failed_action: &'static str,
     not_before: Instant,
+    /// Since when it has had nothing left to do but free the lease.
+    leaving_since: Option<Instant>,
     /// It has a call to make, and waits to retry it.
     pub(super) is_behind: bool,
 }
@@ -54,6 +56,7 @@ impl Sharing {
             outage: None,
             failed_action: "",
             not_before: now,
+            leaving_since: None,
             is_behind: false,
         })
     }
@@ -65,6 +68,13 @@ impl Sharing {
             Term::Renewed(_) => self.lease.work_ends() >= Some(clock.now() + millis(budget.one_whole_poll())),
         };
         self.lease.is_holder() && !is_blind && has_time
+    }
+
+    /// Right after a read that succeeded, the write still gets its try.
+    fn gives_up_freeing(&self, now: Instant) -> bool {
+        let (Some(leaving_since), Some(outage)) = (self.leaving_since, &self.outage) else { return false };
+        let is_hopeless = now - outage.since.min(leaving_since) >= MAX_OUTAGE || !outage.error.is_transient();
+        is_hopeless && !self.lease.is_current()
     }
 }
 
@@ -81,7 +91,11 @@ pub(super) fn term(shared: &Shared, budget: Budget) -> Term {
 impl ActivityState {
     /// Makes the next call to the table if one is due, and says when to look again.
     pub(super) fn keep_lease(&mut self, shared: &mut Shared, wants_polls: bool, now: Instant) -> Option<Instant> {
-        let (sharing, clock) = (self.sharing.as_mut().filter(|sharing| !sharing.is_calling)?, shared.host.clock);
+        let (sharing, clock) = (self.sharing.as_mut()?, shared.host.clock);
+        sharing.leaving_since = (!wants_polls && self.in_hand == 0).then(|| sharing.leaving_since.unwrap_or(now));
+        if sharing.is_calling {
+            return None;
+        }
         let has_unbooked = self.rate.get().unbooked > 0;
         let needs = Needs {
             wants_polls,
@@ -90,24 +104,24 @@ impl ActivityState {
             next_start: clock.reading_at(self.rate.get().next_start()),
         };
         let timeout = shared.host.deadline.map_or(CALL_TIMEOUT, |at| CALL_TIMEOUT.min(before(at, REPLY_MARGIN) - now));
-        let is_leaving = !wants_polls && self.in_hand == 0;
-        let is_hopeless = |outage: &Outage| now - outage.since >= MAX_OUTAGE || !outage.error.is_transient();
         sharing.is_behind = false;
         // That close to the deadline, the lease is about to expire anyway.
-        if timeout < MIN_CALL_TIME || (is_leaving && sharing.outage.as_ref().is_some_and(is_hopeless)) {
+        if timeout < MIN_CALL_TIME || sharing.gives_up_freeing(now) {
             return None;
         }
         if sharing.not_before > now {
             sharing.is_behind = true;
             return Some(sharing.not_before.min(now + timeout));
         }
-        let request = match sharing.lease.next(clock.now(), needs, &self.pressure.state()) {
+        let has_read = sharing.lease.is_current();
+        let next = sharing.lease.next(clock.now(), needs, &self.pressure.state());
+        // A read ends an outage only if it leaves nothing to write, since writes may be what fails.
+        let ended = sharing.outage.take_if(|_| has_read && !matches!(next, Ok(Request::Write(_))));
+        let request = match next {
             Ok(request) => request,
-            Err(due) => {
-                // A write whose reply was lost has turned out to have landed.
-                sharing.outage.take_if(|_| sharing.lease.is_current());
-                return due.map(|due| clock.moment_of(due));
-            }
+            // The outage may have held back polls.
+            Err(_) if ended.is_some() => return Some(now),
+            Err(due) => return due.map(|due| clock.moment_of(due)),
         };
         sharing.is_calling = true;
         let (table, id) = (sharing.table.clone(), self.spec.arn.clone());
@@ -132,8 +146,7 @@ impl ActivityState {
             Ok(None) => return,
             Err(error) => return self.table_failed(shared, request.action(), error, now),
         };
-        // Reads that succeed between writes that fail are no end to the outage.
-        sharing.outage.take_if(|_| *request != Request::Read || sharing.failed_action == request.action());
+        sharing.outage.take_if(|_| *request != Request::Read);
         let news = sharing.lease.received(clock.now(), request, item, &mut self.pressure.state());
         if let Some(wait) = news.first_start_in {
             self.rate.get().hold_until(now + Duration::from_millis(wait));

@@ -135,6 +135,29 @@ async fn a_table_that_cannot_be_reached_or_read_means_no_poll() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn reads_that_fail_now_and_then_do_not_hide_that_every_write_fails() {
+    let (rig, mut reads) = (Rig::new(), [Effect::Pass, ERROR_500].into_iter().cycle());
+    rig.network.follow(move |op| if op == Op::TableRead { reads.next().unwrap() } else { ERROR_500 });
+    assert_eq!(rig.invoke(timed(&rig).0).await.unwrap_err().kind(), ErrorKind::LeaseFailed);
+    assert!(rig.elapsed() < secs(20), "it took {:?}", rig.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_that_could_not_read_the_table_polls_again_as_soon_as_it_can() {
+    let rig = Rig::new();
+    let (began, tasks) = (rig.began, rig.start_many(100, &json!(0.1)));
+    let is_down = move |op| op == Op::TableRead && (secs(1)..secs(7)).contains(&began.elapsed());
+    rig.network.follow(move |op| if is_down(op) { ERROR_500 } else { Effect::Pass });
+    rig.invoke(timed(&rig).0.concurrency(1)).await.unwrap();
+    let back =
+        rig.network.calls(Op::TableRead).iter().find_map(|read| read.replied.filter(|_| read.began >= began + secs(7)));
+    let back = back.unwrap() - began;
+    let pick_ups = || tasks.iter().map(|task| rig.picked_up(*task).unwrap());
+    assert!(!pick_ups().any(|at| (back - secs(0.2)..back).contains(&at)), "it polled while it could not see a pause");
+    assert!(pick_ups().any(|at| (back..back + secs(0.2)).contains(&at)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_long_running_worker_renews_and_ends_its_work_before_an_expiry_that_it_cannot_put_off() {
     async fn endless(_: Value, context: Context) -> Result<(), Failure> {
         assert!(context.deadline().is_none());
