@@ -10,7 +10,11 @@ mod world;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
+use tokio::time::Instant;
+
+use super::network::{Effect, Record};
 use crate::config::PollMode;
+use crate::model::Arn;
 use crate::stand_in::execution::Step;
 pub(super) use checks::most_at_once;
 use sabotage::Sabotage;
@@ -31,29 +35,48 @@ fn seeds() -> Range<u64> {
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }
 
-/// Invocations, tasks that the worker received, and calls that were spoiled.
-fn try_seed(seed: u64) -> [usize; 3] {
-    let replay = format!("Replay it with: SIMULATION_SEEDS={seed} cargo test --lib every_promise_holds");
-    let history = catch_unwind(|| simulate(seed, None)).unwrap_or_else(|_| panic!("seed {seed} panicked. {replay}"));
+/// Invocations, tasks that the worker received, calls that were spoiled, and 1 if the seed failed.
+fn try_seed(seed: u64) -> [usize; 4] {
+    let fail = |why: &str| {
+        println!("seed {seed}: {why}\nReplay it with: SIMULATION_SEEDS={seed} cargo test --lib every_promise_holds");
+        [0, 0, 0, 1]
+    };
+    let Ok(history) = catch_unwind(|| simulate(seed, None)) else { return fail("panicked") };
     if let Err(broken) = checks::all(&history) {
-        panic!("seed {seed}: {broken}\n{:?}\n{replay}", history.scenario);
+        if seeds().count() == 1 {
+            print_calls(&history, &broken);
+        }
+        return fail(&format!("{broken}\n{:?}", history.scenario));
     }
     let calls = || history.invocations.iter().flat_map(|invocation| &invocation.calls);
     let summaries = history.invocations.iter().filter_map(|invocation| invocation.summary());
-    let spoiled = calls().filter(|call| call.effect != super::network::Effect::Pass).count();
-    [history.invocations.len(), summaries.map(|summary| summary.received as usize).sum(), spoiled]
+    let spoiled = calls().filter(|call| call.effect != Effect::Pass).count();
+    [history.invocations.len(), summaries.map(|summary| summary.received as usize).sum(), spoiled, 0]
+}
+
+/// The calls of the invocation that a complaint names.
+fn print_calls(history: &History, complaint: &str) {
+    let time = |at: Option<Instant>| at.map(|at| at - history.began);
+    for invoked in history.invocations.iter().filter(|invoked| complaint.contains(&invoked.name)) {
+        for Record { op, effect, began, ended, fault, resource, .. } in &invoked.calls {
+            let on = resource.as_ref().map_or("a task", Arn::name);
+            println!("{:?} to {:?}: {op:?} on {on}, {effect:?}, {fault:?}", *began - history.began, time(*ended));
+        }
+        println!("stop {:?}, deadline {:?}, {:?}", time(invoked.told_to_stop), time(invoked.deadline), invoked.result);
+    }
 }
 
 #[test]
 fn every_promise_holds() {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let add = |sum: [usize; 3], more: [usize; 3]| std::array::from_fn(|index| sum[index] + more[index]);
-    let [invocations, tasks, faults] = std::thread::scope(|scope| {
-        let share = |first| scope.spawn(move || seeds().skip(first).step_by(threads).map(try_seed).fold([0; 3], add));
+    let add = |sum: [usize; 4], more: [usize; 4]| std::array::from_fn(|index| sum[index] + more[index]);
+    let [invocations, tasks, faults, failed] = std::thread::scope(|scope| {
+        let share = |first| scope.spawn(move || seeds().skip(first).step_by(threads).map(try_seed).fold([0; 4], add));
         let shares = Vec::from_iter((0..threads).map(share));
-        shares.into_iter().map(|share| share.join().expect("a seed failed: see above")).fold([0; 3], add)
+        shares.into_iter().map(|share| share.join().unwrap()).fold([0; 4], add)
     });
     println!("seeds {:?}: {invocations} invocations, {tasks} tasks, {faults} faults", seeds());
+    assert!(failed == 0, "{failed} seed(s) failed: see above");
     assert!(invocations > 0, "no seed was run");
 }
 
