@@ -13,7 +13,7 @@ from botocore.config import Config
 from harness import WORKER, StepFunctions, most_at_once, run, wait_until
 from template import as_list
 
-# What a worker with a function, shared limits and watching is granted, however it is deployed.
+# What a worker with a function, shared limits, watching and a bucket is granted, however it is deployed.
 ACTIONS = {
     "dynamodb:GetItem",
     "dynamodb:UpdateItem",
@@ -21,6 +21,9 @@ ACTIONS = {
     "lambda:InvokeFunction",
     "logs:CreateLogStream",
     "logs:PutLogEvents",
+    "s3:GetObject",
+    "s3:ListBucket",
+    "s3:PutObject",
     "states:GetActivityTask",
     "states:ListExecutions",
     "states:SendTaskFailure",
@@ -34,7 +37,7 @@ import time
 def handler(event, context):
     began = time.monotonic()
     time.sleep(0.05 if event["items"] <= 30 else 1)
-    return {"cents": event["items"] * 250, "span": [began, time.monotonic()]}
+    return {"cents": event["items"] * 250, "span": [began, time.monotonic()], "terms": "x" * event.get("terms", 0)}
 """
 
 
@@ -73,6 +76,9 @@ class Ministack(StepFunctions):
                 fields = json.loads(call["body"])
                 resource = fields.get("activityArn") or fields.get("stateMachineArn") or fields.get("TableName")
                 action = {"AWSStepFunctions": "states", "DynamoDB_20120810": "dynamodb"}[service] + ":" + operation
+            elif "/s3/aws4_request" in call["headers"]["authorization"]:
+                action = "s3:PutObject" if call["method"] == "PUT" else "s3:GetObject"
+                resource = call["path"].split("/")[1] + "/*"
             else:
                 *_, resource, operation = call["path"].rstrip("/").split("/")
                 action = {"invocations": "lambda:InvokeFunction", "configuration": "lambda:GetFunctionConfiguration"}[
@@ -109,8 +115,24 @@ class Ministack(StepFunctions):
             )
         return [self.result(execution) for execution in executions]
 
+    def settings(self, worker: str) -> dict[str, str]:
+        return self.functions.get_function_configuration(FunctionName=worker)["Environment"]["Variables"]
+
+    def pass_large_payloads(self, machine: str, worker: str) -> None:
+        """Leaves the bucket empty, since S3 deletes no other."""
+        s3, url = self.connect("s3"), self.settings(worker)["WORKER_PAYLOAD_BUCKET"]
+        bucket = url.removeprefix("s3://")
+        s3.put_object(Bucket=bucket, Key="items", Body=b"2", ContentType="application/json")
+        task = {"items": {"@middy-store": f"{url}/items"}, "terms": 300_000}
+        [pointer] = self.drain(worker, [self.start(machine, task)])
+        key = pointer["@middy-store"].removeprefix(f"{url}/")
+        result = json.load(s3.get_object(Bucket=bucket, Key=key)["Body"])
+        assert (result["cents"], len(result["terms"])) == (500, 300_000)
+        for name in ["items", key]:
+            s3.delete_object(Bucket=bucket, Key=name)
+
     def play_scenario(self, machine: str, worker: str, update: Callable[[], Any], destroy: Callable[[], Any]) -> None:
-        """`update` lowers the concurrency from 3 to 1."""
+        """`update` lowers the concurrency from 3 to 1, and adds the bucket for large payloads."""
         self.operate("pause", "--worker", worker)
         # An invocation that is already running learns of the pause within 10 s.
         wait_until(lambda: "lease:   free" in self.operate("status", "--worker", worker), 120)
@@ -130,11 +152,12 @@ class Ministack(StepFunctions):
         update()
         results = self.drain(worker, [self.start(machine, {"items": 40}) for _ in range(3)])
         assert most_at_once([result["span"] for result in results]) == 1
+        self.pass_large_payloads(machine, worker)
 
         granted = self.grants(worker)
         assert granted.keys() == ACTIONS
         made = {(action, resource) for _, action, resource in self.worker_calls()}
-        assert {"lambda:InvokeFunction", "dynamodb:UpdateItem", "states:StartExecution"} <= {
+        assert {"lambda:InvokeFunction", "dynamodb:UpdateItem", "s3:PutObject", "states:StartExecution"} <= {
             action for action, _ in made
         }
         for action, resource in made:

@@ -19,13 +19,12 @@ RELEASED_TEMPLATE = ROOT / "tests/stored/template-0.1.0.yaml"
 
 
 def with_activities_made(stack: Ministack, template: dict[str, Any]) -> str:
-    text, resources = json.dumps(template), template["Resources"]
-    for name in [name for name, resource in resources.items() if resource["Type"] == "AWS::StepFunctions::Activity"]:
-        made = [it for it in stack.client.list_activities()["activities"] if it["name"] == name]
-        arn = (made[0] if made else stack.client.create_activity(name=name))["activityArn"]
-        del resources[name]
-        text = json.dumps(template).replace(json.dumps({"Ref": name}), json.dumps(arn))
-        template = json.loads(text)
+    resources = template["Resources"]
+    activities = [name for name, resource in resources.items() if resource["Type"] == "AWS::StepFunctions::Activity"]
+    text = json.dumps({**template, "Resources": {name: it for name, it in resources.items() if name not in activities}})
+    for name in activities:
+        arn = stack.client.create_activity(name=name)["activityArn"]
+        text = text.replace(json.dumps({"Ref": name}), json.dumps(arn))
     return text
 
 
@@ -60,7 +59,9 @@ def test_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
     assert len(ministack.drain(outputs["WorkerName"], [it["executionArn"] for it in started])) == 20
 
     def update() -> None:
-        template.write_text(template.read_text().replace('"Concurrency": 3', '"Concurrency": 1'))
+        template.write_text(
+            template.read_text().replace('"Concurrency": 3', '"Concurrency": 1, "LargePayloads": "true"')
+        )
         run(deploy, user, project)
 
     # `sam delete` can't read a nested template's URL on loopback, so this makes the call that it would.
@@ -81,7 +82,7 @@ def test_terraform(ministack: Ministack, tmp_path: Path) -> None:
     ministack.play_scenario(
         machine,
         worker,
-        lambda: run("tofu apply -auto-approve -var concurrency=1", user, example),
+        lambda: run("tofu apply -auto-approve -var concurrency=1 -var payload_retention_days=30", user, example),
         lambda: run("tofu destroy -auto-approve", user, example),
     )
 
@@ -102,8 +103,8 @@ def test_the_cdk_from_its_package(ministack: Ministack, tmp_path: Path) -> None:
     s3.create_bucket(Bucket=bucket)
     ministack.connect("ssm").put_parameter(Name="/cdk-bootstrap/hnb659fds/version", Value="99", Type="String")
 
-    def deploy(concurrency: int, verb: str) -> None:
-        context = f"-c worker={DIST}/function-x86_64.zip -c handler=handler -c concurrency={concurrency}"
+    def deploy(verb: str, options: str = "") -> None:
+        context = f"-c worker={DIST}/function-x86_64.zip -c handler=handler {options}"
         run(
             f"npx cdk synth --quiet --app 'node app.js' --no-notices --no-lookups --no-version-reporting {context}",
             user,
@@ -117,14 +118,14 @@ def test_the_cdk_from_its_package(ministack: Ministack, tmp_path: Path) -> None:
         getattr(formation, f"{verb}_stack")(StackName="Quotes", TemplateBody=body, Capabilities=["CAPABILITY_IAM"])
         wait_for(formation, "Quotes")
 
-    deploy(3, "create")
+    deploy("create")
     outputs = ministack.outputs("Quotes")
-    settings = ministack.functions.get_function_configuration(FunctionName=outputs["WorkerName"])["Environment"][
-        "Variables"
-    ]
-    assert settings["WORKER_WATCH_ARNS"] == outputs["MachineArn"]
+    assert ministack.settings(outputs["WorkerName"])["WORKER_WATCH_ARNS"] == outputs["MachineArn"]
     ministack.play_scenario(
-        outputs["MachineArn"], outputs["WorkerName"], lambda: deploy(1, "update"), lambda: delete(ministack, "Quotes")
+        outputs["MachineArn"],
+        outputs["WorkerName"],
+        lambda: deploy("update", "-c concurrency=1 -c largePayloads=true"),
+        lambda: delete(ministack, "Quotes"),
     )
 
 
