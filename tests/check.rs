@@ -254,14 +254,22 @@ fn by_machine(file: &str) -> Value {
 
 #[test]
 fn every_machine_of_a_template_a_serverless_file_and_a_plan_is_its_own_entry() {
-    assert_eq!(by_machine("inline.template.yaml")["Parcels"][2], "no-heartbeat");
+    let parcels =
+        ["no-timeout", "no-task-timeout", "no-heartbeat", "no-timeout-retry", "no-deadline-retry", "no-shutdown-retry"];
+    assert_eq!(by_machine("inline.template.yaml"), json!({"Parcels": parcels}));
     assert_eq!(by_machine("described.json"), json!({"": []}));
     let template = json!({
         "ByJoin": ["express"], "BySub": ["heartbeat-too-short"], "ByUri": [], "InS3": ["unreadable"], "OnlyFunctions": [],
-        "Nested/Parcels": ["no-timeout", "no-task-timeout", "no-heartbeat", "no-timeout-retry", "no-deadline-retry", "no-shutdown-retry"],
+        "Nested/Parcels": parcels, "Remote": ["remote-template"],
     });
     assert_eq!(by_machine("machines.template.yaml"), template);
-    assert_eq!(by_machine("serverless.yml"), json!({"inline": ["no-timeout"], "included": ["no-task-timeout"]}));
+    assert_eq!(
+        by_machine("serverless.yml"),
+        json!({"inline": ["no-timeout"], "included": ["no-task-timeout"], "Parcels": parcels})
+    );
+    let only_remote =
+        json!({"Resources": {"A": {"Type": "AWS::Serverless::Application", "Properties": {"Location": {}}}}});
+    assert_eq!(findings(&mut stdin(), only_remote), ["error unreadable", "warning remote-template"]);
 
     let resource = |address, values| json!({"address": address, "type": "aws_sfn_state_machine", "values": values});
     let known = resource("known", json!({"type": "EXPRESS", "definition": machine(task(json!({}))).to_string()}));

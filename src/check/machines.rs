@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::cloudformation::{Names, activity_arn, entries, intrinsic, other_arn};
-use super::{Reader, document};
+use super::cloudformation::{Names, entries, intrinsic};
+use super::{Reader, document, serverless};
 use crate::model::{Arn, Resource};
 use crate::service::aws::Aws;
 use crate::service::{Sdk, retry_briefly};
@@ -20,6 +20,8 @@ pub(crate) struct Machine {
     pub(crate) definition: Result<Value, String>,
     pub(crate) arn: Option<Arn>,
     pub(crate) is_express: bool,
+    /// It stands for whatever machines a nested template holds that is not on this computer.
+    pub(crate) is_remote_template: bool,
 }
 
 impl Machine {
@@ -29,7 +31,8 @@ impl Machine {
             false => Err("it has no \"States\" object at the top, so it is no state machine's definition".to_owned()),
         };
         let is_express = kind.as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("EXPRESS"));
-        Self { name: name.map(str::to_owned), definition: definition.and_then(has_states), arn: None, is_express }
+        let (name, definition) = (name.map(str::to_owned), definition.and_then(has_states));
+        Self { name, definition, arn: None, is_express, is_remote_template: false }
     }
 
     fn unreadable(name: Option<&str>, why: impl Into<String>) -> Self {
@@ -46,8 +49,11 @@ pub(crate) async fn find(source: &str, reader: &Reader<'_>) -> Vec<Machine> {
         in_file(Path::new(source), reader)
     };
     let none = "it holds no state machine: no \"States\" object at the top, and none among its resources";
-    let found = found.and_then(|machines| if machines.is_empty() { Err(none.to_owned()) } else { Ok(machines) });
-    found.unwrap_or_else(|why| vec![Machine::unreadable(None, why)])
+    let mut machines = found.unwrap_or_else(|why| vec![Machine::unreadable(None, why)]);
+    if machines.iter().all(|machine| machine.is_remote_template) {
+        machines.insert(0, Machine::unreadable(None, none));
+    }
+    machines
 }
 
 async fn describe(source: &str) -> Result<Machine, String> {
@@ -127,12 +133,12 @@ fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> 
     Ok(machines)
 }
 
-/// A nested template that is not on this machine belongs to somebody else, and has no machine of this file's.
 fn in_nested(resource: &Value, folder: &Path, names: &Names, depth: usize) -> Result<Vec<Machine>, String> {
     let properties = &resource["Properties"];
     let places = [&resource["Metadata"]["aws:asset:path"], &properties["Location"], &properties["TemplateURL"]];
     let Some(path) = places.into_iter().filter_map(Value::as_str).find(|place| !place.contains("://")) else {
-        return Ok(Vec::new());
+        let why = "this nested template is not a local file, so any machine in it is not checked";
+        return Ok(vec![Machine { is_remote_template: true, ..Machine::unreadable(None, why) }]);
     };
     if depth == MAX_NESTING {
         return Err(format!("templates are nested more than {MAX_NESTING} deep"));
@@ -182,39 +188,13 @@ fn branches(value: &Value) -> Vec<&Value> {
     }
 }
 
-/// A serverless.yml with the serverless-step-functions plugin.
 fn in_serverless(file: &Value, folder: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
-    let [plugin, resources] = ["stepFunctions", "resources"].map(|section| included(&file[section], folder, reader));
-    let (plugin, resources) = (plugin?, resources?);
-    let mut names = Names::of(reader, &resources, BTreeMap::new());
-    for (name, _) in entries(&file["functions"]) {
-        names.values.extend([name.clone(), logical_id(name, "LambdaFunction")].map(|id| (id, other_arn(name))));
-    }
-    for name in plugin["activities"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-        names.values.insert(logical_id(name, "StepFunctionsActivity"), activity_arn(name));
-    }
-    let mut machines = in_template(&resources, folder, &names, 0)?;
-    for (name, machine) in entries(&included(&plugin["stateMachines"], folder, reader)?) {
-        let machine = included(machine, folder, reader)?;
-        let definition =
-            included(&machine["definition"], folder, reader).and_then(|definition| names.resolve(&definition));
+    let service = serverless::read(file, folder, reader)?;
+    let mut machines = in_template(&service.template, folder, &service.names, 0)?;
+    for (name, machine) in &service.machines {
+        let written = serverless::included(&machine["definition"], folder, reader);
+        let definition = written.and_then(|definition| service.names.resolve(&definition));
         machines.push(Machine::new(Some(name), definition, &machine["type"]));
     }
     Ok(machines)
-}
-
-/// The value, or what it draws in with `${file(PATH)}` or `${file(PATH):KEY}`.
-fn included(value: &Value, folder: &Path, reader: &Reader) -> Result<Value, String> {
-    let Some(text) = value.as_str() else { return Ok(value.clone()) };
-    let parts = text.strip_prefix("${file(").and_then(|rest| rest.strip_suffix('}')?.split_once(')'));
-    let (path, keys) = parts
-        .ok_or_else(|| format!("only Serverless can work out {text:?}. Check the output of `serverless print`"))?;
-    let file = reader.read(&folder.join(path.trim_matches(['\'', '"'])), &|_| Ok(None))?;
-    Ok(keys.split([':', '.']).filter(|key| !key.is_empty()).fold(&file, |value, key| &value[key]).clone())
-}
-
-fn logical_id(name: &str, suffix: &str) -> String {
-    let mut letters = name.chars();
-    let capital = letters.next().unwrap_or_default().to_ascii_uppercase();
-    format!("{capital}{}{suffix}", letters.as_str().replace('-', "Dash").replace('_', "Underscore"))
 }

@@ -4,6 +4,7 @@ mod cloudformation;
 mod document;
 pub(crate) mod machines;
 pub(crate) mod rules;
+mod serverless;
 pub(crate) mod tasks;
 
 pub(crate) use document::Reader;

@@ -51,6 +51,10 @@ impl Finding {
         )
     }
 
+    pub(crate) fn remote_template(cause: &str) -> Self {
+        warning("remote-template", cause, "check that template's own file, or its deployed machines by their ARNs")
+    }
+
     pub(crate) fn no_activity() -> Self {
         warning("no-activity", "no Task runs an activity", "name a substituted activity with --set NAME=ARN")
     }

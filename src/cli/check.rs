@@ -83,6 +83,7 @@ fn report<'a>(source: &'a str, machine: &machines::Machine, rules: &Rules) -> Re
             let checked = tasks.iter().filter(|task| matches!(task.kind, Kind::Activity | Kind::Unknown));
             (checked.map(|task| task.name.to_owned()).collect(), rules.check(machine, definition, &tasks))
         }
+        Err(why) if machine.is_remote_template => (Vec::new(), vec![Finding::remote_template(why)]),
         Err(why) => (Vec::new(), vec![Finding::unreadable(why)]),
     };
     Report { source, name: machine.name.clone(), activity_tasks, findings }

@@ -49,3 +49,7 @@ Resources:
     Type: AWS::Serverless::Application
     Properties:
       Location: inline.template.yaml
+  Remote:
+    Type: AWS::CloudFormation::Stack
+    Properties:
+      TemplateURL: https://templates.example/orders.yaml

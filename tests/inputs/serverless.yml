@@ -22,3 +22,6 @@ stepFunctions:
             End: true
     included:
       definition: ${file(./no-task-timeout.asl.json)}
+resources:
+  - Outputs: {}
+  - Resources: ${file(./inline.template.yaml):Resources}
