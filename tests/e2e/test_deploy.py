@@ -71,7 +71,9 @@ def test_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
 def test_terraform(ministack: Ministack, tmp_path: Path) -> None:
     user = as_a_user(ministack.shell, tmp_path)
     example = shutil.copytree(ROOT / "deploy/terraform", tmp_path / "module") / "examples/python"
-    (example / "provider.tf").write_text('provider "aws" {\n  skip_metadata_api_check = true\n}\n')
+    # For a bucket's tags, the provider puts the account before the host's name. The proxy keeps that call on loopback.
+    settings = f'skip_metadata_api_check = true\nhttp_proxy = "{ministack.environment["AWS_ENDPOINT_URL"]}"'
+    (example / "provider.tf").write_text(f'provider "aws" {{\n{settings}\n}}\n')
     user["TF_VAR_function_zip"] = str(DIST / "function-x86_64.zip")
     user["TF_VAR_handler_zip"] = str(zipped(tmp_path / "handler.zip", {"app.py": TIMED_HANDLER}))
     run("tofu init && tofu plan -out plan && tofu show -json plan > plan.json && tofu apply plan", user, example)

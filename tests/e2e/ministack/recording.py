@@ -12,6 +12,13 @@ serve = ministack.app.app
 
 
 async def record_and_serve(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    if scope.get("path", "").startswith("http://"):
+        # A client that uses this server as its proxy sends the whole URL.
+        scope = {
+            **scope,
+            "path": "/" + scope["path"].split("/", 3)[3],
+            "raw_path": b"/" + scope["raw_path"].split(b"/", 3)[3],
+        }
     headers = {name.decode().lower(): value.decode() for name, value in scope.get("headers", [])}
     if not any(client in headers.get("user-agent", "") for client in ["aws-sdk-rust", "sfn-activity-worker"]):
         await serve(scope, receive, send)
