@@ -253,6 +253,21 @@ fn by_machine(file: &str) -> Value {
 }
 
 #[test]
+fn a_mistyped_resource_type_hides_no_machine() {
+    let beside_a_sound_one = |kind| {
+        let properties = json!({"Definition": machine(task(json!({})))});
+        let sound = json!({"Type": "AWS::Serverless::StateMachine", "Properties": properties});
+        findings(&mut stdin(), json!({"Resources": {"Sound": sound, "Other": {"Type": kind}}}))
+    };
+    for kind in
+        ["\u{a0}AWS::StepFunctions::StateMachine", "AWS::Stepfunctions::StateMachine", "AWS:CloudFormation:Stack"]
+    {
+        assert_eq!(beside_a_sound_one(kind), ["error unreadable"], "{kind}");
+    }
+    assert!(beside_a_sound_one("AWS::StepFunctions::StateMachineAlias").is_empty());
+}
+
+#[test]
 fn every_machine_of_a_template_a_serverless_file_and_a_plan_is_its_own_entry() {
     let parcels =
         ["no-timeout", "no-task-timeout", "no-heartbeat", "no-timeout-retry", "no-deadline-retry", "no-shutdown-retry"];

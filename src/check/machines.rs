@@ -12,6 +12,8 @@ use crate::service::aws::Aws;
 use crate::service::{Sdk, retry_briefly};
 
 const MAX_NESTING: usize = 5;
+const MACHINE_TYPES: [&str; 2] = ["AWS::StepFunctions::StateMachine", "AWS::Serverless::StateMachine"];
+const NESTED_TYPES: [&str; 2] = ["AWS::CloudFormation::Stack", "AWS::Serverless::Application"];
 
 pub(crate) struct Machine {
     /// What its file calls it, if the file can hold several.
@@ -109,28 +111,36 @@ fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> 
     for (name, resource) in entries(&template["Resources"]) {
         let properties = &resource["Properties"];
         match resource["Type"].as_str() {
-            Some("AWS::StepFunctions::StateMachine" | "AWS::Serverless::StateMachine") => {
+            Some(kind) if MACHINE_TYPES.contains(&kind) => {
                 let kind = names.resolve(properties.get("StateMachineType").unwrap_or(&properties["Type"]))?;
                 let found = definitions(properties, folder, names).into_iter();
                 machines.extend(found.map(|definition| Machine::new(Some(name), definition, &kind)));
             }
-            Some("AWS::CloudFormation::Stack" | "AWS::Serverless::Application") => {
+            Some(kind) if NESTED_TYPES.contains(&kind) => {
                 let nested = in_nested(resource, folder, names, depth)
                     .unwrap_or_else(|why| vec![Machine::unreadable(None, why)]);
                 let within =
                     |inner: Option<String>| Some(inner.map_or_else(|| name.clone(), |inner| format!("{name}/{inner}")));
                 machines.extend(nested.into_iter().map(|machine| Machine { name: within(machine.name), ..machine }));
             }
+            Some(kind) => machines.extend(mistyped(kind).map(|why| Machine::unreadable(Some(name), why))),
             None if resource.to_string().contains("::StateMachine") || name == "Fn::Transform" => {
                 machines.push(Machine::unreadable(
                     Some(name),
                     "a macro makes these resources. Check the processed template, or the deployed machines",
                 ));
             }
-            _ => {}
+            None => {}
         }
     }
     Ok(machines)
+}
+
+/// A stray space or the wrong letter case must not hide a machine.
+fn mistyped(kind: &str) -> Option<String> {
+    let letters = |text: &str| text.to_ascii_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "");
+    let meant = MACHINE_TYPES.into_iter().chain(NESTED_TYPES).find(|known| letters(known) == letters(kind))?;
+    Some(format!("its Type is {kind:?}. Write it exactly as {meant}"))
 }
 
 fn in_nested(resource: &Value, folder: &Path, names: &Names, depth: usize) -> Result<Vec<Machine>, String> {
