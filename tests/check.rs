@@ -297,6 +297,18 @@ fn every_machine_of_a_template_a_serverless_file_and_a_plan_is_its_own_entry() {
 }
 
 #[test]
+fn a_refusal_names_its_cause_in_the_users_terms() {
+    for (text, cause) in [
+        ("a: 1\n---\nb: 2\n", "only single YAML document"),
+        ("Twice: 1\nTwice: 2\n", "Twice"),
+        (r#"{"version": 4, "terraform_version": "1.9.0", "resources": []}"#, "terraform show -json"),
+    ] {
+        let refused = run(&mut stdin(), text);
+        assert!(refused.stdout.contains(cause) && !refused.stdout.contains("Options"), "{refused:?}");
+    }
+}
+
+#[test]
 fn a_file_that_would_expand_without_bound_is_refused() {
     let aliases = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
     let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(10_000));

@@ -98,7 +98,10 @@ fn yaml(text: &str) -> Result<Value, String> {
     let budget = serde_saphyr::budget! { max_depth: 128, max_total_scalar_bytes: MAX_EXPANDED_BYTES, enforce_alias_anchor_ratio: false };
     let options =
         serde_saphyr::options! { budget: budget, local_tags_as_maps: true, strict_booleans: true, with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| format!("it can't be read as YAML: {error}"))
+    // The library's default messages advise a programmer to call it differently.
+    let explain = |error: serde_saphyr::Error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| format!("it can't be read as YAML: {}", explain(error)))
 }
 
 /// Makes a string of each `${…}` that stands for a number or another bare value.

@@ -80,6 +80,9 @@ fn in_file(path: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
         return Ok(vec![from_api(None, &file, "stateMachineArn")]);
     }
     if file.get("terraform_version").is_some() {
+        if file.get("resources").is_some() {
+            return Err("it is Terraform's own state file. Check the output of `terraform show -json`".to_owned());
+        }
         return Ok(in_terraform(&file.get("planned_values").unwrap_or(&file["values"])["root_module"]));
     }
     let is_serverless = file.get("stepFunctions").is_some() || file.get("service").is_some();
