@@ -49,6 +49,12 @@ fn a_bad_tasks_file_is_refused_with_its_cause() {
 }
 
 #[test]
+fn the_demo_says_that_it_has_no_function_to_invoke() {
+    let demo = run(binary(&["demo"]).env("WORKER_FUNCTION", "quotes"), "");
+    demo.assert_fails(&["the stand-in has no Lambda functions", "WORKER_RUNTIME"]);
+}
+
+#[test]
 fn invoke_drains_local_with_each_sample_event() {
     let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
     let invoke = |event| run(&mut local.worker(&["invoke", event]), "").summary();

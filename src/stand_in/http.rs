@@ -89,6 +89,9 @@ async fn respond(
         }
     };
     travel().await;
+    if request.uri().path().starts_with("/2015-03-31/functions/") {
+        return Ok(no_such_function());
+    }
     if request.method() != Method::POST {
         let response = serve_object(&stand_in, request).await;
         travel().await;
@@ -103,6 +106,13 @@ async fn respond(
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
     Ok(response)
+}
+
+fn no_such_function() -> Response<String> {
+    let message = "the stand-in has no Lambda functions, so run the handler's code with WORKER_RUNTIME";
+    let mut response = Response::new(json!({"__type": "ResourceNotFoundException", "Message": message}).to_string());
+    *response.status_mut() = StatusCode::NOT_FOUND;
+    response
 }
 
 /// S3's PUT, GET and HEAD, with the bucket in the path. hyper leaves the body out of a HEAD's reply.
