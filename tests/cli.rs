@@ -51,7 +51,7 @@ fn a_bad_tasks_file_is_refused_with_its_cause() {
 #[test]
 fn the_demo_says_that_it_has_no_function_to_invoke() {
     let demo = run(binary(&["demo"]).env("WORKER_FUNCTION", "quotes"), "");
-    demo.assert_fails(&["the stand-in has no Lambda functions", "WORKER_RUNTIME"]);
+    demo.assert_fails(&["the stand-in has no Lambda functions, so run the handler's code with WORKER_RUNTIME"]);
 }
 
 #[test]

@@ -74,7 +74,8 @@ impl ServiceError {
         // first line, one about a signature quotes the request with its session token.
         let safe_to_log = matches!(fault, Fault::Permanent | Fault::KeyUnusable) || is_bad_signature;
         let mut message = match message.lines().next().filter(|_| safe_to_log) {
-            Some(line) => format!("{code}: {}", line.escape_debug()),
+            // AWS puts names in single quotes, which need no escaping.
+            Some(line) => format!("{code}: {}", line.escape_debug()).replace("\\'", "'"),
             None => code.to_owned(),
         };
         if is_bad_signature {
