@@ -140,7 +140,7 @@ async fn drain(event: String, timeout: Option<Duration>) -> CliResult {
     tokio::select! {
         biased;
         printed = printing => Ok(printed??),
-        () = signals.next() => std::process::exit(130),
+        _ = signals.next() => std::process::exit(130),
     }
 }
 

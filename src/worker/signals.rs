@@ -4,10 +4,14 @@ use std::future::Future;
 use std::io;
 use std::time::Duration;
 
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::model::{Error, Stop};
 use crate::telemetry::flush_logs;
+
+/// One request to stop can arrive twice: `timeout` signals its child, and then its whole process group.
+const REPEAT_WINDOW: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Obey {
@@ -27,10 +31,10 @@ pub(crate) async fn obey<T>(
 ) -> Result<T, Error> {
     let mut signals = Signals::listen(obey).map_err(|error| Error::host("can't listen for signals", error))?;
     let obeying = async {
-        signals.next().await;
+        let first = signals.next().await;
         info!("stopping: open polls and tasks in hand end first. A second signal exits at once");
         stop.signal();
-        signals.next().await;
+        second_signal(first, async || signals.next().await).await;
         warn!("exiting at once: tasks in hand come back only through their state's timeout");
         before_exit();
         flush_logs(Duration::from_millis(200));
@@ -42,6 +46,11 @@ pub(crate) async fn obey<T>(
         never = obeying => never,
         result = work => result,
     }
+}
+
+async fn second_signal(first: usize, mut next: impl AsyncFnMut() -> usize) {
+    let began = Instant::now();
+    while next().await == first && began.elapsed() < REPEAT_WINDOW {}
 }
 
 #[cfg(unix)]
@@ -56,10 +65,11 @@ impl Signals {
         kinds.map(signal).collect::<Result<_, _>>().map(Self)
     }
 
-    pub(crate) async fn next(&mut self) {
-        use std::task::Poll;
-        let mut any = |context: &mut std::task::Context| self.0.iter_mut().any(|it| it.poll_recv(context).is_ready());
-        std::future::poll_fn(|context| if any(context) { Poll::Ready(()) } else { Poll::Pending }).await;
+    /// The number tells one kind of signal from another.
+    pub(crate) async fn next(&mut self) -> usize {
+        use std::task::{Context, Poll};
+        let mut ready = |context: &mut Context| self.0.iter_mut().position(|it| it.poll_recv(context).is_ready());
+        std::future::poll_fn(|context| ready(context).map_or(Poll::Pending, Poll::Ready)).await
     }
 }
 
@@ -82,7 +92,26 @@ impl Signals {
         tokio::signal::windows::ctrl_c().map(Self)
     }
 
-    pub(crate) async fn next(&mut self) {
+    pub(crate) async fn next(&mut self) -> usize {
         self.0.recv().await;
+        0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_signal_that_repeats_at_once_is_no_second_signal() {
+        for (kind, expected_ms) in [(0, 600), (1, 200)] {
+            let began = Instant::now();
+            let every_200_ms = async || {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                kind
+            };
+            second_signal(0, every_200_ms).await;
+            assert_eq!(began.elapsed().as_millis(), expected_ms);
+        }
     }
 }
