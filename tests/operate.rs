@@ -33,7 +33,7 @@ fn status_names_the_holder_counts_no_task_in_hand_and_says_at_least_past_its_bou
     let slow = local.start_execution(json!({"delay_ms": 600_000}));
     let _worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
     wait_until(|| local.history(&slow).contains("ActivityStarted"));
-    operate(&local, &["status"]).assert_prints(&["held by ", "waiting: 0 task(s)"]);
+    operate(&local, &["status"]).assert_prints(&["held by ", "waiting: no task"]);
     (0..250).for_each(|_| drop(local.start_execution(json!({}))));
     operate(&local, &["status"]).assert_prints(&["at least 199 task(s)"]);
 }

@@ -99,6 +99,7 @@ fn show(status: &Status) -> CliResult {
         None => unknown(),
     };
     let waiting = match status.waiting {
+        Some(Waiting { tasks: 0, at_least: false, .. }) => "no task".to_owned(),
         Some(Waiting { tasks, longest_seconds, at_least }) => {
             let at_least = if at_least { "at least " } else { "" };
             format!("{at_least}{tasks} task(s), the oldest for {at_least}{longest_seconds} s")
