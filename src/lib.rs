@@ -53,7 +53,7 @@ mod lease;
 
 mod task;
 
-mod handlers;
+mod builtin;
 
 mod handler;
 
@@ -66,9 +66,9 @@ mod telemetry;
 mod model;
 
 pub use aws_config::SdkConfig;
+pub use builtin::layers::{TaskRequest, TaskService};
 pub use config::PollMode;
 pub use handler::{Context, Failure, NamedError, Output, Reply, ResultExt};
-pub use handlers::layers::{TaskRequest, TaskService};
 pub use model::{Error, ErrorKind, MAX_PAYLOAD_BYTES, Stopped, Summary, TaskOutcome, TaskToken, TraceContext};
 pub use task::TaskEnd;
 pub use telemetry::{Unit, init_logging};

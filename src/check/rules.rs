@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::machines::Machine;
 use super::tasks::{Kind, Task, number, retries};
-use crate::config::names::{ACTIVITY_ARN, HEARTBEAT_SECONDS, WATCH_ARNS};
+use crate::config::settings::{ACTIVITY_ARN, HEARTBEAT_SECONDS, WATCH_ARNS};
 use crate::config::{ActivitySpec, Config};
 use crate::handler::names;
 use crate::model::states::TIMEOUT;

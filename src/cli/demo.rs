@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::local::Stack;
 use super::{CliResult, files, print, print_summary};
-use crate::config::names;
+use crate::config::settings;
 use crate::model::cut;
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
@@ -29,8 +29,8 @@ pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let builder = super::builder().activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str());
     let builder =
-        builder.activities_json("").set(names::ECHO, true).watch_arns("").wake_gate_arn("").metrics_namespace("off");
-    let builder = builder.or_set(names::POLL_SECONDS, 0.3).or_set(names::HEARTBEAT_SECONDS, 0.5);
+        builder.activities_json("").set(settings::ECHO, true).watch_arns("").wake_gate_arn("").metrics_namespace("off");
+    let builder = builder.or_set(settings::POLL_SECONDS, 0.3).or_set(settings::HEARTBEAT_SECONDS, 0.5);
     let worker = builder.sdk_config(server.sdk_config()).build()?;
     worker.config().warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
 

@@ -6,7 +6,7 @@ use aws_config::meta::region::ProvideRegion;
 
 use super::CliResult;
 use crate::config;
-use crate::config::names::TABLE;
+use crate::config::settings::TABLE;
 use crate::config::{ActivitySpec, Config, Settings};
 use crate::lease::{Item, Request, Table};
 use crate::service::functions::{FunctionRef, Functions, Lambda};

@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::names::RUNTIME;
-use crate::handlers::echo;
+use crate::builtin::echo;
+use crate::config::settings::RUNTIME;
 use crate::model::{Error, Summary};
 use crate::telemetry::{inside_lambda, write_line};
 use crate::worker::signals::Signals;
@@ -109,7 +109,7 @@ pub async fn main() -> ExitCode {
 /// The worker that the environment describes.
 fn builder() -> Builder {
     #[cfg(unix)]
-    crate::handlers::process::adopt_orphans();
+    crate::builtin::process::adopt_orphans();
     let mut builder = Worker::from_env();
     builder.echo = Some(echo::handler());
     builder

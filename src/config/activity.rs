@@ -5,13 +5,10 @@ use std::time::Duration;
 
 use super::PollMode;
 use super::entries::Entry;
-use super::names::*;
+use super::kinds::Text;
 use super::reader::Reader;
+use super::settings::*;
 use crate::model::{Arn, Bucket};
-
-/// Step Functions allows this many open polls on one activity.
-const MAX_OPEN_POLLS: usize = 1_000;
-const MAX_SLOTS: usize = 100_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ActivitySpec {
@@ -31,7 +28,7 @@ pub(crate) struct ActivitySpec {
     pub(crate) is_task_time_set: bool,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) log_key: Option<String>,
-    pub(crate) breaker_failures: Option<u32>,
+    pub(crate) breaker_failures: Option<usize>,
     pub(crate) breaker_ignore: Vec<String>,
     pub(crate) passes_token: bool,
     pub(crate) environment: BTreeMap<String, String>,
@@ -51,7 +48,7 @@ pub(crate) struct Batch {
 /// A handler that a setting names.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Program {
-    pub(crate) variable: &'static str,
+    pub(crate) kind: ProgramKind,
     pub(crate) value: String,
     /// Whether it was given for this activity alone.
     pub(crate) is_own: bool,
@@ -59,17 +56,38 @@ pub(crate) struct Program {
     pub(crate) origin: String,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ProgramKind {
+    Command,
+    Function,
+    Runtime,
+}
+
+impl ProgramKind {
+    const ALL: [Self; 3] = [Self::Command, Self::Function, Self::Runtime];
+
+    fn setting(self) -> &'static Setting<Text> {
+        match self {
+            Self::Command => &COMMAND,
+            Self::Function => &FUNCTION,
+            Self::Runtime => &RUNTIME,
+        }
+    }
+}
+
 impl ActivitySpec {
     pub(super) fn read(reader: &mut Reader, entry: Entry) -> Self {
-        let (arn, name) = (entry.arn.clone(), entry.name.clone());
+        let arn = entry.arn.clone();
+        let name = entry.name.clone();
         reader.with_entry(entry, |reader| {
-            let release_machine = reader.arn(RELEASE_ARN, "give each activity one machine, as its own \"release_arn\"");
+            let fix = "give each activity one machine, as its own \"release_arn\"";
+            let release_machine = reader.machine(&RELEASE_ARN, fix);
             let spec = Self { arn, name, release_machine, ..Self::from_variables(reader) };
-            if spec.poll_mode == PollMode::Release && reader.text(RELEASE_ARN).is_none() {
+            if spec.poll_mode == PollMode::Release && !reader.is_set(&RELEASE_ARN) {
                 let fix = format!(
                     "release mode needs a release machine for each activity; give one, or set {POLL_MODE}=wait"
                 );
-                reader.reject(RELEASE_ARN, fix);
+                reader.reject(&RELEASE_ARN, fix);
             }
             spec
         })
@@ -77,35 +95,29 @@ impl ActivitySpec {
 
     /// Everything but the ARNs and the name.
     pub(super) fn from_variables(reader: &mut Reader) -> Self {
-        let min_pollers = reader.count(MIN_POLLERS, MAX_OPEN_POLLS).unwrap_or(1);
-        let max_pollers = reader.count(MAX_POLLERS, MAX_OPEN_POLLS).unwrap_or(min_pollers.max(16));
-        if max_pollers < min_pollers {
-            reader.reject(MAX_POLLERS, format!("raise it to {MIN_POLLERS} ({min_pollers}), or unset it"));
-        }
-        let concurrency = reader.count(CONCURRENCY, MAX_SLOTS).unwrap_or(64);
+        let min_pollers = reader.value(&MIN_POLLERS);
+        let concurrency = reader.value(&CONCURRENCY);
         Self {
             arn: Arn::default(),
             name: String::new(),
             release_machine: None,
             poll_mode: poll_mode(reader),
-            poll_time: reader.seconds(POLL_SECONDS, 0.01).unwrap_or(Duration::from_secs(5)),
+            poll_time: reader.value(&POLL_SECONDS),
             concurrency,
             min_pollers,
-            max_pollers,
-            tasks_per_second: reader.number(TASKS_PER_SECOND, "no value for no limit, or a number", 0.0001..=100_000.0),
-            task_time: reader.seconds(TASK_SECONDS, 0.01).unwrap_or(Duration::from_secs(30)),
-            is_task_time_set: reader.text(TASK_SECONDS).is_some(),
-            heartbeat: heartbeat(reader),
-            log_key: pointer(reader, LOG_KEY),
-            breaker_failures: reader
-                .number(BREAKER_FAILURES, "a whole number (0 is off)", 0..=1_000_000)
-                .filter(|n| *n > 0),
-            breaker_ignore: error_names(reader),
-            passes_token: reader.flag(PASS_TOKEN).unwrap_or(false),
+            max_pollers: max_pollers(reader, min_pollers),
+            tasks_per_second: reader.optional(&TASKS_PER_SECOND),
+            task_time: reader.value(&TASK_SECONDS),
+            is_task_time_set: reader.is_set(&TASK_SECONDS),
+            heartbeat: reader.value(&HEARTBEAT_SECONDS),
+            log_key: reader.optional(&LOG_KEY),
+            breaker_failures: unless_zero(reader.value(&BREAKER_FAILURES)),
+            breaker_ignore: reader.optional(&BREAKER_IGNORE).unwrap_or_default(),
+            passes_token: reader.value(&PASS_TOKEN),
             environment: environment(reader),
             batch: batch(reader, concurrency),
-            payload_bucket: bucket(reader),
-            trace_key: pointer(reader, TRACE_KEY),
+            payload_bucket: reader.optional(&PAYLOAD_BUCKET),
+            trace_key: reader.optional(&TRACE_KEY),
             program: program(reader),
         }
     }
@@ -125,90 +137,78 @@ impl ActivitySpec {
         self.batch.is_some() || self.payload_bucket.is_some()
     }
 
+    /// The Lambda function that is its handler, if one is.
+    pub(crate) fn function(&self) -> Option<&str> {
+        let program = self.program.as_ref()?;
+        (program.kind == ProgramKind::Function).then_some(&program.value)
+    }
+
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
         self.name == name_or_arn || self.arn.is_called(name_or_arn)
     }
 }
 
+fn unless_zero(count: usize) -> Option<usize> {
+    (count > 0).then_some(count)
+}
+
 fn poll_mode(reader: &mut Reader) -> PollMode {
-    match reader.text(POLL_MODE).as_deref().map(PollMode::parse) {
-        None if reader.text(RELEASE_ARN).is_some() => PollMode::Release,
+    match reader.optional(&POLL_MODE) {
+        Some(mode) => mode,
+        None if reader.is_set(&RELEASE_ARN) => PollMode::Release,
         None => PollMode::Wait,
-        Some(mode) => mode.unwrap_or_else(|| {
-            reader.reject(POLL_MODE, "use release, wait or hang-up");
-            PollMode::Wait
-        }),
     }
 }
 
-fn heartbeat(reader: &mut Reader) -> Option<Duration> {
-    let off = reader.text(HEARTBEAT_SECONDS).is_some_and(|text| text.parse() == Ok(0.0));
-    (!off).then(|| reader.seconds(HEARTBEAT_SECONDS, 0.01).unwrap_or(Duration::from_secs(10)))
-}
-
-/// An error's name may hold spaces, so only commas and line ends part these.
-fn error_names(reader: &mut Reader) -> Vec<String> {
-    let list = reader.text(BREAKER_IGNORE).unwrap_or_default();
-    list.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+fn max_pollers(reader: &mut Reader, min_pollers: usize) -> usize {
+    let Some(max_pollers) = reader.optional(&MAX_POLLERS) else {
+        return reader.value(&MAX_POLLERS).max(min_pollers);
+    };
+    if max_pollers < min_pollers {
+        reader.reject(&MAX_POLLERS, format!("raise it to {MIN_POLLERS} ({min_pollers}), or unset it"));
+    }
+    max_pollers
 }
 
 /// A template's parameter can't hold a map, so it passes a handler's variables as JSON.
 fn environment(reader: &mut Reader) -> BTreeMap<String, String> {
+    let Some(text) = reader.optional(&ENVIRONMENT) else { return BTreeMap::new() };
     let is_usable =
         |(name, value): (&String, &String)| !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
-    let Some(text) = reader.text(ENVIRONMENT) else { return BTreeMap::new() };
-    let variables = serde_json::from_str::<BTreeMap<_, _>>(&text).ok().filter(|all| all.iter().all(is_usable));
-    if variables.is_none() {
-        // The value may hold a secret, so it is not quoted.
-        reader.report(format!(
-            r#"{ENVIRONMENT} can't be read: write a JSON object of strings, like {{"TABLE": "orders"}}"#
-        ));
+    match serde_json::from_str::<BTreeMap<_, _>>(&text) {
+        Ok(variables) if variables.iter().all(is_usable) => variables,
+        _ => {
+            // The value may hold a secret, so it is not quoted.
+            let example = r#"{"TABLE": "orders"}"#;
+            reader.report(format!("{ENVIRONMENT} can't be read: write a JSON object of strings, like {example}"));
+            BTreeMap::new()
+        }
     }
-    variables.unwrap_or_default()
 }
 
-/// A size of 0 turns a batch off for one activity.
 fn batch(reader: &mut Reader, concurrency: usize) -> Option<Batch> {
-    let wait = reader.seconds(BATCH_SECONDS, 0.0).unwrap_or(Duration::from_secs(1));
-    let size = reader.number(BATCH_SIZE, "a whole number (0 is off)", 0..=10_000).filter(|size| *size > 0)?;
+    let wait = reader.value(&BATCH_SECONDS);
+    let size = unless_zero(reader.value(&BATCH_SIZE))?;
     if size > concurrency {
-        reader.reject(
-            BATCH_SIZE,
-            format!("concurrency counts tasks, and is {concurrency}; raise {CONCURRENCY} to {size} or more"),
-        );
+        let fix = format!("concurrency counts tasks, and is {concurrency}; raise {CONCURRENCY} to {size} or more");
+        reader.reject(&BATCH_SIZE, fix);
     }
-    if reader.flag(PASS_TOKEN) == Some(true) {
-        reader.reject(PASS_TOKEN, format!("a batch has no single token; unset it, or unset {BATCH_SIZE}"));
+    if reader.value(&PASS_TOKEN) {
+        reader.reject(&PASS_TOKEN, format!("a batch has no single token; unset it, or unset {BATCH_SIZE}"));
     }
     Some(Batch { size, wait })
 }
 
-fn bucket(reader: &mut Reader) -> Option<Bucket> {
-    let bucket = Bucket::parse(&reader.text(PAYLOAD_BUCKET)?);
-    if bucket.is_none() {
-        reader.reject(PAYLOAD_BUCKET, Bucket::FORM);
-    }
-    bucket
-}
-
-fn pointer(reader: &mut Reader, variable: &'static str) -> Option<String> {
-    let pointer = reader.text(variable)?;
-    if !pointer.starts_with('/') {
-        reader.reject(variable, "write a JSON pointer, which starts with a slash, like /order/id");
-    }
-    Some(pointer)
-}
-
 /// An entry that names a handler takes no other from the variables.
 fn program(reader: &mut Reader) -> Option<Program> {
-    const VARIABLES: [&str; 3] = [COMMAND, FUNCTION, RUNTIME];
-    let is_own = VARIABLES.iter().any(|variable| reader.is_own(variable));
-    let mut set = VARIABLES.to_vec();
-    set.retain(|variable| reader.is_own(variable) == is_own && reader.text(variable).is_some());
-    if let [first, second, ..] = set[..] {
-        let other = reader.origin(first);
-        reader.reject(second, format!("an activity has one handler, and {other}; unset one of them"));
+    let is_own = ProgramKind::ALL.iter().any(|kind| reader.is_own(kind.setting()));
+    let mut given = ProgramKind::ALL.to_vec();
+    given.retain(|kind| reader.is_set(kind.setting()) && reader.is_own(kind.setting()) == is_own);
+    if let [first, second, ..] = given[..] {
+        let other = reader.origin(first.setting());
+        reader.reject(second.setting(), format!("an activity has one handler, and {other}; unset one of them"));
     }
-    let variable = *set.first()?;
-    Some(Program { variable, value: reader.text(variable)?, is_own, origin: reader.origin(variable) })
+    let kind = *given.first()?;
+    let value = reader.optional(kind.setting())?;
+    Some(Program { kind, value, is_own, origin: reader.origin(kind.setting()) })
 }

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
-use super::names::{ACTIVITIES, ACTIVITY_ARN, BREAKER_IGNORE, PER_ACTIVITY, POLL_MODE, RELEASE_ARN, key};
 use super::reader::Reader;
+use super::settings::{ACTIVITIES, ACTIVITY_ARN, POLL_MODE, RELEASE_ARN, per_activity};
 use super::{PollMode, Settings};
 use crate::model::{Arn, Resource};
 
@@ -39,21 +39,27 @@ impl Entry {
             settings: Settings::new(),
         }
     }
+
+    fn release_machine(&self) -> Option<&String> {
+        self.settings.get(RELEASE_ARN.variable())
+    }
 }
 
 pub(super) fn read(reader: &mut Reader, overrides: &[Override]) -> Vec<Entry> {
-    let mut entries = match (reader.text(ACTIVITIES), reader.text(ACTIVITY_ARN)) {
-        (Some(list), None) => from_list(reader, &list),
-        (Some(_), Some(_)) => {
-            reader.reject(ACTIVITY_ARN, format!("{ACTIVITIES} is set too, and takes its place; unset one of them"));
+    let mut entries = match reader.optional(&ACTIVITIES) {
+        None => from_arns(reader),
+        Some(_) if reader.is_set(&ACTIVITY_ARN) => {
+            reader.reject(&ACTIVITY_ARN, format!("{ACTIVITIES} is set too, and takes its place; unset one of them"));
             Vec::new()
         }
-        (None, _) => from_arns(reader),
+        Some(list) => from_list(reader, &list),
     };
-    overrides.iter().for_each(|given| apply(reader, given, &mut entries));
-    let lack_a_machine = entries.iter().filter(|entry| !entry.settings.contains_key(RELEASE_ARN)).count();
-    if lack_a_machine > 1 && reader.text(RELEASE_ARN).is_some() {
-        reader.reject(RELEASE_ARN, "a release machine serves one activity; give each its own \"release_arn\"");
+    for given in overrides {
+        apply(reader, given, &mut entries);
+    }
+    let lack_a_machine = entries.iter().filter(|entry| entry.release_machine().is_none()).count();
+    if lack_a_machine > 1 && reader.is_set(&RELEASE_ARN) {
+        reader.reject(&RELEASE_ARN, "a release machine serves one activity; give each its own \"release_arn\"");
     }
     make_names_unique(reader, &mut entries);
     entries
@@ -61,23 +67,24 @@ pub(super) fn read(reader: &mut Reader, overrides: &[Override]) -> Vec<Entry> {
 
 /// `WORKER_ACTIVITY_ARN`, with the release machines in the same order.
 fn from_arns(reader: &mut Reader) -> Vec<Entry> {
-    let mut entries = Vec::from_iter(reader.arns(ACTIVITY_ARN, Resource::Activity).into_iter().map(Entry::new));
-    let (wanted, given) = (reader.list(ACTIVITY_ARN).len(), reader.list(RELEASE_ARN).len());
+    let mut entries = Vec::from_iter(reader.arns(&ACTIVITY_ARN, Resource::Activity).into_iter().map(Entry::new));
+    let wanted = reader.list(&ACTIVITY_ARN).len();
+    let given = reader.list(&RELEASE_ARN).len();
     if wanted == 0 || given == 0 {
         return entries;
     }
-    let releases = reader.text(POLL_MODE).is_none_or(|mode| PollMode::parse(&mode) == Some(PollMode::Release));
+    let releases = matches!(reader.optional(&POLL_MODE), None | Some(PollMode::Release));
     if releases && given != wanted {
         let fix = format!(
             "release mode needs one release machine for each activity, in the same order \
              ({wanted} wanted, {given} given); list them, or set {POLL_MODE}=wait"
         );
-        reader.reject(RELEASE_ARN, fix);
+        reader.reject(&RELEASE_ARN, fix);
     }
-    for (machine, entry) in reader.arns(RELEASE_ARN, Resource::StateMachine).into_iter().zip(&mut entries) {
-        entry.settings.insert(RELEASE_ARN.to_owned(), machine.to_string());
+    for (machine, entry) in reader.arns(&RELEASE_ARN, Resource::StateMachine).into_iter().zip(&mut entries) {
+        entry.settings.insert(RELEASE_ARN.to_string(), machine.to_string());
     }
-    reader.forget(RELEASE_ARN);
+    reader.forget(&RELEASE_ARN);
     entries
 }
 
@@ -92,52 +99,66 @@ fn from_list(reader: &mut Reader, list: &str) -> Vec<Entry> {
         }
     };
     if items.is_empty() {
-        reader.reject(ACTIVITIES, format!("it lists no activity; {example}"));
+        reader.reject(&ACTIVITIES, format!("it lists no activity; {example}"));
     }
     items.into_iter().zip(1..).filter_map(|(fields, number)| from_fields(reader, fields, number)).collect()
 }
 
-fn from_fields(reader: &mut Reader, Fields(fields): Fields, number: usize) -> Option<Entry> {
-    let field = |name: &str| fields.iter().find(|(key, _)| key == name).and_then(|(_, value)| text(value, false)?.ok());
-    let arn = field("arn").and_then(|arn| Arn::parse(&arn, Resource::Activity));
-    let name = field("name").or_else(|| Some(arn.as_ref()?.name().to_owned()));
-    let called = name.as_ref().map(|name| format!(" ({name:?})")).unwrap_or_default();
-    let label = format!("{ACTIVITIES} entry {number}{called}");
-    let mut settings = Settings::new();
-    for (index, (name, value)) in fields.iter().enumerate() {
-        let variable = PER_ACTIVITY.iter().find(|variable| key(variable) == *name);
-        match (variable, text(value, variable == Some(&BREAKER_IGNORE))) {
-            _ if fields[..index].iter().any(|(earlier, _)| earlier == name) => {
-                reader.report(format!("{label} has {name:?} twice: keep one"));
-            }
-            (None, _) if name != "arn" && name != "name" => {
-                let keys = Vec::from_iter(PER_ACTIVITY.iter().map(|variable| key(variable))).join(", ");
-                reader.report(format!("{label} has the unknown key {name:?}: the keys are arn, name, {keys}"));
-            }
-            (_, Some(Err(()))) => reader.report(format!("{label}: {name:?} is {value}: use text or a number")),
-            (Some(variable), Some(Ok(text))) => drop(settings.insert((*variable).to_owned(), text)),
-            _ => {}
-        }
-    }
+fn from_fields(reader: &mut Reader, fields: Fields, number: usize) -> Option<Entry> {
+    let written_arn = fields.text("arn");
+    let arn = written_arn.as_ref().and_then(|arn| Arn::parse(arn, Resource::Activity));
+    let name = fields.text("name").or_else(|| Some(arn.as_ref()?.name().to_owned()));
+    let label = match &name {
+        Some(name) => format!("{ACTIVITIES} entry {number} ({name:?})"),
+        None => format!("{ACTIVITIES} entry {number}"),
+    };
+    let settings = own_settings(reader, &fields, &label);
     if arn.is_none() {
-        let written = field("arn").map_or("not set".to_owned(), |arn| format!("{arn:?}"));
+        let written = written_arn.map_or("not set".to_owned(), |arn| format!("{arn:?}"));
         reader.report(format!("{label}: \"arn\" is {written}: set it to {}", Resource::Activity.pattern()));
     }
     Some(Entry { arn: arn?, name: name?, label, settings })
 }
 
-/// A value as its variable would hold it. Null and empty text mean unset.
-fn text(value: &Value, takes_list: bool) -> Option<Result<String, ()>> {
-    let text = match value {
-        Value::Null => return None,
-        Value::String(text) => text.trim().to_owned(),
-        Value::Number(_) | Value::Bool(_) => value.to_string(),
-        Value::Array(names) if takes_list && names.iter().all(Value::is_string) => {
-            Vec::from_iter(names.iter().filter_map(Value::as_str)).join(",")
+/// An entry's keys, as the variables that they stand for.
+fn own_settings(reader: &mut Reader, Fields(fields): &Fields, label: &str) -> Settings {
+    let mut settings = Settings::new();
+    for (index, (key, value)) in fields.iter().enumerate() {
+        if fields[..index].iter().any(|(earlier, _)| earlier == key) {
+            reader.report(format!("{label} has {key:?} twice: keep one"));
+            continue;
         }
-        Value::Array(_) | Value::Object(_) => return Some(Err(())),
-    };
-    (!text.is_empty()).then_some(Ok(text))
+        let setting = per_activity().find(|setting| setting.key() == *key);
+        if setting.is_none() && key != "arn" && key != "name" {
+            let keys = Vec::from_iter(per_activity().map(|setting| setting.key())).join(", ");
+            reader.report(format!("{label} has the unknown key {key:?}: the keys are arn, name, {keys}"));
+            continue;
+        }
+        let Some(text) = as_text(value, setting.is_some_and(|setting| setting.is_list)) else {
+            reader.report(format!("{label}: {key:?} is {value}: use text or a number"));
+            continue;
+        };
+        if let Some(setting) = setting
+            && !text.is_empty()
+        {
+            settings.insert(setting.variable.to_owned(), text);
+        }
+    }
+    settings
+}
+
+/// A value as its variable would hold it, if one could. Empty text means unset.
+fn as_text(value: &Value, takes_list: bool) -> Option<String> {
+    match value {
+        Value::Null => Some(String::new()),
+        Value::String(text) => Some(text.trim().to_owned()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        Value::Array(items) if takes_list => {
+            let names: Option<Vec<&str>> = items.iter().map(Value::as_str).collect();
+            Some(names?.join(","))
+        }
+        Value::Array(_) | Value::Object(_) => None,
+    }
 }
 
 fn apply(reader: &mut Reader, given: &Override, entries: &mut Vec<Entry>) {
@@ -165,10 +186,10 @@ fn apply(reader: &mut Reader, given: &Override, entries: &mut Vec<Entry>) {
 fn make_names_unique(reader: &mut Reader, entries: &mut [Entry]) {
     for later in 1..entries.len() {
         let (earlier, [entry, ..]) = entries.split_at_mut(later) else { return };
-        let release = entry.settings.get(RELEASE_ARN);
+        let release = entry.release_machine();
         if earlier.iter().any(|other| other.arn == entry.arn) {
             reader.report(format!("{} repeats {}: list it only once", entry.label, entry.arn));
-        } else if release.is_some() && earlier.iter().any(|other| other.settings.get(RELEASE_ARN) == release) {
+        } else if release.is_some() && earlier.iter().any(|other| other.release_machine() == release) {
             reader.report(format!("{} repeats a \"release_arn\": give each activity its own machine", entry.label));
         } else if earlier.iter().any(|other| other.name == entry.name) {
             if entry.name != entry.arn.name() {
@@ -181,6 +202,13 @@ fn make_names_unique(reader: &mut Reader, entries: &mut [Entry]) {
 
 /// An object's fields as they were written, since a map would hide a repeated key.
 struct Fields(Vec<(String, Value)>);
+
+impl Fields {
+    fn text(&self, key: &str) -> Option<String> {
+        let (_, value) = self.0.iter().find(|(name, _)| name == key)?;
+        as_text(value, false).filter(|text| !text.is_empty())
+    }
+}
 
 impl<'de> Deserialize<'de> for Fields {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -2,18 +2,19 @@
 
 mod activity;
 mod entries;
-pub(crate) mod names;
+mod kinds;
 mod reader;
+pub(crate) mod settings;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use crate::model::{Arn, Error, ErrorKind, Resource};
-pub(crate) use activity::{ActivitySpec, Batch, Program};
+pub(crate) use activity::{ActivitySpec, Batch, Program, ProgramKind};
 pub(crate) use entries::Override;
-use names::*;
 use reader::Reader;
+use settings::*;
 
 /// Each costs a ListExecutions a minute, of the account's 120 in the smaller regions.
 const MAX_WATCHED: usize = 30;
@@ -32,17 +33,6 @@ pub enum PollMode {
     /// The worker closes the connection. The service may still give that poll a task, which is
     /// then **stranded** until its state times out.
     HangUp,
-}
-
-impl PollMode {
-    fn parse(text: &str) -> Option<Self> {
-        match text.to_lowercase().replace(['-', '_', ' '], "").as_str() {
-            "release" => Some(Self::Release),
-            "wait" => Some(Self::Wait),
-            "hangup" => Some(Self::HangUp),
-            _ => None,
-        }
-    }
 }
 
 impl fmt::Display for PollMode {
@@ -77,13 +67,13 @@ impl Config {
         let entries = entries::read(&mut reader, overrides);
         let mut config = Self {
             activities: entries.into_iter().map(|entry| ActivitySpec::read(&mut reader, entry)).collect(),
-            reserve: reader.seconds(RESERVE_SECONDS, 1.0).unwrap_or(Duration::from_secs(5)),
-            name: reader.text(NAME),
-            echo: reader.flag(ECHO),
-            table: table(&mut reader),
-            watched: reader.arns(WATCH_ARNS, Resource::StateMachine),
-            wake_gate: reader.arn(WAKE_GATE_ARN, "give one machine; it serves all activities"),
-            metrics_namespace: metrics_namespace(&mut reader),
+            reserve: reader.value(&RESERVE_SECONDS),
+            name: reader.optional(&NAME),
+            echo: reader.optional(&ECHO),
+            table: reader.optional(&TABLE),
+            watched: reader.arns(&WATCH_ARNS, Resource::StateMachine),
+            wake_gate: reader.machine(&WAKE_GATE_ARN, "give one machine; it serves all activities"),
+            metrics_namespace: reader.value(&METRICS_NAMESPACE),
             warnings: Vec::new(),
         };
         if config.activities.is_empty() {
@@ -94,10 +84,10 @@ impl Config {
             let fix = format!(
                 "list at most {MAX_WATCHED}, as ListExecutions has a small quota, or unset it to poll at every tick"
             );
-            reader.reject(WATCH_ARNS, fix);
+            reader.reject(&WATCH_ARNS, fix);
         }
         if let Some(own) = config.own_machines().find(|own| config.watched.contains(own)) {
-            reader.reject(WATCH_ARNS, format!("remove {own}: the worker starts that machine itself"));
+            reader.reject(&WATCH_ARNS, format!("remove {own}: the worker starts that machine itself"));
         }
         config.warnings = reader.unknown_names();
         if config.activities.iter().any(|activity| activity.poll_mode == PollMode::HangUp) {
@@ -139,23 +129,4 @@ pub(crate) fn refuse(problems: &[String]) -> Result<(), Error> {
     }
     let message = format!("invalid settings:\n  - {}", problems.join("\n  - "));
     Err(Error::new(ErrorKind::InvalidSettings, message))
-}
-
-fn table(reader: &mut Reader) -> Option<String> {
-    let table = reader.text(TABLE)?;
-    let name = table.strip_prefix("arn:").and_then(|arn| arn.split_once(":table/")).map_or(&*table, |(_, name)| name);
-    if !(3..=255).contains(&name.len()) || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
-        reader.reject(TABLE, "give a DynamoDB table's name (3 to 255 letters, digits and _.-) or its ARN");
-    }
-    Some(table)
-}
-
-fn metrics_namespace(reader: &mut Reader) -> Option<String> {
-    let name = reader.text(METRICS_NAMESPACE).unwrap_or_else(|| "SfnActivityWorker".to_owned());
-    let is_allowed = |c: char| c.is_ascii_alphanumeric() || ".-_/#: ".contains(c);
-    if name.len() > 255 || name.starts_with("AWS/") || !name.chars().all(is_allowed) {
-        let fix = "use off, or up to 255 letters, digits, spaces and .-_/#: that don't start with AWS/";
-        reader.reject(METRICS_NAMESPACE, fix);
-    }
-    (!name.eq_ignore_ascii_case("off")).then_some(name)
 }

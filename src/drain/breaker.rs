@@ -39,7 +39,7 @@ pub(super) fn record(
     };
     let (length, cause) = match state.breaker_pause {
         Some(last) => ((last * 2).min(LONGEST_PAUSE), format!("the breaker's probe failed as {error}")),
-        None if state.failures + 1 >= threshold => {
+        None if state.failures as usize + 1 >= threshold => {
             (FIRST_PAUSE, format!("{threshold} failures in a row opened the breaker, the last as {error}"))
         }
         None => return state.failures += 1,

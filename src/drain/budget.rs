@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::rate::Rate;
-use crate::config::names::{POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
+use crate::config::settings::{POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
 use crate::config::{ActivitySpec, PollMode};
 use crate::model::{Error, ErrorKind, before};
 use crate::service::CALL_TIMEOUT;
@@ -104,7 +104,7 @@ impl Budget {
             self.one_poll(),
         ]
         .map(|span| span.as_millis() as f64 / 1000.0);
-        let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS } else { "the longest poll" };
+        let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS.variable() } else { "the longest poll" };
         let wait = if wait > 0.0 {
             format!(" + {wait} s (waiting on {TASKS_PER_SECOND} or for a batch)")
         } else {

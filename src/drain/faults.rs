@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::model::{Error, TaskOutcome};
-use crate::task::report::{Delivery, Problem};
+use crate::task::report::{Delivery, ReportError};
 
 /// A fault that this many reports meet in a row is not that of one task.
 const MAX_IN_A_ROW: u32 = 10;
@@ -33,12 +33,12 @@ impl Faults {
 
     pub(super) fn task_ended(&mut self, delivery: Delivery) {
         let error = match delivery.problem {
-            Some(Problem::Everyone(error)) => return self.stop_claiming(error),
-            Some(Problem::ThisTask(error)) => {
+            Some(ReportError::Everyone(error)) => return self.stop_claiming(error),
+            Some(ReportError::ThisTask(error)) => {
                 self.fail_at_the_end(error.clone());
                 error
             }
-            Some(Problem::UnknownToken(error)) => error,
+            Some(ReportError::UnknownToken(error)) => error,
             None if matches!(delivery.outcome, TaskOutcome::Succeeded | TaskOutcome::Failed) => {
                 return self.refused_in_a_row.store(0, Ordering::Relaxed);
             }

@@ -1,8 +1,9 @@
 //! An activity's back-pressure during a drain: whether it is paused, and who hears of that.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -28,7 +29,7 @@ impl Pressure {
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, BackPressure> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -4,9 +4,10 @@
 //! booked when its task arrives, which a general rate limiter can't do: the budget has to know the
 //! longest wait before the poll opens.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::config::{ActivitySpec, Batch};
@@ -61,7 +62,7 @@ impl SharedLimiter {
     }
 
     pub(super) fn get(&self) -> MutexGuard<'_, RateLimiter> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// A place for a task that has just arrived, and will book its start when it is ready.

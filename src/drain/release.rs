@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::model::{Arn, TaskToken};
-use crate::service::{CALL_TIMEOUT, Fault, Report, ServiceError, retry, within};
+use crate::service::{CALL_TIMEOUT, Report, ServiceError, ServiceFault, retry, within};
 use crate::task::TaskRunner;
-use crate::task::report::{Problem, undelivered};
+use crate::task::report::{ReportError, undelivered};
 
 /// Workers of different releases may share an activity, so the marker never changes.
 const MARKER_KEY: &str = "sfn-activity-worker:release";
@@ -39,14 +39,16 @@ pub(super) async fn start(runner: Arc<TaskRunner>, machine: Arn, now: Instant) -
 }
 
 /// Answers a marker. Only a refusal that will not pass is a problem.
-pub(super) async fn answer(runner: Arc<TaskRunner>, token: TaskToken) -> Option<Problem> {
+pub(super) async fn answer(runner: Arc<TaskRunner>, token: TaskToken) -> Option<ReportError> {
     let (to, now) = (runner.recipient(&token), Instant::now());
     let end = runner.scope.deadlines.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
     let report = Report::Success { output: "{}".to_owned() };
     let error = retry(report.action(), || end, || to.service.report(to.region, to.token, &report)).await.err()?.error;
     match error.fault {
-        Fault::Permanent if !error.is_credentials => Some(Problem::Everyone(undelivered(report.action(), &error))),
-        Fault::KeyUnusable => Some(Problem::ThisTask(undelivered(report.action(), &error))),
+        ServiceFault::Permanent if !error.is_credentials => {
+            Some(ReportError::Everyone(undelivered(report.action(), &error)))
+        }
+        ServiceFault::KeyUnusable => Some(ReportError::ThisTask(undelivered(report.action(), &error))),
         _ => None,
     }
 }

@@ -11,9 +11,9 @@ use super::pollers::PROMPT;
 use super::work::Event;
 use super::{Shared, breaker, release, sharing};
 use crate::model::{Error, ErrorKind, TaskOutcome};
-use crate::service::{Fault, ServiceError, Task};
+use crate::service::{ServiceError, ServiceFault, Task};
 use crate::task::Ended;
-use crate::task::report::Problem;
+use crate::task::report::ReportError;
 
 const POLL: &str = "states:GetActivityTask";
 /// An invocation gives up after this long, and leaves the queue to the next.
@@ -32,10 +32,10 @@ impl ActivityState {
             Event::ReleaseStarted(started) => self.release_started(started, now),
             Event::HandlerStarted(Err(error))
             | Event::Fault(error)
-            | Event::MarkerAnswered(Some(Problem::Everyone(error))) => {
+            | Event::MarkerAnswered(Some(ReportError::Everyone(error))) => {
                 self.faults.stop_claiming(error);
             }
-            Event::MarkerAnswered(Some(Problem::ThisTask(error))) => self.faults.fail_at_the_end(error),
+            Event::MarkerAnswered(Some(ReportError::ThisTask(error))) => self.faults.fail_at_the_end(error),
             Event::MarkerAnswered(_) => {}
         }
     }
@@ -150,7 +150,7 @@ impl ActivityState {
             }
             () => None,
         };
-        if error.fault == Fault::NoReply {
+        if error.fault == ServiceFault::NoReply {
             self.summary.lost_polls += 1;
             warn!(activity, %error, "a poll's reply was lost. If it held a task, that task waits for its state's timeout");
         } else if gives_up.is_none() && outage.is_due_a_warning(now) {

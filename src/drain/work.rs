@@ -15,7 +15,7 @@ use crate::handler::Starting;
 use crate::lease::{Item, Request};
 use crate::model::{Error, ErrorKind};
 use crate::service::{ServiceError, Task, within};
-use crate::task::report::Problem;
+use crate::task::report::ReportError;
 use crate::task::{Ended, TaskRunner};
 
 /// What a piece of work comes back with.
@@ -34,7 +34,7 @@ pub(super) enum Event {
     },
     TableReplied(Box<(Request, Result<Option<Item>, ServiceError>)>),
     ReleaseStarted(Result<(), ServiceError>),
-    MarkerAnswered(Option<Problem>),
+    MarkerAnswered(Option<ReportError>),
     /// A task that is still running has met a fault that would hit every task.
     Fault(Error),
 }

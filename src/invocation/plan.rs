@@ -8,7 +8,7 @@ use tracing::instrument::WithSubscriber;
 use tracing::warn;
 
 use super::wake::Gate;
-use crate::config::names::{CONCURRENCY, FUNCTION, MAX_POLLERS};
+use crate::config::settings::{CONCURRENCY, MAX_POLLERS};
 use crate::config::{ActivitySpec, Config, refuse};
 use crate::drain::{Host, Served};
 use crate::handler::BoxFuture;
@@ -57,14 +57,14 @@ impl Plan {
         const LIMIT: usize = 1_024;
         const FOR_THE_PROCESS: usize = 64;
         let polls: usize = self.config.activities.iter().map(|spec| spec.max_pollers.min(spec.concurrency)).sum();
-        let calls_function = |spec: &&ActivitySpec| spec.program.as_ref().is_some_and(|it| it.variable == FUNCTION);
+        let calls_function = |spec: &&ActivitySpec| spec.function().is_some();
         let calls: usize = self.config.activities.iter().filter(calls_function).map(|spec| spec.concurrency).sum();
         // Commands and runtimes start no process that there are no descriptors for.
         let needed = FOR_THE_PROCESS + MAX_CALLS_IN_FLIGHT + polls + calls;
         if needed <= LIMIT {
             return Ok(());
         }
-        let setting = if calls > polls { CONCURRENCY } else { MAX_POLLERS };
+        let setting = if calls > polls { CONCURRENCY.variable() } else { MAX_POLLERS.variable() };
         refuse(&[format!(
             "the activities may have {polls} polls and {calls} function calls open, which can take {needed} file descriptors, and Lambda \
              allows {LIMIT}; lower {setting} by {} in all, or serve fewer activities from one function",

@@ -10,7 +10,7 @@ use serde_json::json;
 use tracing::warn;
 
 use crate::model::{Arn, Error, ErrorKind};
-use crate::service::{Fault, Service, within};
+use crate::service::{Service, ServiceFault, within};
 
 const WINDOW_SECONDS: i64 = 20;
 
@@ -50,7 +50,7 @@ impl Gate {
                 // A burst is what gets throttled, so going on here would undo the bound.
                 warn!(%error, "{action} failed on the wake gate, so a task may wait for the next tick");
             }
-            Err(error) if error.fault != Fault::Conflict => {
+            Err(error) if error.fault != ServiceFault::Conflict => {
                 let message = format!("{action} on {machine} failed: {error}. {}", error.advice(action));
                 return Err(Error::new(ErrorKind::WakeFailed, message));
             }

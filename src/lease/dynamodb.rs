@@ -9,7 +9,7 @@ use aws_sdk_dynamodb::types::{AttributeValue, ReturnValue};
 use serde_json::Value;
 
 use super::{Attributes, Table};
-use crate::service::{Call, Clients, Fault, Sdk};
+use crate::service::{Call, Clients, Sdk, ServiceFault};
 
 pub(crate) struct DynamoDb {
     clients: Clients<Client>,
@@ -55,7 +55,7 @@ impl Table for DynamoDb {
         Box::pin(async move {
             match self.clients.check(request.send().await).await {
                 Ok(reply) => Ok(Some(to_json(reply.attributes.unwrap_or_default()))),
-                Err(error) if error.fault == Fault::Conflict => Ok(None),
+                Err(error) if error.fault == ServiceFault::Conflict => Ok(None),
                 Err(error) => Err(error),
             }
         })
@@ -71,29 +71,11 @@ impl Table for DynamoDb {
 }
 
 fn from_json(value: Value) -> AttributeValue {
-    match value {
-        Value::Null => AttributeValue::Null(true),
-        Value::Bool(flag) => AttributeValue::Bool(flag),
-        Value::Number(number) => AttributeValue::N(number.to_string()),
-        Value::String(text) => AttributeValue::S(text),
-        Value::Array(items) => AttributeValue::L(items.into_iter().map(from_json).collect()),
-        Value::Object(fields) => {
-            AttributeValue::M(fields.into_iter().map(|(name, value)| (name, from_json(value))).collect())
-        }
-    }
+    serde_dynamo::to_attribute_value(value).expect("DynamoDB has a type for every JSON value")
 }
 
-/// Sets and binary values read as null. The worker never writes one, nor writes back what it doesn't know.
+/// A binary value has no JSON form, and reads as null. The worker never writes back what it doesn't know.
 fn to_json(attributes: HashMap<String, AttributeValue>) -> Attributes {
-    fn value(attribute: AttributeValue) -> Value {
-        match attribute {
-            AttributeValue::Bool(flag) => flag.into(),
-            AttributeValue::N(number) => number.parse().map_or(Value::Null, Value::Number),
-            AttributeValue::S(text) => text.into(),
-            AttributeValue::L(items) => items.into_iter().map(value).collect(),
-            AttributeValue::M(fields) => to_json(fields).into(),
-            _ => Value::Null,
-        }
-    }
+    let value = |attribute| serde_dynamo::from_attribute_value(attribute).unwrap_or(Value::Null);
     attributes.into_iter().map(|(name, attribute)| (name, value(attribute))).collect()
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Attributes, Millis};
-use crate::service::{Fault, ServiceError};
+use crate::service::{ServiceError, ServiceFault};
 
 /// A later release may add attributes at the top without changing this, since a write keeps them.
 const FORMAT: u64 = 1;
@@ -97,7 +97,7 @@ impl BackPressure {
 
 impl Item {
     pub(crate) fn read(attributes: Attributes) -> Result<Self, ServiceError> {
-        let unreadable = |why: String| ServiceError::new(Fault::Rejected, format!("the table's item {why}"));
+        let unreadable = |why: String| ServiceError::new(ServiceFault::Rejected, format!("the table's item {why}"));
         match attributes.get("format") {
             // A wake-up may have made the item, with nothing but its count.
             None if !attributes.contains_key("revision") => {}

@@ -1,9 +1,10 @@
 //! When work must end: at an invocation's deadline, or some time after a stop signal.
 
 use std::future::pending;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -61,7 +62,7 @@ impl Deadlines {
     }
 
     pub(crate) fn extend_lease(&self, end: Instant) {
-        let mut lease_end = self.lease_end.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut lease_end = self.lease_end.lock();
         *lease_end = lease_end.max(Some(end));
     }
 
@@ -74,7 +75,7 @@ impl Deadlines {
 
     /// When a handler that starts at `start` is cancelled, and why.
     pub(crate) fn cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
-        let lease_end = *self.lease_end.lock().unwrap_or_else(PoisonError::into_inner);
+        let lease_end = *self.lease_end.lock();
         let lease_end = lease_end.map(|at| (before(at, self.reserve), Cutoff::LeaseEnd));
         self.announced_cutoff(start).into_iter().chain(lease_end).min()
     }

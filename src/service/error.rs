@@ -1,7 +1,7 @@
 //! What a failed call means for the worker.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum ServiceFault {
     /// Turned away for now: the call had no effect, and is worth another try.
     Throttled,
     /// Refused for another reason that may pass, or never sent. It had no effect either.
@@ -26,7 +26,7 @@ pub(crate) enum Fault {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct ServiceError {
-    pub(crate) fault: Fault,
+    pub(crate) fault: ServiceFault,
     /// The credentials are missing, wrong or expired, so loading them again may help.
     pub(crate) is_credentials: bool,
     /// The service's name for the error, if it gave one.
@@ -48,12 +48,12 @@ impl ServiceError {
             | "ActivityWorkerLimitExceeded"
             | "ProvisionedThroughputExceededException"
             | "RequestLimitExceeded"
-            | "TooManyRequestsException" => Fault::Throttled,
-            "TaskTimedOut" | "TaskDoesNotExist" => Fault::TaskGone,
-            "InvalidToken" => Fault::InvalidToken,
-            "ConditionalCheckFailedException" | "ExecutionAlreadyExists" => Fault::Conflict,
-            "InvalidOutput" | "NoSuchKey" | "ValidationException" => Fault::Rejected,
-            "KmsAccessDeniedException" | "KmsInvalidStateException" => Fault::KeyUnusable,
+            | "TooManyRequestsException" => ServiceFault::Throttled,
+            "TaskTimedOut" | "TaskDoesNotExist" => ServiceFault::TaskGone,
+            "InvalidToken" => ServiceFault::InvalidToken,
+            "ConditionalCheckFailedException" | "ExecutionAlreadyExists" => ServiceFault::Conflict,
+            "InvalidOutput" | "NoSuchKey" | "ValidationException" => ServiceFault::Rejected,
+            "KmsAccessDeniedException" | "KmsInvalidStateException" => ServiceFault::KeyUnusable,
             "AccessDenied"
             | "AccessDeniedException"
             | "NoSuchBucket"
@@ -64,15 +64,15 @@ impl ServiceError {
             | "ResourceNotFoundException"
             | "StateMachineDeleting"
             | "StateMachineDoesNotExist"
-            | "StateMachineTypeNotSupported" => Fault::Permanent,
-            _ if UNKNOWN_KEY.contains(&code) => Fault::Permanent,
-            _ if status >= 500 => Fault::Uncertain,
-            _ => Fault::Refused,
+            | "StateMachineTypeNotSupported" => ServiceFault::Permanent,
+            _ if UNKNOWN_KEY.contains(&code) => ServiceFault::Permanent,
+            _ if status >= 500 => ServiceFault::Uncertain,
+            _ => ServiceFault::Refused,
         };
         let is_bad_signature = BAD_SIGNATURE.contains(&code);
         // Other messages can quote the token or the payload, and errors get logged. After its
         // first line, one about a signature quotes the request with its session token.
-        let safe_to_log = matches!(fault, Fault::Permanent | Fault::KeyUnusable) || is_bad_signature;
+        let safe_to_log = matches!(fault, ServiceFault::Permanent | ServiceFault::KeyUnusable) || is_bad_signature;
         let mut message = match message.lines().next().filter(|_| safe_to_log) {
             // AWS puts names in single quotes, which need no escaping.
             Some(line) => format!("{code}: {}", line.escape_debug()).replace("\\'", "'"),
@@ -85,16 +85,16 @@ impl ServiceError {
         Self { fault, is_credentials, code: Some(code.to_owned()), message }
     }
 
-    pub(crate) fn new(fault: Fault, message: impl Into<String>) -> Self {
+    pub(crate) fn new(fault: ServiceFault, message: impl Into<String>) -> Self {
         Self { fault, is_credentials: false, code: None, message: message.into() }
     }
 
     pub(crate) fn no_reply(message: impl Into<String>) -> Self {
-        Self::new(Fault::NoReply, message)
+        Self::new(ServiceFault::NoReply, message)
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self.fault, Fault::Throttled | Fault::Refused) || self.may_have_landed()
+        matches!(self.fault, ServiceFault::Throttled | ServiceFault::Refused) || self.may_have_landed()
     }
 
     /// A worker without a deadline outlives its credentials, so it gives new ones time to appear.
@@ -103,26 +103,28 @@ impl ServiceError {
     }
 
     pub(crate) fn may_have_landed(&self) -> bool {
-        matches!(self.fault, Fault::Uncertain | Fault::NoReply)
+        matches!(self.fault, ServiceFault::Uncertain | ServiceFault::NoReply)
     }
 
     /// A sentence on what to look at, for a call of `action` that keeps failing.
     pub(crate) fn advice(&self, action: &str) -> String {
         match self.fault {
             _ if self.is_credentials => "Check the worker's AWS credentials".into(),
-            Fault::KeyUnusable if action.starts_with("states:SendTask") => {
+            ServiceFault::KeyUnusable if action.starts_with("states:SendTask") => {
                 "A report is encrypted with the state machine's KMS key, under the machine's role. Check that \
                  this key is enabled, and allows that role kms:Decrypt and kms:GenerateDataKey"
                     .into()
             }
-            Fault::KeyUnusable => {
+            ServiceFault::KeyUnusable => {
                 "Check that the activity's KMS key is enabled and allows the worker kms:Decrypt".into()
             }
-            Fault::InvalidToken => "Check that reports go to the endpoint and the account that polls go to".into(),
-            Fault::Rejected if action.starts_with("dynamodb:") => {
+            ServiceFault::InvalidToken => {
+                "Check that reports go to the endpoint and the account that polls go to".into()
+            }
+            ServiceFault::Rejected if action.starts_with("dynamodb:") => {
                 "The table must be the workers' own, with the string partition key id and no sort key".into()
             }
-            Fault::Throttled => format!("Check the account's quota for {action}"),
+            ServiceFault::Throttled => format!("Check the account's quota for {action}"),
             _ if self.is_transient() => "Check the credentials, the endpoint and the network path to AWS".into(),
             _ => format!("Check that the resource exists and that the worker's role allows {action} on it"),
         }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{Arn, TaskToken};
-pub(crate) use error::{Fault, ServiceError};
+pub(crate) use error::{ServiceError, ServiceFault};
 pub(crate) use outage::Outage;
 #[cfg(any(feature = "cli", feature = "functions"))]
 pub(crate) use retry::retry_briefly;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aws_sdk_s3::Client;
 
-use super::{Call, Clients, Fault, Object, ObjectInfo, Sdk, ServiceError, Store};
+use super::{Call, Clients, Object, ObjectInfo, Sdk, ServiceError, ServiceFault, Store};
 
 pub(crate) struct S3(Clients<Client>);
 
@@ -23,7 +23,7 @@ impl Store for S3 {
             if let Some(status @ (301 | 403 | 404)) =
                 reply.as_ref().err().and_then(|error| Some(error.raw_response()?.status().as_u16()))
             {
-                let fault = if status == 404 { Fault::Rejected } else { Fault::Permanent };
+                let fault = if status == 404 { ServiceFault::Rejected } else { ServiceFault::Permanent };
                 return Err(ServiceError::new(fault, format!("HTTP status {status}")));
             }
             let reply = self.0.check(reply).await?;
@@ -40,7 +40,7 @@ impl Store for S3 {
                 body.try_next().await.map_err(|_| ServiceError::no_reply("the download broke off"))?
             {
                 if bytes.len() + chunk.len() > max_bytes {
-                    return Err(ServiceError::new(Fault::Refused, "the object grew while it was read"));
+                    return Err(ServiceError::new(ServiceFault::Refused, "the object grew while it was read"));
                 }
                 bytes.extend_from_slice(&chunk);
             }

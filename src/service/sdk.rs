@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_config::identity::IdentityCache;
@@ -12,9 +12,10 @@ use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_sfn::error::{ProvideErrorMetadata, SdkError};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Fault, ServiceError};
+use super::{ServiceError, ServiceFault};
 use crate::model::chain;
 
 /// Credentials that are refused are loaded again at most this often.
@@ -39,12 +40,12 @@ impl Sdk {
     }
 
     fn config(&self) -> Arc<SdkConfig> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).0.clone()
+        self.current.lock().0.clone()
     }
 
     async fn reload(&self) {
         let old = {
-            let (config, reloaded) = &mut *self.current.lock().unwrap_or_else(PoisonError::into_inner);
+            let (config, reloaded) = &mut *self.current.lock();
             if reloaded.is_some_and(|at| at.elapsed() < RELOAD_INTERVAL) {
                 return;
             }
@@ -56,7 +57,7 @@ impl Sdk {
         } else {
             load(old.region().cloned()).await
         };
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).0 = Arc::new(new);
+        self.current.lock().0 = Arc::new(new);
     }
 }
 
@@ -79,7 +80,7 @@ impl<C: Clone> Clients<C> {
 
     pub(crate) fn get(&self, region: &str) -> C {
         let config = self.sdk.config();
-        let mut clients = self.by_region.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut clients = self.by_region.lock();
         if let Some((_, client)) = clients.get(region).filter(|(made_from, _)| Arc::ptr_eq(made_from, &config)) {
             return client.clone();
         }
@@ -126,8 +127,8 @@ fn classify<E: ProvideErrorMetadata + Error + 'static>(error: &SdkError<E>) -> S
         return match (error.code(), status) {
             (Some(code), _) => ServiceError::refused(status, code, error.message().unwrap_or_default()),
             (None, ..300) => ServiceError::no_reply(unreadable),
-            (None, 300..500) => ServiceError::new(Fault::Refused, unreadable),
-            (None, 500..) => ServiceError::new(Fault::Uncertain, unreadable),
+            (None, 300..500) => ServiceError::new(ServiceFault::Refused, unreadable),
+            (None, 500..) => ServiceError::new(ServiceFault::Uncertain, unreadable),
         };
     }
     let causes = || std::iter::successors(Some(error as &dyn Error), |cause| (*cause).source());
@@ -135,7 +136,8 @@ fn classify<E: ProvideErrorMetadata + Error + 'static>(error: &SdkError<E>) -> S
     let never_connected =
         causes().filter_map(|cause| cause.downcast_ref()).any(hyper_util::client::legacy::Error::is_connect);
     let was_not_sent = is_credentials || never_connected || matches!(error, SdkError::ConstructionFailure(_));
-    let mut error = ServiceError::new(if was_not_sent { Fault::Refused } else { Fault::NoReply }, chain(error));
+    let mut error =
+        ServiceError::new(if was_not_sent { ServiceFault::Refused } else { ServiceFault::NoReply }, chain(error));
     error.is_credentials = is_credentials;
     error
 }

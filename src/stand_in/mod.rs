@@ -17,8 +17,9 @@ mod table;
 #[cfg(feature = "cli")]
 mod table_operations;
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -29,9 +30,9 @@ use model::Model;
 use refusal::Refusal;
 
 #[derive(Clone)]
-pub(crate) struct StandIn(Arc<Shared>);
+pub(crate) struct StandIn(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     model: Mutex<Model>,
     next_timer: watch::Sender<Option<Instant>>,
 }
@@ -40,13 +41,13 @@ impl StandIn {
     /// Its timers run on the current Tokio runtime, until the last clone is dropped.
     pub(crate) fn new() -> Self {
         let (next_timer, changes) = watch::channel(None);
-        let shared = Arc::new(Shared { model: Mutex::default(), next_timer });
-        tokio::spawn(keep_time(Arc::downgrade(&shared), changes));
-        Self(shared)
+        let inner = Arc::new(Inner { model: Mutex::default(), next_timer });
+        tokio::spawn(keep_time(Arc::downgrade(&inner), changes));
+        Self(inner)
     }
 
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Model, Instant) -> T) -> T {
-        let mut model = self.0.model.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut model = self.0.model.lock();
         let now = Instant::now();
         model.advance(now);
         let result = action(&mut model, now);
@@ -83,7 +84,7 @@ pub(crate) fn arn(resource: Resource, name: &str) -> Result<Arn, Refusal> {
     Arn::parse(&text, resource).ok_or_else(|| Refusal::new("InvalidName", format!("{name:?} is not a valid name")))
 }
 
-async fn keep_time(shared: Weak<Shared>, mut next_timer: watch::Receiver<Option<Instant>>) {
+async fn keep_time(inner: Weak<Inner>, mut next_timer: watch::Receiver<Option<Instant>>) {
     loop {
         let next = *next_timer.borrow_and_update();
         // Both branches only wait.
@@ -92,8 +93,8 @@ async fn keep_time(shared: Weak<Shared>, mut next_timer: watch::Receiver<Option<
             _ = next_timer.changed() => {}
             () = sleep_until_some(next) => {}
         }
-        let Some(shared) = shared.upgrade() else { return };
-        StandIn(shared).with(|_, _| ());
+        let Some(inner) = inner.upgrade() else { return };
+        StandIn(inner).with(|_, _| ());
     }
 }
 

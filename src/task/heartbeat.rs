@@ -9,7 +9,7 @@ use tracing::{debug, warn};
 use super::TaskRunner;
 use super::report::undelivered;
 use crate::model::TaskToken;
-use crate::service::{CALL_TIMEOUT, Fault, Outage, within};
+use crate::service::{CALL_TIMEOUT, Outage, ServiceFault, within};
 
 const ACTION: &str = "states:SendTaskHeartbeat";
 
@@ -29,9 +29,9 @@ pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
             continue;
         };
         match error.fault {
-            Fault::TaskGone => return,
+            ServiceFault::TaskGone => return,
             // LocalStack says this of a live task whose state has no HeartbeatSeconds.
-            Fault::InvalidToken => {
+            ServiceFault::InvalidToken => {
                 debug!("heartbeats stop: the service doesn't take them for this task");
                 return pending().await;
             }
@@ -43,7 +43,7 @@ pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
                 }
                 if error.is_worth_a_retry(has_deadline) {
                     due = due.min(now + outage.pause());
-                } else if fault == Fault::Permanent {
+                } else if fault == ServiceFault::Permanent {
                     (runner.stop_claiming)(undelivered(ACTION, &error));
                 }
             }

@@ -5,7 +5,7 @@ use tracing::warn;
 
 use crate::handler::{Failure, names, too_large};
 use crate::model::{Error, ErrorKind, MAX_PAYLOAD_BYTES, TaskOutcome, TaskToken};
-use crate::service::{Fault, GaveUp, Report, Service, ServiceError, retry};
+use crate::service::{GaveUp, Report, Service, ServiceError, ServiceFault, retry};
 
 /// One task at the service.
 #[derive(Clone, Copy)]
@@ -21,11 +21,11 @@ pub(crate) struct Delivery {
     pub(crate) failure: Option<Failure>,
     /// The outcome is only likely: an attempt got no clear reply, and the next found the task closed.
     pub(crate) is_unconfirmed: bool,
-    pub(crate) problem: Option<Problem>,
+    pub(crate) problem: Option<ReportError>,
 }
 
 /// Why a result did not arrive, and how far that reaches.
-pub(crate) enum Problem {
+pub(crate) enum ReportError {
     /// Every task would meet it.
     Everyone(Error),
     /// This task's result is lost, and others may be fine.
@@ -60,36 +60,36 @@ pub(crate) async fn deliver(
             return Delivery { failure, problem, ..Delivery::new(outcome) };
         };
         report = match (error.fault, &report) {
-            (Fault::TaskGone | Fault::InvalidToken, _) if may_have_landed => {
+            (ServiceFault::TaskGone | ServiceFault::InvalidToken, _) if may_have_landed => {
                 warn!(%error, "{action} got no clear reply, and the task is closed now: by that report, or by a timeout");
                 return Delivery { outcome, failure, is_unconfirmed: true, problem };
             }
-            (Fault::TaskGone, _) => {
+            (ServiceFault::TaskGone, _) => {
                 warn!(%error, "Step Functions had closed the task: it timed out or was stopped");
                 return Delivery { failure, problem, ..Delivery::new(TaskOutcome::Revoked) };
             }
-            (Fault::InvalidToken, _) => {
+            (ServiceFault::InvalidToken, _) => {
                 warn!(%error, "{action} was refused: Step Functions doesn't know the task's token");
-                let problem = problem.or(Some(Problem::UnknownToken(undelivered(action, &error))));
+                let problem = problem.or(Some(ReportError::UnknownToken(undelivered(action, &error))));
                 return Delivery { failure, problem, ..Delivery::new(TaskOutcome::Revoked) };
             }
             // Earlier attempts carried the same output, so none of them can have landed.
-            (Fault::Rejected, Report::Success { .. }) => {
+            (ServiceFault::Rejected, Report::Success { .. }) => {
                 let cause = format!("Step Functions rejected the output: {error}");
                 Report::from(&*failure.insert(Failure::new(names::INVALID_OUTPUT, cause)))
             }
-            (Fault::Rejected, Report::Failure { .. }) => Report::BareFailure,
-            (Fault::KeyUnusable, Report::Success { .. } | Report::Failure { .. }) if !may_have_landed => {
+            (ServiceFault::Rejected, Report::Failure { .. }) => Report::BareFailure,
+            (ServiceFault::KeyUnusable, Report::Success { .. } | Report::Failure { .. }) if !may_have_landed => {
                 let lost = undelivered(action, &error);
                 warn!("the task is failed without a name or a cause, because {lost}");
-                problem = Some(Problem::ThisTask(lost));
+                problem = Some(ReportError::ThisTask(lost));
                 Report::BareFailure
             }
             (fault, _) => {
-                let reach = if matches!(fault, Fault::KeyUnusable | Fault::Rejected) {
-                    Problem::ThisTask
+                let reach = if matches!(fault, ServiceFault::KeyUnusable | ServiceFault::Rejected) {
+                    ReportError::ThisTask
                 } else {
-                    Problem::Everyone
+                    ReportError::Everyone
                 };
                 let lost = undelivered(action, &error);
                 warn!("the task is unreported, because {lost}");

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::logs::inside_lambda;
 
@@ -31,7 +33,7 @@ static WRITER: LazyLock<ThreadId> = LazyLock::new(|| {
 });
 
 fn queue() -> MutexGuard<'static, Queue> {
-    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+    QUEUE.lock()
 }
 
 /// Takes one whole line with each write.
@@ -68,14 +70,15 @@ pub(crate) fn write_line(line: &str) {
 
 /// Waits until every line is written, the reader has stalled, or `timeout` has passed.
 pub(crate) fn flush_logs(timeout: Duration) {
-    let (began, mut queue) = (Instant::now(), queue());
+    let began = Instant::now();
+    let mut queue = queue();
     while queue.writing_since.is_some() || !queue.lines.is_empty() {
         let until_stall = STALL.saturating_sub(queue.writing_since.map_or(Duration::ZERO, |since| since.elapsed()));
         let wait = until_stall.min(timeout.saturating_sub(began.elapsed()));
         if wait.is_zero() {
             return;
         }
-        queue = WRITTEN.wait_timeout(queue, wait).unwrap_or_else(PoisonError::into_inner).0;
+        WRITTEN.wait_for(&mut queue, wait);
     }
 }
 
@@ -103,7 +106,7 @@ fn write_lines() {
         waiting.writing_since = None;
         let Some(line) = waiting.lines.pop_front() else {
             WRITTEN.notify_all();
-            drop(QUEUED.wait(waiting));
+            QUEUED.wait(&mut waiting);
             continue;
         };
         waiting.bytes -= line.len();

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::blocking::Watched;
 use super::{Execution, Outcome};
-use crate::config::{PollMode, names};
+use crate::config::{PollMode, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::Clock;
@@ -49,8 +49,8 @@ impl TestKit {
     ///
     /// Outside a Tokio runtime.
     pub fn new(mut builder: Builder) -> Result<Self, Error> {
-        builder = builder.watch_arns("").wake_gate_arn("").or_set(names::POLL_SECONDS, 0.01);
-        if builder.config().0.activities.is_empty() && !builder.is_set(names::ACTIVITIES) {
+        builder = builder.watch_arns("").wake_gate_arn("").or_set(settings::POLL_SECONDS, 0.01);
+        if builder.config().0.activities.is_empty() && !builder.is_set(settings::ACTIVITIES) {
             let own = builder.activities.iter().map(|activity| activity.given.activity.as_str());
             let has_default = builder.default_handler.is_some() || own.len() == 0;
             let mut arns = Vec::new();
@@ -58,7 +58,7 @@ impl TestKit {
                 let arn = Arn::parse(name, Resource::Activity).map_or_else(|| arn(Resource::Activity, name), Ok);
                 arns.extend(Some(arn.map_err(refused)?.to_string()).filter(|arn| !arns.contains(arn)));
             }
-            builder = builder.or_set(names::ACTIVITY_ARN, arns.join(","));
+            builder = builder.or_set(settings::ACTIVITY_ARN, arns.join(","));
         }
         let (stand_in, mut machines) = (StandIn::new(), Vec::new());
         builder = builder.release_arn("");

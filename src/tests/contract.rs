@@ -9,7 +9,7 @@ use tokio::task::yield_now;
 use super::rig::{Rig, assert_mentions, secs};
 use crate::model::{Resource, TaskToken};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Report, Sdk, Service, Task};
+use crate::service::{Report, Sdk, Service, ServiceFault, Task};
 use crate::stand_in::arn;
 use crate::stand_in::execution::Ending;
 use crate::stand_in::http::Server;
@@ -63,9 +63,12 @@ async fn a_task_is_delivered_once_with_its_input_and_closed_by_its_report() {
         service.heartbeat(REGION, &token).await.unwrap();
         service.report(REGION, &token, &success("[1]")).await.unwrap();
         assert_eq!(rig.output(0), "[1]");
-        assert_eq!(service.report(REGION, &token, &success("[2]")).await.unwrap_err().fault, Fault::TaskGone);
-        assert_eq!(service.heartbeat(REGION, &token).await.unwrap_err().fault, Fault::TaskGone);
-        assert_eq!(service.heartbeat(REGION, &TaskToken::new("made up")).await.unwrap_err().fault, Fault::InvalidToken);
+        assert_eq!(service.report(REGION, &token, &success("[2]")).await.unwrap_err().fault, ServiceFault::TaskGone);
+        assert_eq!(service.heartbeat(REGION, &token).await.unwrap_err().fault, ServiceFault::TaskGone);
+        assert_eq!(
+            service.heartbeat(REGION, &TaskToken::new("made up")).await.unwrap_err().fault,
+            ServiceFault::InvalidToken
+        );
     })
     .await;
 }
@@ -115,15 +118,15 @@ async fn what_is_over_a_limit_is_refused_and_leaves_the_task_open() {
             failure("", &format!("{cause}c")),
         ];
         for report in over {
-            assert_eq!(service.report(REGION, &token, &report).await.unwrap_err().fault, Fault::Rejected);
+            assert_eq!(service.report(REGION, &token, &report).await.unwrap_err().fault, ServiceFault::Rejected);
         }
         service.report(REGION, &token, &failure(&error, &cause)).await.unwrap();
         assert_eq!(rig.failure(task), (error, cause));
 
         let long_name = service.poll(&rig.stack.activity, &"w".repeat(81)).await;
-        assert_eq!(long_name.err().unwrap().fault, Fault::Rejected);
+        assert_eq!(long_name.err().unwrap().fault, ServiceFault::Rejected);
         let missing = service.poll(&arn(Resource::Activity, "missing").unwrap(), "test").await;
-        assert_eq!(missing.err().unwrap().fault, Fault::Permanent);
+        assert_eq!(missing.err().unwrap().fault, ServiceFault::Permanent);
     })
     .await;
 }
@@ -153,7 +156,7 @@ async fn retry_gives_a_new_token_and_task_failed_does_not_cover_a_timeout() {
         service.report(REGION, &first, &failure("Once", "")).await.unwrap();
         skip(1).await;
         let second = take(rig, service).await.token;
-        assert_eq!(service.heartbeat(REGION, &first).await.unwrap_err().fault, Fault::TaskGone);
+        assert_eq!(service.heartbeat(REGION, &first).await.unwrap_err().fault, ServiceFault::TaskGone);
         service.report(REGION, &second, &failure("Twice", "")).await.unwrap();
         assert_eq!(rig.failure(retried).0, "Twice");
 

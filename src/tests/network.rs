@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, Resource, TaskToken};
-use crate::service::{Call, Fault, Object, ObjectInfo, Report, Service, ServiceError, Store, Task};
+use crate::service::{Call, Object, ObjectInfo, Report, Service, ServiceError, ServiceFault, Store, Task};
 use crate::stand_in::StandIn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ pub(super) struct Record {
     /// When the caller got its reply or gave up.
     pub(super) ended: Option<Instant>,
     /// The error that the caller got.
-    pub(super) fault: Option<Fault>,
+    pub(super) fault: Option<ServiceFault>,
     /// The activity or machine, for the calls that name one.
     pub(super) resource: Option<Arn>,
     /// The token that was sent, or that a poll brought back.

@@ -11,9 +11,9 @@ use tracing::subscriber::{DefaultGuard, NoSubscriber};
 use tracing_subscriber::prelude::*;
 
 use super::network::Network;
+use crate::builtin::echo;
 use crate::cli::local::Stack;
 use crate::drain::Host;
-use crate::handlers::echo;
 use crate::invocation::Plan;
 use crate::lease::Clock;
 use crate::model::{Arn, Error, Resource, Stop, Summary};

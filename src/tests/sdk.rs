@@ -18,7 +18,7 @@ use super::rig::{Rig, assert_mentions, secs};
 use crate::config::PollMode;
 use crate::model::{ErrorKind, Stop, Stopped};
 use crate::service::aws::Aws;
-use crate::service::{Fault, Sdk, Service, ServiceError};
+use crate::service::{Sdk, Service, ServiceError, ServiceFault};
 use crate::stand_in::http::Server;
 use crate::worker::Builder;
 
@@ -128,14 +128,14 @@ async fn an_absent_null_or_empty_token_is_no_task() {
 #[tokio::test]
 async fn errors_are_classified_by_code_and_the_sdk_retries_none() {
     for (status, code, fault) in [
-        (400, "ThrottlingException", Fault::Throttled),
-        (400, "com.amazonaws.swf.service.v2.model#ActivityWorkerLimitExceeded", Fault::Throttled),
-        (400, "KmsThrottlingException", Fault::Throttled),
-        (400, "KmsAccessDeniedException", Fault::KeyUnusable),
-        (400, "AccessDeniedException", Fault::Permanent),
-        (403, "ExpiredTokenException", Fault::Refused),
-        (503, "ServiceUnavailable", Fault::Uncertain),
-        (500, "InternalFailure", Fault::Uncertain),
+        (400, "ThrottlingException", ServiceFault::Throttled),
+        (400, "com.amazonaws.swf.service.v2.model#ActivityWorkerLimitExceeded", ServiceFault::Throttled),
+        (400, "KmsThrottlingException", ServiceFault::Throttled),
+        (400, "KmsAccessDeniedException", ServiceFault::KeyUnusable),
+        (400, "AccessDeniedException", ServiceFault::Permanent),
+        (403, "ExpiredTokenException", ServiceFault::Refused),
+        (503, "ServiceUnavailable", ServiceFault::Uncertain),
+        (500, "InternalFailure", ServiceFault::Uncertain),
     ] {
         let error = poll_answered_with(status, &json!({"__type": code}).to_string()).await.unwrap_err();
         assert_eq!((error.fault, code.ends_with(&error.to_string())), (fault, true), "{error}");
@@ -234,8 +234,8 @@ async fn a_refused_connection_has_not_landed_and_a_reply_that_is_cut_short_is_lo
     let rig = Rig::new();
     let sdk = serve(&rig, 0).await.sdk_config().into_builder().endpoint_url("http://127.0.0.1:0").build();
     let refused = Aws::new(Sdk::given(sdk)).poll(&rig.stack.activity, "test").await.err().unwrap();
-    assert_eq!(refused.fault, Fault::Refused);
-    assert_eq!(poll_answered_with(200, r#"{"taskToken":"t","inp"#).await.unwrap_err().fault, Fault::NoReply);
+    assert_eq!(refused.fault, ServiceFault::Refused);
+    assert_eq!(poll_answered_with(200, r#"{"taskToken":"t","inp"#).await.unwrap_err().fault, ServiceFault::NoReply);
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use super::setters::activity_setters;
-use crate::config::Override;
+use crate::config::{Override, settings};
 use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
 
 /// One activity with its own handler and limits, for [`Builder::activity`](crate::Builder::activity).
@@ -72,13 +72,13 @@ impl Activity {
 
     /// Its release machine.
     pub fn release_arn(self, arn: impl Into<String>) -> Self {
-        self.set(crate::config::names::RELEASE_ARN, arn.into())
+        self.set(settings::RELEASE_ARN, arn.into())
     }
 
     activity_setters!();
 
-    fn set(mut self, name: &str, value: impl ToString) -> Self {
-        self.given.settings.insert(name.to_owned(), value.to_string());
+    fn set(mut self, setting: impl fmt::Display, value: impl ToString) -> Self {
+        self.given.settings.insert(setting.to_string(), value.to_string());
         self
     }
 }

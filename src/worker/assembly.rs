@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::Builder;
-use crate::config::names::{ACTIVITIES, ACTIVITY_ARN, BATCH_SIZE, COMMAND, ECHO, FUNCTION, RUNTIME};
-use crate::config::{ActivitySpec, Config, no_activity, refuse};
+use crate::builtin::payload::{self, Memory};
+use crate::builtin::{batch, from_setting, layers};
+use crate::config::settings::{ACTIVITIES, ACTIVITY_ARN, BATCH_SIZE, COMMAND, ECHO, FUNCTION, RUNTIME};
+use crate::config::{ActivitySpec, Config, ProgramKind, no_activity, refuse};
 use crate::drain::Served;
 use crate::handler::{Handler, Shape};
-use crate::handlers::payload::{self, Memory};
-use crate::handlers::{batch, from_setting, layers};
 use crate::invocation::Plan;
 use crate::model::Error;
 
@@ -102,7 +102,7 @@ impl Builder {
             (None, _, _) | (_, false, true) => {
                 from_setting(program, spec).map_err(|fix| format!("{}: {fix}", program.origin))
             }
-            (Some(handler), _, false) if program.variable == COMMAND && is_inherited => {
+            (Some(handler), _, false) if program.kind == ProgramKind::Command && is_inherited => {
                 warnings.push(format!("{COMMAND} is ignored for {}: this program has a handler of its own", spec.name));
                 Ok(handler.clone())
             }

@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 
 use super::setters::activity_setters;
 use super::{Activity, Worker};
-use crate::config::{Settings, names, refuse};
+use crate::builtin::layers::BoxLayer;
+use crate::config::{Settings, refuse, settings};
 use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
-use crate::handlers::layers::BoxLayer;
 use crate::invocation::ReplyHook;
 use crate::model::Error;
 use crate::task::Hooks;
@@ -112,7 +112,7 @@ impl Builder {
 
     /// `WORKER_ACTIVITIES`: a JSON list of activities, each with its own settings.
     pub fn activities_json(self, list: impl Into<String>) -> Self {
-        self.set(names::ACTIVITIES, list.into())
+        self.set(settings::ACTIVITIES, list.into())
     }
 
     /// Your own credentials, endpoint or HTTP client, in place of the SDK's defaults.
@@ -127,47 +127,47 @@ impl Builder {
 
     /// `WORKER_ACTIVITY_ARN`: one ARN, or several with commas.
     pub fn activity_arn(self, arns: impl Into<String>) -> Self {
-        self.set(names::ACTIVITY_ARN, arns.into())
+        self.set(settings::ACTIVITY_ARN, arns.into())
     }
 
     /// `WORKER_RELEASE_ARN`: a release machine for each activity, in the same order, with commas.
     pub fn release_arn(self, arns: impl Into<String>) -> Self {
-        self.set(names::RELEASE_ARN, arns.into())
+        self.set(settings::RELEASE_ARN, arns.into())
     }
 
     activity_setters!();
 
     /// `WORKER_RESERVE_SECONDS`: the time kept before the deadline for reports. 5 by default, and at least 1.
     pub fn reserve_time(self, time: Duration) -> Self {
-        self.set(names::RESERVE_SECONDS, time.as_secs_f64())
+        self.set(settings::RESERVE_SECONDS, time.as_secs_f64())
     }
 
     /// `WORKER_NAME`: the worker's name in execution histories, cut to 80 bytes. By default the
     /// function's name and the request id, or the host's name and the process id.
     pub fn name(self, name: impl Into<String>) -> Self {
-        self.set(names::NAME, name.into())
+        self.set(settings::NAME, name.into())
     }
 
     /// `WORKER_TABLE`: a DynamoDB table with the string partition key `id`. Concurrency, rate and
     /// pauses then hold across all workers that share it. It needs the `dynamodb` feature.
     pub fn table(self, name_or_arn: impl Into<String>) -> Self {
-        self.set(names::TABLE, name_or_arn.into())
+        self.set(settings::TABLE, name_or_arn.into())
     }
 
     /// `WORKER_WATCH_ARNS`: state machines, with commas. While none has a running execution, an
     /// invocation doesn't poll.
     pub fn watch_arns(self, arns: impl Into<String>) -> Self {
-        self.set(names::WATCH_ARNS, arns.into())
+        self.set(settings::WATCH_ARNS, arns.into())
     }
 
     /// `WORKER_WAKE_GATE_ARN`: the state machine that lets one of a burst of wake-ups through.
     pub fn wake_gate_arn(self, arn: impl Into<String>) -> Self {
-        self.set(names::WAKE_GATE_ARN, arn.into())
+        self.set(settings::WAKE_GATE_ARN, arn.into())
     }
 
     /// `WORKER_METRICS_NAMESPACE`: `SfnActivityWorker` by default; `off` writes no metrics.
     pub fn metrics_namespace(self, namespace: impl Into<String>) -> Self {
-        self.set(names::METRICS_NAMESPACE, namespace.into())
+        self.set(settings::METRICS_NAMESPACE, namespace.into())
     }
 
     /// Checks the settings and handlers together.
@@ -179,27 +179,27 @@ impl Builder {
         let sdk = self.sdk.take();
         let plan = self.plan()?;
         if plan.config.table.is_some() && cfg!(not(feature = "dynamodb")) {
-            refuse(&[format!("{} is set: turn on the crate's `dynamodb` feature, or unset it", names::TABLE)])?;
+            refuse(&[format!("{} is set: turn on the crate's `dynamodb` feature, or unset it", settings::TABLE)])?;
         }
         if plan.config.activities.iter().any(|spec| spec.payload_bucket.is_some()) && cfg!(not(feature = "s3")) {
-            refuse(&[format!("{} is set: turn on the crate's `s3` feature, or unset it", names::PAYLOAD_BUCKET)])?;
+            refuse(&[format!("{} is set: turn on the crate's `s3` feature, or unset it", settings::PAYLOAD_BUCKET)])?;
         }
         Ok(Worker::new(plan, sdk))
     }
 
-    pub(crate) fn set(mut self, name: &str, value: impl ToString) -> Self {
-        self.settings.insert(name.to_owned(), value.to_string());
+    pub(crate) fn set(mut self, setting: impl fmt::Display, value: impl ToString) -> Self {
+        self.settings.insert(setting.to_string(), value.to_string());
         self
     }
 
     /// Gives a setting another default.
     #[cfg(feature = "stand-in")]
-    pub(crate) fn or_set(self, name: &str, value: impl ToString) -> Self {
-        if self.is_set(name) { self } else { self.set(name, value) }
+    pub(crate) fn or_set(self, setting: impl fmt::Display, value: impl ToString) -> Self {
+        if self.is_set(&setting) { self } else { self.set(setting, value) }
     }
 
-    pub(crate) fn is_set(&self, name: &str) -> bool {
-        self.settings.get(name).is_some_and(|text| !text.trim().is_empty())
+    pub(crate) fn is_set(&self, setting: impl fmt::Display) -> bool {
+        self.settings.get(&setting.to_string()).is_some_and(|text| !text.trim().is_empty())
     }
 }
 

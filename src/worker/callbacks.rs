@@ -8,13 +8,13 @@ use aws_config::{BehaviorVersion, SdkConfig};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use crate::config::names::PAYLOAD_BUCKET;
+use crate::builtin::payload::{Payloads, describe};
+use crate::config::settings::PAYLOAD_BUCKET;
 use crate::handler::{Failure, encode};
-use crate::handlers::payload::{Payloads, describe};
 use crate::model::{Bucket, Error, ErrorKind, TaskOutcome, TaskToken, deadline_after};
 use crate::service::aws::Aws;
-use crate::service::{Backends, Fault, Sdk, Service, Store, retry};
-use crate::task::report::{Delivery, Problem, Recipient, deliver, undelivered};
+use crate::service::{Backends, Sdk, Service, ServiceFault, Store, retry};
+use crate::task::report::{Delivery, Recipient, ReportError, deliver, undelivered};
 
 /// Heartbeats and answers [deferred](crate::Reply::Deferred) tasks from any process, with the
 /// worker's retries and limits. Cheap to clone.
@@ -51,7 +51,7 @@ impl Callbacks {
     /// As [`new`](Self::new).
     pub async fn from_env() -> Result<Self, Error> {
         let callbacks = Self::new(&aws_config::load_defaults(BehaviorVersion::latest()).await)?;
-        match std::env::var(PAYLOAD_BUCKET) {
+        match std::env::var(PAYLOAD_BUCKET.variable()) {
             Ok(url) if !url.trim().is_empty() && callbacks.store.is_some() => callbacks.payload_bucket(&url),
             _ => Ok(callbacks),
         }
@@ -100,7 +100,7 @@ impl Callbacks {
         let (action, end) = ("states:SendTaskHeartbeat", self.end());
         let sent = retry(action, || end, || self.service.heartbeat(&self.region, token)).await;
         sent.map_err(|gave_up| match gave_up.error.fault {
-            Fault::TaskGone | Fault::InvalidToken => closed(),
+            ServiceFault::TaskGone | ServiceFault::InvalidToken => closed(),
             _ => undelivered(action, &gave_up.error),
         })
     }
@@ -130,7 +130,7 @@ impl Callbacks {
     async fn report(&self, token: &TaskToken, result: Result<String, Failure>) -> Result<Option<Failure>, Error> {
         let (to, end) = (Recipient { service: &*self.service, region: &self.region, token }, self.end());
         match deliver(to, result, || end).await {
-            Delivery { problem: Some(Problem::Everyone(error) | Problem::ThisTask(error)), .. } => Err(error),
+            Delivery { problem: Some(ReportError::Everyone(error) | ReportError::ThisTask(error)), .. } => Err(error),
             Delivery { outcome: TaskOutcome::Revoked, .. } => Err(closed()),
             Delivery { failure, .. } => Ok(failure),
         }

@@ -6,8 +6,8 @@ use tower::{BoxError, Layer, Service};
 use tracing::Span;
 
 use super::Builder;
+use crate::builtin::layers::{self, TaskRequest, TaskService};
 use crate::handler::Reply;
-use crate::handlers::layers::{self, TaskRequest, TaskService};
 use crate::model::{Error, Summary, TraceContext};
 use crate::task::TaskEnd;
 

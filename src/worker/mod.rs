@@ -22,7 +22,7 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use crate::config::{self, Config, names};
+use crate::config::{self, Config, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Clock, Table};
@@ -54,7 +54,7 @@ impl Worker {
     pub fn from_env() -> Builder {
         let mut builder = Builder::default();
         builder.settings = config::from_env();
-        builder.inherited_command = builder.settings.get(names::COMMAND).cloned();
+        builder.inherited_command = builder.settings.get(settings::COMMAND.variable()).cloned();
         builder
     }
 

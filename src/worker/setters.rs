@@ -4,107 +4,107 @@ macro_rules! activity_setters {
     () => {
         /// `WORKER_CONCURRENCY`: tasks in hand at once, per activity. 64 by default.
         pub fn concurrency(self, tasks: usize) -> Self {
-            self.set(crate::config::names::CONCURRENCY, tasks)
+            self.set(settings::CONCURRENCY, tasks)
         }
 
         /// `WORKER_MIN_POLLERS`: the polls kept open per activity. 1 by default.
         pub fn min_pollers(self, polls: usize) -> Self {
-            self.set(crate::config::names::MIN_POLLERS, polls)
+            self.set(settings::MIN_POLLERS, polls)
         }
 
         /// `WORKER_MAX_POLLERS`: the polls that a backlog may open per activity. 16 by default, or the
         /// minimum if that is higher.
         pub fn max_pollers(self, polls: usize) -> Self {
-            self.set(crate::config::names::MAX_POLLERS, polls)
+            self.set(settings::MAX_POLLERS, polls)
         }
 
         /// `WORKER_POLL_MODE`: how open polls end. By default release if there is a release machine,
         /// and otherwise wait.
         pub fn poll_mode(self, mode: crate::config::PollMode) -> Self {
-            self.set(crate::config::names::POLL_MODE, mode)
+            self.set(settings::POLL_MODE, mode)
         }
 
         /// `WORKER_POLL_SECONDS`: how long without a task makes the worker idle. 5 by default.
         pub fn poll_time(self, time: std::time::Duration) -> Self {
-            self.set(crate::config::names::POLL_SECONDS, time.as_secs_f64())
+            self.set(settings::POLL_SECONDS, time.as_secs_f64())
         }
 
         /// `WORKER_TASK_SECONDS`: the time that every task is guaranteed. 30 by default.
         pub fn task_time(self, time: std::time::Duration) -> Self {
-            self.set(crate::config::names::TASK_SECONDS, time.as_secs_f64())
+            self.set(settings::TASK_SECONDS, time.as_secs_f64())
         }
 
         /// `WORKER_HEARTBEAT_SECONDS`: the time between a task's heartbeats. 10 by default; zero sends none.
         pub fn heartbeat_interval(self, interval: std::time::Duration) -> Self {
-            self.set(crate::config::names::HEARTBEAT_SECONDS, interval.as_secs_f64())
+            self.set(settings::HEARTBEAT_SECONDS, interval.as_secs_f64())
         }
 
         /// `WORKER_TASKS_PER_SECOND`: handler starts per second, per activity, evenly spaced. It may be
         /// a fraction. No limit by default.
         pub fn tasks_per_second(self, rate: f64) -> Self {
-            self.set(crate::config::names::TASKS_PER_SECOND, rate)
+            self.set(settings::TASKS_PER_SECOND, rate)
         }
 
         /// `WORKER_LOG_KEY`: a JSON pointer, like `/idempotency_key`, to the one value of a task's input
         /// that its log lines carry as `key`.
         pub fn log_key(self, pointer: impl Into<String>) -> Self {
-            self.set(crate::config::names::LOG_KEY, pointer.into())
+            self.set(settings::LOG_KEY, pointer.into())
         }
 
         /// `WORKER_BREAKER_FAILURES`: this many failures in a row pause the activity until a probe
         /// succeeds. Off by default, and at zero.
         pub fn breaker_failures(self, failures: u32) -> Self {
-            self.set(crate::config::names::BREAKER_FAILURES, failures)
+            self.set(settings::BREAKER_FAILURES, failures)
         }
 
         /// `WORKER_BREAKER_IGNORE`: error names, with commas, that the breaker doesn't count.
         pub fn breaker_ignore(self, names: impl Into<String>) -> Self {
-            self.set(crate::config::names::BREAKER_IGNORE, names.into())
+            self.set(settings::BREAKER_IGNORE, names.into())
         }
 
         /// `WORKER_BATCH_SIZE`: the most tasks in one call of the handler, which must take batches.
         pub fn batch_size(self, tasks: usize) -> Self {
-            self.set(crate::config::names::BATCH_SIZE, tasks)
+            self.set(settings::BATCH_SIZE, tasks)
         }
 
         /// `WORKER_BATCH_SECONDS`: how long a batch waits to fill, from its first task. 1 by default.
         pub fn batch_time(self, time: std::time::Duration) -> Self {
-            self.set(crate::config::names::BATCH_SECONDS, time.as_secs_f64())
+            self.set(settings::BATCH_SECONDS, time.as_secs_f64())
         }
 
         /// `WORKER_PAYLOAD_BUCKET`: `s3://bucket/prefix`, for inputs and outputs past 256 KiB. It needs the
         /// `s3` feature.
         pub fn payload_bucket(self, url: impl Into<String>) -> Self {
-            self.set(crate::config::names::PAYLOAD_BUCKET, url.into())
+            self.set(settings::PAYLOAD_BUCKET, url.into())
         }
 
         /// `WORKER_TRACE_KEY`: a JSON pointer to a W3C `traceparent` or an X-Ray header in a task's input.
         pub fn trace_key(self, pointer: impl Into<String>) -> Self {
-            self.set(crate::config::names::TRACE_KEY, pointer.into())
+            self.set(settings::TRACE_KEY, pointer.into())
         }
 
         /// `WORKER_COMMAND`: a program to run for each task, in place of a Rust handler. It needs the
         /// `commands` feature.
         pub fn command(self, command_line: impl Into<String>) -> Self {
-            self.set(crate::config::names::COMMAND, command_line.into())
+            self.set(settings::COMMAND, command_line.into())
         }
 
         /// `WORKER_FUNCTION`: the name, alias or ARN of a Lambda function to invoke for each task, in
         /// place of a Rust handler. It needs the `functions` feature.
         pub fn function(self, function: impl Into<String>) -> Self {
-            self.set(crate::config::names::FUNCTION, function.into())
+            self.set(settings::FUNCTION, function.into())
         }
 
         /// `WORKER_RUNTIME`: the command line of a Lambda runtime client to keep warm, in place of a
         /// Rust handler. It needs the `runtimes` feature.
         pub fn runtime(self, command_line: impl Into<String>) -> Self {
-            self.set(crate::config::names::RUNTIME, command_line.into())
+            self.set(settings::RUNTIME, command_line.into())
         }
 
         /// `WORKER_PASS_TOKEN`: whether a function or runtime gets the task's token in its client
         /// context, and may defer the task. Off by default, since CloudTrail can log that context.
         pub fn pass_token(self, pass: bool) -> Self {
-            self.set(crate::config::names::PASS_TOKEN, pass)
+            self.set(settings::PASS_TOKEN, pass)
         }
     };
 }

@@ -11,7 +11,7 @@ use super::scenario::{FAULTS_END, Limits, Scenario};
 use super::world::{History, Invoked};
 use crate::config::PollMode;
 use crate::model::Arn;
-use crate::service::Fault;
+use crate::service::ServiceFault;
 use crate::stand_in::execution::{Ending, Step};
 use crate::tests::network::{DENY, Effect, Op, Record};
 use crate::tests::rig::secs;
@@ -129,7 +129,7 @@ fn one_task(own: &Limits, task: &Held) -> Checked {
     if own.heartbeat.is_zero() {
         require!(task.heartbeats.is_empty(), "sent a heartbeat, though they are off");
     } else {
-        let is_last = |call: &&&Record| matches!(call.fault, Some(Fault::TaskGone | Fault::InvalidToken));
+        let is_last = |call: &&&Record| matches!(call.fault, Some(ServiceFault::TaskGone | ServiceFault::InvalidToken));
         let closed = task.heartbeats.iter().find(is_last).and_then(|call| call.replied);
         // A cancelled handler may still be cleaning up after its task's report.
         let end = closed.or(task.reports.last().and_then(|call| call.ended)).unwrap_or(task.freed);
@@ -191,21 +191,25 @@ fn stops_claiming(invoked: &Invoked, tasks: &[Held], activity: &Arn) -> Checked 
 /// The summary's field for a task, and whether the task is also unconfirmed.
 fn outcome(task: &Held) -> (&'static str, bool) {
     let Some(last) = task.reports.last() else {
-        let closed =
-            task.heartbeats.iter().find(|call| call.fault == Some(Fault::TaskGone)).and_then(|call| call.replied);
+        let closed = task
+            .heartbeats
+            .iter()
+            .find(|call| call.fault == Some(ServiceFault::TaskGone))
+            .and_then(|call| call.replied);
         let is_deferred = |run: &Run| run.deferred && closed.is_none_or(|at| run.ended <= Some(at) && !task.is_batched);
         return (if task.run.is_some_and(is_deferred) { "deferred" } else { "revoked" }, false);
     };
     let as_sent = if last.op == Op::Success { "succeeded" } else { "failed" };
-    let is_unclear =
-        |call: &&Record| call.replied.is_none() || matches!(call.fault, Some(Fault::Uncertain | Fault::NoReply));
+    let is_unclear = |call: &&Record| {
+        call.replied.is_none() || matches!(call.fault, Some(ServiceFault::Uncertain | ServiceFault::NoReply))
+    };
     // A report that is refused for what it carries gives way to another.
-    let is_replaced = |call: &&Record| matches!(call.fault, Some(Fault::Rejected | Fault::KeyUnusable));
+    let is_replaced = |call: &&Record| matches!(call.fault, Some(ServiceFault::Rejected | ServiceFault::KeyUnusable));
     let attempts = task.reports.rsplit(is_replaced).next().unwrap_or_default();
     match last.fault {
         None if last.replied.is_some() => (as_sent, false),
-        Some(Fault::TaskGone | Fault::InvalidToken) if attempts.iter().any(is_unclear) => (as_sent, true),
-        Some(Fault::TaskGone | Fault::InvalidToken) => ("revoked", false),
+        Some(ServiceFault::TaskGone | ServiceFault::InvalidToken) if attempts.iter().any(is_unclear) => (as_sent, true),
+        Some(ServiceFault::TaskGone | ServiceFault::InvalidToken) => ("revoked", false),
         _ => ("unreported", false),
     }
 }
@@ -251,7 +255,7 @@ fn accounts(invoked: &Invoked, tasks: &[Held]) -> Checked {
     let lost = invoked
         .calls
         .iter()
-        .filter(|call| call.op == Op::Poll && (call.fault == Some(Fault::NoReply) || timed_out(call)));
+        .filter(|call| call.op == Op::Poll && (call.fault == Some(ServiceFault::NoReply) || timed_out(call)));
     require!(count("lost_polls") == lost.count(), "miscounted its lost polls in {summary}");
     require!(
         count("unreported") == 0 || matches!(invoked.result, Some(Err(_))),

@@ -5,8 +5,9 @@ mod output;
 mod process;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 use tracing::Span;
@@ -112,7 +113,7 @@ impl Handler for Runtime {
 
 impl Pool {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     fn has_room(self: &Arc<Self>, claimed: usize) -> Result<bool, Error> {

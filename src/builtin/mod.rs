@@ -18,22 +18,22 @@ mod runtime;
 
 use std::sync::Arc;
 
-use crate::config::{ActivitySpec, Program, names};
+use crate::config::{ActivitySpec, Program, ProgramKind};
 use crate::handler::Handler;
 
 /// The handler that a setting names. The error says what is wrong with the setting, and the fix.
-#[allow(unused_variables, reason = "without the features")]
+#[allow(unused_variables, unreachable_patterns, reason = "which arms there are depends on the features")]
 pub(crate) fn from_setting(program: &Program, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
-    match program.variable {
+    match program.kind {
         #[cfg(all(feature = "commands", unix))]
-        names::COMMAND => command::handler(&program.value, spec),
+        ProgramKind::Command => command::handler(&program.value, spec),
         #[cfg(feature = "functions")]
-        names::FUNCTION => function::handler(&program.value, spec),
+        ProgramKind::Function => function::handler(&program.value, spec),
         #[cfg(all(feature = "runtimes", unix))]
-        names::RUNTIME => runtime::handler(&program.value, spec),
-        variable if variable == names::FUNCTION || cfg!(unix) => {
-            Err(format!("turn on the crate's `{}s` feature", names::key(variable)))
-        }
-        _ => Err("this needs Linux or macOS; on Windows, use WSL".to_owned()),
+        ProgramKind::Runtime => runtime::handler(&program.value, spec),
+        ProgramKind::Function => Err("turn on the crate's `functions` feature".to_owned()),
+        _ if cfg!(not(unix)) => Err("this needs Linux or macOS; on Windows, use WSL".to_owned()),
+        ProgramKind::Command => Err("turn on the crate's `commands` feature".to_owned()),
+        ProgramKind::Runtime => Err("turn on the crate's `runtimes` feature".to_owned()),
     }
 }

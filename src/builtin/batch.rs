@@ -1,9 +1,10 @@
 //! Gathers tasks into batches. Each task stays a task of its own, with its heartbeats and its report.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -17,12 +18,12 @@ use crate::model::{Error, MAX_BATCH_BYTES};
 const ROOM_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(crate) fn wrap(inner: Arc<dyn Handler>, batch: Batch) -> Arc<dyn Handler> {
-    Arc::new(Batching(Arc::new(Shared { inner, batch, state: Mutex::default(), arrived: Notify::new() })))
+    Arc::new(Batching(Arc::new(Batches { inner, batch, state: Mutex::default(), arrived: Notify::new() })))
 }
 
-struct Batching(Arc<Shared>);
+struct Batching(Arc<Batches>);
 
-struct Shared {
+struct Batches {
     inner: Arc<dyn Handler>,
     batch: Batch,
     state: Mutex<State>,
@@ -93,9 +94,9 @@ impl Handler for Batching {
     }
 }
 
-impl Shared {
+impl Batches {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// How many of these make the next batch. The first always does.
@@ -170,12 +171,12 @@ impl Shared {
 
 /// One call of the handler, counted for as long as it lives.
 struct Call {
-    shared: Arc<Shared>,
+    shared: Arc<Batches>,
     tasks: usize,
 }
 
 impl Call {
-    fn new(shared: Arc<Shared>, tasks: usize) -> Self {
+    fn new(shared: Arc<Batches>, tasks: usize) -> Self {
         let mut state = shared.state();
         (state.calls, state.tasks_in_calls) = (state.calls + 1, state.tasks_in_calls + tasks);
         drop(state);

@@ -1,19 +1,20 @@
 //! `WORKER_FUNCTION`: an existing Lambda function as the handler.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
 use super::lambda;
 use crate::config::ActivitySpec;
-use crate::config::names::TASK_SECONDS;
+use crate::config::settings::TASK_SECONDS;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting, names};
 use crate::model::{Error, ErrorKind};
 use crate::service::functions::{FunctionRef, Functions, Invocation};
-use crate::service::{Fault, Outage, ServiceError, retry_briefly, within};
+use crate::service::{Outage, ServiceError, ServiceFault, retry_briefly, within};
 
 const INVOKE: &str = "lambda:InvokeFunction";
 /// A call can take longer than the function's timeout, which leaves out a cold start.
@@ -28,12 +29,12 @@ pub(super) fn handler(name: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler
         return Err(OWN_FUNCTION.to_owned());
     }
     let target = FunctionRef::new(name, spec.arn.region());
-    Ok(Arc::new(Function(Arc::new(Shared { target, known: Mutex::default(), throttled: AtomicUsize::new(0) }))))
+    Ok(Arc::new(Function(Arc::new(Caller { target, known: Mutex::default(), throttled: AtomicUsize::new(0) }))))
 }
 
-struct Function(Arc<Shared>);
+struct Function(Arc<Caller>);
 
-struct Shared {
+struct Caller {
     target: FunctionRef,
     known: Mutex<Known>,
     /// The calls that wait to be tried again. While there is one, no task is claimed.
@@ -49,13 +50,13 @@ struct Known {
 
 impl Handler for Function {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
-        let shared = self.0.clone();
-        Box::pin(async move { shared.invoke(&input, &context).await })
+        let caller = self.0.clone();
+        Box::pin(async move { caller.invoke(&input, &context).await })
     }
 
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
-        let (shared, scope) = (self.0.clone(), scope.clone());
-        Some(Box::pin(async move { shared.start(&scope).await }))
+        let (caller, scope) = (self.0.clone(), scope.clone());
+        Some(Box::pin(async move { caller.start(&scope).await }))
     }
 
     fn has_room(&self, _: usize) -> Result<bool, Error> {
@@ -67,9 +68,9 @@ impl Handler for Function {
     }
 }
 
-impl Shared {
+impl Caller {
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        self.known.lock()
     }
 
     fn unavailable(&self, action: &str, error: &ServiceError) -> Error {
@@ -119,13 +120,13 @@ impl Shared {
                 Ok(reply) => return lambda::returned(reply.payload, context),
                 Err(error) => error,
             };
-            if error.fault == Fault::NoReply {
+            if error.fault == ServiceFault::NoReply {
                 // The function may be running still, and must not meet the next task or this one's retry.
                 sleep_until(began + timeout).await;
-            } else if error.fault == Fault::Permanent && !error.is_credentials {
+            } else if error.fault == ServiceFault::Permanent && !error.is_credentials {
                 self.known().fault = Some(self.unavailable(INVOKE, &error));
             }
-            if error.fault != Fault::Throttled {
+            if error.fault != ServiceFault::Throttled {
                 return Err(service_failure(&error));
             }
             waiting = Some(Throttled::new(&self.throttled));
@@ -151,7 +152,7 @@ fn functions(scope: &Scope) -> Result<&dyn Functions, Error> {
 
 /// Named as Step Functions names them for a Lambda task.
 fn service_failure(error: &ServiceError) -> Failure {
-    let unnamed = if error.fault == Fault::Uncertain { "ServiceException" } else { "SdkClientException" };
+    let unnamed = if error.fault == ServiceFault::Uncertain { "ServiceException" } else { "SdkClientException" };
     Failure::new(format!("Lambda.{}", error.code.as_deref().unwrap_or(unnamed)), error)
 }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use procfs::process::{Process, Stat};
 use procfs::{Current, Meminfo};
 use rustix::process::{Pid, Resource, WaitOptions};
@@ -24,7 +24,7 @@ static ADOPTS_ORPHANS: AtomicBool = AtomicBool::new(false);
 static LEADERS: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
 
 fn leaders() -> MutexGuard<'static, BTreeSet<i32>> {
-    LEADERS.lock().unwrap_or_else(PoisonError::into_inner)
+    LEADERS.lock()
 }
 
 /// Makes this process the parent of its commands' orphans, and has it collect them, since a

@@ -1,19 +1,19 @@
 //! Payloads past 256 KiB: they are kept in S3, and a state machine passes a pointer.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use serde::de::IgnoredAny;
 use serde_json::json;
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::config::names::FUNCTION;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Reply, Scope, Starting, names};
 use crate::model::{Bucket, Error, ErrorKind, Fields, MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES, MAX_STORED_BYTES};
-use crate::service::{Call, Fault, Object, ObjectInfo, Outage, ServiceError, Store, within};
+use crate::service::{Call, Object, ObjectInfo, Outage, ServiceError, ServiceFault, Store, within};
 
 /// The pointer that middy-store uses. It is stored data, and never changes.
 const POINTER_KEY: &str = "@middy-store";
@@ -99,12 +99,12 @@ async fn attempt<'a, T>(action: &'static str, call: impl Fn() -> Call<'a, T>) ->
 }
 
 pub(crate) fn wrap(inner: Arc<dyn Handler>, bucket: Bucket, memory: Arc<Memory>) -> Arc<dyn Handler> {
-    Arc::new(Storing(Arc::new(Shared { inner, bucket, memory, fault: Mutex::default() })))
+    Arc::new(Storing(Arc::new(Storage { inner, bucket, memory, fault: Mutex::default() })))
 }
 
-struct Storing(Arc<Shared>);
+struct Storing(Arc<Storage>);
 
-struct Shared {
+struct Storage {
     inner: Arc<dyn Handler>,
     bucket: Bucket,
     memory: Arc<Memory>,
@@ -114,8 +114,8 @@ struct Shared {
 
 impl Handler for Storing {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
-        let shared = self.0.clone();
-        Box::pin(async move { shared.run(input, context).await })
+        let storage = self.0.clone();
+        Box::pin(async move { storage.run(input, context).await })
     }
 
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
@@ -134,9 +134,9 @@ impl Handler for Storing {
     }
 }
 
-impl Shared {
+impl Storage {
     fn fault(&self) -> MutexGuard<'_, Option<Error>> {
-        self.fault.lock().unwrap_or_else(PoisonError::into_inner)
+        self.fault.lock()
     }
 
     async fn run(&self, input: String, context: Context) -> Answer {
@@ -156,7 +156,7 @@ impl Shared {
         let Reply::Now(output) = self.inner.call(input, context).await? else { return Ok(Reply::Deferred) };
         payloads.offload(output).await.map(Reply::Now).map_err(|failed| {
             let message = describe(&failed, &self.bucket.url(""));
-            if failed.error.fault == Fault::Permanent {
+            if failed.error.fault == ServiceFault::Permanent {
                 *self.fault() = Some(Error::new(ErrorKind::HandlerUnavailable, message.clone()));
             }
             Failure::retryable(message)
@@ -171,10 +171,11 @@ impl Shared {
         scope: &Scope,
     ) -> Result<(String, Option<SemaphorePermit<'_>>), Failure> {
         let failure = |failed: StoreError, key: &str| {
-            let name = if failed.error.fault == Fault::Rejected { names::INVALID_INPUT } else { names::RETRYABLE };
+            let name =
+                if failed.error.fault == ServiceFault::Rejected { names::INVALID_INPUT } else { names::RETRYABLE };
             Failure::new(name, describe(&failed, key))
         };
-        let is_function = scope.spec.program.as_ref().is_some_and(|program| program.variable == FUNCTION);
+        let is_function = scope.spec.function().is_some();
         let limit = self.memory.bytes.min(if is_function { MAX_BATCH_BYTES } else { MAX_STORED_BYTES });
         let (mut sizes, mut total) = (Vec::new(), input.len());
         for Pointer { key, place } in pointers {

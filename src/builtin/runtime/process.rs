@@ -15,9 +15,9 @@ use tracing::{Span, error_span, warn};
 use super::api::{Api, Call, Posted};
 use super::output::{Lines, forward};
 use super::{Job, Pool};
+use crate::builtin::lambda;
+use crate::builtin::process::Group;
 use crate::handler::{Context, Failure, too_large};
-use crate::handlers::lambda;
-use crate::handlers::process::Group;
 use crate::model::{Fields, cut};
 
 /// What a handler is told when the worker has no deadline: Lambda's longest timeout.

@@ -6,9 +6,10 @@ mod verdict;
 use std::future::{Future, pending};
 use std::pin::pin;
 use std::process::{ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, timeout};
@@ -33,7 +34,7 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec) -> Result<Arc<dyn
     require_folders()?;
     let groups = Groups::new();
     let slots = Slots::new(spec, groups.clone());
-    let shared = Shared {
+    let launcher = Launcher {
         program,
         groups,
         slots,
@@ -41,12 +42,12 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec) -> Result<Arc<dyn
         announced: Once::new(),
         warned_of_silence: Once::new(),
     };
-    Ok(Arc::new(Commands(Arc::new(shared))))
+    Ok(Arc::new(Commands(Arc::new(launcher))))
 }
 
-struct Commands(Arc<Shared>);
+struct Commands(Arc<Launcher>);
 
-struct Shared {
+struct Launcher {
     program: Program,
     groups: Arc<Groups>,
     slots: Arc<Slots>,
@@ -58,8 +59,8 @@ struct Shared {
 
 impl Handler for Commands {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
-        let shared = self.0.clone();
-        Box::pin(async move { shared.run(input, context).await })
+        let launcher = self.0.clone();
+        Box::pin(async move { launcher.run(input, context).await })
     }
 
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
@@ -82,9 +83,9 @@ impl Handler for Commands {
     }
 }
 
-impl Shared {
+impl Launcher {
     fn fault(&self) -> MutexGuard<'_, Option<String>> {
-        self.fault.lock().unwrap_or_else(PoisonError::into_inner)
+        self.fault.lock()
     }
 
     async fn run(&self, input: String, context: Context) -> Answer {
