@@ -49,9 +49,11 @@ mod invocation;
 
 mod drain;
 
-mod lease;
-
 mod task;
+
+mod admission;
+
+mod lease;
 
 mod builtin;
 

@@ -1,24 +1,25 @@
 //! Gathers tasks into batches. Each task stays a task of its own, with its heartbeats and its report.
+//!
+//! Nothing is spawned here, so no work can outlive the tasks that it is for. The first waiting task
+//! leads: it waits for the batch to be due, and sends it off. The first task of a batch then drives the
+//! call. When either leaves, the next takes its place.
 
 use std::collections::{HashMap, VecDeque};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as AsyncMutex, Notify, oneshot};
+use tokio::time::{Instant, sleep_until};
 use tracing::{Instrument, Span, error_span};
 
 use crate::config::Batch;
-use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, for_each_task, interrupted, names};
-use crate::model::{Error, MAX_BATCH_BYTES};
+use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, PendingStart, for_each_task, names, panicked};
+use crate::model::{Changes, Error, MAX_BATCH_BYTES};
 
-/// A handler that has no room for a call is asked again after this long.
-const ROOM_INTERVAL: Duration = Duration::from_millis(50);
-
-pub(crate) fn wrap(inner: Arc<dyn Handler>, batch: Batch) -> Arc<dyn Handler> {
-    Arc::new(Batching(Arc::new(Batches { inner, batch, state: Mutex::default(), arrived: Notify::new() })))
+pub(crate) fn wrap(inner: Arc<dyn Handler>, batch: Batch, changes: Changes) -> Arc<dyn Handler> {
+    Arc::new(Batching(Arc::new(Batches { inner, batch, changes, state: Mutex::default(), arrived: Notify::new() })))
 }
 
 struct Batching(Arc<Batches>);
@@ -26,67 +27,78 @@ struct Batching(Arc<Batches>);
 struct Batches {
     inner: Arc<dyn Handler>,
     batch: Batch,
+    changes: Changes,
     state: Mutex<State>,
     arrived: Notify,
 }
 
 #[derive(Default)]
 struct State {
-    /// By drain, since each has its own deadline and rate. A queue is there while its collector runs.
-    queues: HashMap<usize, VecDeque<Waiting>>,
+    /// By drain, since each has its own deadline and rate. A queue goes with its last task.
+    queues: HashMap<usize, Queue>,
+    last_id: u64,
     calls: usize,
     tasks_in_calls: usize,
 }
 
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Waiting>,
+    /// Held by the task that leads.
+    lead: Arc<AsyncMutex<()>>,
+    /// The next call's start, which is kept if the task that booked it leaves.
+    start: Option<Box<dyn PendingStart>>,
+}
+
 struct Waiting {
+    id: u64,
     input: String,
     context: Context,
     span: Span,
     since: Instant,
-    seat: oneshot::Sender<Seat>,
+    join: oneshot::Sender<Member>,
 }
 
-/// A task's part in a call. The call is dropped with its last seat.
-struct Seat {
+/// A task's part in a call. The call is dropped with its last member.
+struct Member {
+    /// Empty once it has returned.
+    call: Arc<AsyncMutex<Option<BoxFuture<()>>>>,
     answer: oneshot::Receiver<Answer>,
-    _call: Arc<AbortOnDropHandle<()>>,
 }
 
 impl Handler for Batching {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
-        let (shared, drain) = (self.0.clone(), Arc::as_ptr(context.scope()).addr());
+        let batches = self.0.clone();
         Box::pin(async move {
-            let (seat, seated) = oneshot::channel();
-            let waiting =
-                Waiting { input, context: context.clone(), span: Span::current(), since: Instant::now(), seat };
-            let needs_collector = {
-                let mut state = shared.state();
-                let is_new = !state.queues.contains_key(&drain);
-                state.queues.entry(drain).or_default().push_back(waiting);
-                is_new
-            };
-            if needs_collector {
-                tokio::spawn(shared.clone().collect(drain));
-            }
-            shared.arrived.notify_waiters();
             let gone = || Failure::new(names::SHUTDOWN, "the task left its batch");
+            let (join, mut joined) = oneshot::channel();
+            let place = Place::take(batches, input, &context, join);
             // A task that is cancelled before its call just leaves. After that it stays while the call cleans up.
-            let seat = tokio::select! {
+            let member = tokio::select! {
                 biased;
-                seat = seated => seat.map_err(|_| gone())?,
+                member = &mut joined => member,
                 () = context.cancelled() => return Err(gone()),
+                () = place.lead(&context) => joined.await,
             };
-            seat.answer.await.map_err(|_| gone())?
+            let member = member.map_err(|_| gone())?;
+            place.forget();
+            let mut call = member.call.lock().await;
+            if let Some(running) = call.as_mut() {
+                running.await;
+                *call = None;
+            }
+            drop(call);
+            member.answer.await.map_err(|_| gone())?
         })
     }
 
     /// The handler's room is for calls.
     fn has_room(&self, claimed: usize) -> Result<bool, Error> {
-        let (calls, tasks_in_calls) = {
-            let state = self.0.state();
-            (state.calls, state.tasks_in_calls)
-        };
-        self.0.inner.has_room(calls + claimed.saturating_sub(tasks_in_calls) / self.0.batch.size)
+        let state = self.0.state.lock();
+        let full_batches_waiting = claimed.saturating_sub(state.tasks_in_calls) / self.0.batch.size;
+        let calls = state.calls + full_batches_waiting;
+        drop(state);
+        self.0.inner.has_room(calls)
     }
 
     fn inner(&self) -> Option<&dyn Handler> {
@@ -94,138 +106,227 @@ impl Handler for Batching {
     }
 }
 
-impl Batches {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+/// A task's place in its drain's queue, which it leaves when this is dropped.
+struct Place {
+    batches: Arc<Batches>,
+    drain: usize,
+    /// None once it is in a call.
+    id: Option<u64>,
+    lead: Arc<AsyncMutex<()>>,
+}
+
+impl Place {
+    fn take(batches: Arc<Batches>, input: String, context: &Context, join: oneshot::Sender<Member>) -> Self {
+        let drain = Arc::as_ptr(context.scope()).addr();
+        let mut state = batches.state.lock();
+        state.last_id += 1;
+        let id = state.last_id;
+        let queue = state.queues.entry(drain).or_default();
+        let context = context.clone();
+        queue.waiting.push_back(Waiting { id, input, context, span: Span::current(), since: Instant::now(), join });
+        let lead = queue.lead.clone();
+        drop(state);
+        batches.arrived.notify_waiters();
+        Self { batches, drain, id: Some(id), lead }
     }
 
-    /// How many of these make the next batch. The first always does.
-    fn fitting(&self, queue: &VecDeque<Waiting>) -> usize {
+    /// The task is no longer in the queue, so there is no need to look for it there.
+    fn forget(mut self) {
+        self.id = None;
+    }
+
+    /// Waits for the lead, and sends off the batch that this task is in. It is safe to drop.
+    async fn lead(&self, context: &Context) {
+        let _lead = self.lead.lock().await;
+        // A task that got its call while it waited for the lead has nothing to send off.
+        if self.with_queue(|queue| queue.move_to_front(self.id)) == Some(true) {
+            self.until_due().await;
+            self.until_room().await;
+            if let Some(Some(start)) = self.with_queue(|queue| queue.book(context)) {
+                sleep_until(start).await;
+            }
+            self.batches.dispatch(self.drain);
+        }
+    }
+
+    fn with_queue<T>(&self, look: impl FnOnce(&mut Queue) -> T) -> Option<T> {
+        self.batches.state.lock().queues.get_mut(&self.drain).map(look)
+    }
+
+    async fn until_due(&self) {
+        loop {
+            let arrived = self.batches.arrived.notified();
+            let Some(Some(due)) = self.with_queue(|queue| queue.filling_until(self.batches.batch)) else { return };
+            // Both only wait.
+            tokio::select! {
+                biased;
+                () = sleep_until(due) => return,
+                () = arrived => {}
+            }
+        }
+    }
+
+    async fn until_room(&self) {
+        loop {
+            let changed = self.batches.changes.next();
+            let calls = self.batches.state.lock().calls;
+            if calls == 0 || !matches!(self.batches.inner.has_room(calls), Ok(false)) {
+                return;
+            }
+            changed.await;
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let Some(id) = self.id else { return };
+        let mut state = self.batches.state.lock();
+        let Some(queue) = state.queues.get_mut(&self.drain) else { return };
+        if let Some(index) = queue.waiting.iter().position(|waiting| waiting.id == id) {
+            queue.waiting.remove(index);
+        }
+        if queue.waiting.is_empty() {
+            state.queues.remove(&self.drain);
+        }
+    }
+}
+
+impl Queue {
+    /// On several threads, tasks may reach the lead in another order than the queue. False if it has left.
+    fn move_to_front(&mut self, id: Option<u64>) -> bool {
+        let Some(index) = self.waiting.iter().position(|waiting| Some(waiting.id) == id) else { return false };
+        self.waiting.swap(0, index);
+        true
+    }
+
+    /// How many tasks make the next batch. The first always does.
+    fn fitting(&self, batch: Batch) -> usize {
         let mut bytes = 0;
         let fits = |waiting: &&Waiting| {
             bytes += waiting.input.len();
             bytes <= MAX_BATCH_BYTES
         };
-        queue.iter().take(self.batch.size).take_while(fits).count().max(queue.len().min(1))
+        self.waiting.iter().take(batch.size).take_while(fits).count().max(self.waiting.len().min(1))
     }
 
-    /// The first waiting task and when its batch is due. With none, the queue is gone.
-    fn first(&self, drain: usize) -> Option<(Context, Instant)> {
-        let mut state = self.state();
-        let queue = state.queues.get_mut(&drain)?;
-        queue.retain(|waiting| !waiting.seat.is_closed());
-        let Some(first) = queue.front() else { return state.queues.remove(&drain).and(None) };
-        let fitting = self.fitting(queue);
-        let is_full = fitting == self.batch.size || fitting < queue.len();
-        Some((first.context.clone(), first.since + if is_full { Duration::ZERO } else { self.batch.wait }))
+    /// When the next batch is due, unless it is full or due already.
+    fn filling_until(&self, batch: Batch) -> Option<Instant> {
+        let fitting = self.fitting(batch);
+        let is_full = fitting == batch.size || fitting < self.waiting.len();
+        let due = self.waiting.front()?.since + batch.wait;
+        (!is_full && due > Instant::now()).then_some(due)
     }
 
-    async fn collect(self: Arc<Self>, drain: usize) {
-        loop {
-            let arrived = self.arrived.notified();
-            let Some((first, due)) = self.first(drain) else { return };
-            let calls = self.state().calls;
-            if due > Instant::now() {
-                // Both only wait.
-                tokio::select! {
-                    biased;
-                    () = arrived => {}
-                    () = sleep_until(due) => {}
-                }
-            } else if calls > 0 && matches!(self.inner.has_room(calls), Ok(false)) {
-                sleep(ROOM_INTERVAL).await;
-            } else if first.wait_for_turn().await {
-                self.dispatch(drain);
-            } else {
-                // It was cancelled just now, and is about to leave.
-                sleep(Duration::from_millis(1)).await;
-            }
+    /// Books the next call's start, and says when that is unless it is now.
+    fn book(&mut self, leader: &Context) -> Option<Instant> {
+        if self.start.is_none() {
+            self.start = leader.notes().pending_start.take();
         }
+        let now = Instant::now();
+        Some(self.start.as_mut()?.book(now)).filter(|start| *start > now)
     }
+}
 
+impl Batches {
+    /// Takes the next batch out of a drain's queue, and makes its tasks the members of one call.
     fn dispatch(self: &Arc<Self>, drain: usize) {
-        let members = {
-            let mut state = self.state();
-            let Some(queue) = state.queues.get_mut(&drain) else { return };
-            queue.retain(|waiting| !waiting.seat.is_closed());
-            Vec::from_iter(queue.drain(..self.fitting(queue)))
-        };
-        let Some(first) = members.first() else { return };
-        let span = error_span!(parent: &first.span, "batch", tasks = members.len());
-        let (mut tasks, mut senders, mut seats) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, Waiting { input, context, seat, .. }) in members.into_iter().enumerate() {
-            let (mut notes, (sender, answer)) = (context.notes(), oneshot::channel());
-            (notes.turn, notes.is_passenger) = (None, index > 0);
+        let mut state = self.state.lock();
+        let Some(queue) = state.queues.get_mut(&drain) else { return };
+        let batch = Vec::from_iter(queue.waiting.drain(..queue.fitting(self.batch)));
+        queue.start = None;
+        if queue.waiting.is_empty() {
+            state.queues.remove(&drain);
+        }
+        drop(state);
+        let Some(first) = batch.first() else { return };
+        let span = error_span!(parent: &first.span, "batch", tasks = batch.len());
+
+        let mut tasks = Vec::new();
+        let mut senders = Vec::new();
+        let mut joins = Vec::new();
+        for (index, Waiting { input, context, join, .. }) in batch.into_iter().enumerate() {
+            let mut notes = context.notes();
+            notes.pending_start = None;
+            notes.is_one_of_many = index > 0;
             drop(notes);
+            let (sender, answer) = oneshot::channel();
             tasks.push((input, context));
             senders.push(sender);
-            seats.push((seat, answer));
+            joins.push((join, answer));
         }
-        let call = Arc::new(AbortOnDropHandle::new(tokio::spawn(
-            Call::new(self.clone(), tasks.len()).run(tasks, senders).instrument(span),
-        )));
-        // A task that has left meanwhile needs no seat.
-        seats.into_iter().for_each(|(seat, answer)| drop(seat.send(Seat { answer, _call: call.clone() })));
+        let call: BoxFuture<()> = Box::pin(Call::new(self.clone(), tasks.len()).run(tasks, senders).instrument(span));
+        let call = Arc::new(AsyncMutex::new(Some(call)));
+        for (join, answer) in joins {
+            // Its task may have left just now.
+            let _ = join.send(Member { call: call.clone(), answer });
+        }
     }
 }
 
 /// One call of the handler, counted for as long as it lives.
 struct Call {
-    shared: Arc<Batches>,
+    batches: Arc<Batches>,
     tasks: usize,
 }
 
 impl Call {
-    fn new(shared: Arc<Batches>, tasks: usize) -> Self {
-        let mut state = shared.state();
-        (state.calls, state.tasks_in_calls) = (state.calls + 1, state.tasks_in_calls + tasks);
+    fn new(batches: Arc<Batches>, tasks: usize) -> Self {
+        let mut state = batches.state.lock();
+        state.calls += 1;
+        state.tasks_in_calls += tasks;
         drop(state);
-        Self { shared, tasks }
+        Self { batches, tasks }
     }
 
     async fn run(self, tasks: Vec<(String, Context)>, senders: Vec<oneshot::Sender<Answer>>) {
         let contexts = Vec::from_iter(tasks.iter().map(|(_, context)| context.clone()));
-        let (inner, whole) = (self.shared.inner.clone(), contexts[0].for_batch());
-        let its_context = whole.clone();
-        // A task of its own, so that a panic fails the batch's tasks under its name.
-        let mut call = AbortOnDropHandle::new(tokio::spawn(
-            async move { inner.call_batch(tasks, its_context).await }.in_current_span(),
-        ));
-        let all_cancelled = async {
+        let whole = contexts[0].for_batch();
+        // A panic fails every task of the batch, and not only the one that drives the call.
+        let call = AssertUnwindSafe(async { self.batches.inner.call_batch(tasks, whole.clone()).await }).catch_unwind();
+        let cancel_with_the_last_task = async {
             for context in &contexts {
                 context.cancelled().await;
             }
+            whole.cancel();
+            std::future::pending().await
         };
-        // The call is only borrowed.
-        let joined = tokio::select! {
+        let returned = tokio::select! {
             biased;
-            joined = &mut call => joined,
-            () = all_cancelled => {
-                whole.cancel();
-                call.await
-            }
+            returned = call => returned,
+            never = cancel_with_the_last_task => never,
         };
-        let answers = for_each_task(joined.unwrap_or_else(|error| Err(interrupted(error))), self.tasks);
-        // A call has failed only if all its tasks have, and a malformed task says nothing about it.
-        let rank = |index: &usize| {
-            (
-                contexts[*index].is_cancelled(),
-                answers[*index].as_ref().err().map(|it| it.error() == names::INVALID_INPUT),
-            )
-        };
-        let representative = (0..self.tasks).min_by_key(rank);
+        let answers = for_each_task(returned.unwrap_or_else(|panic| Err(panicked(&*panic))), self.tasks);
         drop(self);
+        let representative = representative(&contexts, &answers);
         for (index, ((context, sender), answer)) in contexts.iter().zip(senders).zip(answers).enumerate() {
-            context.notes().is_passenger = Some(index) != representative;
+            context.notes().is_one_of_many = Some(index) != representative;
             // Its task may have been cancelled.
             let _ = sender.send(answer);
         }
     }
 }
 
+/// The task whose answer stands for the whole call before the breaker. A call has failed only if all
+/// its tasks have, and a malformed task says nothing about it.
+fn representative(contexts: &[Context], answers: &[Answer]) -> Option<usize> {
+    let rank = |index: &usize| {
+        let badness = match &answers[*index] {
+            Ok(_) => 0,
+            Err(failure) if failure.error() != names::INVALID_INPUT => 1,
+            Err(_) => 2,
+        };
+        (contexts[*index].is_cancelled(), badness)
+    };
+    (0..answers.len()).min_by_key(rank)
+}
+
 impl Drop for Call {
     fn drop(&mut self) {
-        let mut state = self.shared.state();
-        (state.calls, state.tasks_in_calls) = (state.calls - 1, state.tasks_in_calls - self.tasks);
+        let mut state = self.batches.state.lock();
+        state.calls -= 1;
+        state.tasks_in_calls -= self.tasks;
+        drop(state);
+        self.batches.changes.announce();
     }
 }

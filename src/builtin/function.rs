@@ -12,7 +12,7 @@ use super::lambda;
 use crate::config::ActivitySpec;
 use crate::config::settings::TASK_SECONDS;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting, names};
-use crate::model::{Error, ErrorKind};
+use crate::model::{Changes, Error, ErrorKind};
 use crate::service::functions::{FunctionRef, Functions, Invocation};
 use crate::service::{Outage, ServiceError, ServiceFault, retry_briefly, within};
 
@@ -21,7 +21,7 @@ const INVOKE: &str = "lambda:InvokeFunction";
 const COLD_START: Duration = Duration::from_secs(30);
 const OWN_FUNCTION: &str = "that is the worker's own function, which would invoke itself; name your handler's";
 
-pub(super) fn handler(name: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
+pub(super) fn handler(name: &str, spec: &ActivitySpec, changes: Changes) -> Result<Arc<dyn Handler>, String> {
     if name.len() > 256 || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_:.$".contains(c)) {
         return Err("give a function's name, NAME:ALIAS or ARN".to_owned());
     }
@@ -29,7 +29,12 @@ pub(super) fn handler(name: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler
         return Err(OWN_FUNCTION.to_owned());
     }
     let target = FunctionRef::new(name, spec.arn.region());
-    Ok(Arc::new(Function(Arc::new(Caller { target, known: Mutex::default(), throttled: AtomicUsize::new(0) }))))
+    Ok(Arc::new(Function(Arc::new(Caller {
+        target,
+        known: Mutex::default(),
+        throttled: AtomicUsize::new(0),
+        changes,
+    }))))
 }
 
 struct Function(Arc<Caller>);
@@ -39,6 +44,7 @@ struct Caller {
     known: Mutex<Known>,
     /// The calls that wait to be tried again. While there is one, no task is claimed.
     throttled: AtomicUsize,
+    changes: Changes,
 }
 
 /// Found out afresh by each drain, since a deployment may change it.
@@ -129,7 +135,7 @@ impl Caller {
             if error.fault != ServiceFault::Throttled {
                 return Err(service_failure(&error));
             }
-            waiting = Some(Throttled::new(&self.throttled));
+            waiting = Some(Throttled::new(self));
             let outage = Outage::note(&mut outage, error, Instant::now());
             if outage.is_due_a_warning(Instant::now()) {
                 warn!(
@@ -168,17 +174,19 @@ async fn hold_briefly<T>(throttled: Option<Throttled<'_>>, call: impl Future<Out
     call.await
 }
 
-struct Throttled<'a>(&'a AtomicUsize);
+/// A call that waits to be tried again.
+struct Throttled<'a>(&'a Caller);
 
 impl<'a> Throttled<'a> {
-    fn new(count: &'a AtomicUsize) -> Self {
-        count.fetch_add(1, Ordering::Relaxed);
-        Self(count)
+    fn new(caller: &'a Caller) -> Self {
+        caller.throttled.fetch_add(1, Ordering::Relaxed);
+        Self(caller)
     }
 }
 
 impl Drop for Throttled<'_> {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
+        self.0.throttled.fetch_sub(1, Ordering::Relaxed);
+        self.0.changes.announce();
     }
 }

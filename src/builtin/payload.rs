@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Reply, Scope, Starting, names};
-use crate::model::{Bucket, Error, ErrorKind, Fields, MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES, MAX_STORED_BYTES};
+use crate::model::{Bucket, Changes, Error, ErrorKind, Fields, MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES, MAX_STORED_BYTES};
 use crate::service::{Call, Object, ObjectInfo, Outage, ServiceError, ServiceFault, Store, within};
 
 /// The pointer that middy-store uses. It is stored data, and never changes.
@@ -28,26 +28,28 @@ pub(crate) struct Memory {
     bytes: usize,
     free: Semaphore,
     waiting: AtomicUsize,
+    changes: Changes,
 }
 
 impl Memory {
     /// A quarter of the function's. Outside Lambda, as if that had 1 GB.
-    pub(crate) fn of_function() -> Arc<Self> {
+    pub(crate) fn of_function(changes: Changes) -> Arc<Self> {
         let megabytes =
             std::env::var("AWS_LAMBDA_FUNCTION_MEMORY_SIZE").ok().and_then(|size| size.trim().parse::<u16>().ok());
         let bytes = usize::from(megabytes.unwrap_or(1_024)) << 18;
-        Arc::new(Self { bytes, free: Semaphore::new(bytes), waiting: AtomicUsize::new(0) })
+        Arc::new(Self { bytes, free: Semaphore::new(bytes), waiting: AtomicUsize::new(0), changes })
     }
 
     async fn reserve(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        struct Waiting<'a>(&'a AtomicUsize);
+        struct Waiting<'a>(&'a Memory);
         impl Drop for Waiting<'_> {
             fn drop(&mut self) {
-                self.0.fetch_sub(1, Ordering::Relaxed);
+                self.0.waiting.fetch_sub(1, Ordering::Relaxed);
+                self.0.changes.announce();
             }
         }
         self.waiting.fetch_add(1, Ordering::Relaxed);
-        let _waiting = Waiting(&self.waiting);
+        let _waiting = Waiting(self);
         self.free.acquire_many(bytes.try_into().ok()?).await.ok()
     }
 }
@@ -149,8 +151,8 @@ impl Storage {
             true => (input, None),
             false => self.load(&payloads, &input, &pointers, &scope).await?,
         };
-        // A batch takes its turn as a whole.
-        if scope.spec.batch.is_none() && !context.wait_for_turn().await {
+        // A batch books one start for all its tasks.
+        if scope.spec.batch.is_none() && !context.wait_for_start().await {
             return Err(Failure::new(names::SHUTDOWN, "the task was cancelled before its start"));
         }
         let Reply::Now(output) = self.inner.call(input, context).await? else { return Ok(Reply::Deferred) };

@@ -1,337 +1,396 @@
-//! One activity's share of a drain, and what it does next.
+//! One activity's share of a drain: what it starts next, and what it makes of the work that comes back.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
-use tracing::{error, warn};
+use tracing::warn;
 
-use super::Shared;
-use super::budget::Budget;
-use super::faults::Faults;
-use super::pause::Pressure;
-use super::pollers::Pollers;
-use super::rate::{Rate, SharedLimiter};
-use super::release::{self, Rounds};
-use super::sharing::Sharing;
-use super::work::{self, Event};
-use crate::config::{ActivitySpec, PollMode};
-use crate::handler::{Handler, Scope};
-use crate::lease::BackPressure;
-use crate::model::{Deadlines, Error, Stopped, Summary};
-use crate::task::{Hooks, TaskRunner};
-use crate::telemetry::Metrics;
+use super::errors::Errors;
+use super::handler_start::HandlerStart;
+use super::lease_keeper::LeaseKeeper;
+use super::notices::Notices;
+use super::pollers::PROMPT;
+use super::polling::Polling;
+use super::tally::Tally;
+use super::work::{Event, PollReply, TableReply};
+use super::{Drain, Phase, Served, earliest, release};
+use crate::admission::{Admission, Blocked, Budget, Permit, Reason, Situation};
+use crate::config::ActivitySpec;
+use crate::handler::Scope;
+use crate::lease::Standing;
+use crate::model::{Deadlines, Error, Lifetime, Stopped, Summary, TaskOutcome};
+use crate::service::{ServiceFault, Task};
+use crate::task::{Ended, TaskRunner};
 
-/// A handler that has no room is asked again after this long.
-const ROOM_INTERVAL: Duration = Duration::from_millis(50);
-const MAX_START_TIME: Duration = Duration::from_secs(120);
-/// How often a drain that goes on says that one of its activities has stopped.
-const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
+/// An invocation sits out a pause this long. For a longer one it returns, since waiting is billed.
+const MAX_SIT_OUT: Duration = Duration::from_secs(10);
 
-/// An activity with its handler, and what is remembered of it from one drain to the next.
-#[derive(Clone)]
-pub(crate) struct Served {
-    pub(crate) spec: Arc<ActivitySpec>,
-    pub(crate) handler: Arc<dyn Handler>,
-    hooks: Hooks,
-    refused_in_a_row: Arc<AtomicU32>,
-    /// Used only without a table.
-    back_pressure: Arc<Mutex<BackPressure>>,
+pub(super) struct ActivityDrain {
+    index: usize,
+    spec: Arc<ActivitySpec>,
+    runner: Arc<TaskRunner>,
+    admission: Admission,
+    handler: HandlerStart,
+    polling: Polling,
+    lease: Option<LeaseKeeper>,
+    errors: Errors,
+    notices: Notices,
+    tally: Tally,
 }
 
-impl Served {
-    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks) -> Self {
-        Self { spec: Arc::new(spec), handler, hooks, refused_in_a_row: Arc::default(), back_pressure: Arc::default() }
-    }
-}
-
-#[derive(PartialEq)]
-pub(super) enum Readiness {
-    NotStarted,
-    Starting,
-    Ready,
-}
-
-pub(super) struct ActivityState {
-    pub(super) index: usize,
-    pub(super) spec: Arc<ActivitySpec>,
-    pub(super) runner: Arc<TaskRunner>,
-    pub(super) readiness: Readiness,
-    pub(super) budget: Budget,
-    pub(super) pollers: Pollers,
-    pub(super) rounds: Rounds,
-    pub(super) rate: SharedLimiter,
-    pub(super) sharing: Option<Sharing>,
-    pub(super) pressure: Pressure,
-    pub(super) faults: Faults,
-    pub(super) metrics: Metrics,
+pub(super) struct Finished {
+    pub(super) name: String,
     pub(super) summary: Summary,
-    pub(super) in_hand: usize,
+    /// What it fails the invocation with.
+    pub(super) error: Option<Error>,
     pub(super) blocked_handlers: usize,
-    hang_up: Option<CancellationToken>,
-    next_reminder: Instant,
 }
 
-impl ActivityState {
+impl ActivityDrain {
+    /// A running task sends an error that would hit every task to `task_errors`, with `index`.
     pub(super) fn new(
         index: usize,
         served: &Served,
-        shared: &Shared,
-        faults: mpsc::UnboundedSender<(usize, Error)>,
-        now: Instant,
+        drain: &Drain,
+        task_errors: mpsc::UnboundedSender<(usize, Error)>,
     ) -> Self {
-        let (Shared { config, host, options, .. }, spec) = (shared, served.spec.clone());
-        let budget = Budget::new(&spec, config.reserve, host.deadline).no_poll_after(options.last_poll);
-        let deadlines = Deadlines::new(host.deadline, host.stop.clone(), budget.time_after_stop(&spec), config.reserve);
+        let Drain { config, host, options, .. } = drain;
+        let spec = served.spec.clone();
+        let budget = Budget::new(&spec, config.reserve, host.lifetime).no_poll_after(options.last_poll);
+        let scope = Scope {
+            spec: spec.clone(),
+            deadlines: Deadlines::new(host.lifetime, host.stop.clone(), budget.time_after_stop(&spec), config.reserve),
+            backends: host.backends.clone(),
+            invocation: host.invocation.clone(),
+        };
         let runner = TaskRunner {
-            scope: Arc::new(Scope {
-                spec: spec.clone(),
-                deadlines,
-                backends: host.backends.clone(),
-                invocation: host.invocation.clone(),
-            }),
+            scope: Arc::new(scope),
             handler: served.handler.clone(),
             handler_runtime: host.handler_runtime.clone(),
             service: host.service.clone(),
             hooks: served.hooks.clone(),
             // The drain outlives its tasks, so it is there to receive this.
-            stop_claiming: Arc::new(move |error| drop(faults.send((index, error)))),
+            stop_claiming: Arc::new(move |error| drop(task_errors.send((index, error)))),
         };
-        let output = config.metrics_namespace.clone().map(|namespace| (namespace, host.metrics.clone()));
-        let mut state = Self {
-            sharing: Sharing::new(shared, &spec, budget, now),
-            pressure: Pressure::new(if host.table.is_some() { Arc::default() } else { served.back_pressure.clone() }),
+        let back_pressure = if host.table.is_some() { Arc::default() } else { served.back_pressure.clone() };
+        let mut errors = Errors::new(served.refused_in_a_row.clone());
+        if let Err(error) = budget.require_one_poll(&spec.name, drain.began) {
+            errors.stop_claiming(error);
+        }
+        Self {
             index,
             runner: Arc::new(runner),
-            readiness: Readiness::NotStarted,
-            budget,
-            pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
-            rounds: Rounds::default(),
-            rate: SharedLimiter::new(Rate::of(&spec), now),
-            faults: Faults::new(served.refused_in_a_row.clone()),
-            metrics: Metrics::new(output, spec.arn.clone()),
-            summary: Summary::empty(Stopped::Idle),
-            in_hand: 0,
-            blocked_handlers: 0,
-            hang_up: (spec.poll_mode == PollMode::HangUp).then(CancellationToken::new),
-            next_reminder: now,
+            admission: Admission::new(
+                &spec,
+                budget,
+                options.max_tasks,
+                back_pressure,
+                host.clock,
+                drain.changes.clone(),
+            ),
+            handler: HandlerStart::NotStarted,
+            polling: Polling::new(index, spec.clone(), drain.began),
+            lease: LeaseKeeper::new(index, &spec, drain, budget),
+            errors,
+            notices: Notices::new(&spec.name, drain.began),
+            tally: Tally::new(drain, &spec),
             spec,
-        };
-        if let Err(error) = state.budget.require_one_poll(&state.spec.name, now) {
-            state.faults.stop_claiming(error);
         }
-        state
     }
 
-    /// How many more tasks the event's `max_tasks` allows.
-    fn allowance(&self, shared: &Shared) -> u64 {
-        shared.options.max_tasks - self.summary.received
+    /// Starts whatever is due, and says when to look again.
+    pub(super) fn advance(&mut self, drain: &mut Drain, phase: Phase, now: Instant) -> Option<Instant> {
+        let mut for_polls = None;
+        if self.is_claiming(phase) {
+            for_polls = self.claim(drain, now);
+        }
+        // Claiming may just have met a fatal error.
+        if !self.is_claiming(phase) {
+            for_polls = self.polling.end(drain, &self.runner, now);
+        }
+        let for_lease = self.keep_lease(drain, phase, now);
+        let for_pause = self.notices.pause(&self.admission, &mut self.tally.metrics, drain.host.clock, now);
+        let for_reminder = match self.errors.fatal() {
+            Some(fatal) if phase == Phase::Claiming && drain.config.activities.len() > 1 => {
+                Some(self.notices.remind_of(fatal, now))
+            }
+            _ => None,
+        };
+        let for_metrics = self.tally.metrics.flush_if_due(now);
+        earliest([for_polls, for_lease, for_pause, for_reminder, for_metrics])
     }
 
-    /// When it will have listened in vain for long enough. Without a deadline, never.
-    fn idle_at(&self, shared: &Shared) -> Option<Instant> {
-        shared.host.deadline?;
-        Some(self.pollers.listening_since()?.max(shared.busy_until) + self.spec.poll_time)
+    fn is_claiming(&self, phase: Phase) -> bool {
+        phase == Phase::Claiming && self.errors.fatal().is_none()
     }
 
-    fn is_idle(&self, shared: &Shared, now: Instant) -> bool {
-        self.idle_at(shared).is_some_and(|at| at <= now)
+    fn situation(&self, now: Instant) -> Situation {
+        let lease = match &self.lease {
+            Some(lease) => lease.standing(self.admission.budget, now),
+            None => Standing::NoTable,
+        };
+        Situation { now, lease, handler: self.handler.readiness() }
     }
 
-    /// Whether it has no poll open and can never open another.
-    fn is_exhausted(&self, shared: &Shared, now: Instant) -> bool {
-        self.pollers.open() == 0 && (self.allowance(shared) == 0 || !self.budget.allows_poll(now))
+    /// Opens the polls that are wanted and allowed, and says when to look again.
+    fn claim(&mut self, drain: &mut Drain, now: Instant) -> Option<Instant> {
+        let mut situation = self.situation(now);
+        if let Err(blocked) = self.admission.allows_polling(&situation) {
+            // No poll is open meanwhile, so this time must not count toward the idle timeout.
+            self.polling.pollers.forget_listening();
+            return earliest([blocked.until, self.polling.end(drain, &self.runner, now)]);
+        }
+        if let Some(starting) = self.handler.begin(&self.runner, self.admission.budget.time_to_last_poll(now)) {
+            drain.work.spawn(self.index, starting);
+        }
+        situation.handler = self.handler.readiness();
+        let next_poll = match self.open_polls(drain, &situation) {
+            Ok(next_wanted) => next_wanted,
+            Err(blocked) => self.wait(drain, blocked, now),
+        };
+        self.polling.go_on(now);
+        let last_receipt = self.admission.budget.last_receipt();
+        if last_receipt.is_some_and(|at| at <= now) {
+            self.polling.hang_up();
+        }
+        let moments = [next_poll, last_receipt, self.idle_at(drain), self.rate_gap_end()];
+        moments.into_iter().flatten().filter(|at| *at > now).min()
     }
 
-    /// Without a table the next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
-    fn rate_gap_end(&self, shared: &Shared) -> Option<Instant> {
-        let last_receipt =
-            self.budget.last_receipt().filter(|_| self.allowance(shared) > 0 && self.sharing.is_none())?;
-        Some(self.rate.get().next_start().min(last_receipt))
+    /// Opens polls until enough are open, and says when the next is wanted. The error says what stood in the way.
+    fn open_polls(&mut self, drain: &mut Drain, situation: &Situation) -> Result<Option<Instant>, Blocked> {
+        loop {
+            match self.polling.pollers.next_wanted() {
+                Some(at) if at <= situation.now => {}
+                later => return Ok(later),
+            }
+            let has_room = |claimed| match self.runner.handler.has_room(claimed) {
+                Ok(has_room) => has_room,
+                Err(error) => {
+                    self.errors.stop_claiming(error);
+                    false
+                }
+            };
+            let permit = self.admission.try_acquire(situation, has_room)?;
+            self.tally.summary.polls += 1;
+            self.polling.open(drain, &self.runner, permit, situation.now);
+        }
     }
 
-    fn is_turned_away(&self) -> bool {
-        self.sharing.as_ref().is_some_and(|sharing| sharing.lease.is_turned_away())
+    fn wait(&mut self, drain: &Drain, blocked: Blocked, now: Instant) -> Option<Instant> {
+        // The idle timeout counts only time in which a poll was open, and now none follows those that have ended.
+        if blocked.reason == Reason::NoRoom || (self.is_exhausted(now) && !self.is_idle(drain, now)) {
+            self.polling.pollers.listen_through_open_polls();
+        }
+        blocked.until
+    }
+
+    fn keep_lease(&mut self, drain: &mut Drain, phase: Phase, now: Instant) -> Option<Instant> {
+        self.lease.as_ref()?;
+        let wants_polls = self.is_claiming(phase) && !self.admission.is_spent(now);
+        let next_call = self.lease.as_mut()?.advance(drain, &self.admission, wants_polls, now);
+        // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
+        let last_poll = self.admission.budget.last_poll().filter(|at| *at >= now);
+        earliest([next_call, last_poll.map(|at| at + Duration::from_millis(1))])
+    }
+
+    /// Takes a piece of work that has come back.
+    pub(super) fn apply(&mut self, drain: &mut Drain, event: Event, now: Instant) {
+        match event {
+            Event::HandlerStarted(Ok(task_time)) => self.handler_started(drain, task_time),
+            Event::HandlerStarted(Err(error)) | Event::StopClaiming(error) => self.errors.stop_claiming(error),
+            Event::PollEnded { permit, began, reply } => self.poll_ended(drain, permit, reply, began, now),
+            Event::TaskEnded { permit, ended } => self.task_ended(drain, permit, *ended, now),
+            Event::TableReplied(reply) => self.table_replied(drain, *reply, now),
+            Event::MarkerAnswered(problem) => self.errors.marker_answered(problem),
+            Event::ReleaseStarted(started) => {
+                self.polling.release_started(&started, now);
+                if started.is_ok() {
+                    self.tally.released(now);
+                }
+            }
+        }
+    }
+
+    fn handler_started(&mut self, drain: &Drain, task_time: Option<Duration>) {
+        self.handler = HandlerStart::Ready;
+        let Some(task_time) = task_time else { return };
+        self.admission.budget.task_time = task_time;
+        let budget = self.admission.budget;
+        let scope = Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope);
+        scope.deadlines.task_time = budget.time_after_stop(&self.spec);
+        if let Some(lease) = &mut self.lease {
+            lease.follow_budget(drain, budget);
+        }
+        // A standby may come this far with little time left, which is no fault of the settings.
+        if let Err(error) = budget.require_one_poll(&self.spec.name, drain.began) {
+            self.errors.stop_claiming(error);
+        }
+    }
+
+    fn poll_ended(&mut self, drain: &mut Drain, permit: Permit, reply: PollReply, began: Instant, now: Instant) {
+        match reply {
+            PollReply::Task(task) => match release::marked_activity(&task.input) {
+                Some(named) => self.answer_marker(drain, task, &named, began),
+                None => self.run_task(drain, permit, task, began, now),
+            },
+            PollReply::Nothing => self.polling.pollers.got_nothing(began),
+            PollReply::HungUp => self.polling.pollers.closed(began),
+            PollReply::Failed(error) => {
+                self.tally.summary.lost_polls += u64::from(error.fault == ServiceFault::NoReply);
+                if let Err(fatal) = self.polling.failed(&error, drain.host.lifetime, began, now) {
+                    self.errors.stop_claiming(fatal);
+                }
+            }
+        }
+    }
+
+    fn answer_marker(&mut self, drain: &mut Drain, marker: Task, named: &str, began: Instant) {
+        self.polling.pollers.got_reply(began);
+        if let Err(error) = release::check_address(drain.config, &self.spec, named) {
+            self.errors.fail_at_the_end(error);
+        }
+        let answer = release::answer(self.runner.clone(), marker.token);
+        drain.work.spawn(self.index, async { Event::MarkerAnswered(answer.await) });
+    }
+
+    fn run_task(&mut self, drain: &mut Drain, mut permit: Permit, task: Task, began: Instant, now: Instant) {
+        if drain.options.expects_no_backlog && self.tally.summary.received == 0 && now - began <= PROMPT {
+            warn!(
+                activity = self.spec.name,
+                "a task was waiting while no watched machine ran. Add its machine to WORKER_WATCH_ARNS"
+            );
+        }
+        self.polling.pollers.got_task(began, now);
+        self.tally.summary.received += 1;
+        self.admission.receive(&mut permit);
+        let start = if self.spec.books_late() { permit.start_later() } else { permit.start_soon(now) };
+        let ending = self.runner.clone().run(task, start, now);
+        drain.work.spawn(self.index, async move { Event::TaskEnded { ended: Box::new(ending.await), permit } });
+    }
+
+    fn task_ended(&mut self, drain: &mut Drain, permit: Permit, mut ended: Ended, now: Instant) {
+        let failure = ended.delivery.failure.as_ref();
+        if let Some(delay) = failure.and_then(|failure| failure.retry_after) {
+            self.admission.wait(delay);
+        }
+        if ended.delivery.outcome != TaskOutcome::Revoked && (permit.is_probe() || ended.stands_for_call) {
+            self.admission.record(&permit, failure);
+        }
+        drain.busy_until = drain.busy_until.max(now);
+        self.tally.task_ended(&mut ended, now);
+        self.errors.task_ended(ended.delivery);
+    }
+
+    fn table_replied(&mut self, drain: &mut Drain, reply: TableReply, now: Instant) {
+        let Some(lease) = &mut self.lease else { return };
+        let news = match lease.replied(drain, &self.admission, reply, now) {
+            Ok(news) => news,
+            Err(fatal) => return self.errors.stop_claiming(fatal),
+        };
+        if let Some(wait) = news.first_start_in {
+            self.admission.start_nothing_before(now + Duration::from_millis(wait));
+        }
+        if news.was_woken {
+            drain.busy_until = drain.busy_until.max(now);
+            self.polling.pollers.listen_through_open_polls();
+        }
+        if let Some(end) = lease.work_ends() {
+            self.runner.scope.deadlines.extend_lease(end);
+        }
     }
 
     /// Whether the drain may end, as far as this activity goes.
-    pub(super) fn is_done(&self, shared: &Shared, now: Instant) -> bool {
-        if self.in_hand > 0 {
+    pub(super) fn is_done(&self, drain: &Drain, now: Instant) -> bool {
+        if self.admission.in_use().tasks > 0 {
             return false;
         }
-        let has_finished = match self.pause_end(shared) {
-            Some(_) => self.is_paused_for_long(shared, now) || self.allowance(shared) == 0,
-            None => {
-                (self.is_idle(shared, now) || self.is_exhausted(shared, now))
-                    && self.rate_gap_end(shared).is_none_or(|at| at <= now)
-            }
-        };
-        has_finished || self.faults.fatal.is_some() || self.is_turned_away()
+        if self.errors.fatal().is_some() || self.is_turned_away() {
+            return true;
+        }
+        if let Some(pause) = self.admission.pause() {
+            return self.admission.has_reached_max_tasks() || self.is_too_long_to_sit_out(drain, pause, now);
+        }
+        let has_no_more_polls = self.is_idle(drain, now) || self.is_exhausted(now);
+        has_no_more_polls && self.rate_gap_end().is_none_or(|at| at <= now)
+    }
+
+    fn is_too_long_to_sit_out(&self, drain: &Drain, pause: Blocked, now: Instant) -> bool {
+        let is_too_long = |end: Instant| end - now > MAX_SIT_OUT || !self.admission.budget.allows_poll(end);
+        drain.host.lifetime != Lifetime::LongRunning && pause.until.is_some_and(is_too_long)
+    }
+
+    /// When it will have listened in vain for long enough. A long-running worker never has.
+    fn idle_at(&self, drain: &Drain) -> Option<Instant> {
+        if drain.host.lifetime == Lifetime::LongRunning {
+            return None;
+        }
+        let listening_since = self.polling.pollers.listening_since()?;
+        Some(listening_since.max(drain.busy_until) + self.spec.poll_time)
+    }
+
+    fn is_idle(&self, drain: &Drain, now: Instant) -> bool {
+        self.idle_at(drain).is_some_and(|at| at <= now)
+    }
+
+    /// Whether it has no poll open and can never open another.
+    fn is_exhausted(&self, now: Instant) -> bool {
+        self.polling.pollers.open() == 0 && self.admission.is_spent(now)
+    }
+
+    /// Without a table the next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
+    fn rate_gap_end(&self) -> Option<Instant> {
+        if self.lease.is_some() || self.spec.tasks_per_second.is_none() || self.admission.has_reached_max_tasks() {
+            return None;
+        }
+        Some(self.admission.in_use().next_start.min(self.admission.budget.last_receipt()?))
+    }
+
+    fn is_turned_away(&self) -> bool {
+        self.lease.as_ref().is_some_and(|keeper| keeper.lease.is_turned_away())
     }
 
     /// Whether it has told the table all that it has to.
     pub(super) fn has_settled(&self) -> bool {
-        self.sharing.as_ref().is_none_or(|sharing| !sharing.is_behind)
+        self.lease.as_ref().is_none_or(LeaseKeeper::has_settled)
     }
 
-    /// Starts whatever is due, and says when to look again.
-    pub(super) fn advance(&mut self, shared: &mut Shared, closing: bool, now: Instant) -> Option<Instant> {
-        let pause_end = self.pause_end(shared);
-        let has_lease = self.sharing.as_ref().is_none_or(|it| it.allows_poll(shared.host.clock, self.budget, now));
-        let may_claim = !closing && has_lease && pause_end.is_none();
-        let mut wake = None;
-        if may_claim && self.faults.fatal.is_none() {
-            wake = self.keep_polling(shared, now);
-        }
-        if !may_claim || self.faults.fatal.is_some() {
-            wake = self.end_polls(shared, now);
-        }
-        if !closing && !may_claim {
-            // Time spent waiting is no listening.
-            self.pollers.forget_listening();
-        }
-        let can_poll_again = self.faults.fatal.is_none() && self.allowance(shared) > 0 && self.budget.allows_poll(now);
-        let lease = self.keep_lease(shared, !closing && can_poll_again, now);
-        // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
-        let last_poll = self.sharing.as_ref().and(self.budget.last_poll()).filter(|at| *at >= now);
-        let handover = last_poll.map(|at| at + Duration::from_millis(1));
-        let notices = [self.announce_pause(shared, pause_end, now), self.remind_of_fault(shared, closing, now)];
-        // Nothing tells the drain when a task books its start, and a poll or a hand-over may wait for that.
-        let booking = (self.rate.get().unbooked > 0 && (self.spec.tasks_per_second.is_some() || !can_poll_again))
-            .then(|| now + ROOM_INTERVAL);
-        [wake, lease, handover, booking, self.metrics.flush_if_due(now)].into_iter().chain(notices).flatten().min()
-    }
-
-    fn keep_polling(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
-        self.start_handler(shared, now);
-        let next_poll = self.open_polls(shared, now);
-        if self.is_exhausted(shared, now) && !self.is_idle(shared, now) {
-            self.pollers.listen_through_open_polls();
-        }
-        self.rounds.reset();
-        self.pollers.resume_listening(now);
-        let last_receipt = self.budget.last_receipt();
-        if last_receipt.is_some_and(|at| at <= now) {
-            self.hang_up();
-        }
-        [next_poll, last_receipt, self.idle_at(shared), self.rate_gap_end(shared)]
-            .into_iter()
-            .flatten()
-            .filter(|at| *at > now)
-            .min()
-    }
-
-    fn start_handler(&mut self, shared: &mut Shared, now: Instant) {
-        if self.readiness != Readiness::NotStarted {
-            return;
-        }
-        self.readiness = Readiness::Ready;
-        if let Some(starting) = self.runner.handler.start(&self.runner.scope) {
-            self.readiness = Readiness::Starting;
-            let timeout = self.budget.time_to_last_poll(now).min(MAX_START_TIME);
-            shared.work.spawn(self.index, work::start_handler(self.runner.clone(), starting, timeout));
-        }
-    }
-
-    /// Opens the polls that are due, and says when another may be. Polls can't be taken back, so
-    /// each open one holds a slot, and a share of `max_tasks`, of the rate and of the handler's room.
-    fn open_polls(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
-        while self.readiness == Readiness::Ready && self.budget.allows_poll(now) {
-            let open = self.pollers.open();
-            let elsewhere = self.sharing.as_ref().map_or(0, |it| it.lease.slots_taken(shared.host.clock.now()));
-            let has_slot = elsewhere + self.in_hand + open < self.spec.concurrency
-                && (open as u64) < self.allowance(shared)
-                && (!self.is_probing() || open + self.pressure.probes_in_hand == 0);
-            let due = self.pollers.next_wanted().filter(|_| has_slot)?.max(self.rate.get().next_poll(open)?);
-            if due > now {
-                return Some(due);
-            }
-            if !self
-                .runner
-                .handler
-                .has_room(self.in_hand + open)
-                .map_err(|error| self.faults.stop_claiming(error))
-                .ok()?
-            {
-                self.pollers.listen_through_open_polls();
-                return Some(now + ROOM_INTERVAL);
-            }
-            self.pollers.opened(now);
-            self.summary.polls += 1;
-            let poll = work::poll(self.runner.clone(), shared.worker_name.clone(), self.hang_up.clone(), now);
-            shared.work.spawn(self.index, poll);
-        }
-        None
-    }
-
-    /// Ends the open polls as the mode says, and says when to look again.
-    fn end_polls(&mut self, shared: &mut Shared, now: Instant) -> Option<Instant> {
-        self.hang_up();
-        let machine = self.spec.release_machine.as_ref().filter(|_| self.spec.poll_mode == PollMode::Release)?;
-        let open = Some(self.pollers.open()).filter(|open| *open > 0)?;
-        if self.rounds.due(now)? <= now {
-            if !self.rounds.begin(open) {
-                warn!(
-                    activity = self.spec.name,
-                    "release markers did not reach this worker's polls, which are waited out for up to 60 s. \
-                     Another worker probably took them: share a table with it, or use wait mode"
-                );
-                return None;
-            }
-            for _ in 0..open {
-                let start = release::start(self.runner.clone(), machine.clone(), now);
-                shared.work.spawn(self.index, async { Event::ReleaseStarted(start.await) });
-            }
-        }
-        self.rounds.due(now)
-    }
-
-    /// Closes the open polls, if the mode allows it.
-    fn hang_up(&mut self) {
-        if let Some(signal) = &mut self.hang_up {
-            std::mem::take(signal).cancel();
-        }
-    }
-
-    /// The drain's own error comes only at its end, which other activities may put off for ever.
-    fn remind_of_fault(&mut self, shared: &Shared, closing: bool, now: Instant) -> Option<Instant> {
-        let fault = self.faults.fatal.as_ref().filter(|_| !closing && shared.config.activities.len() > 1)?;
-        if self.next_reminder <= now {
-            error!(activity = self.spec.name, errorType = ?fault.kind(), "no more tasks are claimed: {fault}");
-            self.next_reminder = now + REMINDER_INTERVAL;
-        }
-        Some(self.next_reminder)
-    }
-
-    /// Its name and summary, and the error that it fails the invocation with.
-    pub(super) fn finish(mut self, shared: &Shared, now: Instant) -> ((String, Summary), Option<Error>) {
-        self.metrics.flush();
-        let (stopping, is_idle) = (shared.host.stop.is_signalled(), self.is_idle(shared, now));
+    pub(super) fn finish(mut self, drain: &Drain, now: Instant) -> Finished {
+        self.tally.metrics.flush();
         // A short budget must not hide a broken set-up.
-        if let Some(error) = self.pollers.only_error().filter(|_| !is_idle && !stopping) {
-            self.faults.stop_claiming(self.polling_error("met only errors", error));
+        if !self.is_idle(drain, now)
+            && !drain.host.stop.is_signalled()
+            && let Some(error) = self.polling.only_errors()
+        {
+            self.errors.stop_claiming(error);
         }
-        if let Some(error) = self.unsettled_lease(shared) {
-            self.faults.stop_claiming(error);
+        if let Some(error) = self.lease.as_ref().and_then(|lease| lease.unsettled(drain)) {
+            self.errors.stop_claiming(error);
         }
-        let (is_paused, has_polled) =
-            (self.pause_end(shared).is_some(), self.sharing.is_none() || self.summary.polls > 0);
-        let has_allowance = self.allowance(shared) > 0;
-        let was_relieved = self.is_turned_away();
-        let error = self.faults.into_error();
-        self.summary.stopped = match () {
-            () if error.is_some() || self.blocked_handlers > 0 => Stopped::Error,
-            () if stopping => Stopped::Shutdown,
-            () if !has_allowance => Stopped::MaxTasks,
-            () if is_paused => Stopped::Paused,
-            () if !has_polled => Stopped::AlreadyAwake,
-            () if is_idle || was_relieved => Stopped::Idle,
-            () => Stopped::Budget,
-        };
-        ((self.spec.name.clone(), self.summary), error)
+        let mut stopped = self.why_it_stopped(drain, now);
+        let error = self.errors.into_error();
+        let Tally { summary, blocked_handlers, .. } = self.tally;
+        if error.is_some() || blocked_handlers > 0 {
+            stopped = Stopped::Error;
+        }
+        Finished { name: self.spec.name.clone(), summary: Summary { stopped, ..summary }, error, blocked_handlers }
+    }
+
+    fn why_it_stopped(&self, drain: &Drain, now: Instant) -> Stopped {
+        if drain.host.stop.is_signalled() {
+            Stopped::Shutdown
+        } else if self.admission.has_reached_max_tasks() {
+            Stopped::MaxTasks
+        } else if self.admission.pause().is_some() {
+            Stopped::Paused
+        } else if self.lease.is_some() && self.tally.summary.polls == 0 {
+            Stopped::AlreadyAwake
+        } else if self.is_idle(drain, now) || self.is_turned_away() {
+            Stopped::Idle
+        } else {
+            Stopped::Budget
+        }
     }
 }

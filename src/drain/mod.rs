@@ -1,55 +1,35 @@
 //! The loop that polls, hands out tasks and decides when to stop.
 //!
-//! Every poll, task and release is a member of one set of background work, and the drain returns
-//! only when that set is empty. So nothing is left open, and nothing outlives the invocation.
+//! Every poll, task, release and call to the table is a member of one set of background work, and the
+//! drain returns only when that set is empty. So nothing is left open, and nothing outlives the invocation.
+//!
+//! Each turn of the loop lets every activity start what is due, waits for one piece of work to come
+//! back, and hands that to its activity.
 
 mod activity;
-mod breaker;
-mod budget;
-mod faults;
-mod pause;
+mod errors;
+mod handler_start;
+mod host;
+mod lease_keeper;
+mod notices;
 mod pollers;
-mod rate;
+mod polling;
 mod release;
-mod replies;
-mod sharing;
+mod tally;
 mod work;
 
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::config::Config;
-use crate::handler::LambdaInvocation;
-use crate::lease::{Clock, Table};
-use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Stopped, Summary, cut, sleep_until_some};
-use crate::service::{Backends, Service};
-use crate::telemetry::MetricsSink;
-use activity::ActivityState;
-pub(crate) use activity::Served;
-pub(crate) use budget::Budget;
+use crate::model::{Changes, Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stopped, Summary, cut, sleep_until_some};
+use activity::{ActivityDrain, Finished};
+pub(crate) use host::{Host, Served};
 #[cfg(all(test, feature = "cli"))]
 pub(crate) use release::marker;
 use work::{Event, Work};
-
-/// What the host supplies.
-pub(crate) struct Host {
-    pub(crate) service: Arc<dyn Service>,
-    /// With one, only the holder of an activity's lease polls it.
-    pub(crate) table: Option<Arc<dyn Table>>,
-    pub(crate) clock: Clock,
-    pub(crate) backends: Backends,
-    pub(crate) invocation: Option<LambdaInvocation>,
-    pub(crate) handler_runtime: Handle,
-    /// Tells this invocation from others. It is the worker's name, unless the settings give one.
-    pub(crate) id: String,
-    /// A long-running worker has none.
-    pub(crate) deadline: Option<Instant>,
-    pub(crate) stop: Stop,
-    pub(crate) metrics: MetricsSink,
-}
 
 /// What one invocation's event adds to the settings.
 pub(crate) struct DrainOptions {
@@ -64,10 +44,11 @@ pub(crate) struct DrainOptions {
     pub(crate) expects_no_backlog: bool,
 }
 
-/// What the activities of one drain share.
-struct Shared<'a> {
+/// What the activities of one drain have in common.
+struct Drain<'a> {
     config: &'a Config,
     host: &'a Host,
+    changes: &'a Changes,
     options: DrainOptions,
     worker_name: Arc<str>,
     work: Work,
@@ -76,54 +57,77 @@ struct Shared<'a> {
     busy_until: Instant,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Claiming,
+    /// No activity has more to do, so each ends its polls and frees its lease. A task that falls into
+    /// one of those polls takes the drain back to claiming.
+    Closing,
+}
+
 pub(crate) async fn drain(
     config: &Config,
     served: &[Served],
+    changes: &Changes,
     host: &Host,
     options: DrainOptions,
 ) -> Result<Summary, Error> {
     let mut now = Instant::now();
-    let (faults, mut reported_faults) = mpsc::unbounded_channel();
-    let worker_name = cut(config.name.as_ref().unwrap_or(&host.id), MAX_WORKER_NAME_BYTES).into();
-    let mut shared = Shared {
+    let mut drain = Drain {
         config,
         host,
-        worker_name,
+        changes,
+        worker_name: cut(config.name.as_ref().unwrap_or(&host.id), MAX_WORKER_NAME_BYTES).into(),
         work: Work::default(),
         began: now,
         busy_until: options.busy_until,
         options,
     };
-    let begin = |(index, served)| ActivityState::new(index, served, &shared, faults.clone(), now);
-    let mut activities = Vec::from_iter(served.iter().enumerate().map(begin));
+    let (error_sender, mut task_errors) = mpsc::unbounded_channel();
+    let mut activities = Vec::new();
+    for (index, served) in served.iter().enumerate() {
+        activities.push(ActivityDrain::new(index, served, &drain, error_sender.clone()));
+    }
     loop {
-        let stopping = host.stop.is_signalled();
-        let closing = stopping || activities.iter().all(|activity| activity.is_done(&shared, now));
-        let wake = activities.iter_mut().filter_map(|activity| activity.advance(&mut shared, closing, now)).min();
-        if closing && shared.work.is_empty() && activities.iter().all(ActivityState::has_settled) {
-            return finish(activities, &shared, now);
+        let changed = changes.next();
+        let is_stopping = host.stop.is_signalled();
+        let phase = if is_stopping { Phase::Closing } else { phase_of(&activities, &drain, now) };
+        let wake = activities.iter_mut().filter_map(|activity| activity.advance(&mut drain, phase, now)).min();
+        match phase {
+            Phase::Closing if drain.work.is_empty() && activities.iter().all(ActivityDrain::has_settled) => {
+                return finish(activities, &drain, now);
+            }
+            // That step ended the last activity, so now all must close.
+            Phase::Claiming if phase_of(&activities, &drain, now) == Phase::Closing => continue,
+            _ => {}
         }
-        // A step may have ended the last activity, and then the others must close.
-        if !closing && activities.iter().all(|activity| activity.is_done(&shared, now)) {
-            continue;
-        }
-        // All four only wait: the work itself lives in the set.
+        // Every branch only waits: the work itself lives in the set.
         let next = tokio::select! {
             biased;
-            Some((index, error)) = reported_faults.recv() => Some((index, Event::Fault(error))),
-            Some(finished) = shared.work.next() => Some(finished),
-            () = host.stop.signalled(), if !stopping => None,
+            Some((index, error)) = task_errors.recv() => Some((index, Event::StopClaiming(error))),
+            Some(finished) = drain.work.next() => Some(finished),
+            () = changed => None,
+            () = host.stop.signalled(), if !is_stopping => None,
             () = sleep_until_some(wake) => None,
         };
         now = Instant::now();
         if let Some((index, event)) = next {
-            activities[index].apply(&mut shared, event, now);
+            activities[index].apply(&mut drain, event, now);
         }
     }
 }
 
+fn phase_of(activities: &[ActivityDrain], drain: &Drain, now: Instant) -> Phase {
+    if activities.iter().all(|activity| activity.is_done(drain, now)) { Phase::Closing } else { Phase::Claiming }
+}
+
+/// The earliest of the moments at which to look again.
+fn earliest<const N: usize>(moments: [Option<Instant>; N]) -> Option<Instant> {
+    moments.into_iter().flatten().min()
+}
+
 /// When activities end for different reasons, the invocation gives the first of these.
-const REASONS: [Stopped; 7] = [
+const PRECEDENCE: [Stopped; 7] = [
     Stopped::Error,
     Stopped::Shutdown,
     Stopped::MaxTasks,
@@ -133,21 +137,32 @@ const REASONS: [Stopped; 7] = [
     Stopped::AlreadyAwake,
 ];
 
-fn finish(activities: Vec<ActivityState>, shared: &Shared, now: Instant) -> Result<Summary, Error> {
-    let blocked = activities.iter().map(|activity| activity.blocked_handlers).sum();
-    let (summaries, errors): (Vec<_>, Vec<_>) = activities.into_iter().map(|it| it.finish(shared, now)).unzip();
-    let reason = REASONS.into_iter().find(|reason| summaries.iter().any(|(_, summary)| summary.stopped == *reason));
-    let summary = Summary::total(reason.unwrap_or(Stopped::Idle), summaries);
-    match blocked_error(blocked).into_iter().chain(errors.into_iter().flatten()).reduce(Error::and) {
+fn finish(activities: Vec<ActivityDrain>, drain: &Drain, now: Instant) -> Result<Summary, Error> {
+    let mut summaries = Vec::new();
+    let mut errors = Vec::new();
+    let mut blocked_handlers = 0;
+    for activity in activities {
+        let Finished { name, summary, error, blocked_handlers: own } = activity.finish(drain, now);
+        summaries.push((name, summary));
+        errors.extend(error);
+        blocked_handlers += own;
+    }
+    if blocked_handlers > 0 {
+        errors.insert(0, blocked_error(blocked_handlers));
+    }
+    let is_given = |stopped: &Stopped| summaries.iter().any(|(_, summary)| summary.stopped == *stopped);
+    let stopped = PRECEDENCE.into_iter().find(is_given).unwrap_or(Stopped::Idle);
+    let summary = Summary::total(stopped, summaries);
+    match errors.into_iter().reduce(Error::and) {
         None => Ok(summary),
         Some(error) => Err(error.with_summary(Summary { stopped: Stopped::Error, ..summary })),
     }
 }
 
-fn blocked_error(handlers: usize) -> Option<Error> {
+fn blocked_error(handlers: usize) -> Error {
     let message = format!(
         "{handlers} cancelled handler(s) did not stop, because a handler blocks its thread. Move blocking \
          work to tokio::task::spawn_blocking, and check Context::is_cancelled there"
     );
-    (handlers > 0).then(|| Error::new(ErrorKind::HandlerBlocked, message))
+    Error::new(ErrorKind::HandlerBlocked, message)
 }

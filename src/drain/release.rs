@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
+use tracing::warn;
 
-use crate::model::{Arn, TaskToken};
+use crate::config::{ActivitySpec, Config};
+use crate::model::{Arn, Error, ErrorKind, TaskToken};
 use crate::service::{CALL_TIMEOUT, Report, ServiceError, ServiceFault, retry, within};
 use crate::task::TaskRunner;
 use crate::task::report::{ReportError, undelivered};
@@ -27,9 +29,27 @@ pub(crate) fn marker(activity: &Arn) -> Value {
 
 /// The activity that this input names, if the input as a whole is a marker.
 pub(super) fn marked_activity(input: &str) -> Option<String> {
-    let input = Some(input).filter(|input| input.contains(MARKER_KEY))?;
+    if !input.contains(MARKER_KEY) {
+        return None;
+    }
     let mut fields: BTreeMap<String, String> = serde_json::from_str(input).ok()?;
-    fields.remove(MARKER_KEY).filter(|_| fields.is_empty())
+    let named = fields.remove(MARKER_KEY)?;
+    fields.is_empty().then_some(named)
+}
+
+/// A marker names the activity whose poll it was meant to end. It is an error if that is another of this worker's.
+pub(super) fn check_address(config: &Config, spec: &ActivitySpec, named: &str) -> Result<(), Error> {
+    if named == spec.arn.as_str() {
+        return Ok(());
+    }
+    let fix = "Give each activity the release machine whose Task names it: in WORKER_RELEASE_ARN, in the same order";
+    if !config.activities.iter().any(|other| other.arn.as_str() == named) {
+        warn!(activity = spec.name, "a worker of another activity sends its release markers here. {fix}");
+        return Ok(());
+    }
+    let message = format!("the release machine of {named} sends its markers to {}. {fix}", spec.arn);
+    warn!(activity = spec.name, "{message}");
+    Err(Error::new(ErrorKind::InvalidSettings, message))
 }
 
 pub(super) async fn start(runner: Arc<TaskRunner>, machine: Arn, now: Instant) -> Result<(), ServiceError> {
@@ -40,7 +60,8 @@ pub(super) async fn start(runner: Arc<TaskRunner>, machine: Arn, now: Instant) -
 
 /// Answers a marker. Only a refusal that will not pass is a problem.
 pub(super) async fn answer(runner: Arc<TaskRunner>, token: TaskToken) -> Option<ReportError> {
-    let (to, now) = (runner.recipient(&token), Instant::now());
+    let to = runner.recipient(&token);
+    let now = Instant::now();
     let end = runner.scope.deadlines.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
     let report = Report::Success { output: "{}".to_owned() };
     let error = retry(report.action(), || end, || to.service.report(to.region, to.token, &report)).await.err()?.error;

@@ -55,31 +55,33 @@ struct Inner {
     notes: Mutex<Notes>,
 }
 
-/// Asks the rate for a start, and says when that is. Dropping it gives the place up.
-pub(crate) type Turn = Box<dyn Fn() -> Instant + Send>;
+/// A task's place under the rate, for one that is not ready to start as it arrives. Dropping it gives the place up.
+pub(crate) trait PendingStart: Send {
+    /// Books the start, unless that is done, and says when it is.
+    fn book(&mut self, now: Instant) -> Instant;
+}
 
 /// What the worker and the handler note on a task while it runs. The task's end takes it away, so
 /// that a context which is kept holds no span open.
 #[derive(Default)]
 pub(crate) struct Notes {
     pub(crate) span: Option<Span>,
-    pub(crate) turn: Option<Turn>,
+    pub(crate) pending_start: Option<Box<dyn PendingStart>>,
     /// Another task of its batch stands for their call before the breaker.
-    pub(crate) is_passenger: bool,
+    pub(crate) is_one_of_many: bool,
     pub(crate) metrics: Vec<CustomMetric>,
     log_fields: Map<String, Value>,
 }
 
 impl Context {
     pub(crate) fn new(scope: Arc<Scope>, token: TaskToken, start: Instant, trace: Option<TraceContext>) -> Self {
-        let (cancellation, watches_cancellation) = (CancellationToken::new(), AtomicBool::new(false));
         Self(Arc::new(Inner {
             scope,
             token,
             start,
             trace,
-            cancellation,
-            watches_cancellation,
+            cancellation: CancellationToken::new(),
+            watches_cancellation: AtomicBool::new(false),
             notes: Mutex::default(),
         }))
     }
@@ -93,16 +95,17 @@ impl Context {
         self.0.notes.lock()
     }
 
-    /// For a task whose start was not booked when it arrived. A cancelled one gets no turn.
-    pub(crate) async fn wait_for_turn(&self) -> bool {
-        let turn = self.notes().turn.take();
-        let start = turn.as_ref().map(|book| book());
-        if let Some(start) = start.filter(|start| *start > Instant::now()) {
+    /// For a task whose start was not booked when it arrived. False if it is cancelled, and gets none.
+    pub(crate) async fn wait_for_start(&self) -> bool {
+        let Some(mut pending) = self.notes().pending_start.take() else {
+            return !self.0.cancellation.is_cancelled();
+        };
+        let now = Instant::now();
+        let start = pending.book(now);
+        if start > now {
             tokio::time::sleep_until(start).await;
         }
-        // Until here the task counts as unbooked, which keeps the lease from being handed over.
-        drop(turn);
-        start.is_some() || !self.0.cancellation.is_cancelled()
+        true
     }
 
     /// The trace that the task's input names at `WORKER_TRACE_KEY`.
@@ -203,7 +206,7 @@ impl Context {
     /// Cancels the task, and says whether its handler may notice.
     pub(crate) fn cancel(&self) -> bool {
         self.0.cancellation.cancel();
-        self.notes().turn = None;
+        self.notes().pending_start = None;
         self.0.watches_cancellation.load(Ordering::Relaxed)
     }
 }

@@ -132,10 +132,12 @@ pub(crate) fn too_large(bytes: impl std::fmt::Display) -> Failure {
 /// The failure of a handler whose future did not complete.
 pub(crate) fn interrupted(error: tokio::task::JoinError) -> Failure {
     match error.try_into_panic() {
-        Ok(panic) => {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-            Failure::new(names::PANICKED, message.unwrap_or("the handler panicked"))
-        }
+        Ok(panic) => panicked(&*panic),
         Err(_) => Failure::new(names::SHUTDOWN, "the handler's runtime was shut down"),
     }
+}
+
+pub(crate) fn panicked(panic: &(dyn std::any::Any + Send)) -> Failure {
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    Failure::new(names::PANICKED, message.unwrap_or("the handler panicked"))
 }

@@ -16,9 +16,9 @@ use serde::de::DeserializeOwned;
 use crate::model::Error;
 pub(crate) use batch::{BatchAnswer, Shape, for_each_task, typed_batch_handler};
 pub use context::Context;
-pub(crate) use context::{LambdaInvocation, Scope, Turn};
+pub(crate) use context::{LambdaInvocation, PendingStart, Scope};
 pub use failure::Failure;
-pub(crate) use failure::{interrupted, names, too_large};
+pub(crate) use failure::{interrupted, names, panicked, too_large};
 pub use reply::{Output, Reply};
 pub use result::{NamedError, ResultExt};
 
@@ -55,7 +55,7 @@ pub(crate) trait Handler: Send + Sync {
     }
 
     /// Whether it could take one more task beside those that are `claimed`, in hand or by an open
-    /// poll. After a no it is asked again shortly, and an error stops the claiming.
+    /// poll. After a no, it must announce a change when it may have room again. An error stops the claiming.
     fn has_room(&self, claimed: usize) -> Result<bool, Error> {
         self.inner().map_or(Ok(true), |inner| inner.has_room(claimed))
     }

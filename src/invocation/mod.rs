@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::drain::{Budget, DrainOptions, Host, drain};
+use crate::admission::Budget;
+use crate::drain::{DrainOptions, Host, drain};
 use crate::lease::{STANDBY_WINDOW, millis};
-use crate::model::{Error, Stopped, Summary};
+use crate::model::{Error, Lifetime, Stopped, Summary};
 use event::Event;
 pub(crate) use plan::{Plan, ReplyHook};
 
@@ -39,7 +40,7 @@ impl Plan {
         // First, so that a timeout that is too short shows before there is any work.
         let (mut timeouts, mut too_short) = (Vec::new(), None);
         for spec in &config.activities {
-            let budget = Budget::new(spec, config.reserve, host.deadline);
+            let budget = Budget::new(spec, config.reserve, host.lifetime);
             match budget.require_one_poll(&spec.name, now) {
                 Ok(()) => {
                     self.warn_of_gaps(host, &spec.name, budget.time_to_last_poll(now));
@@ -60,8 +61,10 @@ impl Plan {
             Decision::Drain | Decision::Sweep => None,
             Decision::DrainWoken(window) => Some(window),
         };
-        for spec in config.activities.iter().filter(|_| host.deadline.is_none()) {
-            tracing::info!(activity = spec.name, arn = spec.arn.as_str(), mode = %spec.poll_mode, "polling until told to stop");
+        if host.lifetime == Lifetime::LongRunning {
+            for spec in &config.activities {
+                tracing::info!(activity = spec.name, arn = spec.arn.as_str(), mode = %spec.poll_mode, "polling until told to stop");
+            }
         }
         let now = Instant::now();
         let options = DrainOptions {
@@ -71,7 +74,7 @@ impl Plan {
             busy_until: now + window.unwrap_or_default(),
             last_poll: window.map(|_| now + wake::CLAIMING_TIME),
         };
-        drain(config, &self.served, host, options).await
+        drain(config, &self.served, &self.changes, host, options).await
     }
 
     async fn decide(&self, host: &Host, event: &Event, timeout: Duration) -> Result<Decision, Error> {
@@ -85,7 +88,7 @@ impl Plan {
             let window = self.gate.pass(&*host.service, machine, started, &host.id, timeout).await?;
             return Ok(window.map_or(Decision::Skip(Stopped::AlreadyAwake), Decision::DrainWoken));
         }
-        let asks = host.deadline.is_some() && !event.is_wake_up;
+        let asks = host.lifetime != Lifetime::LongRunning && !event.is_wake_up;
         Ok(match asks && watch::nothing_runs(&host.service, &config.watched, timeout).await {
             true if event.always_poll => Decision::Sweep,
             true => Decision::Skip(Stopped::NothingRunning),

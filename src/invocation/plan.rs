@@ -12,7 +12,7 @@ use crate::config::settings::{CONCURRENCY, MAX_POLLERS};
 use crate::config::{ActivitySpec, Config, refuse};
 use crate::drain::{Host, Served};
 use crate::handler::BoxFuture;
-use crate::model::{Error, Summary, before, sleep_until_some};
+use crate::model::{Changes, Error, Summary, before, sleep_until_some};
 use crate::service::MAX_CALLS_IN_FLIGHT;
 
 /// What a hook must leave of the deadline, for the logs and the reply.
@@ -24,14 +24,15 @@ pub(crate) type ReplyHook = Arc<dyn Fn(Result<Summary, Error>) -> BoxFuture<()> 
 pub(crate) struct Plan {
     pub(crate) config: Config,
     pub(crate) served: Vec<Served>,
+    pub(super) changes: Changes,
     reply_hooks: Vec<ReplyHook>,
     pub(super) gate: Gate,
     pub(super) warned_of_gaps: Once,
 }
 
 impl Plan {
-    pub(crate) fn new(config: Config, served: Vec<Served>, reply_hooks: Vec<ReplyHook>) -> Self {
-        Self { config, served, reply_hooks, gate: Gate::default(), warned_of_gaps: Once::new() }
+    pub(crate) fn new(config: Config, served: Vec<Served>, changes: Changes, reply_hooks: Vec<ReplyHook>) -> Self {
+        Self { config, served, changes, reply_hooks, gate: Gate::default(), warned_of_gaps: Once::new() }
     }
 
     /// Awaits the program's hooks, where handlers run.
@@ -43,7 +44,7 @@ impl Plan {
             tokio::select! {
                 biased;
                 _ = AbortOnDropHandle::new(running) => {}
-                () = sleep_until_some(host.deadline.map(|at| before(at, FOR_THE_REPLY))) => warn!("a before_reply hook was given up on at the deadline"),
+                () = sleep_until_some(host.lifetime.deadline().map(|at| before(at, FOR_THE_REPLY))) => warn!("a before_reply hook was given up on at the deadline"),
             }
         }
     }

@@ -11,7 +11,25 @@ use serde_json::{Map, Value};
 use crate::service::Call;
 pub(crate) use clock::{Clock, Millis, millis};
 pub(crate) use item::{BackPressure, Item, Pause};
-pub(crate) use rules::{Applicant, Lease, Needs, Request, STANDBY_WINDOW, Term};
+pub(crate) use rules::{Applicant, Lease, Needs, News, Request, STANDBY_WINDOW, Term};
+
+/// Whether a worker may poll, as far as the lease goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Standing {
+    NoTable,
+    Holder { slots_elsewhere: usize },
+    NotHolder,
+}
+
+impl Standing {
+    /// The slots that earlier holders still use.
+    pub(crate) fn slots_elsewhere(self) -> usize {
+        match self {
+            Self::Holder { slots_elsewhere } => slots_elsewhere,
+            Self::NoTable | Self::NotHolder => 0,
+        }
+    }
+}
 
 /// A DynamoDB item as plain JSON.
 pub(crate) type Attributes = Map<String, Value>;

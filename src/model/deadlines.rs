@@ -11,6 +11,32 @@ use tokio_util::sync::CancellationToken;
 /// All I/O ends this long before the deadline, so that the invocation's reply gets out.
 pub(crate) const REPLY_MARGIN: Duration = Duration::from_millis(500);
 
+/// How long the host lets a drain run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lifetime {
+    /// Until the deadline. The next invocation takes over, with credentials of its own.
+    Invocation { deadline: Instant },
+    /// Until it is told to stop, as under `run`.
+    LongRunning,
+}
+
+impl Lifetime {
+    /// That of an invocation which begins now with this timeout, or else of a long-running worker.
+    pub(crate) fn from_now(timeout: Option<Duration>) -> Self {
+        match timeout {
+            Some(timeout) => Self::Invocation { deadline: deadline_after(Instant::now(), timeout) },
+            None => Self::LongRunning,
+        }
+    }
+
+    pub(crate) fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Invocation { deadline } => Some(deadline),
+            Self::LongRunning => None,
+        }
+    }
+}
+
 /// Tells a drain to stop. Dropping it tells nothing.
 #[derive(Clone, Default)]
 pub(crate) struct Stop(Arc<(OnceLock<Instant>, CancellationToken)>);
@@ -44,7 +70,7 @@ pub(crate) enum Cutoff {
 
 #[derive(Clone)]
 pub(crate) struct Deadlines {
-    deadline: Option<Instant>,
+    pub(crate) lifetime: Lifetime,
     pub(crate) stop: Stop,
     pub(crate) task_time: Duration,
     reserve: Duration,
@@ -53,12 +79,8 @@ pub(crate) struct Deadlines {
 }
 
 impl Deadlines {
-    pub(crate) fn new(deadline: Option<Instant>, stop: Stop, task_time: Duration, reserve: Duration) -> Self {
-        Self { deadline, stop, task_time, reserve, lease_end: Arc::default() }
-    }
-
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.deadline
+    pub(crate) fn new(lifetime: Lifetime, stop: Stop, task_time: Duration, reserve: Duration) -> Self {
+        Self { lifetime, stop, task_time, reserve, lease_end: Arc::default() }
     }
 
     pub(crate) fn extend_lease(&self, end: Instant) {
@@ -68,7 +90,7 @@ impl Deadlines {
 
     /// The cutoff that a handler is told of. A lease's end is none, since it is nearly always renewed.
     pub(crate) fn announced_cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
-        let deadline = self.deadline.map(|at| (before(at, self.reserve), Cutoff::Deadline));
+        let deadline = self.lifetime.deadline().map(|at| (before(at, self.reserve), Cutoff::Deadline));
         let shutdown = self.stop.at().map(|at| (at.max(start) + self.task_time, Cutoff::Shutdown));
         deadline.into_iter().chain(shutdown).min()
     }

@@ -2,6 +2,7 @@
 
 mod arn;
 mod bucket;
+mod changes;
 mod deadlines;
 mod error;
 mod json;
@@ -17,7 +18,8 @@ mod trace;
 pub(crate) use arn::is_name;
 pub(crate) use arn::{Arn, Resource};
 pub(crate) use bucket::Bucket;
-pub(crate) use deadlines::{Cutoff, Deadlines, REPLY_MARGIN, Stop, before, deadline_after, sleep_until_some};
+pub(crate) use changes::Changes;
+pub(crate) use deadlines::{Cutoff, Deadlines, Lifetime, REPLY_MARGIN, Stop, before, deadline_after, sleep_until_some};
 pub(crate) use error::chain;
 pub use error::{Error, ErrorKind};
 pub(crate) use json::Fields;

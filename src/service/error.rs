@@ -1,5 +1,7 @@
 //! What a failed call means for the worker.
 
+use crate::model::Lifetime;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ServiceFault {
     /// Turned away for now: the call had no effect, and is worth another try.
@@ -97,9 +99,9 @@ impl ServiceError {
         matches!(self.fault, ServiceFault::Throttled | ServiceFault::Refused) || self.may_have_landed()
     }
 
-    /// A worker without a deadline outlives its credentials, so it gives new ones time to appear.
-    pub(crate) fn is_worth_a_retry(&self, has_deadline: bool) -> bool {
-        self.is_transient() || (self.is_credentials && !has_deadline)
+    /// A long-running worker outlives its credentials, so it gives new ones time to appear.
+    pub(crate) fn is_worth_a_retry(&self, lifetime: Lifetime) -> bool {
+        self.is_transient() || (self.is_credentials && lifetime == Lifetime::LongRunning)
     }
 
     pub(crate) fn may_have_landed(&self) -> bool {

@@ -6,6 +6,7 @@ use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{CALL_TIMEOUT, Call, Outage, ServiceError};
+use crate::model::Lifetime;
 
 /// A call that was tried for as long as that made sense.
 pub(crate) struct GaveUp {
@@ -29,7 +30,13 @@ pub(crate) async fn retry<'a, T>(
         let timeout = (left / 2).clamp(Duration::from_secs(1), CALL_TIMEOUT).min(left);
         let error = match within(timeout, call()).await {
             Ok(reply) => return Ok(reply),
-            Err(error) if !error.is_worth_a_retry(end().is_some()) => return Err(GaveUp { error, may_have_landed }),
+            Err(error)
+                if !error.is_worth_a_retry(
+                    end().map_or(Lifetime::LongRunning, |deadline| Lifetime::Invocation { deadline }),
+                ) =>
+            {
+                return Err(GaveUp { error, may_have_landed });
+            }
             Err(error) => error,
         };
         may_have_landed |= error.may_have_landed();

@@ -18,7 +18,7 @@ pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
     let Some(interval) = runner.scope.spec.heartbeat else { return pending().await };
     // A heartbeat that hangs must not hold up the next for long, yet a slow one must get through.
     let timeout = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
-    let (to, has_deadline) = (runner.recipient(token), runner.scope.deadlines.deadline().is_some());
+    let to = runner.recipient(token);
     let mut due = Instant::now() + interval;
     let mut outage = None;
     loop {
@@ -41,7 +41,7 @@ pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
                 if outage.is_due_a_warning(now) {
                     warn!(%error, "{ACTION} failed, and is retried");
                 }
-                if error.is_worth_a_retry(has_deadline) {
+                if error.is_worth_a_retry(runner.scope.deadlines.lifetime) {
                     due = due.min(now + outage.pause());
                 } else if fault == ServiceFault::Permanent {
                     (runner.stop_claiming)(undelivered(ACTION, &error));

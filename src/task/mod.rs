@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, debug, warn};
 
-use crate::handler::{Answer, Context, Failure, Handler, Reply, Scope, Turn, names};
+use crate::admission::Start;
+use crate::handler::{Answer, Context, Failure, Handler, Reply, Scope, names};
 use crate::model::{Cutoff, Deadlines, Error, TaskOutcome, TaskToken};
 use crate::service::{Service, Task};
 use crate::telemetry::CustomMetric;
@@ -41,19 +42,23 @@ pub(crate) struct Ended {
     pub(crate) delivery: Delivery,
     pub(crate) duration: Duration,
     pub(crate) handler_blocked: bool,
-    /// Another task of its batch stands for their call.
-    pub(crate) is_passenger: bool,
+    /// Of a batch's tasks, only one does.
+    pub(crate) stands_for_call: bool,
     pub(crate) metrics: Vec<CustomMetric>,
 }
 
 impl TaskRunner {
-    /// Sets the handler to start at `start`, and then to wait for its `turn` if it has one. The future
-    /// owns the task's token, and completes once the task is answered and its handler has stopped.
-    pub(crate) fn run(self: Arc<Self>, task: Task, start: Instant, turn: Option<Turn>) -> impl Future<Output = Ended> {
+    /// Sets the handler to start. The future owns the task's token, and completes once the task is answered and its handler has stopped.
+    pub(crate) fn run(self: Arc<Self>, task: Task, start: Start, now: Instant) -> impl Future<Output = Ended> {
         let (span, trace) = span::new(&self.scope.spec, &task, &self.hooks);
+        let (start, pending_start) = match start {
+            Start::At(start) => (start, None),
+            Start::Later(pending) => (now, Some(pending)),
+        };
         let context = Context::new(self.scope.clone(), task.token.clone(), start, trace);
         let mut notes = context.notes();
-        (notes.span, notes.turn) = (Some(span.clone()), turn);
+        notes.span = Some(span.clone());
+        notes.pending_start = pending_start;
         drop(notes);
         // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
         let running = Running::start(&self, context.clone(), task.input, start, &span);
@@ -110,7 +115,7 @@ impl TaskRunner {
             delivery,
             duration,
             handler_blocked: !stopped,
-            is_passenger: notes.is_passenger,
+            stands_for_call: !notes.is_one_of_many,
             metrics: notes.metrics,
         }
     }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::config::{Settings, default_activity};
 use crate::handler::{Context, Scope};
-use crate::model::{Deadlines, Resource, Stop, TaskToken, deadline_after};
+use crate::model::{Deadlines, Lifetime, Resource, Stop, TaskToken};
 use crate::service::Backends;
 use crate::stand_in::arn;
 
@@ -34,13 +34,13 @@ impl TestContext {
 
     /// For a task whose deadline is this far away. Nothing cancels it by itself.
     pub fn with_time_left(time: Duration) -> Self {
-        Self::with(Some(deadline_after(Instant::now(), time)))
+        Self::with(Some(time))
     }
 
-    fn with(deadline: Option<Instant>) -> Self {
+    fn with(time_left: Option<Duration>) -> Self {
         let mut spec = default_activity(&Settings::new());
         spec.arn = arn(Resource::Activity, "test").unwrap_or_default();
-        let deadlines = Deadlines::new(deadline, Stop::default(), spec.task_time, Duration::ZERO);
+        let deadlines = Deadlines::new(Lifetime::from_now(time_left), Stop::default(), spec.task_time, Duration::ZERO);
         let scope = Scope { spec: Arc::new(spec), deadlines, backends: Backends::default(), invocation: None };
         Self(Context::new(Arc::new(scope), TaskToken::new("test"), Instant::now(), None))
     }

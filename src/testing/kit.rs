@@ -16,7 +16,7 @@ use crate::config::{PollMode, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::Clock;
-use crate::model::{Arn, Bucket, Error, ErrorKind, Resource, Stop, Summary, deadline_after};
+use crate::model::{Arn, Bucket, Error, ErrorKind, Lifetime, Resource, Stop, Summary};
 use crate::service::Backends;
 use crate::stand_in::execution::Stage;
 use crate::stand_in::refusal::Refusal;
@@ -222,7 +222,7 @@ impl TestKit {
     ///
     /// Whatever would fail the invocation.
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
-        self.drain(&event, Some(deadline_after(Instant::now(), timeout)), std::future::pending()).await
+        self.drain(&event, Lifetime::from_now(Some(timeout)), std::future::pending()).await
     }
 
     /// Runs a worker with no deadline, as [`Worker::run`](crate::Worker::run) does, and gives it its
@@ -232,13 +232,13 @@ impl TestKit {
     ///
     /// Whatever would end that worker with an error.
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<Summary, Error> {
-        self.drain(&Value::Null, None, shutdown).await
+        self.drain(&Value::Null, Lifetime::LongRunning, shutdown).await
     }
 
     async fn drain(
         &self,
         event: &Value,
-        deadline: Option<Instant>,
+        lifetime: Lifetime,
         shutdown: impl Future<Output = ()>,
     ) -> Result<Summary, Error> {
         let (stand_in, event) = (Arc::new(self.stand_in.clone()), event.to_string());
@@ -250,7 +250,7 @@ impl TestKit {
             invocation: None,
             handler_runtime: Handle::current(),
             id: "test-kit".to_owned(),
-            deadline,
+            lifetime,
             stop: Stop::default(),
             metrics: Arc::new(|_| ()),
         };

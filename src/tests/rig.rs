@@ -16,7 +16,7 @@ use crate::cli::local::Stack;
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::Clock;
-use crate::model::{Arn, Error, Resource, Stop, Summary};
+use crate::model::{Arn, Error, Lifetime, Resource, Stop, Summary};
 use crate::stand_in::arn;
 use crate::stand_in::execution::{Ending, Step};
 use crate::worker::{Builder, Worker};
@@ -176,7 +176,7 @@ impl Rig {
             invocation: None,
             handler_runtime: Handle::current(),
             id: "rig".to_owned(),
-            deadline: timeout.map(|timeout| Instant::now() + timeout),
+            lifetime: Lifetime::from_now(timeout),
             stop: self.stop.clone(),
             metrics: Arc::new(move |line| metrics.lock().unwrap().push((Instant::now(), line.to_owned()))),
         }

@@ -11,12 +11,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
 
 use super::contract::{skip, until_polled};
 use super::rig::{Rig, assert_mentions, secs};
 use crate::config::PollMode;
-use crate::model::{ErrorKind, Stop, Stopped};
+use crate::model::{ErrorKind, Lifetime, Stop, Stopped};
 use crate::service::aws::Aws;
 use crate::service::{Sdk, Service, ServiceError, ServiceFault};
 use crate::stand_in::http::Server;
@@ -39,9 +38,9 @@ async fn a_poll_silent_for_60_s_is_idleness_whatever_timeouts_the_user_has_set()
         TimeoutConfig::builder().read_timeout(secs(20)).operation_timeout(secs(20)).operation_attempt_timeout(secs(20));
     let sdk = server.sdk_config().into_builder().timeout_config(timeouts.build()).build();
     let worker = quiet_worker(&rig).poll_mode(PollMode::Wait).sdk_config(sdk).build().unwrap();
-    let (event, deadline) = ("{}", Some(Instant::now() + secs(300)));
+    let (event, lifetime) = ("{}", Lifetime::from_now(Some(secs(300))));
     // On this runtime, so that skipping ahead moves the worker's and the SDK's timers too.
-    let host = worker.host(Handle::current(), "test".to_owned(), deadline, Stop::default()).await;
+    let host = worker.host(Handle::current(), "test".to_owned(), lifetime, Stop::default()).await;
     let drain = worker.plan().invoke(&host, event);
     let wait = async {
         until_polled(&rig).await;
@@ -178,9 +177,9 @@ async fn heartbeats_and_the_deadlines_report_go_out_while_the_handler_blocks_its
     let worker = worker.build().unwrap();
 
     let handlers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let (runtime, deadline) = (handlers.handle().clone(), Some(Instant::now() + secs(6)));
+    let (runtime, lifetime) = (handlers.handle().clone(), Lifetime::from_now(Some(secs(6))));
     let drain = async move || {
-        worker.plan().invoke(&worker.host(runtime, "test".to_owned(), deadline, Stop::default()).await, "{}").await
+        worker.plan().invoke(&worker.host(runtime, "test".to_owned(), lifetime, Stop::default()).await, "{}").await
     };
     let result = crate::worker::on_io_thread(drain).await;
     drop(unblock);

@@ -10,7 +10,7 @@ use crate::config::{ActivitySpec, Config, ProgramKind, no_activity, refuse};
 use crate::drain::Served;
 use crate::handler::{Handler, Shape};
 use crate::invocation::Plan;
-use crate::model::Error;
+use crate::model::{Changes, Error};
 
 impl Builder {
     pub(crate) fn config(&self) -> (Config, Vec<String>) {
@@ -22,10 +22,13 @@ impl Builder {
         if config.activities.is_empty() && !self.is_set(ACTIVITY_ARN) && !self.is_set(ACTIVITIES) {
             problems.insert(0, no_activity());
         }
-        let (mut served, mut warnings) = (Vec::new(), Vec::new());
-        let memory = Memory::of_function();
+        let mut served = Vec::new();
+        let mut warnings = Vec::new();
+        let changes = Changes::default();
+        let memory = Memory::of_function(changes.clone());
         for spec in &config.activities {
-            match self.handler_of(spec, &config, &mut warnings).and_then(|handler| self.wrap(handler, spec, &memory)) {
+            let handler = self.handler_of(spec, &config, &changes, &mut warnings);
+            match handler.and_then(|handler| self.wrap(handler, spec, &memory, &changes)) {
                 Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone())),
                 Err(problem) => problems.push(problem),
             }
@@ -48,7 +51,7 @@ impl Builder {
         }
         warnings.dedup();
         config.warnings.extend(warnings);
-        Ok(Plan::new(config, served, self.before_reply))
+        Ok(Plan::new(config, served, changes, self.before_reply))
     }
 
     /// From the inside out: batches, so that layers see single tasks, and payloads last, so that they see whole ones.
@@ -57,6 +60,7 @@ impl Builder {
         mut handler: Arc<dyn Handler>,
         spec: &ActivitySpec,
         memory: &Arc<Memory>,
+        changes: &Changes,
     ) -> Result<Arc<dyn Handler>, String> {
         let is_echo = self.echo.as_ref().is_some_and(|echo| Arc::ptr_eq(echo, &handler));
         match (spec.batch, handler.shape()) {
@@ -72,7 +76,7 @@ impl Builder {
                     spec.name
                 ));
             }
-            (Some(settings), _) => handler = batch::wrap(handler, settings),
+            (Some(settings), _) => handler = batch::wrap(handler, settings, changes.clone()),
             (None, _) => {}
         }
         if !self.layers.is_empty() {
@@ -89,6 +93,7 @@ impl Builder {
         &self,
         spec: &ActivitySpec,
         config: &Config,
+        changes: &Changes,
         warnings: &mut Vec<String>,
     ) -> Result<Arc<dyn Handler>, String> {
         let mut given = self.activities.iter().rev().filter(|activity| spec.is_called(&activity.given.activity));
@@ -100,7 +105,7 @@ impl Builder {
         let is_inherited = self.inherited_command.as_ref().is_some_and(|command| command.trim() == program.value);
         match (rust, own.is_some(), program.is_own) {
             (None, _, _) | (_, false, true) => {
-                from_setting(program, spec).map_err(|fix| format!("{}: {fix}", program.origin))
+                from_setting(program, spec, changes).map_err(|fix| format!("{}: {fix}", program.origin))
             }
             (Some(handler), _, false) if program.kind == ProgramKind::Command && is_inherited => {
                 warnings.push(format!("{COMMAND} is ignored for {}: this program has a handler of its own", spec.name));

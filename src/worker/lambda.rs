@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tracing::{Instrument, error, error_span, warn};
 
 use crate::handler::LambdaInvocation;
-use crate::model::{Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
+use crate::model::{Error, ErrorKind, Lifetime, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
 use crate::service::aws::Aws;
 use crate::telemetry::{NonBlockingLogs, inside_lambda};
 use crate::worker::Worker;
@@ -76,7 +76,8 @@ async fn invoke(
     let invocation = async {
         let deadline = Instant::now() + time_left(context.deadline, SystemTime::now());
         let name = worker_name(&context.env_config.function_name, &context.request_id);
-        let mut host = worker.host(handler_runtime.clone(), name, Some(deadline), Stop::default()).await;
+        let mut host =
+            worker.host(handler_runtime.clone(), name, Lifetime::Invocation { deadline }, Stop::default()).await;
         host.invocation = Some(LambdaInvocation {
             request_id: context.request_id.clone(),
             function_arn: context.invoked_function_arn.clone(),
@@ -87,7 +88,7 @@ async fn invoke(
     // The span closes here, so that a hook can export it.
     let (host, result) = invocation.instrument(span).await;
     worker.plan().before_reply(&host, &result).await;
-    super::flush_before(host.deadline);
+    super::flush_before(host.lifetime.deadline());
     result
 }
 

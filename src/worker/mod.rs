@@ -26,7 +26,7 @@ use crate::config::{self, Config, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Clock, Table};
-use crate::model::{Error, Stop, Summary, deadline_after};
+use crate::model::{Error, Lifetime, Stop, Summary};
 use crate::service::aws::Aws;
 use crate::service::{Backends, Sdk};
 use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, write_line};
@@ -148,13 +148,13 @@ impl Worker {
         if timeout.is_some() {
             self.0.plan.require_fit_in_lambda()?;
         }
-        let deadline = timeout.map(|timeout| deadline_after(Instant::now(), timeout));
+        let lifetime = Lifetime::from_now(timeout);
         let (worker, handler_runtime) = (self.clone(), Handle::current());
         let span = Span::current();
         let name = format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
         io_thread::with_stop(shutdown, move |stop| async move {
             let _logs = NonBlockingLogs::begin();
-            let host = worker.host(handler_runtime, name, deadline, stop.clone()).await;
+            let host = worker.host(handler_runtime, name, lifetime, stop.clone()).await;
             let drain = async {
                 let result = worker.plan().invoke(&host, &event).instrument(span).await;
                 worker.plan().before_reply(&host, &result).await;
@@ -164,7 +164,7 @@ impl Worker {
                 Some(obey) => signals::obey(obey, stop, || worker.plan().shut_down(), drain).await,
                 None => drain.await,
             };
-            flush_before(deadline);
+            flush_before(lifetime.deadline());
             result
         })
         .await
@@ -180,13 +180,7 @@ impl Worker {
 
     /// What one drain runs on. Its connections are fresh, since those kept through a freeze may be
     /// dead without a sign.
-    pub(crate) async fn host(
-        &self,
-        handler_runtime: Handle,
-        id: String,
-        deadline: Option<Instant>,
-        stop: Stop,
-    ) -> Host {
+    pub(crate) async fn host(&self, handler_runtime: Handle, id: String, lifetime: Lifetime, stop: Stop) -> Host {
         self.warn_once();
         let sdk = self.sdk().await;
         Host {
@@ -198,7 +192,7 @@ impl Worker {
             metrics: Arc::new(write_line),
             handler_runtime,
             id,
-            deadline,
+            lifetime,
             stop,
         }
     }

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use super::process::{Groups, Program, Slots, new_folder, no_folder, remove_leftovers, require_folders};
 use crate::config::ActivitySpec;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting};
-use crate::model::{Error, ErrorKind};
+use crate::model::{Changes, Error, ErrorKind};
 use crate::telemetry::inside_lambda;
 use output::{Stderr, Stdout};
 
@@ -26,14 +26,14 @@ use output::{Stderr, Stdout};
 const LINGER: Duration = Duration::from_millis(500);
 
 /// The error says what is wrong with the setting, and the fix.
-pub(super) fn handler(command_line: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
+pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes) -> Result<Arc<dyn Handler>, String> {
     let program = Program::find(command_line)?;
     if inside_lambda() {
         remove_leftovers();
     }
     require_folders()?;
     let groups = Groups::new();
-    let slots = Slots::new(spec, groups.clone());
+    let slots = Slots::new(spec, groups.clone(), changes);
     let launcher = Launcher {
         program,
         groups,

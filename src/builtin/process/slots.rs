@@ -9,6 +9,7 @@ use tracing::{Span, info};
 
 use super::{Groups, system};
 use crate::config::ActivitySpec;
+use crate::model::Changes;
 use crate::service::MAX_CALLS_IN_FLIGHT;
 
 /// The rest is for what a sample misses: a spike, and the kernel's own use.
@@ -78,6 +79,7 @@ impl Sizing {
 pub(crate) struct Slots {
     activity: String,
     groups: Arc<Groups>,
+    changes: Changes,
     state: Mutex<State>,
 }
 
@@ -85,9 +87,10 @@ struct State {
     sizing: Sizing,
     /// Where samples are taken.
     runtime: Option<Handle>,
-    /// None while one is being taken.
-    next_sample: Option<Instant>,
+    sampler: Sampler,
     interval: Duration,
+    /// Whether the last caller wanted more slots than there are.
+    wants_more: bool,
     /// A task has started or ended since the last sample. Without one, nothing is known of their needs.
     has_worked: bool,
     running: usize,
@@ -96,19 +99,30 @@ struct State {
     logged: Option<Instant>,
 }
 
+#[derive(Clone, Copy)]
+enum Sampler {
+    Resting {
+        until: Instant,
+    },
+    Scheduled,
+    /// This system can't be measured.
+    Off,
+}
+
 impl Slots {
-    pub(crate) fn new(spec: &ActivitySpec, groups: Arc<Groups>) -> Arc<Self> {
+    pub(crate) fn new(spec: &ActivitySpec, groups: Arc<Groups>, changes: Changes) -> Arc<Self> {
         let state = State {
             sizing: Sizing::new(spec.concurrency),
             runtime: None,
-            next_sample: Some(Instant::now()),
+            sampler: Sampler::Resting { until: Instant::now() },
             interval: SAMPLE_INTERVALS[0],
+            wants_more: false,
             has_worked: false,
             running: 0,
             held_back_samples: 0,
             logged: None,
         };
-        Arc::new(Self { activity: spec.name.clone(), groups, state: Mutex::new(state) })
+        Arc::new(Self { activity: spec.name.clone(), groups, changes, state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -121,11 +135,14 @@ impl Slots {
         impl Drop for Occupied {
             fn drop(&mut self) {
                 let mut state = self.0.state();
-                (state.running, state.has_worked) = (state.running - 1, true);
+                state.running -= 1;
+                state.has_worked = true;
             }
         }
         let mut state = self.state();
-        (state.running, state.runtime) = (state.running + 1, Some(Handle::current()));
+        state.running += 1;
+        state.runtime = Some(Handle::current());
+        self.schedule_sample(state);
         Occupied(self.clone())
     }
 
@@ -136,28 +153,49 @@ impl Slots {
     /// The limit, for a caller that would like one slot more than it has `claimed`.
     pub(crate) fn limit_for(self: &Arc<Self>, claimed: usize) -> usize {
         let mut state = self.state();
-        let is_due =
-            (state.has_worked || state.running > 0) && state.next_sample.is_some_and(|at| at <= Instant::now());
-        if let Some(runtime) = state.runtime.clone().filter(|_| is_due) {
-            (state.next_sample, state.has_worked) = (None, false);
-            let (slots, span, wanted) = (self.clone(), Span::current(), claimed >= state.sizing.limit);
-            // It reads a file for each process, which the I/O thread has no time for.
-            runtime.spawn_blocking(move || span.in_scope(|| slots.sample(wanted)));
-        }
-        state.sizing.limit
+        let limit = state.sizing.limit;
+        state.wants_more = claimed >= limit;
+        self.schedule_sample(state);
+        limit
     }
 
-    fn sample(&self, wanted: bool) {
+    /// Each sample announces a change, so a caller that waits for a slot asks again, and thereby for the next sample.
+    fn schedule_sample(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        let Sampler::Resting { until } = state.sampler else { return };
+        if !state.has_worked && state.running == 0 {
+            return;
+        }
+        let Some(runtime) = state.runtime.clone() else { return };
+        state.sampler = Sampler::Scheduled;
+        drop(state);
+        let slots = self.clone();
+        let span = Span::current();
+        runtime.spawn(async move {
+            tokio::time::sleep(until.saturating_duration_since(Instant::now())).await;
+            // It reads a file for each process, which no thread with tasks on it has time for.
+            tokio::task::spawn_blocking(move || {
+                span.in_scope(|| slots.sample());
+                slots.changes.announce();
+            });
+        });
+    }
+
+    fn sample(&self) {
+        self.state().has_worked = false;
         let usage = system::usage(&self.groups.leaders());
         let state = &mut *self.state();
-        let Some(usage) = usage else { return state.sizing.limit = state.sizing.ceiling };
-        let scarce = state.sizing.adjust(usage, wanted);
+        let Some(usage) = usage else {
+            state.sizing.limit = state.sizing.ceiling;
+            state.sampler = Sampler::Off;
+            return;
+        };
+        let scarce = state.sizing.adjust(usage, state.wants_more);
         state.held_back_samples = if scarce.is_some() { state.held_back_samples + 1 } else { 0 };
         // The first few samples of a process that is starting say little.
         let has_settled = state.held_back_samples > 3;
         let [shortest, longest] = SAMPLE_INTERVALS;
         state.interval = if has_settled { (state.interval * 2).min(longest) } else { shortest };
-        state.next_sample = Some(Instant::now() + state.interval);
+        state.sampler = Sampler::Resting { until: Instant::now() + state.interval };
         if has_settled && state.logged.is_none_or(|at| at.elapsed() > Duration::from_secs(60)) {
             state.logged = Some(Instant::now());
             let Sizing { limit, ceiling, slot_bytes, .. } = state.sizing;

@@ -15,20 +15,20 @@ use tracing::Span;
 use super::process::{Groups, Program, Slots};
 use crate::config::ActivitySpec;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting};
-use crate::model::{Error, ErrorKind};
+use crate::model::{Changes, Error, ErrorKind};
 use process::Process;
 
 /// The error says what is wrong with the setting, and the fix.
-pub(super) fn handler(command_line: &str, spec: &ActivitySpec) -> Result<Arc<dyn Handler>, String> {
+pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes) -> Result<Arc<dyn Handler>, String> {
     let groups = Groups::new();
     Ok(Arc::new(Runtime(Arc::new(Pool {
         program: Program::find(command_line)?,
         spec: spec.clone(),
-        slots: Slots::new(spec, groups.clone()),
+        slots: Slots::new(spec, groups.clone(), changes.clone()),
         groups,
         state: Mutex::default(),
         queued: Notify::new(),
-        changed: Notify::new(),
+        changes,
     }))))
 }
 
@@ -41,8 +41,8 @@ struct Pool {
     slots: Arc<Slots>,
     state: Mutex<State>,
     queued: Notify,
-    /// A process has become ready, or has failed to.
-    changed: Notify,
+    /// Hears when a process has become ready, or has failed to.
+    changes: Changes,
 }
 
 #[derive(Default)]
@@ -93,7 +93,7 @@ impl Handler for Runtime {
                 (state.runtime, state.fault) = (Some(Handle::current()), None);
             }
             loop {
-                let changed = pool.changed.notified();
+                let changed = pool.changes.next();
                 if pool.has_room(0)? {
                     return Ok(None);
                 }
@@ -154,7 +154,7 @@ impl Counted {
         };
         self.is_ready = true;
         pool.state().ready += 1;
-        pool.changed.notify_waiters();
+        pool.changes.announce();
         loop {
             let job = pool.state().jobs.pop_front();
             match job {
@@ -186,6 +186,6 @@ impl Drop for Counted {
             pool.queued.notify_one();
             pool.grow_to(1, state);
         }
-        pool.changed.notify_waiters();
+        pool.changes.announce();
     }
 }

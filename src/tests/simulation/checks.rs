@@ -153,7 +153,7 @@ fn limits(own: &Limits, invoked: &Invoked, tasks: &[Held]) -> Checked {
     require!(most_at_once(polls.iter().copied()) <= own.max_pollers, "passed its most pollers");
     if let Some(rate) = own.rate {
         let calls =
-            tasks.iter().filter_map(|task| Some((task.received, task.run.filter(|run| !run.is_passenger)?.began)));
+            tasks.iter().filter_map(|task| Some((task.received, task.run.filter(|run| !run.is_later_in_batch)?.began)));
         let starts = Vec::from_iter(calls);
         let mut began = Vec::from_iter(starts.iter().map(|(_, began)| *began));
         began.sort();

@@ -20,7 +20,7 @@ pub(super) fn limits_hold(history: &History) -> Checked {
         require!(most <= own.concurrency, "the fleet passed its concurrency on {}, with {most}", own.arn);
 
         let mut starts =
-            Vec::from_iter(tasks().filter_map(|task| Some(task.run.filter(|run| !run.is_passenger)?.began)));
+            Vec::from_iter(tasks().filter_map(|task| Some(task.run.filter(|run| !run.is_later_in_batch)?.began)));
         starts.sort();
         let interval = secs(own.rate.map_or(0.0, f64::recip));
         let early = starts.windows(2).find(|pair| pair[1] - pair[0] + ROUNDING < interval);

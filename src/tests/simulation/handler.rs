@@ -57,7 +57,7 @@ pub(super) struct Run {
     pub(super) ended: Option<Instant>,
     pub(super) deferred: bool,
     /// It is not the first task of its batch.
-    pub(super) is_passenger: bool,
+    pub(super) is_later_in_batch: bool,
 }
 
 pub(super) type Runs = Arc<Mutex<Vec<Run>>>;
@@ -97,7 +97,7 @@ impl Handler for Scripted {
     }
 }
 
-async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is_passenger: bool) -> Answer {
+async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is_later_in_batch: bool) -> Answer {
     let (token, began, time_left) = (context.token().clone(), Instant::now(), context.time_left());
     let index = runs.lock().unwrap().len();
     runs.lock().unwrap().push(Run {
@@ -106,7 +106,7 @@ async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is
         time_left,
         ended: None,
         deferred: false,
-        is_passenger,
+        is_later_in_batch,
     });
     let _ending = OnDrop(|| runs.lock().unwrap()[index].ended = Some(Instant::now()));
     let Job { behaviour, length } = decode(&input)?;

@@ -172,7 +172,7 @@ impl World {
         let mut worker = self.worker.clone();
         worker.default_handler = Some(handler::handler(runs.clone(), stand_in.clone()));
         let (mut plan, mut invocation) = (worker.plan().unwrap(), self.rig.host(timeout));
-        let (name, deadline) = (format!("worker-{:x}", random.u64(..)), invocation.deadline);
+        let (name, deadline) = (format!("worker-{:x}", random.u64(..)), invocation.lifetime.deadline());
         let metrics = Arc::new(Mutex::new(Vec::new()));
         let lines = metrics.clone();
         invocation.metrics = Arc::new(move |line| lines.lock().unwrap().push(line.to_owned()));

@@ -1,17 +1,17 @@
-//! The rule for when a poll may start. Pure: the caller brings the time.
+//! The time budget: a poll opens only if the invocation has time for it and for its task.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::rate::Rate;
+use super::{Blocked, Rate, Reason};
 use crate::config::settings::{POLL_SECONDS, RESERVE_SECONDS, TASK_SECONDS, TASKS_PER_SECOND};
 use crate::config::{ActivitySpec, PollMode};
-use crate::model::{Error, ErrorKind, before};
+use crate::model::{Error, ErrorKind, Lifetime, before};
 use crate::service::CALL_TIMEOUT;
 
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
-pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
+pub(crate) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
@@ -21,14 +21,14 @@ pub(crate) struct Budget {
     hang_up_after: Option<Duration>,
     /// From a task's arrival to its handler's start.
     longest_wait: Duration,
-    pub(super) task_time: Duration,
+    pub(crate) task_time: Duration,
     reserve: Duration,
 }
 
 impl Budget {
-    pub(crate) fn new(spec: &ActivitySpec, reserve: Duration, deadline: Option<Instant>) -> Self {
+    pub(crate) fn new(spec: &ActivitySpec, reserve: Duration, lifetime: Lifetime) -> Self {
         Self {
-            deadline,
+            deadline: lifetime.deadline(),
             no_poll_after: None,
             hang_up_after: (spec.poll_mode == PollMode::HangUp).then_some(spec.poll_time),
             longest_wait: Rate::of(spec).longest_wait(),
@@ -37,7 +37,7 @@ impl Budget {
         }
     }
 
-    pub(super) fn no_poll_after(self, no_poll_after: Option<Instant>) -> Self {
+    pub(crate) fn no_poll_after(self, no_poll_after: Option<Instant>) -> Self {
         Self { no_poll_after, ..self }
     }
 
@@ -51,21 +51,21 @@ impl Budget {
     }
 
     /// What one poll and its task need.
-    pub(super) fn one_poll(self) -> Duration {
+    pub(crate) fn one_poll(self) -> Duration {
         self.longest_poll() + self.after_receipt()
     }
 
     /// The same, for a worker that has no deadline to hang up by.
-    pub(super) fn one_whole_poll(self) -> Duration {
+    pub(crate) fn one_whole_poll(self) -> Duration {
         POLL_TIMEOUT + self.after_receipt()
     }
 
     /// What a task in hand gets after a stop signal. One that books its start late may still have to wait for that.
-    pub(super) fn time_after_stop(self, spec: &ActivitySpec) -> Duration {
+    pub(crate) fn time_after_stop(self, spec: &ActivitySpec) -> Duration {
         self.task_time + if spec.books_late() { self.longest_wait } else { Duration::ZERO }
     }
 
-    pub(super) fn last_poll(self) -> Option<Instant> {
+    pub(crate) fn last_poll(self) -> Option<Instant> {
         self.deadline.map(|deadline| before(deadline, self.one_poll()))
     }
 
@@ -73,8 +73,12 @@ impl Budget {
         self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now))
     }
 
-    pub(super) fn allows_poll(self, now: Instant) -> bool {
+    pub(crate) fn allows_poll(self, now: Instant) -> bool {
         self.time_left(now) >= self.one_poll() && self.no_poll_after.is_none_or(|at| now <= at)
+    }
+
+    pub(super) fn check(self, now: Instant) -> Result<(), Blocked> {
+        if self.allows_poll(now) { Ok(()) } else { Err(Blocked::by(Reason::Budget)) }
     }
 
     pub(crate) fn time_to_last_poll(self, now: Instant) -> Duration {
@@ -87,7 +91,7 @@ impl Budget {
     }
 
     /// The last moment at which a task may be received. Only `hang-up` has polls open by then.
-    pub(super) fn last_receipt(self) -> Option<Instant> {
+    pub(crate) fn last_receipt(self) -> Option<Instant> {
         self.deadline.map(|deadline| before(deadline, self.after_receipt()))
     }
 

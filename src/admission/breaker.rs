@@ -1,10 +1,11 @@
-//! Back-pressure: what a task's result does to the breaker and the pause. Pure: the caller brings the time.
+//! The breaker: failures in a row pause the activity, and then one task at a time probes.
 
-use std::time::Duration;
+use std::sync::Arc;
 
+use super::{Blocked, InUse, Reason};
 use crate::config::ActivitySpec;
 use crate::handler::{Failure, names};
-use crate::lease::{BackPressure, Millis, Pause, millis};
+use crate::lease::{BackPressure, Clock, Millis, Pause};
 
 const FIRST_PAUSE: Millis = 5_000;
 const LONGEST_PAUSE: Millis = 300_000;
@@ -13,38 +14,57 @@ const LONGEST_PAUSE: Millis = 300_000;
 const NEUTRAL: [&str; 3] = [names::INVALID_INPUT, names::OUTPUT_TOO_LARGE, names::SHUTDOWN];
 const OWN_PREFIXES: [&str; 3] = ["Worker.", "Command.", "Lambda."];
 
-/// The handler was told to wait.
-pub(super) fn wait(state: &mut BackPressure, delay: Duration, now: Millis) {
-    let cause = format!("the handler was told to wait for {} s", delay.as_secs_f64());
-    state.extend_pause(Pause { until: Some(now + millis(delay)), cause });
+pub(super) struct Breaker(pub(super) Arc<ActivitySpec>);
+
+impl Breaker {
+    fn is_open(&self, state: &BackPressure) -> bool {
+        self.0.breaker_failures.is_some() && state.breaker_pause.is_some()
+    }
+
+    pub(super) fn check(&self, state: &BackPressure, in_use: &InUse) -> Result<(), Blocked> {
+        if self.is_open(state) && in_use.polls + in_use.probes > 0 {
+            return Err(Blocked::by(Reason::Breaker));
+        }
+        Ok(())
+    }
+
+    pub(super) fn wants_probe(&self, state: &BackPressure, in_use: &InUse) -> bool {
+        self.is_open(state) && in_use.probes == 0
+    }
+
+    /// Takes the result of one handler call that was not revoked.
+    pub(super) fn record(&self, state: &mut BackPressure, failure: Option<&Failure>, is_probe: bool, clock: Clock) {
+        let Some(threshold) = self.0.breaker_failures else { return };
+        // While it is open, other tasks were claimed before that, and tell nothing new.
+        if state.breaker_pause.is_some() && !is_probe {
+            return;
+        }
+        match failure {
+            Some(failure) if NEUTRAL.contains(&failure.error()) => {}
+            Some(failure) if counts(&self.0, failure) => count(state, threshold, failure.error(), clock.now()),
+            _ => {
+                state.failures = 0;
+                state.breaker_pause = None;
+            }
+        }
+    }
 }
 
-/// Takes the result of one handler call that was not revoked.
-pub(super) fn record(
-    state: &mut BackPressure,
-    spec: &ActivitySpec,
-    failure: Option<&Failure>,
-    is_probe: bool,
-    now: Millis,
-) {
-    let Some(threshold) = spec.breaker_failures else { return };
-    // While it is open, other tasks were claimed before that, and tell nothing new.
-    if failure.is_some_and(|failure| NEUTRAL.contains(&failure.error())) || (state.breaker_pause.is_some() && !is_probe)
-    {
-        return;
+fn count(state: &mut BackPressure, threshold: usize, error: &str, now: Millis) {
+    if let Some(last) = state.breaker_pause {
+        let cause = format!("the breaker's probe failed as {error}");
+        return open(state, (last * 2).min(LONGEST_PAUSE), cause, now);
     }
-    let Some(error) = failure.filter(|failure| counts(spec, failure)).map(Failure::error) else {
-        (state.failures, state.breaker_pause) = (0, None);
-        return;
-    };
-    let (length, cause) = match state.breaker_pause {
-        Some(last) => ((last * 2).min(LONGEST_PAUSE), format!("the breaker's probe failed as {error}")),
-        None if state.failures as usize + 1 >= threshold => {
-            (FIRST_PAUSE, format!("{threshold} failures in a row opened the breaker, the last as {error}"))
-        }
-        None => return state.failures += 1,
-    };
-    (state.failures, state.breaker_pause) = (0, Some(length));
+    state.failures += 1;
+    if state.failures as usize >= threshold {
+        let cause = format!("{threshold} failures in a row opened the breaker, the last as {error}");
+        open(state, FIRST_PAUSE, cause, now);
+    }
+}
+
+fn open(state: &mut BackPressure, length: Millis, cause: String, now: Millis) {
+    state.failures = 0;
+    state.breaker_pause = Some(length);
     state.extend_pause(Pause { until: Some(now + length), cause });
 }
 
@@ -68,11 +88,12 @@ mod tests {
             ("WORKER_BREAKER_IGNORE", "Not Found ,\r\nCommand.Killed"),
         ];
         let (config, _) = Config::read(&Settings::from(settings.map(|(name, value)| (name.into(), value.into()))), &[]);
+        let breaker = Breaker(Arc::new(config.activities[0].clone()));
         let mut state = BackPressure::default();
         for name in results {
             let mut failure = Failure::new(name.trim_start_matches('!'), "");
             failure.is_thrown = name.starts_with('!');
-            record(&mut state, &config.activities[0], Some(&failure).filter(|_| !name.is_empty()), is_probe, 0);
+            breaker.record(&mut state, (!name.is_empty()).then_some(&failure), is_probe, Clock::System);
         }
         state
     }

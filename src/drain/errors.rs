@@ -1,4 +1,4 @@
-//! What an activity's faults add up to: whether it goes on claiming, and how the invocation ends. Pure.
+//! What an activity's errors add up to: whether it goes on claiming, and how the invocation ends. Pure.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -6,21 +6,25 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::model::{Error, TaskOutcome};
 use crate::task::report::{Delivery, ReportError};
 
-/// A fault that this many reports meet in a row is not that of one task.
+/// An error that this many reports meet in a row is not that of one task.
 const MAX_IN_A_ROW: u32 = 10;
 
-pub(super) struct Faults {
+pub(super) struct Errors {
     /// Why no more tasks are claimed.
-    pub(super) fatal: Option<Error>,
-    /// The first fault that fails the invocation and stops nothing.
+    fatal: Option<Error>,
+    /// The first error that fails the invocation and stops nothing.
     first_loss: Option<Error>,
     /// Kept by the worker, so that a trickle of tasks reaches the bound too.
     refused_in_a_row: Arc<AtomicU32>,
 }
 
-impl Faults {
+impl Errors {
     pub(super) fn new(refused_in_a_row: Arc<AtomicU32>) -> Self {
         Self { fatal: None, first_loss: None, refused_in_a_row }
+    }
+
+    pub(super) fn fatal(&self) -> Option<&Error> {
+        self.fatal.as_ref()
     }
 
     pub(super) fn stop_claiming(&mut self, error: Error) {
@@ -32,18 +36,30 @@ impl Faults {
     }
 
     pub(super) fn task_ended(&mut self, delivery: Delivery) {
-        let error = match delivery.problem {
-            Some(ReportError::Everyone(error)) => return self.stop_claiming(error),
+        match delivery.problem {
+            Some(ReportError::Everyone(error)) => self.stop_claiming(error),
             Some(ReportError::ThisTask(error)) => {
-                self.fail_at_the_end(error.clone());
-                error
+                self.count_refusal(&error);
+                self.fail_at_the_end(error);
             }
-            Some(ReportError::UnknownToken(error)) => error,
+            Some(ReportError::UnknownToken(error)) => self.count_refusal(&error),
             None if matches!(delivery.outcome, TaskOutcome::Succeeded | TaskOutcome::Failed) => {
-                return self.refused_in_a_row.store(0, Ordering::Relaxed);
+                self.refused_in_a_row.store(0, Ordering::Relaxed);
             }
-            None => return,
-        };
+            None => {}
+        }
+    }
+
+    /// A marker is no task, so only a refusal that says something about the set-up matters.
+    pub(super) fn marker_answered(&mut self, problem: Option<ReportError>) {
+        match problem {
+            Some(ReportError::Everyone(error)) => self.stop_claiming(error),
+            Some(ReportError::ThisTask(error)) => self.fail_at_the_end(error),
+            Some(ReportError::UnknownToken(_)) | None => {}
+        }
+    }
+
+    fn count_refusal(&mut self, error: &Error) {
         if self.refused_in_a_row.fetch_add(1, Ordering::Relaxed) + 1 >= MAX_IN_A_ROW {
             self.stop_claiming(Error::new(error.kind(), format!("{MAX_IN_A_ROW} times in a row, {error}")));
         }

@@ -1,0 +1,101 @@
+//! The rate limit: when handlers start, and when a poll may open.
+//!
+//! Starts are spaced evenly and nothing is saved up, so a quiet spell earns no burst. A start is
+//! booked when its task arrives, which a general rate limiter can't do: the budget has to know the
+//! longest wait before the poll opens.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Blocked, InUse, Reason};
+use crate::config::{ActivitySpec, Batch};
+use crate::model::{MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES, before};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Rate {
+    /// Between two calls of the handler.
+    pub(crate) interval: Duration,
+    /// Open polls plus waiting tasks stay within a second's worth of calls, and at least one.
+    max_calls_ahead: u32,
+    batch: Batch,
+}
+
+impl Rate {
+    pub(crate) fn of(spec: &ActivitySpec) -> Self {
+        Self::new(spec.tasks_per_second, spec.batch)
+    }
+
+    fn new(calls_per_second: Option<f64>, batch: Option<Batch>) -> Self {
+        let batch = batch.unwrap_or(Batch { size: 1, wait: Duration::ZERO });
+        match calls_per_second {
+            None => Self { interval: Duration::ZERO, max_calls_ahead: u32::MAX, batch },
+            Some(rate) => {
+                let interval = Duration::from_nanos((1e9 / rate).ceil() as u64);
+                Self { interval, max_calls_ahead: (rate as u32).max(1), batch }
+            }
+        }
+    }
+
+    /// From a task's arrival to its handler's start.
+    pub(super) fn longest_wait(self) -> Duration {
+        // Large inputs make several calls of one batch.
+        let calls_per_batch = self.batch.size.div_ceil(MAX_BATCH_BYTES / MAX_PAYLOAD_BYTES) as u32;
+        let calls_before = self.max_calls_ahead.saturating_mul(calls_per_batch) - 1;
+        // A batch that leaves before it is full uses a start that open polls had counted on.
+        let displaced = u32::from(self.batch.size > 1);
+        self.batch.wait + self.interval * calls_before.saturating_add(displaced)
+    }
+
+    /// A poll may open if no task would wait too long, even if all open polls brought one at once.
+    pub(super) fn check(self, in_use: &InUse, now: Instant) -> Result<(), Blocked> {
+        let calls_ahead = ((in_use.polls + in_use.unbooked) / self.batch.size) as u32;
+        if calls_ahead >= self.max_calls_ahead {
+            return Err(Blocked::by(Reason::Rate));
+        }
+        let spare_calls = self.max_calls_ahead - 1 - calls_ahead;
+        let opens = before(in_use.next_start, self.interval * spare_calls);
+        if opens > now {
+            return Err(Blocked::until(Reason::Rate, opens));
+        }
+        Ok(())
+    }
+
+    /// Books the start of a call that is ready now.
+    pub(super) fn book(self, in_use: &mut InUse, now: Instant) -> Instant {
+        let start = in_use.next_start.max(now);
+        in_use.next_start = start + self.interval;
+        start
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Ledger;
+    use super::*;
+
+    fn four_a_second() -> (Rate, InUse) {
+        let rate = Rate::new(Some(4.0), None);
+        (rate, Ledger::new(rate, Default::default()).in_use())
+    }
+
+    #[test]
+    fn starts_are_spaced_evenly_and_a_quiet_spell_saves_nothing_up() {
+        let (rate, mut in_use) = four_a_second();
+        let start = Instant::now();
+        let arrivals = [0, 0, 100, 9_000, 9_000].map(|milliseconds| start + Duration::from_millis(milliseconds));
+        assert_eq!(arrivals.map(|at| (rate.book(&mut in_use, at) - start).as_millis()), [0, 250, 500, 9_000, 9_250]);
+    }
+
+    #[test]
+    fn polls_and_waiting_tasks_stay_within_a_seconds_worth() {
+        let (rate, mut in_use) = four_a_second();
+        let now = Instant::now();
+        assert_eq!(rate.check(&InUse { polls: 3, ..in_use }, now), Ok(()));
+        assert_eq!(rate.check(&InUse { polls: 4, ..in_use }, now), Err(Blocked::by(Reason::Rate)));
+        rate.book(&mut in_use, now);
+        let blocked = rate.check(&InUse { polls: 3, ..in_use }, now).unwrap_err();
+        assert_eq!(blocked.until, Some(now + Duration::from_millis(250)));
+        assert_eq!([4.0, 0.5].map(|rate| Rate::new(Some(rate), None).longest_wait().as_millis()), [750, 0]);
+    }
+}

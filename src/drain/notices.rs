@@ -1,0 +1,69 @@
+//! What the log and the metrics are told while an activity claims no task.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::{error, info, warn};
+
+use crate::admission::Admission;
+use crate::lease::Clock;
+use crate::model::Error;
+use crate::telemetry::Metrics;
+
+/// A pause that lasts is counted this often, so that its alarm stays on. An error is repeated as often.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) struct Notices {
+    activity: String,
+    pause: Option<LoggedPause>,
+    next_reminder: Instant,
+}
+
+struct LoggedPause {
+    cause: String,
+    next_count: Instant,
+}
+
+impl Notices {
+    pub(super) fn new(activity: &str, now: Instant) -> Self {
+        Self { activity: activity.to_owned(), pause: None, next_reminder: now }
+    }
+
+    /// Logs a pause with its cause and counts it, and says when to look again.
+    pub(super) fn pause(
+        &mut self,
+        admission: &Admission,
+        metrics: &mut Metrics,
+        clock: Clock,
+        now: Instant,
+    ) -> Option<Instant> {
+        let activity = &self.activity;
+        let pause = admission.pause().and_then(|_| admission.back_pressure().pause_at(clock.now()).cloned());
+        let Some(pause) = pause else {
+            if self.pause.take().is_some() {
+                info!(activity, "the pause is over");
+            }
+            return None;
+        };
+        if self.pause.as_ref().is_none_or(|logged| logged.cause != pause.cause) {
+            let seconds = pause.until.map(|until| (until.saturating_sub(clock.now()) as f64 / 1_000.0).round());
+            warn!(activity, seconds, cause = pause.cause, "paused: no task is claimed");
+            self.pause = Some(LoggedPause { cause: pause.cause, next_count: now });
+        }
+        let logged = self.pause.as_mut()?;
+        if logged.next_count <= now {
+            metrics.paused(now);
+            logged.next_count = now + REPEAT_INTERVAL;
+        }
+        Some(logged.next_count)
+    }
+
+    /// The drain's own error comes only at its end, which other activities may put off for ever.
+    pub(super) fn remind_of(&mut self, fatal: &Error, now: Instant) -> Instant {
+        if self.next_reminder <= now {
+            error!(activity = self.activity, errorType = ?fatal.kind(), "no more tasks are claimed: {fatal}");
+            self.next_reminder = now + REPEAT_INTERVAL;
+        }
+        self.next_reminder
+    }
+}

@@ -1,0 +1,158 @@
+//! One activity's polls: opening them, ending them, and what to do when they fail.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use super::Drain;
+use super::pollers::Pollers;
+use super::release::{self, Rounds};
+use super::work::{Event, PollReply};
+use crate::admission::{POLL_TIMEOUT, Permit};
+use crate::config::{ActivitySpec, PollMode};
+use crate::model::{Error, ErrorKind, Lifetime};
+use crate::service::{ServiceError, ServiceFault, within};
+use crate::task::TaskRunner;
+
+const POLL: &str = "states:GetActivityTask";
+/// An invocation gives up after this long, and leaves the queue to the next.
+const MAX_OUTAGE: Duration = Duration::from_secs(30);
+
+pub(super) struct Polling {
+    index: usize,
+    spec: Arc<ActivitySpec>,
+    pub(super) pollers: Pollers,
+    rounds: Rounds,
+    /// Only `hang-up` mode has one: in the other modes the worker never closes a poll.
+    hang_up: Option<CancellationToken>,
+}
+
+impl Polling {
+    pub(super) fn new(index: usize, spec: Arc<ActivitySpec>, now: Instant) -> Self {
+        Self {
+            index,
+            pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
+            rounds: Rounds::default(),
+            hang_up: (spec.poll_mode == PollMode::HangUp).then(CancellationToken::new),
+            spec,
+        }
+    }
+
+    pub(super) fn open(&mut self, drain: &mut Drain, runner: &Arc<TaskRunner>, permit: Permit, now: Instant) {
+        self.pollers.opened(now);
+        let reply = poll(runner.clone(), drain.worker_name.clone(), self.hang_up.clone());
+        drain.work.spawn(self.index, async move { Event::PollEnded { reply: reply.await, permit, began: now } });
+    }
+
+    /// Polls are allowed again, or still.
+    pub(super) fn go_on(&mut self, now: Instant) {
+        self.rounds.reset();
+        self.pollers.resume_listening(now);
+    }
+
+    /// Ends the open polls as the mode says, and says when to look again.
+    pub(super) fn end(&mut self, drain: &mut Drain, runner: &Arc<TaskRunner>, now: Instant) -> Option<Instant> {
+        self.hang_up();
+        let open = self.pollers.open();
+        if open == 0 || self.spec.poll_mode != PollMode::Release {
+            return None;
+        }
+        let machine = self.spec.release_machine.as_ref()?;
+        if self.rounds.due(now)? <= now {
+            if !self.rounds.begin(open) {
+                warn!(
+                    activity = self.spec.name,
+                    "release markers did not reach this worker's polls, which are waited out for up to 60 s. \
+                     Another worker probably took them: share a table with it, or use wait mode"
+                );
+                return None;
+            }
+            for _ in 0..open {
+                let start = release::start(runner.clone(), machine.clone(), now);
+                drain.work.spawn(self.index, async { Event::ReleaseStarted(start.await) });
+            }
+        }
+        self.rounds.due(now)
+    }
+
+    /// Closes the open polls, if the mode allows it.
+    pub(super) fn hang_up(&mut self) {
+        if let Some(signal) = &mut self.hang_up {
+            std::mem::take(signal).cancel();
+        }
+    }
+
+    pub(super) fn release_started(&mut self, started: &Result<(), ServiceError>, now: Instant) {
+        self.rounds.started(now, started.as_ref().err());
+        if let Err(error) = started {
+            warn!(
+                activity = self.spec.name,
+                %error,
+                "states:StartExecution failed on the release machine, so a poll may have to be waited out"
+            );
+        }
+    }
+
+    /// Takes a poll that has failed. The error says why there is no use in another.
+    pub(super) fn failed(
+        &mut self,
+        error: &ServiceError,
+        lifetime: Lifetime,
+        began: Instant,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let activity = &self.spec.name;
+        if error.fault == ServiceFault::NoReply {
+            warn!(activity, %error, "a poll's reply was lost. If it held a task, that task waits for its state's timeout");
+        }
+        let was_last = self.pollers.open() == 1;
+        let outage = self.pollers.got_error(began, now, error.clone());
+        if !error.is_worth_a_retry(lifetime) {
+            return Err(polling_error(&self.spec, "failed", error));
+        }
+        // A long-running worker keeps trying, since it has no next invocation to hand over to.
+        if lifetime != Lifetime::LongRunning && was_last && now - outage.since >= MAX_OUTAGE {
+            return Err(polling_error(&self.spec, "met only errors for 30 s", error));
+        }
+        if outage.credentials_stay_refused(now) {
+            return Err(polling_error(&self.spec, "was refused for a minute, with reloaded credentials too", error));
+        }
+        if error.fault != ServiceFault::NoReply && outage.is_due_a_warning(now) {
+            warn!(activity, %error, "{POLL} failed, and is retried");
+        }
+        Ok(())
+    }
+
+    /// The error of a drain in which no poll ever got a reply.
+    pub(super) fn only_errors(&self) -> Option<Error> {
+        self.pollers.only_error().map(|error| polling_error(&self.spec, "met only errors", error))
+    }
+}
+
+fn polling_error(spec: &ActivitySpec, what: &str, error: &ServiceError) -> Error {
+    let message = format!("{POLL} on {} {what}: {error}. {}", spec.arn, error.advice(POLL));
+    Error::new(ErrorKind::PollFailed, message)
+}
+
+async fn poll(runner: Arc<TaskRunner>, worker: Arc<str>, hang_up: Option<CancellationToken>) -> PollReply {
+    let hung_up = async {
+        match &hang_up {
+            Some(signal) => signal.cancelled().await,
+            None => pending().await,
+        }
+    };
+    // Dropping the poll is not safe. It is what `hang-up` mode opts into.
+    tokio::select! {
+        biased;
+        reply = within(POLL_TIMEOUT, runner.service.poll(&runner.scope.spec.arn, &worker)) => match reply {
+            Ok(Some(task)) => PollReply::Task(task),
+            Ok(None) => PollReply::Nothing,
+            Err(error) => PollReply::Failed(error),
+        },
+        () = hung_up => PollReply::HungUp,
+    }
+}

@@ -1,0 +1,39 @@
+//! What one activity has done, for its summary and its metrics.
+
+use tokio::time::Instant;
+
+use super::Drain;
+use crate::config::ActivitySpec;
+use crate::model::{Stopped, Summary};
+use crate::task::Ended;
+use crate::telemetry::Metrics;
+
+pub(super) struct Tally {
+    pub(super) summary: Summary,
+    pub(super) metrics: Metrics,
+    /// Handlers that were cancelled and did not stop.
+    pub(super) blocked_handlers: usize,
+}
+
+impl Tally {
+    pub(super) fn new(drain: &Drain, spec: &ActivitySpec) -> Self {
+        let output = drain.config.metrics_namespace.clone().map(|namespace| (namespace, drain.host.metrics.clone()));
+        let metrics = Metrics::new(output, spec.arn.clone());
+        Self { summary: Summary::empty(Stopped::Idle), metrics, blocked_handlers: 0 }
+    }
+
+    pub(super) fn task_ended(&mut self, ended: &mut Ended, now: Instant) {
+        for metric in ended.metrics.drain(..) {
+            self.metrics.record(metric, now);
+        }
+        self.metrics.task_ended(ended.delivery.outcome, ended.duration, now);
+        self.summary.count(ended.delivery.outcome);
+        self.summary.unconfirmed += u64::from(ended.delivery.is_unconfirmed);
+        self.blocked_handlers += usize::from(ended.handler_blocked);
+    }
+
+    pub(super) fn released(&mut self, now: Instant) {
+        self.summary.releases += 1;
+        self.metrics.released(now);
+    }
+}
