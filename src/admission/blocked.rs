@@ -2,6 +2,8 @@
 
 use tokio::time::Instant;
 
+use crate::lease::{BackPressure, Pause};
+
 /// The log and `status` show these by name, so a name never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
@@ -14,6 +16,33 @@ pub(crate) enum Reason {
     NoRoom,
     Budget,
     MaxTasks,
+}
+
+impl Reason {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Paused => "paused",
+            Self::Breaker => "breaker",
+            Self::NotHolder => "not_holder",
+            Self::Concurrency => "concurrency",
+            Self::Rate => "rate",
+            Self::HandlerStarting => "handler_starting",
+            Self::NoRoom => "no_room",
+            Self::Budget => "budget",
+            Self::MaxTasks => "max_tasks",
+        }
+    }
+
+    /// Whether it is only a limit at work, as under any backlog.
+    pub(crate) fn is_a_limit(self) -> bool {
+        matches!(self, Self::Concurrency | Self::Rate | Self::NoRoom)
+    }
+
+    /// Whose pause this is.
+    pub(crate) fn of_pause(pause: &Pause, state: &BackPressure) -> Self {
+        let is_operators = state.operator_pause.as_ref() == Some(pause);
+        if !is_operators && state.breaker_pause.is_some() { Self::Breaker } else { Self::Paused }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -28,6 +28,12 @@ impl Breaker {
         Ok(())
     }
 
+    pub(super) fn close_if_off(&self, state: &mut BackPressure) {
+        if self.0.breaker_failures.is_none() {
+            state.close_breaker();
+        }
+    }
+
     pub(super) fn wants_probe(&self, state: &BackPressure, in_use: &InUse) -> bool {
         self.is_open(state) && in_use.probes == 0
     }

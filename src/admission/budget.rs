@@ -13,7 +13,9 @@ use crate::service::CALL_TIMEOUT;
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
 pub(crate) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
 
-#[derive(Clone, Copy)]
+const SHORTEST_FUNCTION_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Budget {
     deadline: Option<Instant>,
     no_poll_after: Option<Instant>,
@@ -21,20 +23,25 @@ pub(crate) struct Budget {
     hang_up_after: Option<Duration>,
     /// From a task's arrival to its handler's start.
     longest_wait: Duration,
-    pub(crate) task_time: Duration,
+    task_time: Duration,
     reserve: Duration,
 }
 
 impl Budget {
+    /// Where a function's timeout is the task time, this takes the shortest that a function can have.
     pub(crate) fn new(spec: &ActivitySpec, reserve: Duration, lifetime: Lifetime) -> Self {
         Self {
             deadline: lifetime.deadline(),
             no_poll_after: None,
             hang_up_after: (spec.poll_mode == PollMode::HangUp).then_some(spec.poll_time),
             longest_wait: Rate::of(spec).longest_wait(),
-            task_time: spec.task_time,
+            task_time: if spec.timing_function().is_some() { SHORTEST_FUNCTION_TIMEOUT } else { spec.task_time },
             reserve,
         }
+    }
+
+    pub(crate) fn with_task_time(self, task_time: Duration) -> Self {
+        Self { task_time, ..self }
     }
 
     pub(crate) fn no_poll_after(self, no_poll_after: Option<Instant>) -> Self {
@@ -46,18 +53,13 @@ impl Budget {
     }
 
     /// What a task needs from the moment that it is received.
-    fn after_receipt(self) -> Duration {
+    pub(crate) fn after_receipt(self) -> Duration {
         self.longest_wait + self.task_time + self.reserve
     }
 
     /// What one poll and its task need.
-    pub(crate) fn one_poll(self) -> Duration {
+    fn one_poll(self) -> Duration {
         self.longest_poll() + self.after_receipt()
-    }
-
-    /// The same, for a worker that has no deadline to hang up by.
-    pub(crate) fn one_whole_poll(self) -> Duration {
-        POLL_TIMEOUT + self.after_receipt()
     }
 
     /// What a task in hand gets after a stop signal. One that books its start late may still have to wait for that.
@@ -95,32 +97,35 @@ impl Budget {
         self.deadline.map(|deadline| before(deadline, self.after_receipt()))
     }
 
-    pub(crate) fn require_one_poll(self, activity: &str, now: Instant) -> Result<(), Error> {
+    pub(crate) fn require_one_poll(self, spec: &ActivitySpec, now: Instant) -> Result<(), Error> {
         if self.time_left(now) >= self.one_poll() {
             return Ok(());
         }
-        let [left, poll, wait, task, reserve, sum] = [
-            self.time_left(now),
-            self.longest_poll(),
-            self.longest_wait,
-            self.task_time,
-            self.reserve,
-            self.one_poll(),
-        ]
-        .map(|span| span.as_millis() as f64 / 1000.0);
-        let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS.variable() } else { "the longest poll" };
-        let wait = if wait > 0.0 {
-            format!(" + {wait} s (waiting on {TASKS_PER_SECOND} or for a batch)")
-        } else {
-            String::new()
+        let task_name = match spec.timing_function() {
+            Some(function) => format!("the timeout of {function}"),
+            None => TASK_SECONDS.to_string(),
         };
+        let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS.variable() } else { "the longest poll" };
+        let mut parts = vec![format!("{} s ({poll_name})", seconds(self.longest_poll()))];
+        if !self.longest_wait.is_zero() {
+            parts.push(format!("{} s (waiting on {TASKS_PER_SECOND} or for a batch)", seconds(self.longest_wait)));
+        }
+        parts.push(format!("{} s ({task_name})", seconds(self.task_time)));
+        parts.push(format!("{} s ({RESERVE_SECONDS})", seconds(self.reserve)));
+        let left = seconds(self.time_left(now));
+        let sum = seconds(self.one_poll());
         let message = format!(
-            "the invocation has {left} s left, and one poll of {activity} needs {sum} s: {poll} s ({poll_name}){wait} \
-             + {task} s ({TASK_SECONDS}) + {reserve} s ({RESERVE_SECONDS}). Raise the function's \
-             timeout well above {sum} s (Lambda bills only the time used), or lower {TASK_SECONDS}"
+            "the invocation has {left} s left, and one poll of {} needs {sum} s: {}. Raise the worker's timeout \
+             well above {sum} s (Lambda bills only the time used), or lower {task_name}",
+            spec.name,
+            parts.join(" + ")
         );
         Err(Error::new(ErrorKind::TimeoutTooShort, message))
     }
+}
+
+fn seconds(span: Duration) -> f64 {
+    span.as_millis() as f64 / 1000.0
 }
 
 #[cfg(test)]

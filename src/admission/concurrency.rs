@@ -1,15 +1,29 @@
 //! The limit on tasks in hand at once.
 
 use super::{Blocked, InUse, Reason};
-use crate::lease::Standing;
+use crate::lease::{Clock, Standing, time_of};
 
 pub(super) struct Concurrency(pub(super) usize);
 
 impl Concurrency {
     pub(super) fn check(&self, in_use: &InUse, lease: Standing) -> Result<(), Blocked> {
-        if in_use.slots() + lease.slots_elsewhere() >= self.0 {
-            return Err(Blocked::by(Reason::Concurrency));
+        let elsewhere = lease.slots_elsewhere();
+        if in_use.slots() + elsewhere.all < self.0 {
+            return Ok(());
         }
-        Ok(())
+        // A task may end at any moment, but a holder that has stopped renewing won't say so.
+        let until = if elsewhere.of_lapsed_holders >= self.0 { elsewhere.lapsed_until } else { None };
+        Err(Blocked { reason: Reason::Concurrency, until })
+    }
+
+    pub(super) fn explain(&self, lease: Standing, clock: Clock) -> String {
+        let elsewhere = lease.slots_elsewhere();
+        let Some(until) = elsewhere.lapsed_until else { return format!("all {} slots are in use", self.0) };
+        format!(
+            "the last holder has stopped renewing its lease, and its calls may still be running, so its {} slots \
+             stay taken until {}. If it is dead, `resume --force` frees them",
+            elsewhere.of_lapsed_holders,
+            time_of(clock.reading_at(until))
+        )
     }
 }

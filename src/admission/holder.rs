@@ -5,7 +5,7 @@ use crate::lease::Standing;
 
 pub(super) fn check(lease: Standing) -> Result<(), Blocked> {
     match lease {
-        Standing::NoTable | Standing::Holder { .. } => Ok(()),
+        Standing::NoTable | Standing::Holder(_) => Ok(()),
         Standing::NotHolder => Err(Blocked::by(Reason::NotHolder)),
     }
 }

@@ -94,15 +94,37 @@ impl Admission {
         has_room: impl FnOnce(usize) -> bool,
     ) -> Result<Permit, Blocked> {
         let in_use = self.in_use();
-        self.allows_polling(situation)?;
-        self.budget.check(situation.now)?;
-        self.max_tasks.check(&in_use)?;
-        situation.handler.check()?;
-        self.breaker.check(&self.back_pressure(), &in_use)?;
-        self.concurrency.check(&in_use, situation.lease)?;
-        self.rate.check(&in_use, situation.now)?;
+        self.check(situation, &in_use)?;
         handler::check_room(has_room(in_use.slots()))?;
         Ok(Permit::for_poll(&self.ledger))
+    }
+
+    /// Every limit but the handler's room, in the order in which their reasons are given.
+    fn check(&self, situation: &Situation, in_use: &InUse) -> Result<(), Blocked> {
+        self.allows_polling(situation)?;
+        self.budget.check(situation.now)?;
+        self.max_tasks.check(in_use)?;
+        situation.handler.check()?;
+        self.breaker.check(&self.back_pressure(), in_use)?;
+        self.concurrency.check(in_use, situation.lease)?;
+        self.rate.check(in_use, situation.now)
+    }
+
+    /// A reason in words, for the log and `status`.
+    pub(crate) fn explain(&self, reason: Reason, situation: &Situation) -> String {
+        match reason {
+            Reason::Paused | Reason::Breaker => match self.back_pressure().pause_at(self.clock.now()) {
+                Some(pause) => pause.cause.clone(),
+                None => "the breaker is open, and waits for its probe".to_owned(),
+            },
+            Reason::NotHolder => "this worker doesn't hold the lease".to_owned(),
+            Reason::Concurrency => self.concurrency.explain(situation.lease, self.clock),
+            Reason::Rate => "the rate allows no further start yet".to_owned(),
+            Reason::HandlerStarting => "the handler is not ready yet".to_owned(),
+            Reason::NoRoom => "the handler has no room: memory or CPU is short, or Lambda throttles it".to_owned(),
+            Reason::Budget => "the invocation has no time for another poll and its task".to_owned(),
+            Reason::MaxTasks => "the event's max_tasks is reached".to_owned(),
+        }
     }
 
     /// Hands a poll's permit on to the task that it brought.
@@ -119,6 +141,11 @@ impl Admission {
     /// The handler was told to wait.
     pub(crate) fn wait(&self, delay: Duration) {
         pause::wait(&mut self.back_pressure(), delay, self.clock.now());
+    }
+
+    /// A worker that has the breaker turned off closes one that an earlier release left open.
+    pub(crate) fn close_breaker_if_off(&self) {
+        self.breaker.close_if_off(&mut self.back_pressure());
     }
 
     pub(crate) fn in_use(&self) -> InUse {

@@ -11,7 +11,7 @@ pub(super) fn check(state: &BackPressure, clock: Clock) -> Result<(), Blocked> {
         return Ok(());
     }
     match state.pause_at(clock.now()) {
-        Some(pause) => Err(Blocked::until(Reason::Paused, clock.moment_of(pause.end()))),
+        Some(pause) => Err(Blocked::until(Reason::of_pause(pause, state), clock.moment_of(pause.end()))),
         None => Ok(()),
     }
 }

@@ -16,10 +16,12 @@ pub(crate) struct InUse {
     pub(crate) tasks: usize,
     /// The tasks that wait for their batch or their payload, and so have no start yet.
     pub(crate) unbooked: usize,
+    /// Their shares of a call, added up.
+    pub(super) unbooked_shares: u64,
     /// The tasks that test whether an open breaker can close.
     pub(super) probes: usize,
     /// All tasks so far, ended or not.
-    pub(super) received: u64,
+    pub(crate) received: u64,
     /// The rate allows the next start then.
     pub(crate) next_start: Instant,
 }
@@ -39,7 +41,15 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub(super) fn new(rate: Rate, changes: Changes) -> Arc<Self> {
-        let in_use = InUse { polls: 0, tasks: 0, unbooked: 0, probes: 0, received: 0, next_start: Instant::now() };
+        let in_use = InUse {
+            polls: 0,
+            tasks: 0,
+            unbooked: 0,
+            unbooked_shares: 0,
+            probes: 0,
+            received: 0,
+            next_start: Instant::now(),
+        };
         Arc::new(Self { in_use: Mutex::new(in_use), rate, changes })
     }
 
@@ -100,9 +110,12 @@ impl Permit {
         Start::At(self.ledger.book(now))
     }
 
-    pub(crate) fn start_later(&self) -> Start {
-        self.ledger.in_use.lock().unbooked += 1;
-        Start::Later(Box::new(Unbooked { ledger: self.ledger.clone(), booked: None }))
+    pub(crate) fn start_later(&self, input_bytes: usize) -> Start {
+        let share = self.ledger.rate.share_of_call(input_bytes);
+        let mut in_use = self.ledger.in_use.lock();
+        in_use.unbooked += 1;
+        in_use.unbooked_shares += share;
+        Start::Later(Box::new(Unbooked { ledger: self.ledger.clone(), share, booked: None }))
     }
 }
 
@@ -125,6 +138,7 @@ impl Drop for Permit {
 /// A task's place under the rate until it starts. While there is one, the lease is not handed over.
 struct Unbooked {
     ledger: Arc<Ledger>,
+    share: u64,
     booked: Option<Instant>,
 }
 
@@ -136,7 +150,10 @@ impl PendingStart for Unbooked {
 
 impl Drop for Unbooked {
     fn drop(&mut self) {
-        self.ledger.in_use.lock().unbooked -= 1;
+        let mut in_use = self.ledger.in_use.lock();
+        in_use.unbooked -= 1;
+        in_use.unbooked_shares -= self.share;
+        drop(in_use);
         self.ledger.changes.announce();
     }
 }

@@ -12,6 +12,9 @@ use super::{Blocked, InUse, Reason};
 use crate::config::{ActivitySpec, Batch};
 use crate::model::{MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES, before};
 
+/// A batch with fewer bytes has room for any further input.
+const FULL_BATCH_BYTES: u64 = (MAX_BATCH_BYTES - MAX_PAYLOAD_BYTES) as u64;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Rate {
     /// Between two calls of the handler.
@@ -39,17 +42,25 @@ impl Rate {
 
     /// From a task's arrival to its handler's start.
     pub(super) fn longest_wait(self) -> Duration {
-        // Large inputs make several calls of one batch.
-        let calls_per_batch = self.batch.size.div_ceil(MAX_BATCH_BYTES / MAX_PAYLOAD_BYTES) as u32;
-        let calls_before = self.max_calls_ahead.saturating_mul(calls_per_batch) - 1;
         // A batch that leaves before it is full uses a start that open polls had counted on.
         let displaced = u32::from(self.batch.size > 1);
-        self.batch.wait + self.interval * calls_before.saturating_add(displaced)
+        self.batch.wait + self.interval * (self.max_calls_ahead - 1).saturating_add(displaced)
+    }
+
+    /// The share of a call that an input of this size takes, times `whole_call`. A batch is full by its
+    /// count or by its bytes, whichever comes first.
+    pub(super) fn share_of_call(self, bytes: usize) -> u64 {
+        (bytes as u64 * self.batch.size as u64).max(FULL_BATCH_BYTES)
+    }
+
+    fn whole_call(self) -> u64 {
+        FULL_BATCH_BYTES * self.batch.size as u64
     }
 
     /// A poll may open if no task would wait too long, even if all open polls brought one at once.
     pub(super) fn check(self, in_use: &InUse, now: Instant) -> Result<(), Blocked> {
-        let calls_ahead = ((in_use.polls + in_use.unbooked) / self.batch.size) as u32;
+        let shares = in_use.unbooked_shares + in_use.polls as u64 * self.share_of_call(MAX_PAYLOAD_BYTES);
+        let calls_ahead = (shares / self.whole_call()) as u32;
         if calls_ahead >= self.max_calls_ahead {
             return Err(Blocked::by(Reason::Rate));
         }

@@ -13,9 +13,10 @@ use crate::config::ActivitySpec;
 use crate::config::settings::TASK_SECONDS;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting, names};
 use crate::model::{Changes, Error, ErrorKind};
-use crate::service::functions::{FunctionRef, Functions, Invocation};
-use crate::service::{Outage, ServiceError, ServiceFault, retry_briefly, within};
+use crate::service::functions::{Description, FunctionRef, Functions, Invocation};
+use crate::service::{CALL_TIMEOUT, Outage, ServiceError, ServiceFault, within};
 
+const DESCRIBE: &str = "lambda:GetFunctionConfiguration";
 const INVOKE: &str = "lambda:InvokeFunction";
 /// A call can take longer than the function's timeout, which leaves out a cold start.
 const COLD_START: Duration = Duration::from_secs(30);
@@ -50,7 +51,8 @@ struct Caller {
 /// Found out afresh by each drain, since a deployment may change it.
 #[derive(Default)]
 struct Known {
-    timeout: Duration,
+    /// As it was last read.
+    timeout: Option<Duration>,
     fault: Option<Error>,
 }
 
@@ -63,6 +65,10 @@ impl Handler for Function {
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
         let (caller, scope) = (self.0.clone(), scope.clone());
         Some(Box::pin(async move { caller.start(&scope).await }))
+    }
+
+    fn task_time(&self) -> Option<Duration> {
+        self.0.known().timeout
     }
 
     fn has_room(&self, _: usize) -> Result<bool, Error> {
@@ -81,15 +87,36 @@ impl Caller {
 
     fn unavailable(&self, action: &str, error: &ServiceError) -> Error {
         let message = format!("{action} on {} failed: {error}. {}", self.target.name, error.advice(action));
-        Error::new(ErrorKind::HandlerUnavailable, message)
+        let unavailable = Error::new(ErrorKind::HandlerUnavailable, message);
+        if error.is_transient() { unavailable.passing() } else { unavailable }
     }
 
-    async fn start(&self, scope: &Scope) -> Result<Option<Duration>, Error> {
+    async fn start(&self, scope: &Scope) -> Result<(), Error> {
         let functions = functions(scope)?;
-        let describe = retry_briefly("lambda:GetFunctionConfiguration", || functions.describe(&self.target));
-        let (function, ()) =
-            tokio::try_join!(biased; describe, retry_briefly(INVOKE, || functions.dry_run(&self.target)))
-                .map_err(|(action, error)| self.unavailable(action, &error))?;
+        let (described, tried) = tokio::join!(
+            biased;
+            within(CALL_TIMEOUT, functions.describe(&self.target)),
+            within(CALL_TIMEOUT, functions.dry_run(&self.target)),
+        );
+        // What an earlier drain has read is better than a queue that stalls on a throttle.
+        let can_do_without = |error: &ServiceError| error.is_transient() && self.known().timeout.is_some();
+        if let Err(error) = tried
+            && !can_do_without(&error)
+        {
+            return Err(self.unavailable(INVOKE, &error));
+        }
+        match described {
+            Ok(function) => self.accept(&function, scope),
+            Err(error) if can_do_without(&error) => {
+                warn!(function = self.target.name, %error, "{DESCRIBE} failed, so the timeout that was read before is used");
+                self.known().fault = None;
+                Ok(())
+            }
+            Err(error) => Err(self.unavailable(DESCRIBE, &error)),
+        }
+    }
+
+    fn accept(&self, function: &Description, scope: &Scope) -> Result<(), Error> {
         let refuse = |fix: &str| {
             Err(Error::new(ErrorKind::InvalidSettings, format!("the function is {}: {fix}", self.target.name)))
         };
@@ -104,12 +131,13 @@ impl Caller {
                 "its timeout is {timeout} s and a call can't be cancelled, but {TASK_SECONDS} is {set}; raise that, or unset it"
             ));
         }
-        *self.known() = Known { timeout: function.timeout, fault: None };
-        Ok((!scope.spec.is_task_time_set).then_some(function.timeout))
+        *self.known() = Known { timeout: Some(function.timeout), fault: None };
+        Ok(())
     }
 
     async fn invoke(&self, input: &str, context: &Context) -> Answer {
-        let (functions, timeout) = (functions(context.scope())?, self.known().timeout);
+        let functions = functions(context.scope())?;
+        let timeout = self.known().timeout.unwrap_or_default();
         let client_context = lambda::client_context(context);
         let invocation = Invocation {
             payload: input,

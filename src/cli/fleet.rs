@@ -60,6 +60,30 @@ impl Fleet {
         Ok(Self { table: connect_table(&config, sdk.clone()), config, sdk })
     }
 
+    /// The activity with this name or ARN, or without one, all.
+    pub(super) fn choose(&self, name: Option<&str>) -> CliResult<Vec<&ActivitySpec>> {
+        let all = &self.config.activities;
+        let Some(name) = name.map(str::trim) else { return Ok(all.iter().collect()) };
+        let chosen = Vec::from_iter(all.iter().filter(|spec| spec.is_called(name)));
+        if chosen.is_empty() {
+            let names = Vec::from_iter(all.iter().map(|spec| spec.name.as_str())).join(", ");
+            return Err(format!("the worker has no activity {name:?}. It has {names}").into());
+        }
+        Ok(chosen)
+    }
+
+    /// Changes an activity's item, and returns what `edit` returned for the version that was written.
+    pub(super) async fn edit<T>(&self, activity: &ActivitySpec, edit: impl Fn(&mut Item) -> T) -> CliResult<T> {
+        // A write fails its condition only when a worker's has just succeeded, and those are few.
+        loop {
+            let mut item = self.call(activity, &Request::Read).await?.unwrap_or_default();
+            let result = edit(&mut item);
+            if self.call(activity, &Request::Write(Box::new(item))).await?.is_some() {
+                return Ok(result);
+            }
+        }
+    }
+
     /// The item afterwards, or nothing if a write came second.
     pub(super) async fn call(&self, activity: &ActivitySpec, request: &Request) -> CliResult<Option<Item>> {
         let missing = || format!("{TABLE} is not set, and a pause is kept in the table. Deploy with SharedLimits=true");

@@ -4,6 +4,7 @@ mod check;
 mod demo;
 mod files;
 mod fleet;
+mod holdup;
 mod init;
 pub(crate) mod local;
 mod pause;
@@ -61,7 +62,7 @@ enum Command {
     Run,
     /// Check state machines for settings that could lose a task
     Check(check::Options),
-    /// Show who polls each activity, whether it is paused, and how many tasks wait
+    /// Show who polls each activity, what holds it up, and how many tasks wait
     Status(status::Options),
     /// Stop every worker that shares the table from claiming tasks
     Pause {
@@ -72,7 +73,13 @@ enum Command {
         seconds: Option<Duration>,
     },
     /// End a pause of any cause, and close the breaker
-    Resume(pause::Activities),
+    Resume {
+        #[command(flatten)]
+        activities: pause::Activities,
+        /// Also free the lease and its slots, as after a holder has died
+        #[arg(long)]
+        force: bool,
+    },
     /// Serve Lambda invocations with this runtime client as the handler. The layer's wrapper script calls it
     Wrap {
         /// The managed runtime's own command line
@@ -95,7 +102,7 @@ pub async fn main() -> ExitCode {
         Some(Command::Check(options)) => check::run(options).await,
         Some(Command::Status(options)) => status::run(options).await,
         Some(Command::Pause { activities, seconds }) => pause::pause(&activities, seconds).await,
-        Some(Command::Resume(activities)) => pause::resume(&activities).await,
+        Some(Command::Resume { activities, force }) => pause::resume(&activities, force).await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::fleet::{Fleet, Source};
 use super::{CliResult, print};
-use crate::lease::{BackPressure, Clock, Pause, Request, millis};
+use crate::lease::{BackPressure, Clock, Item, Millis, Pause, millis, time_of};
 
 #[derive(clap::Args)]
 pub(super) struct Activities {
@@ -17,34 +17,76 @@ pub(super) struct Activities {
 
 pub(super) async fn pause(activities: &Activities, time: Option<Duration>) -> CliResult {
     let until = time.map(|time| Clock::System.now().saturating_add(millis(time)));
-    let pause = Pause { until, cause: "an operator paused it".to_owned() };
     let length = time.map_or("until `resume`".to_owned(), |time| format!("for {} s", time.as_secs_f64()));
-    let done = format!("paused {length}. Workers stop claiming within 10 s, and finish the tasks in hand");
-    change(activities, &done, |state| state.operator_pause = Some(pause.clone())).await
+    change(activities, |item| {
+        item.back_pressure.operator_pause = Some(Pause::by_operator(until));
+        format!("paused {length}. Workers stop claiming within 10 s, and finish the tasks in hand")
+    })
+    .await
 }
 
-/// Ends a pause of any cause, and closes the breaker.
-pub(super) async fn resume(activities: &Activities) -> CliResult {
-    change(activities, "resumed. The next tick or wake-up drains it", |state| *state = BackPressure::default()).await
+/// Ends a pause of any cause, and closes the breaker. With `force`, it also frees the lease.
+pub(super) async fn resume(activities: &Activities, force: bool) -> CliResult {
+    change(activities, |item| {
+        let now = Clock::System.now();
+        let resumed = end_back_pressure(&mut item.back_pressure, now);
+        let lease = if force { free_lease(item, now) } else { describe_lease(item, now) };
+        format!("{resumed}. {lease}")
+    })
+    .await
 }
 
-async fn change(activities: &Activities, done: &str, edit: impl Fn(&mut BackPressure)) -> CliResult {
-    let fleet = Fleet::find(&activities.source).await?;
-    let (all, name) = (&fleet.config.activities, activities.name.as_deref().map(str::trim));
-    let chosen = Vec::from_iter(all.iter().filter(|spec| name.is_none_or(|name| spec.is_called(name))));
-    if chosen.is_empty() {
-        let names = Vec::from_iter(all.iter().map(|spec| spec.name.as_str())).join(", ");
-        return Err(format!("the worker has no activity {:?}. It has {names}", name.unwrap_or_default()).into());
+fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
+    let mut changes = Vec::new();
+    if state.pause_at(now).is_some() {
+        changes.push("ended the pause");
     }
-    for spec in chosen {
-        // A write fails its condition only when a worker's has just succeeded, and those are few.
-        loop {
-            let mut item = fleet.call(spec, &Request::Read).await?.unwrap_or_default();
-            edit(&mut item.back_pressure);
-            if fleet.call(spec, &Request::Write(Box::new(item))).await?.is_some() {
-                break;
-            }
-        }
+    if state.breaker_pause.is_some() {
+        changes.push("closed the breaker");
+    }
+    *state = BackPressure::default();
+    if changes.is_empty() {
+        return "it was not paused and its breaker was closed".to_owned();
+    }
+    format!("resumed: {}", changes.join(", "))
+}
+
+fn free_lease(item: &mut Item, now: Millis) -> String {
+    let was_taken = item.holder.iter().chain(&item.finishing).any(|claim| claim.expires > now);
+    item.free_by_force();
+    if !was_taken {
+        return "The lease was free already".to_owned();
+    }
+    "Freed the lease and its slots. A holder that is still alive may pass the limit for a moment, until its tasks \
+     in hand have ended"
+        .to_owned()
+}
+
+fn describe_lease(item: &Item, now: Millis) -> String {
+    if let Some(claim) = item.silent_claim(now) {
+        return format!(
+            "The lease stands in the way: {:?} has stopped renewing it, and its slots stay taken until {}. If it \
+             is dead, `resume --force` frees them",
+            claim.owner,
+            time_of(claim.expires)
+        );
+    }
+    match item.live_holder(now) {
+        Some(holder) => format!(
+            "{:?} holds the lease, and no other worker polls until that ends, by {}. If it is dead, \
+             `resume --force` frees the lease",
+            holder.owner,
+            time_of(holder.expires)
+        ),
+        None => "The next tick or wake-up drains it".to_owned(),
+    }
+}
+
+/// `edit` says what it has done.
+async fn change(activities: &Activities, edit: impl Fn(&mut Item) -> String) -> CliResult {
+    let fleet = Fleet::find(&activities.source).await?;
+    for spec in fleet.choose(activities.name.as_deref())? {
+        let done = fleet.edit(spec, &edit).await?;
         print(format_args!("{}: {done}", spec.name))?;
     }
     Ok(())

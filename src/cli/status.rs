@@ -1,15 +1,13 @@
-//! `status`: who polls each activity, whether it is paused, and what waits.
-
-use std::time::{Duration, UNIX_EPOCH};
+//! `status`: who polls each activity, what holds it up, and what waits.
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::fleet::{Fleet, Source, failed};
+use super::holdup::{self, Blocked};
 use super::{CliResult, print};
 use crate::config::ActivitySpec;
-use crate::lease::{Clock, Item, Millis, Request};
-use crate::model::timestamp;
+use crate::lease::{Clock, Item, Millis, Request, time_of};
 use crate::service::aws::Aws;
 use crate::service::backlog::Backlog;
 
@@ -31,6 +29,8 @@ struct Status<'a> {
     holder: Option<Until>,
     pause: Option<Until>,
     breaker_open: bool,
+    /// Why no task is claimed. Unknown without a table.
+    blocked: Option<Blocked>,
     /// Unknown without watched machines.
     waiting: Option<Waiting>,
 }
@@ -64,9 +64,13 @@ pub(super) async fn run(options: Options) -> CliResult {
 }
 
 fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, backlog: Option<&Backlog>, now: Millis) -> Status<'a> {
-    let time = |at: Millis| timestamp::format(UNIX_EPOCH + Duration::from_secs(at / 1_000));
-    let (shared_limits, item) = (item.is_some(), item.unwrap_or_default());
-    let (holder, pause) = (item.live_holder(now), item.back_pressure.pause_at(now));
+    let shared_limits = item.is_some();
+    let mut item = item.unwrap_or_default();
+    if spec.breaker_failures.is_none() {
+        item.back_pressure.close_breaker();
+    }
+    let holder = item.live_holder(now);
+    let pause = item.back_pressure.pause_at(now);
     let waiting = backlog.map(|backlog| {
         let since = backlog.waiting.get(spec.arn.as_str()).map_or(&[][..], Vec::as_slice);
         let longest_seconds = since.iter().map(|since| (now as f64 / 1_000.0 - since) as u64).max().unwrap_or(0);
@@ -76,9 +80,10 @@ fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, backlog: Option<&Backl
         name: &spec.name,
         arn: spec.arn.as_str(),
         shared_limits,
-        holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: time(it.expires) }),
-        pause: pause.map(|it| Until { name: None, cause: Some(it.cause.clone()), until: it.until.and_then(time) }),
+        holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: Some(time_of(it.expires)) }),
+        pause: pause.map(|it| Until { name: None, cause: Some(it.cause.clone()), until: it.until.map(time_of) }),
         breaker_open: item.back_pressure.breaker_pause.is_some(),
+        blocked: if shared_limits { holdup::find(spec, &item, now) } else { None },
         waiting,
     }
 }
@@ -88,7 +93,7 @@ fn show(status: &Status) -> CliResult {
     let text = |text: &Option<String>| text.as_deref().unwrap_or("`resume`").replace(char::is_control, " ");
     let unknown = || "not known without WORKER_TABLE".to_owned();
     let lease = match &status.holder {
-        Some(holder) => format!("held by {}, until {} at the latest", text(&holder.name), text(&holder.until)),
+        Some(holder) => format!("held by {}, until {} unless it is renewed", text(&holder.name), text(&holder.until)),
         None if status.shared_limits => "free".to_owned(),
         None => unknown(),
     };
@@ -106,5 +111,14 @@ fn show(status: &Status) -> CliResult {
         }
         None => "not known without WORKER_WATCH_ARNS".to_owned(),
     };
-    print(format_args!("{}\n  lease:   {lease}\n  pause:   {pause}\n  waiting: {waiting}", status.name))
+    let blocked = match &status.blocked {
+        Some(Blocked { reason, detail, until }) => {
+            let until = until.as_ref().map(|until| format!(", until {until}")).unwrap_or_default();
+            format!("{reason}{until}: {detail}").replace(char::is_control, " ")
+        }
+        None if status.shared_limits => "no".to_owned(),
+        None => unknown(),
+    };
+    let name = status.name;
+    print(format_args!("{name}\n  lease:   {lease}\n  pause:   {pause}\n  blocked: {blocked}\n  waiting: {waiting}"))
 }

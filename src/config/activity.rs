@@ -143,6 +143,11 @@ impl ActivitySpec {
         (program.kind == ProgramKind::Function).then_some(&program.value)
     }
 
+    /// The function whose timeout is the task time, because none is set.
+    pub(crate) fn timing_function(&self) -> Option<&str> {
+        if self.is_task_time_set { None } else { self.function() }
+    }
+
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
         self.name == name_or_arn || self.arn.is_called(name_or_arn)
     }

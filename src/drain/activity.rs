@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::errors::Errors;
 use super::handler_start::HandlerStart;
+use super::holdups::Holdups;
 use super::lease_keeper::LeaseKeeper;
 use super::notices::Notices;
 use super::pollers::PROMPT;
@@ -26,9 +27,12 @@ use crate::task::{Ended, TaskRunner};
 
 /// An invocation sits out a pause this long. For a longer one it returns, since waiting is billed.
 const MAX_SIT_OUT: Duration = Duration::from_secs(10);
+/// With a table, it leaves a start that is further away than this to the next tick.
+const TICK: Duration = Duration::from_secs(60);
 
 pub(super) struct ActivityDrain {
     index: usize,
+    served: Served,
     spec: Arc<ActivitySpec>,
     runner: Arc<TaskRunner>,
     admission: Admission,
@@ -36,8 +40,19 @@ pub(super) struct ActivityDrain {
     polling: Polling,
     lease: Option<LeaseKeeper>,
     errors: Errors,
+    holdups: Holdups,
+    /// The latest limit that was met, if it lasts until a known time.
+    long_wait: Option<LongWait>,
     notices: Notices,
     tally: Tally,
+}
+
+/// It is remembered because freeing the lease hides it: admission then says only `not_holder`.
+#[derive(Clone, Copy)]
+struct LongWait {
+    reason: Reason,
+    until: Instant,
+    situation: Situation,
 }
 
 pub(super) struct Finished {
@@ -59,6 +74,9 @@ impl ActivityDrain {
         let Drain { config, host, options, .. } = drain;
         let spec = served.spec.clone();
         let budget = Budget::new(&spec, config.reserve, host.lifetime).no_poll_after(options.last_poll);
+        // A function's timeout that was read before will do, unless it is too long. It may have been lowered since.
+        let known = served.budget_by_function(budget).filter(|known| known.allows_poll(drain.began));
+        let budget = known.unwrap_or(budget);
         let scope = Scope {
             spec: spec.clone(),
             deadlines: Deadlines::new(host.lifetime, host.stop.clone(), budget.time_after_stop(&spec), config.reserve),
@@ -76,7 +94,7 @@ impl ActivityDrain {
         };
         let back_pressure = if host.table.is_some() { Arc::default() } else { served.back_pressure.clone() };
         let mut errors = Errors::new(served.refused_in_a_row.clone());
-        if let Err(error) = budget.require_one_poll(&spec.name, drain.began) {
+        if let Err(error) = budget.require_one_poll(&spec, drain.began) {
             errors.stop_claiming(error);
         }
         Self {
@@ -94,6 +112,9 @@ impl ActivityDrain {
             polling: Polling::new(index, spec.clone(), drain.began),
             lease: LeaseKeeper::new(index, &spec, drain, budget),
             errors,
+            served: served.clone(),
+            long_wait: None,
+            holdups: Holdups::new(&spec.name, drain.began),
             notices: Notices::new(&spec.name, drain.began),
             tally: Tally::new(drain, &spec),
             spec,
@@ -109,6 +130,9 @@ impl ActivityDrain {
         // Claiming may just have met a fatal error.
         if !self.is_claiming(phase) {
             for_polls = self.polling.end(drain, &self.runner, now);
+        }
+        if let Some(fatal) = self.errors.fatal() {
+            self.holdups.stopped_by(fatal, now);
         }
         let for_lease = self.keep_lease(drain, phase, now);
         let for_pause = self.notices.pause(&self.admission, &mut self.tally.metrics, drain.host.clock, now);
@@ -128,27 +152,60 @@ impl ActivityDrain {
 
     fn situation(&self, now: Instant) -> Situation {
         let lease = match &self.lease {
-            Some(lease) => lease.standing(self.admission.budget, now),
             None => Standing::NoTable,
+            Some(_) if self.makes_way(now) => Standing::NotHolder,
+            Some(lease) => lease.standing(now),
         };
         Situation { now, lease, handler: self.handler.readiness() }
+    }
+
+    /// A worker that can't work leaves the lease to one that may be able to.
+    fn makes_way(&self, now: Instant) -> bool {
+        self.handler.is_overdue(now) || self.polling.makes_way_until(now).is_some()
     }
 
     /// Opens the polls that are wanted and allowed, and says when to look again.
     fn claim(&mut self, drain: &mut Drain, now: Instant) -> Option<Instant> {
         let mut situation = self.situation(now);
-        if let Err(blocked) = self.admission.allows_polling(&situation) {
-            // No poll is open meanwhile, so this time must not count toward the idle timeout.
-            self.polling.pollers.forget_listening();
-            return earliest([blocked.until, self.polling.end(drain, &self.runner, now)]);
+        let may_poll = self.admission.allows_polling(&situation);
+        // The handler is first started when it is needed. From then on it is tried until it is ready.
+        if may_poll.is_ok() || self.handler != HandlerStart::NotStarted {
+            let time_left = self.admission.budget.time_to_last_poll(now);
+            if let Some(starting) = self.handler.begin(&self.runner, time_left, now) {
+                drain.work.spawn(self.index, starting);
+            }
+            situation.handler = self.handler.readiness();
         }
-        if let Some(starting) = self.handler.begin(&self.runner, self.admission.budget.time_to_last_poll(now)) {
-            drain.work.spawn(self.index, starting);
+        let for_polls = match may_poll {
+            Ok(()) => self.keep_polling(drain, &situation),
+            Err(blocked) => {
+                // No poll is open meanwhile, so this time must not count toward the idle timeout.
+                self.polling.pollers.forget_listening();
+                earliest([self.wait(blocked, &situation), self.polling.end(drain, &self.runner, now)])
+            }
+        };
+        earliest([for_polls, self.handler.next_change(now), self.polling.makes_way_until(now)])
+    }
+
+    fn keep_polling(&mut self, drain: &mut Drain, situation: &Situation) -> Option<Instant> {
+        let now = situation.now;
+        let opened = self.open_polls(drain, situation);
+        if self.polling.pollers.open() > 0 {
+            self.holdups.clear(now);
         }
-        situation.handler = self.handler.readiness();
-        let next_poll = match self.open_polls(drain, &situation) {
+        self.long_wait = match opened {
+            Err(Blocked { reason, until: Some(until) }) => Some(LongWait { reason, until, situation: *situation }),
+            _ => None,
+        };
+        let next_poll = match opened {
             Ok(next_wanted) => next_wanted,
-            Err(blocked) => self.wait(drain, blocked, now),
+            Err(blocked) => {
+                // The idle timeout counts only time in which a poll was open, and now none follows those that ended.
+                if blocked.reason == Reason::NoRoom || (self.is_exhausted(now) && !self.is_idle(drain, now)) {
+                    self.polling.pollers.listen_through_open_polls();
+                }
+                self.wait(blocked, situation)
+            }
         };
         self.polling.go_on(now);
         let last_receipt = self.admission.budget.last_receipt();
@@ -166,31 +223,32 @@ impl ActivityDrain {
                 Some(at) if at <= situation.now => {}
                 later => return Ok(later),
             }
-            let has_room = |claimed| match self.runner.handler.has_room(claimed) {
-                Ok(has_room) => has_room,
-                Err(error) => {
-                    self.errors.stop_claiming(error);
-                    false
-                }
-            };
-            let permit = self.admission.try_acquire(situation, has_room)?;
+            let mut room = Ok(true);
+            let acquired = self.admission.try_acquire(situation, |claimed| {
+                room = self.runner.handler.has_room(claimed);
+                matches!(room, Ok(true))
+            });
+            if let Err(error) = room {
+                self.handler_failed(drain, error, situation.now);
+            }
+            self.polling.open(drain, &self.runner, acquired?, situation.now);
             self.tally.summary.polls += 1;
-            self.polling.open(drain, &self.runner, permit, situation.now);
         }
     }
 
-    fn wait(&mut self, drain: &Drain, blocked: Blocked, now: Instant) -> Option<Instant> {
-        // The idle timeout counts only time in which a poll was open, and now none follows those that have ended.
-        if blocked.reason == Reason::NoRoom || (self.is_exhausted(now) && !self.is_idle(drain, now)) {
-            self.polling.pollers.listen_through_open_polls();
+    /// Notes why no poll opens, and says when to look again.
+    fn wait(&mut self, blocked: Blocked, situation: &Situation) -> Option<Instant> {
+        if self.polling.pollers.open() > 0 {
+            return blocked.until;
         }
-        blocked.until
+        let explain = || explain(blocked.reason, situation, &self.admission, self.lease.as_ref());
+        earliest([blocked.until, self.holdups.note(blocked.reason, explain, situation.now)])
     }
 
     fn keep_lease(&mut self, drain: &mut Drain, phase: Phase, now: Instant) -> Option<Instant> {
         self.lease.as_ref()?;
-        let wants_polls = self.is_claiming(phase) && !self.admission.is_spent(now);
-        let next_call = self.lease.as_mut()?.advance(drain, &self.admission, wants_polls, now);
+        let wants_polls = self.is_claiming(phase) && !self.admission.is_spent(now) && !self.makes_way(now);
+        let next_call = self.lease.as_mut()?.advance(drain, &self.admission, wants_polls, self.holdups.stored(), now);
         // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
         let last_poll = self.admission.budget.last_poll().filter(|at| *at >= now);
         earliest([next_call, last_poll.map(|at| at + Duration::from_millis(1))])
@@ -199,8 +257,9 @@ impl ActivityDrain {
     /// Takes a piece of work that has come back.
     pub(super) fn apply(&mut self, drain: &mut Drain, event: Event, now: Instant) {
         match event {
-            Event::HandlerStarted(Ok(task_time)) => self.handler_started(drain, task_time),
-            Event::HandlerStarted(Err(error)) | Event::StopClaiming(error) => self.errors.stop_claiming(error),
+            Event::HandlerStarted(Ok(())) => self.handler_started(drain),
+            Event::HandlerStarted(Err(error)) => self.handler_failed(drain, error, now),
+            Event::StopClaiming(error) => self.errors.stop_claiming(error),
             Event::PollEnded { permit, began, reply } => self.poll_ended(drain, permit, reply, began, now),
             Event::TaskEnded { permit, ended } => self.task_ended(drain, permit, *ended, now),
             Event::TableReplied(reply) => self.table_replied(drain, *reply, now),
@@ -214,23 +273,35 @@ impl ActivityDrain {
         }
     }
 
-    fn handler_started(&mut self, drain: &Drain, task_time: Option<Duration>) {
+    fn handler_started(&mut self, drain: &Drain) {
         self.handler = HandlerStart::Ready;
-        let Some(task_time) = task_time else { return };
-        self.admission.budget.task_time = task_time;
-        let budget = self.admission.budget;
+        let Some(budget) = self.served.budget_by_function(self.admission.budget) else { return };
+        // A standby may come this far with little time left, which is no fault of the settings.
+        match budget.require_one_poll(&self.spec, drain.began) {
+            Ok(()) => self.served.warn_of_gaps(drain.host, budget, drain.began),
+            Err(error) => self.errors.stop_claiming(error),
+        }
+        if budget == self.admission.budget {
+            return;
+        }
+        self.admission.budget = budget;
         let scope = Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope);
         scope.deadlines.task_time = budget.time_after_stop(&self.spec);
         if let Some(lease) = &mut self.lease {
             lease.follow_budget(drain, budget);
         }
-        // A standby may come this far with little time left, which is no fault of the settings.
-        if let Err(error) = budget.require_one_poll(&self.spec.name, drain.began) {
-            self.errors.stop_claiming(error);
+    }
+
+    fn handler_failed(&mut self, drain: &Drain, error: Error, now: Instant) {
+        if let Err(fatal) = self.handler.failed(error, &self.spec.name, drain.host.lifetime, now) {
+            self.errors.stop_claiming(fatal);
         }
     }
 
     fn poll_ended(&mut self, drain: &mut Drain, permit: Permit, reply: PollReply, began: Instant, now: Instant) {
+        if matches!(reply, PollReply::Task(_) | PollReply::Nothing) {
+            self.polling.replied(now);
+        }
         match reply {
             PollReply::Task(task) => match release::marked_activity(&task.input) {
                 Some(named) => self.answer_marker(drain, task, &named, began),
@@ -240,7 +311,7 @@ impl ActivityDrain {
             PollReply::HungUp => self.polling.pollers.closed(began),
             PollReply::Failed(error) => {
                 self.tally.summary.lost_polls += u64::from(error.fault == ServiceFault::NoReply);
-                if let Err(fatal) = self.polling.failed(&error, drain.host.lifetime, began, now) {
+                if let Err(fatal) = self.polling.failed(&error, drain.host, began, now) {
                     self.errors.stop_claiming(fatal);
                 }
             }
@@ -266,7 +337,7 @@ impl ActivityDrain {
         self.polling.pollers.got_task(began, now);
         self.tally.summary.received += 1;
         self.admission.receive(&mut permit);
-        let start = if self.spec.books_late() { permit.start_later() } else { permit.start_soon(now) };
+        let start = if self.spec.books_late() { permit.start_later(task.input.len()) } else { permit.start_soon(now) };
         let ending = self.runner.clone().run(task, start, now);
         drain.work.spawn(self.index, async move { Event::TaskEnded { ended: Box::new(ending.await), permit } });
     }
@@ -286,19 +357,20 @@ impl ActivityDrain {
 
     fn table_replied(&mut self, drain: &mut Drain, reply: TableReply, now: Instant) {
         let Some(lease) = &mut self.lease else { return };
-        let news = match lease.replied(drain, &self.admission, reply, now) {
-            Ok(news) => news,
+        let outcome = match lease.replied(drain, &self.admission, reply, now) {
+            Ok(outcome) => outcome,
             Err(fatal) => return self.errors.stop_claiming(fatal),
         };
-        if let Some(wait) = news.first_start_in {
+        self.admission.close_breaker_if_off();
+        if let Some(wait) = outcome.first_start_in {
             self.admission.start_nothing_before(now + Duration::from_millis(wait));
         }
-        if news.was_woken {
+        if outcome.was_woken {
             drain.busy_until = drain.busy_until.max(now);
             self.polling.pollers.listen_through_open_polls();
         }
         if let Some(end) = lease.work_ends() {
-            self.runner.scope.deadlines.extend_lease(end);
+            self.runner.scope.deadlines.set_lease_end(end);
         }
     }
 
@@ -313,6 +385,9 @@ impl ActivityDrain {
         if let Some(pause) = self.admission.pause() {
             return self.admission.has_reached_max_tasks() || self.is_too_long_to_sit_out(drain, pause, now);
         }
+        if self.waits_past_next_tick(drain, now) {
+            return true;
+        }
         let has_no_more_polls = self.is_idle(drain, now) || self.is_exhausted(now);
         has_no_more_polls && self.rate_gap_end().is_none_or(|at| at <= now)
     }
@@ -320,6 +395,15 @@ impl ActivityDrain {
     fn is_too_long_to_sit_out(&self, drain: &Drain, pause: Blocked, now: Instant) -> bool {
         let is_too_long = |end: Instant| end - now > MAX_SIT_OUT || !self.admission.budget.allows_poll(end);
         drain.host.lifetime != Lifetime::LongRunning && pause.until.is_some_and(is_too_long)
+    }
+
+    /// With a table, the next tick knows as much as this one, so a long wait for a start or a slot is not billed.
+    fn waits_past_next_tick(&self, drain: &Drain, now: Instant) -> bool {
+        if self.lease.is_none() || drain.host.lifetime == Lifetime::LongRunning || self.polling.pollers.open() > 0 {
+            return false;
+        }
+        let Some(LongWait { until, .. }) = self.long_wait else { return false };
+        until - now > TICK || (until > now && !self.admission.budget.allows_poll(until))
     }
 
     /// When it will have listened in vain for long enough. A long-running worker never has.
@@ -369,6 +453,7 @@ impl ActivityDrain {
         if let Some(error) = self.lease.as_ref().and_then(|lease| lease.unsettled(drain)) {
             self.errors.stop_claiming(error);
         }
+        self.log_last_holdup(drain, now);
         let mut stopped = self.why_it_stopped(drain, now);
         let error = self.errors.into_error();
         let Tally { summary, blocked_handlers, .. } = self.tally;
@@ -378,6 +463,16 @@ impl ActivityDrain {
         Finished { name: self.spec.name.clone(), summary: Summary { stopped, ..summary }, error, blocked_handlers }
     }
 
+    /// A drain that returns at once has had no time to say why.
+    fn log_last_holdup(&mut self, drain: &Drain, now: Instant) {
+        let (reason, situation) = match self.long_wait {
+            Some(wait) if self.waits_past_next_tick(drain, now) => (wait.reason, wait.situation),
+            _ if self.is_turned_away() && !drain.options.is_wake_up => (Reason::NotHolder, self.situation(now)),
+            _ => return,
+        };
+        self.holdups.finish(reason, || explain(reason, &situation, &self.admission, self.lease.as_ref()), now);
+    }
+
     fn why_it_stopped(&self, drain: &Drain, now: Instant) -> Stopped {
         if drain.host.stop.is_signalled() {
             Stopped::Shutdown
@@ -385,6 +480,8 @@ impl ActivityDrain {
             Stopped::MaxTasks
         } else if self.admission.pause().is_some() {
             Stopped::Paused
+        } else if self.waits_past_next_tick(drain, now) {
+            Stopped::Budget
         } else if self.lease.is_some() && self.tally.summary.polls == 0 {
             Stopped::AlreadyAwake
         } else if self.is_idle(drain, now) || self.is_turned_away() {
@@ -392,5 +489,12 @@ impl ActivityDrain {
         } else {
             Stopped::Budget
         }
+    }
+}
+
+fn explain(reason: Reason, situation: &Situation, admission: &Admission, lease: Option<&LeaseKeeper>) -> String {
+    match lease {
+        Some(lease) if reason == Reason::NotHolder => lease.why_not_holder(),
+        _ => admission.explain(reason, situation),
     }
 }

@@ -1,14 +1,17 @@
 //! What a drain runs on, and what it runs.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::time::Instant;
+use tracing::warn;
 
+use crate::admission::Budget;
 use crate::config::ActivitySpec;
 use crate::handler::{Handler, LambdaInvocation};
-use crate::lease::{BackPressure, Clock, Table};
+use crate::lease::{BackPressure, Clock, STANDBY_WINDOW, Table, millis};
 use crate::model::{Lifetime, Stop};
 use crate::service::{Backends, Service};
 use crate::task::Hooks;
@@ -39,10 +42,40 @@ pub(crate) struct Served {
     pub(super) refused_in_a_row: Arc<AtomicU32>,
     /// Used only without a table.
     pub(super) back_pressure: Arc<Mutex<BackPressure>>,
+    warned_of_gaps: Arc<Once>,
 }
 
 impl Served {
     pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks) -> Self {
-        Self { spec: Arc::new(spec), handler, hooks, refused_in_a_row: Arc::default(), back_pressure: Arc::default() }
+        Self {
+            spec: Arc::new(spec),
+            handler,
+            hooks,
+            refused_in_a_row: Arc::default(),
+            back_pressure: Arc::default(),
+            warned_of_gaps: Arc::new(Once::new()),
+        }
+    }
+
+    /// The budget with the function's timeout as its task time, if that applies and has been read.
+    pub(super) fn budget_by_function(&self, budget: Budget) -> Option<Budget> {
+        self.spec.timing_function()?;
+        Some(budget.with_task_time(self.handler.task_time()?))
+    }
+
+    /// `budget` is that of an invocation which `began` then.
+    pub(crate) fn warn_of_gaps(&self, host: &Host, budget: Budget, began: Instant) {
+        let polling_time = millis(budget.time_to_last_poll(began));
+        if host.table.is_none() || polling_time >= STANDBY_WINDOW {
+            return;
+        }
+        self.warned_of_gaps.call_once(|| {
+            let more = (STANDBY_WINDOW - polling_time).div_ceil(1_000);
+            warn!(
+                activity = self.spec.name,
+                "the timeout is too short to hand the lease from tick to tick, so a backlog drains with gaps. \
+                 Raise it by {more} s or more"
+            );
+        });
     }
 }

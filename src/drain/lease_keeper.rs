@@ -7,22 +7,22 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::Drain;
 use super::work::{Event, TableReply};
-use crate::admission::{Admission, Budget, Rate};
+use super::{Drain, earliest};
+use crate::admission::{Admission, Budget, POLL_TIMEOUT, Rate};
 use crate::config::ActivitySpec;
-use crate::lease::{Applicant, Clock, Lease, Needs, News, Request, Standing, Table, Term, millis};
+use crate::lease::{
+    Clock, Holdup, Lease, Needs, Outcome, Request, SlotsElsewhere, Standing, Step, Table, Tenure, Terms, millis,
+};
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, before};
 use crate::service::{Outage, ServiceError, within};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const MIN_CALL_TIME: Duration = Duration::from_secs(1);
-/// A holder that can't read the item can't see a pause, so it opens no more polls after this long.
-const MAX_BLIND_TIME: Duration = Duration::from_secs(2);
-/// After this long an invocation fails, and a worker that is leaving lets its lease expire instead.
-const MAX_OUTAGE: Duration = Duration::from_secs(10);
-/// A long-running worker's lease lasts this much longer than one poll and its task need.
-const RENEWAL_SLACK: Duration = Duration::from_secs(60);
+/// A holder that can't read the item can't see a pause, so it opens no poll this long after its last read.
+const MAX_BLIND_TIME: Duration = Duration::from_secs(6);
+/// How long the table is tried by an invocation that has no claim, and by a worker that is told to stop.
+const SHORT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct LeaseKeeper {
     index: usize,
@@ -31,6 +31,7 @@ pub(super) struct LeaseKeeper {
     clock: Clock,
     pub(super) lease: Lease,
     calls: Calls,
+    last_reply: Instant,
     outage: Option<Outage>,
     failed_action: &'static str,
     /// Since when it has had nothing left to do but free the lease.
@@ -49,40 +50,59 @@ impl LeaseKeeper {
     /// Without a table there is no lease to keep.
     pub(super) fn new(index: usize, spec: &Arc<ActivitySpec>, drain: &Drain, budget: Budget) -> Option<Self> {
         let table = drain.host.table.clone()?;
-        let applicant = Applicant {
+        let terms = Terms {
             // Lambda repeats a request id when it retries an event, and one process may invoke twice at once.
             owner: format!("{}#{:08x}", drain.host.id, RandomState::new().hash_one(()) as u32),
-            term: term(drain, budget),
-            is_wake_up: drain.options.is_wake_up,
+            tenure: tenure(drain, budget),
+            slots: spec.concurrency,
             start_interval: millis(Rate::of(spec).interval),
+            after_receipt: millis(budget.after_receipt()),
         };
         Some(Self {
             index,
             spec: spec.clone(),
             table,
             clock: drain.host.clock,
-            lease: Lease::new(applicant),
+            lease: Lease::new(terms),
             calls: Calls::None,
+            last_reply: drain.began,
             outage: None,
             failed_action: "",
             leaving_since: None,
         })
     }
 
+    /// The handler has said how long a task needs.
     pub(super) fn follow_budget(&mut self, drain: &Drain, budget: Budget) {
-        self.lease.applicant.term = term(drain, budget);
+        self.lease.terms.tenure = tenure(drain, budget);
+        self.lease.terms.after_receipt = millis(budget.after_receipt());
     }
 
-    pub(super) fn standing(&self, budget: Budget, now: Instant) -> Standing {
-        let is_blind = self.outage.as_ref().is_some_and(|outage| now - outage.since >= MAX_BLIND_TIME);
-        let has_time = match self.lease.applicant.term {
-            Term::Invocation { .. } => true,
-            Term::Renewed(_) => self.lease.work_ends() >= Some(self.clock.now() + millis(budget.one_whole_poll())),
-        };
-        if !self.lease.is_holder() || is_blind || !has_time {
+    pub(super) fn standing(&self, now: Instant) -> Standing {
+        let reading = self.clock.now();
+        let is_blind = self.outage.is_some() && now - self.last_reply >= MAX_BLIND_TIME;
+        if is_blind || !self.lease.covers_poll(reading, millis(POLL_TIMEOUT)) {
             return Standing::NotHolder;
         }
-        Standing::Holder { slots_elsewhere: self.lease.slots_taken(self.clock.now()) }
+        let mut elsewhere = SlotsElsewhere::default();
+        for claim in self.lease.others_finishing(reading) {
+            let slots = claim.slots.unwrap_or(0);
+            elsewhere.all += slots;
+            if claim.has_lapsed() {
+                elsewhere.of_lapsed_holders += slots;
+                elsewhere.lapsed_until = earliest([elsewhere.lapsed_until, Some(self.clock.moment_of(claim.expires))]);
+            }
+        }
+        Standing::Holder(elsewhere)
+    }
+
+    /// Why it may not poll, in words.
+    pub(super) fn why_not_holder(&self) -> String {
+        match (&self.outage, self.lease.other_holder()) {
+            (Some(outage), _) => format!("{} fails: {}", self.failed_action, outage.error),
+            (None, Some(holder)) => format!("{holder} holds the lease"),
+            (None, None) => "this worker doesn't hold the lease".to_owned(),
+        }
     }
 
     /// Whether it has told the table all that it has to.
@@ -96,10 +116,11 @@ impl LeaseKeeper {
         drain: &mut Drain,
         admission: &Admission,
         wants_polls: bool,
+        holdup: Option<&Holdup>,
         now: Instant,
     ) -> Option<Instant> {
         let in_use = admission.in_use();
-        if wants_polls || in_use.tasks > 0 {
+        if wants_polls || in_use.slots() > 0 {
             self.leaving_since = None;
         } else {
             self.leaving_since.get_or_insert(now);
@@ -112,7 +133,7 @@ impl LeaseKeeper {
             Lifetime::LongRunning => CALL_TIMEOUT,
         };
         // That close to the deadline, the lease is about to expire anyway.
-        if timeout < MIN_CALL_TIME || self.gives_up_freeing(now) {
+        if timeout < MIN_CALL_TIME || self.gives_up_freeing(drain, now) {
             self.calls = Calls::None;
             return None;
         }
@@ -125,25 +146,23 @@ impl LeaseKeeper {
         let needs = Needs {
             wants_polls,
             is_claiming: in_use.polls > 0 || in_use.unbooked > 0,
-            in_hand: in_use.tasks,
-            next_start: self.clock.reading_at(in_use.next_start),
+            slots: in_use.slots(),
+            next_start: (in_use.received > 0 && in_use.next_start > now)
+                .then(|| self.clock.reading_at(in_use.next_start)),
+            holdup: holdup.cloned(),
         };
-        let has_read = self.lease.is_current();
-        let next = self.lease.next(self.clock.now(), needs, &admission.back_pressure());
+        let has_read = self.lease.has_current_item();
+        let step = self.lease.next(self.clock.now(), &needs, &admission.back_pressure());
         // A read ends an outage only if it leaves nothing to write, since writes may be what fails.
-        let ends_outage = self.outage.is_some() && has_read && !matches!(next, Ok(Request::Write(_)));
-        if ends_outage {
+        if has_read && !matches!(step, Step::Call(Request::Write(_))) {
             self.outage = None;
         }
-        match next {
-            Ok(request) => {
-                self.call(drain, request, timeout);
-                None
-            }
-            // The outage may have held back polls.
-            Err(_) if ends_outage => Some(now),
-            Err(due) => due.map(|due| self.clock.moment_of(due)),
+        match step {
+            Step::Call(request) => self.call(drain, request, timeout),
+            Step::WaitUntil(reading) => return Some(self.clock.moment_of(reading)),
+            Step::Rest => {}
         }
+        None
     }
 
     fn call(&mut self, drain: &mut Drain, request: Request, timeout: Duration) {
@@ -156,48 +175,49 @@ impl LeaseKeeper {
         });
     }
 
-    /// Right after a read that succeeded, the write still gets its try.
-    fn gives_up_freeing(&self, now: Instant) -> bool {
+    /// A claim that is left behind holds up the queue until it expires, so freeing it is tried that long.
+    fn gives_up_freeing(&self, drain: &Drain, now: Instant) -> bool {
         let (Some(leaving_since), Some(outage)) = (self.leaving_since, &self.outage) else { return false };
-        let is_hopeless = now - outage.since.min(leaving_since) >= MAX_OUTAGE || !outage.error.is_transient();
-        is_hopeless && !self.lease.is_current()
+        // Right after a read that succeeded, the write still gets its try.
+        if self.lease.has_current_item() {
+            return false;
+        }
+        let has_tried_briefly = now - outage.since.min(leaving_since) >= SHORT_PATIENCE;
+        let is_worth_more = self.lease.may_have_claim(self.clock.now()) && !drain.host.stop.is_signalled();
+        !outage.error.is_transient() || (has_tried_briefly && !is_worth_more)
     }
 
-    /// The error says why there is no use in another call.
+    /// The error says why there is no use in claiming.
     pub(super) fn replied(
         &mut self,
         drain: &Drain,
         admission: &Admission,
         TableReply { request, item }: TableReply,
         now: Instant,
-    ) -> Result<News, Error> {
+    ) -> Result<Outcome, Error> {
         self.calls = Calls::None;
-        let item = match item {
-            Ok(Some(item)) => item,
-            Ok(None) => return Ok(News::default()),
-            Err(error) => return self.failed(drain, request.action(), error, now).map(|()| News::default()),
-        };
-        if request != Request::Read {
-            self.outage = None;
+        let mut outcome = Outcome::default();
+        match item {
+            Ok(Some(item)) => {
+                self.last_reply = now;
+                if request != Request::Read {
+                    self.outage = None;
+                }
+                outcome = self.lease.received(self.clock.now(), &request, item, &mut admission.back_pressure());
+            }
+            // A write came second, so the next call is a read.
+            Ok(None) => {}
+            Err(error) => self.failed(drain, request.action(), error, now)?,
         }
-        Ok(self.lease.received(self.clock.now(), &request, item, &mut admission.back_pressure()))
-    }
-
-    /// When this worker's tasks must have ended, if its lease ends before its deadline.
-    pub(super) fn work_ends(&self) -> Option<Instant> {
-        match self.lease.applicant.term {
-            Term::Renewed(_) => Some(self.clock.moment_of(self.lease.work_ends()?)),
-            Term::Invocation { .. } => None,
-        }
+        self.require_hope(drain, now)?;
+        Ok(outcome)
     }
 
     fn failed(&mut self, drain: &Drain, action: &'static str, error: ServiceError, now: Instant) -> Result<(), Error> {
-        let lifetime = drain.host.lifetime;
         let outage = Outage::note(&mut self.outage, error.clone(), now);
         self.calls = Calls::BackingOff { until: now + outage.pause() };
         self.failed_action = action;
-        let is_lasting = lifetime != Lifetime::LongRunning && now - outage.since >= MAX_OUTAGE;
-        if is_lasting || outage.credentials_stay_refused(now) || !error.is_worth_a_retry(lifetime) {
+        if outage.credentials_stay_refused(now) || !error.is_worth_a_retry(drain.host.lifetime) {
             return Err(lease_error(drain, action, &error));
         }
         if outage.is_due_a_warning(now) {
@@ -206,19 +226,38 @@ impl LeaseKeeper {
         Ok(())
     }
 
+    /// An invocation outlasts an outage while it has a claim. Without one it soon leaves the queue to the next tick.
+    fn require_hope(&self, drain: &Drain, now: Instant) -> Result<(), Error> {
+        let Some(outage) = &self.outage else { return Ok(()) };
+        if drain.host.lifetime == Lifetime::LongRunning
+            || now - outage.since < SHORT_PATIENCE
+            || self.lease.may_have_claim(self.clock.now())
+        {
+            return Ok(());
+        }
+        Err(lease_error(drain, self.failed_action, &outage.error))
+    }
+
+    /// When this worker's tasks must have ended, if it has a claim.
+    pub(super) fn work_ends(&self) -> Option<Instant> {
+        self.lease.work_ends().map(|reading| self.clock.moment_of(reading))
+    }
+
     /// The error of a lease that could not be taken or freed before the end.
     pub(super) fn unsettled(&self, drain: &Drain) -> Option<Error> {
         self.outage.as_ref().map(|outage| lease_error(drain, self.failed_action, &outage.error))
     }
 }
 
-fn term(drain: &Drain, budget: Budget) -> Term {
+fn tenure(drain: &Drain, budget: Budget) -> Tenure {
     let clock = drain.host.clock;
     match drain.host.lifetime.deadline().zip(budget.last_poll()) {
-        Some((deadline, last_poll)) => {
-            Term::Invocation { last_poll: clock.reading_at(last_poll), deadline: clock.reading_at(deadline) }
-        }
-        None => Term::Renewed(millis(budget.one_whole_poll() + RENEWAL_SLACK)),
+        Some((deadline, last_poll)) => Tenure::Invocation {
+            last_poll: clock.reading_at(last_poll),
+            deadline: clock.reading_at(deadline),
+            is_wake_up: drain.options.is_wake_up,
+        },
+        None => Tenure::LongRunning,
     }
 }
 

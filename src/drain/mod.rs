@@ -9,6 +9,7 @@
 mod activity;
 mod errors;
 mod handler_start;
+mod holdups;
 mod host;
 mod lease_keeper;
 mod notices;
@@ -19,6 +20,7 @@ mod tally;
 mod work;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -31,6 +33,9 @@ pub(crate) use host::{Host, Served};
 pub(crate) use release::marker;
 use work::{Event, Work};
 
+/// A holder whose polls or whose handler's start have failed for this long makes way for another worker.
+const MAX_TIME_UNABLE: Duration = Duration::from_secs(30);
+
 /// What one invocation's event adds to the settings.
 pub(crate) struct DrainOptions {
     /// Per activity.
@@ -40,6 +45,8 @@ pub(crate) struct DrainOptions {
     /// No poll starts after this, whatever time is left.
     pub(crate) last_poll: Option<Instant>,
     pub(crate) is_wake_up: bool,
+    /// The index of the only activity to poll, if a wake-up names one.
+    pub(crate) only: Option<usize>,
     /// No watched machine was running, so a task that was waiting comes from one that is not listed.
     pub(crate) expects_no_backlog: bool,
 }
@@ -85,7 +92,8 @@ pub(crate) async fn drain(
     };
     let (error_sender, mut task_errors) = mpsc::unbounded_channel();
     let mut activities = Vec::new();
-    for (index, served) in served.iter().enumerate() {
+    let polled = drain.options.only.map_or(served, |only| &served[only..=only]);
+    for (index, served) in polled.iter().enumerate() {
         activities.push(ActivityDrain::new(index, served, &drain, error_sender.clone()));
     }
     loop {
@@ -152,6 +160,11 @@ fn finish(activities: Vec<ActivityDrain>, drain: &Drain, now: Instant) -> Result
     }
     let is_given = |stopped: &Stopped| summaries.iter().any(|(_, summary)| summary.stopped == *stopped);
     let stopped = PRECEDENCE.into_iter().find(is_given).unwrap_or(Stopped::Idle);
+    for spec in &drain.config.activities {
+        if !summaries.iter().any(|(name, _)| *name == spec.name) {
+            summaries.push((spec.name.clone(), Summary::empty(Stopped::AlreadyAwake)));
+        }
+    }
     let summary = Summary::total(stopped, summaries);
     match errors.into_iter().reduce(Error::and) {
         None => Ok(summary),

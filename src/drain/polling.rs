@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::Drain;
 use super::pollers::Pollers;
 use super::release::{self, Rounds};
 use super::work::{Event, PollReply};
+use super::{Drain, Host, MAX_TIME_UNABLE};
 use crate::admission::{POLL_TIMEOUT, Permit};
 use crate::config::{ActivitySpec, PollMode};
 use crate::model::{Error, ErrorKind, Lifetime};
@@ -19,8 +19,9 @@ use crate::service::{ServiceError, ServiceFault, within};
 use crate::task::TaskRunner;
 
 const POLL: &str = "states:GetActivityTask";
-/// An invocation gives up after this long, and leaves the queue to the next.
-const MAX_OUTAGE: Duration = Duration::from_secs(30);
+/// How long a holder whose polls fail leaves the lease to others: for a spare to take it, or for the next tick.
+const WAY_FOR_A_SPARE: Duration = Duration::from_secs(5);
+const WAY_FOR_A_TICK: Duration = Duration::from_secs(65);
 
 pub(super) struct Polling {
     index: usize,
@@ -29,6 +30,22 @@ pub(super) struct Polling {
     rounds: Rounds,
     /// Only `hang-up` mode has one: in the other modes the worker never closes a poll.
     hang_up: Option<CancellationToken>,
+    health: Health,
+}
+
+#[derive(Clone, Copy)]
+enum Health {
+    /// No poll has failed since then.
+    Sound {
+        since: Instant,
+    },
+    Failing {
+        since: Instant,
+    },
+    /// It leaves the lease to others until then.
+    MakingWay {
+        until: Instant,
+    },
 }
 
 impl Polling {
@@ -37,6 +54,7 @@ impl Polling {
             index,
             pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
             rounds: Rounds::default(),
+            health: Health::Sound { since: now },
             hang_up: (spec.poll_mode == PollMode::HangUp).then(CancellationToken::new),
             spec,
         }
@@ -97,15 +115,29 @@ impl Polling {
         }
     }
 
+    /// A poll has got a reply of any kind.
+    pub(super) fn replied(&mut self, now: Instant) {
+        self.health = Health::Sound { since: now };
+    }
+
+    /// Until when the lease is left to others.
+    pub(super) fn makes_way_until(&self, now: Instant) -> Option<Instant> {
+        match self.health {
+            Health::MakingWay { until } if until > now => Some(until),
+            _ => None,
+        }
+    }
+
     /// Takes a poll that has failed. The error says why there is no use in another.
     pub(super) fn failed(
         &mut self,
         error: &ServiceError,
-        lifetime: Lifetime,
+        host: &Host,
         began: Instant,
         now: Instant,
     ) -> Result<(), Error> {
         let activity = &self.spec.name;
+        let lifetime = host.lifetime;
         if error.fault == ServiceFault::NoReply {
             warn!(activity, %error, "a poll's reply was lost. If it held a task, that task waits for its state's timeout");
         }
@@ -115,7 +147,7 @@ impl Polling {
             return Err(polling_error(&self.spec, "failed", error));
         }
         // A long-running worker keeps trying, since it has no next invocation to hand over to.
-        if lifetime != Lifetime::LongRunning && was_last && now - outage.since >= MAX_OUTAGE {
+        if lifetime != Lifetime::LongRunning && was_last && now - outage.since >= MAX_TIME_UNABLE {
             return Err(polling_error(&self.spec, "met only errors for 30 s", error));
         }
         if outage.credentials_stay_refused(now) {
@@ -123,6 +155,23 @@ impl Polling {
         }
         if error.fault != ServiceFault::NoReply && outage.is_due_a_warning(now) {
             warn!(activity, %error, "{POLL} failed, and is retried");
+        }
+        // A poll that hangs has been failing since it began.
+        let since = match self.health {
+            Health::Sound { since } | Health::MakingWay { until: since } => since.max(began),
+            Health::Failing { since } => since,
+        };
+        self.health = Health::Failing { since };
+        if host.table.is_some() && was_last && now - since >= MAX_TIME_UNABLE {
+            // One lost poll may be bad luck, and an invocation's waiting is billed.
+            let is_lasting = lifetime == Lifetime::LongRunning && outage.since < now;
+            let way = if is_lasting { WAY_FOR_A_TICK } else { WAY_FOR_A_SPARE };
+            warn!(
+                activity,
+                "no poll has worked for 30 s, so the lease is left to another worker for {} s",
+                way.as_secs()
+            );
+            self.health = Health::MakingWay { until: now + way };
         }
         Ok(())
     }

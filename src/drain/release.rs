@@ -64,7 +64,10 @@ pub(super) async fn answer(runner: Arc<TaskRunner>, token: TaskToken) -> Option<
     let now = Instant::now();
     let end = runner.scope.deadlines.io_end(now).into_iter().chain([now + ANSWER_TIME]).min();
     let report = Report::Success { output: "{}".to_owned() };
-    let error = retry(report.action(), || end, || to.service.report(to.region, to.token, &report)).await.err()?.error;
+    let error = retry(report.action(), to.lifetime, || end, || to.service.report(to.region, to.token, &report))
+        .await
+        .err()?
+        .error;
     match error.fault {
         ServiceFault::Permanent if !error.is_credentials => {
             Some(ReportError::Everyone(undelivered(report.action(), &error)))

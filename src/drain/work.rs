@@ -1,7 +1,5 @@
 //! The drain's background work, and what each piece comes back with.
 
-use std::time::Duration;
-
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -14,8 +12,7 @@ use crate::task::Ended;
 use crate::task::report::ReportError;
 
 pub(super) enum Event {
-    /// With the time that each task needs, if only the handler knows that.
-    HandlerStarted(Result<Option<Duration>, Error>),
+    HandlerStarted(Result<(), Error>),
     PollEnded {
         permit: Permit,
         began: Instant,
@@ -51,6 +48,8 @@ pub(super) struct Work(JoinSet<(usize, Event)>);
 
 impl Work {
     pub(super) fn spawn(&mut self, activity: usize, work: impl Future<Output = Event> + Send + 'static) {
+        #[cfg(all(test, feature = "cli"))]
+        let work = crate::model::freeze::with_this_process(work);
         self.0.spawn(async move { (activity, work.await) }.in_current_span());
     }
 

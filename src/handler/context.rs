@@ -191,7 +191,12 @@ impl Context {
     /// Whether something that takes this long would end within the invocation and its lease.
     #[cfg(feature = "functions")]
     pub(crate) fn has_time_for(&self, span: Duration) -> bool {
-        self.0.scope.deadlines.io_end(self.0.start).is_none_or(|end| Instant::now() + span <= end)
+        self.0.scope.deadlines.calls_end(self.0.start).is_none_or(|end| Instant::now() + span <= end)
+    }
+
+    /// Whether the task has been cancelled, or is due to be.
+    pub(crate) fn is_past_cutoff(&self) -> bool {
+        self.0.scope.deadlines.cutoff(self.0.start).is_some_and(|(at, _)| at <= Instant::now())
     }
 
     fn cutoff(&self) -> Option<Instant> {

@@ -9,6 +9,7 @@ mod result;
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -25,8 +26,7 @@ pub use result::{NamedError, ResultExt};
 pub(crate) type Answer = Result<Reply<String>, Failure>;
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
-/// It comes back with the time that each task needs, if only the handler knows that.
-pub(crate) type Starting = BoxFuture<Result<Option<std::time::Duration>, Error>>;
+pub(crate) type Starting = BoxFuture<Result<(), Error>>;
 
 /// A handler lives as long as its worker. Its futures run on the user's runtime, and the drain asks
 /// the rest on the I/O thread, so those methods must not block.
@@ -47,6 +47,11 @@ pub(crate) trait Handler: Send + Sync {
     /// What must succeed before a drain claims a task for it, if anything.
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
         self.inner()?.start(scope)
+    }
+
+    /// The time that each task needs, if the handler knows better than the default. A start may change it.
+    fn task_time(&self) -> Option<Duration> {
+        self.inner()?.task_time()
     }
 
     /// What is worth doing in Lambda's init phase, if anything.

@@ -21,6 +21,8 @@ pub(crate) struct Event {
     pub(crate) woken_at: Option<i64>,
     /// For an event from Step Functions: the machine that it is about.
     pub(crate) woken_by: Option<String>,
+    /// For an event from a state that is about to schedule a task: its activity.
+    pub(crate) woken_for: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,13 +52,15 @@ impl Event {
             Some(count) if count >= 1.0 && count.fract() == 0.0 => count as u64,
             _ => return Err(invalid("worker.max_tasks must be a whole number from 1, without quotes")),
         };
-        let wake_up = Some(&fields).filter(|_| is_wake_up);
+        let wake_up = is_wake_up.then_some(&fields);
+        let detail = |name| Fields::of(wake_up?.get("detail")?).text(name);
         Ok(Self {
             max_tasks,
             always_poll: options.always_poll,
             is_wake_up,
             woken_at: wake_up.and_then(|fields| timestamp::epoch_seconds(&fields.text("time")?)),
-            woken_by: wake_up.and_then(|fields| Fields::of(fields.get("detail")?).text("stateMachineArn")),
+            woken_by: detail("stateMachineArn"),
+            woken_for: detail("activity"),
         })
     }
 }

@@ -8,10 +8,10 @@ mod watch;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tracing::info;
 
 use crate::admission::Budget;
 use crate::drain::{DrainOptions, Host, drain};
-use crate::lease::{STANDBY_WINDOW, millis};
 use crate::model::{Error, Lifetime, Stopped, Summary};
 use event::Event;
 pub(crate) use plan::{Plan, ReplyHook};
@@ -36,45 +36,64 @@ impl Plan {
     }
 
     async fn drain_or_skip(&self, host: &Host, event: &str) -> Result<Summary, Error> {
-        let (config, event, now) = (&self.config, Event::read(event)?, Instant::now());
+        let event = Event::read(event)?;
         // First, so that a timeout that is too short shows before there is any work.
-        let (mut timeouts, mut too_short) = (Vec::new(), None);
-        for spec in &config.activities {
-            let budget = Budget::new(spec, config.reserve, host.lifetime);
-            match budget.require_one_poll(&spec.name, now) {
-                Ok(()) => {
-                    self.warn_of_gaps(host, &spec.name, budget.time_to_last_poll(now));
-                    timeouts.push(budget.call_timeout(now));
-                }
-                Err(error) => too_short = too_short.or(Some(error)),
-            }
-        }
-        let decision = match timeouts.into_iter().min() {
+        let (call_timeout, too_short) = self.check_budgets(host);
+        let decision = match call_timeout {
             Some(timeout) => self.decide(host, &event, timeout).await?,
             None => Decision::Skip(Stopped::Budget),
         };
         let window = match decision {
             Decision::Skip(stopped) => {
-                let each = config.activities.iter().map(|spec| (spec.name.clone(), Summary::empty(stopped)));
+                let each = self.config.activities.iter().map(|spec| (spec.name.clone(), Summary::empty(stopped)));
                 return too_short.map_or_else(|| Ok(Summary::total(stopped, each)), Err);
             }
             Decision::Drain | Decision::Sweep => None,
             Decision::DrainWoken(window) => Some(window),
         };
         if host.lifetime == Lifetime::LongRunning {
-            for spec in &config.activities {
-                tracing::info!(activity = spec.name, arn = spec.arn.as_str(), mode = %spec.poll_mode, "polling until told to stop");
+            for spec in &self.config.activities {
+                info!(activity = spec.name, arn = spec.arn.as_str(), mode = %spec.poll_mode, "polling until told to stop");
             }
         }
         let now = Instant::now();
         let options = DrainOptions {
             max_tasks: event.max_tasks,
             is_wake_up: event.is_wake_up,
+            // The gate lets one wake-up through for all activities.
+            only: if window.is_some() { None } else { self.named_activity(&event) },
             expects_no_backlog: matches!(decision, Decision::Sweep),
             busy_until: now + window.unwrap_or_default(),
             last_poll: window.map(|_| now + wake::CLAIMING_TIME),
         };
-        drain(config, &self.served, &self.changes, host, options).await
+        drain(&self.config, &self.served, &self.changes, host, options).await
+    }
+
+    /// How long a call before the drain may take, unless no activity has time for a poll. And the
+    /// error of the first that hasn't.
+    fn check_budgets(&self, host: &Host) -> (Option<Duration>, Option<Error>) {
+        let now = Instant::now();
+        let mut timeouts = Vec::new();
+        let mut too_short = None;
+        for served in &self.served {
+            let budget = Budget::new(&served.spec, self.config.reserve, host.lifetime);
+            if let Err(error) = budget.require_one_poll(&served.spec, now) {
+                too_short.get_or_insert(error);
+                continue;
+            }
+            timeouts.push(budget.call_timeout(now));
+            // A function's timeout is known only once the drain has started it.
+            if served.spec.timing_function().is_none() {
+                served.warn_of_gaps(host, budget, now);
+            }
+        }
+        (timeouts.into_iter().min(), too_short)
+    }
+
+    /// The index of the activity that a wake-up is for, if it names one of this worker's.
+    fn named_activity(&self, event: &Event) -> Option<usize> {
+        let named = event.woken_for.as_deref()?;
+        self.config.activities.iter().position(|spec| spec.arn.as_str() == named)
     }
 
     async fn decide(&self, host: &Host, event: &Event, timeout: Duration) -> Result<Decision, Error> {
@@ -94,14 +113,5 @@ impl Plan {
             true => Decision::Skip(Stopped::NothingRunning),
             false => Decision::Drain,
         })
-    }
-
-    fn warn_of_gaps(&self, host: &Host, activity: &str, polling_time: Duration) {
-        if host.table.is_some() && millis(polling_time) < STANDBY_WINDOW {
-            self.warned_of_gaps.call_once(|| {
-                let more = (STANDBY_WINDOW - millis(polling_time)).div_ceil(1_000);
-                tracing::warn!(activity, "the timeout is too short to hand the lease from tick to tick, so a backlog drains with gaps. Raise it by {more} s or more");
-            });
-        }
     }
 }

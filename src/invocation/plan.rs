@@ -1,6 +1,6 @@
 //! What a worker keeps from one invocation to the next.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
@@ -27,12 +27,11 @@ pub(crate) struct Plan {
     pub(super) changes: Changes,
     reply_hooks: Vec<ReplyHook>,
     pub(super) gate: Gate,
-    pub(super) warned_of_gaps: Once,
 }
 
 impl Plan {
     pub(crate) fn new(config: Config, served: Vec<Served>, changes: Changes, reply_hooks: Vec<ReplyHook>) -> Self {
-        Self { config, served, changes, reply_hooks, gate: Gate::default(), warned_of_gaps: Once::new() }
+        Self { config, served, changes, reply_hooks, gate: Gate::default() }
     }
 
     /// Awaits the program's hooks, where handlers run.

@@ -38,3 +38,9 @@ impl Clock {
         crate::model::deadline_after(Instant::now(), Duration::from_millis(reading.saturating_sub(self.now())))
     }
 }
+
+/// A reading as an RFC 3339 time, to the second.
+pub(crate) fn time_of(reading: Millis) -> String {
+    let time = UNIX_EPOCH + Duration::from_secs(reading / 1_000);
+    crate::model::timestamp::format(time).unwrap_or_else(|| "the far future".to_owned())
+}

@@ -16,6 +16,10 @@ pub(crate) struct Item {
     pub(crate) revision: u64,
     /// The only worker that may poll.
     pub(crate) holder: Option<Claim>,
+    /// It counts only while it names the holder, since a worker of release f683321 neither writes nor removes it.
+    pub(crate) renewal: Option<Renewal>,
+    /// Why the holder claims nothing, or the error that the last one stopped with.
+    pub(crate) holdup: Option<Holdup>,
     /// The invocation that waits to take over.
     pub(crate) standby: Option<Claim>,
     /// Earlier holders that still have tasks in hand.
@@ -33,13 +37,42 @@ pub(crate) struct Item {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Claim {
     pub(crate) owner: String,
+    /// All of its owner's work has ended by then.
     pub(crate) expires: Millis,
-    /// Of a holder in Lambda: it opens no poll after this.
+    /// Of a holder in Lambda: it opens no poll after this. Of a finishing worker: its right to poll lapsed then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) last_poll: Option<Millis>,
     /// Of a finishing worker: its tasks in hand.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) slots: Option<usize>,
+}
+
+/// What a holder that renews adds to its claim. Release f683321 would drop these from the claim itself.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Renewal {
+    pub(crate) owner: String,
+    /// All its polls have ended by then, and another worker may take the lease.
+    pub(crate) lapses: Millis,
+    /// The most tasks that it may have in hand.
+    pub(crate) slots: usize,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Holdup {
+    pub(crate) reason: String,
+    pub(crate) detail: String,
+}
+
+impl Holdup {
+    /// The reason of a worker that has stopped claiming for good.
+    pub(crate) const ERROR: &str = "error";
+}
+
+impl Claim {
+    /// Of a finishing worker: whether it lost the lease by not renewing, so that it is probably dead.
+    pub(crate) fn has_lapsed(&self) -> bool {
+        self.last_poll.is_some()
+    }
 }
 
 /// Why an activity claims less than it could. Without a table, the process keeps it.
@@ -63,6 +96,11 @@ pub(crate) struct Pause {
 }
 
 impl Pause {
+    #[cfg(feature = "cli")]
+    pub(crate) fn by_operator(until: Option<Millis>) -> Self {
+        Self { until, cause: "an operator paused it".to_owned() }
+    }
+
     pub(crate) fn end(&self) -> Millis {
         self.until.unwrap_or(Millis::MAX)
     }
@@ -72,6 +110,15 @@ impl BackPressure {
     /// The pause in force that ends last.
     pub(crate) fn pause_at(&self, now: Millis) -> Option<&Pause> {
         self.pause.iter().chain(&self.operator_pause).filter(|pause| pause.end() > now).max_by_key(|pause| pause.end())
+    }
+
+    /// Ends the breaker's own pause too.
+    pub(crate) fn close_breaker(&mut self) {
+        self.failures = 0;
+        if self.breaker_pause.take().is_some() {
+            // Release f683321 tells that pause from a vendor's only by its cause.
+            self.pause.take_if(|pause| pause.cause.contains("the breaker"));
+        }
     }
 
     pub(crate) fn extend_pause(&mut self, pause: Pause) {
@@ -120,8 +167,55 @@ impl Item {
         attributes
     }
 
+    /// Whether the two differ only in what can wait for the next write.
+    pub(super) fn is_nearly(&self, other: &Self) -> bool {
+        let back_pressure = BackPressure { failures: other.back_pressure.failures, ..self.back_pressure.clone() };
+        Self { back_pressure, ..self.clone() } == *other
+    }
+
+    pub(crate) fn holders_renewal(&self) -> Option<&Renewal> {
+        let holder = self.holder.as_ref()?;
+        self.renewal.as_ref().filter(|renewal| renewal.owner == holder.owner)
+    }
+
+    /// When the holder's right to poll ends, unless it renews.
+    fn lapses(&self) -> Option<Millis> {
+        let holder = self.holder.as_ref()?;
+        Some(self.holders_renewal().map_or(holder.expires, |renewal| renewal.lapses))
+    }
+
+    /// The holder, unless its right to poll has lapsed.
     pub(crate) fn live_holder(&self, now: Millis) -> Option<&Claim> {
-        self.holder.as_ref().filter(|claim| claim.expires > now)
+        if self.lapses()? > now { self.holder.as_ref() } else { None }
+    }
+
+    /// When the holder is due to hand the lease over, or will lose it if it has stopped renewing.
+    pub(super) fn free_by(&self) -> Option<Millis> {
+        let last_poll = self.holder.as_ref()?.last_poll;
+        last_poll.into_iter().chain(self.lapses()).min()
+    }
+}
+
+/// What the operator's commands need.
+#[cfg(feature = "cli")]
+impl Item {
+    /// A claim that holds the queue up though its owner has stopped renewing it.
+    pub(crate) fn silent_claim(&self, now: Millis) -> Option<&Claim> {
+        // A live holder's right to poll always covers a whole poll, unless its invocation ends sooner.
+        let is_overdue = |holder: &&Claim| match self.holders_renewal() {
+            Some(renewal) => renewal.lapses < holder.expires && renewal.lapses < now + super::STANDBY_WINDOW,
+            None => false,
+        };
+        let holder = self.holder.iter().filter(is_overdue);
+        let lapsed = self.finishing.iter().filter(|claim| claim.has_lapsed());
+        holder.chain(lapsed).filter(|claim| claim.expires > now).max_by_key(|claim| claim.expires)
+    }
+
+    pub(crate) fn free_by_force(&mut self) {
+        self.holder = None;
+        self.renewal = None;
+        self.holdup = None;
+        self.finishing.clear();
     }
 }
 
@@ -140,10 +234,30 @@ mod tests {
             (item.wake_ups, item.finishing[0].slots, item.back_pressure.breaker_pause),
             (41, Some(2), Some(20_000))
         );
-        let mut written = stored();
-        written.retain(|name, _| name != "id" && name != "wake_ups");
-        written["revision"] = json!(8);
-        assert_eq!(item.next_revision(), written);
+        assert_written_back_whole(stored());
+    }
+
+    #[track_caller]
+    fn assert_written_back_whole(stored: Attributes) {
+        let item = Item::read(stored.clone()).unwrap();
+        let mut written = item.next_revision();
+        assert_eq!(written.insert("revision".to_owned(), json!(item.revision)), Some(json!(item.revision + 1)));
+        for (name, value) in stored.iter().filter(|(name, _)| *name != "id" && *name != "wake_ups") {
+            assert_eq!(written[name], *value, "{name}");
+        }
+    }
+
+    #[test]
+    fn every_item_that_a_release_has_written_opens_whole() {
+        for text in [
+            include_str!("../../tests/stored/f683321/lease-holder-and-standby.json"),
+            include_str!("../../tests/stored/f683321/lease-hand-over.json"),
+            include_str!("../../tests/stored/f683321/lease-run-holder-breaker-open.json"),
+            include_str!("../../tests/stored/f683321/lease-free-and-paused.json"),
+            include_str!("../../tests/stored/lease-item-1-renewed.json"),
+        ] {
+            assert_written_back_whole(serde_json::from_str(text).unwrap());
+        }
     }
 
     #[test]

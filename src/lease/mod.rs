@@ -3,30 +3,45 @@
 mod clock;
 #[cfg(feature = "dynamodb")]
 pub(crate) mod dynamodb;
+mod edits;
+mod elector;
 mod item;
-mod rules;
+mod terms;
+#[cfg(test)]
+mod tests;
 
 use serde_json::{Map, Value};
+use tokio::time::Instant;
 
 use crate::service::Call;
-pub(crate) use clock::{Clock, Millis, millis};
-pub(crate) use item::{BackPressure, Item, Pause};
-pub(crate) use rules::{Applicant, Lease, Needs, News, Request, STANDBY_WINDOW, Term};
+pub(crate) use clock::{Clock, Millis, millis, time_of};
+pub(crate) use edits::STANDBY_WINDOW;
+pub(crate) use elector::{Lease, Needs, Outcome, Step};
+pub(crate) use item::{BackPressure, Holdup, Item, Pause};
+pub(crate) use terms::{Tenure, Terms};
 
 /// Whether a worker may poll, as far as the lease goes.
 #[derive(Clone, Copy)]
 pub(crate) enum Standing {
     NoTable,
-    Holder { slots_elsewhere: usize },
+    Holder(SlotsElsewhere),
     NotHolder,
 }
 
+/// The slots that earlier holders still have.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SlotsElsewhere {
+    pub(crate) all: usize,
+    /// Of those that stopped renewing. The first of these come free at `lapsed_until`.
+    pub(crate) of_lapsed_holders: usize,
+    pub(crate) lapsed_until: Option<Instant>,
+}
+
 impl Standing {
-    /// The slots that earlier holders still use.
-    pub(crate) fn slots_elsewhere(self) -> usize {
+    pub(crate) fn slots_elsewhere(self) -> SlotsElsewhere {
         match self {
-            Self::Holder { slots_elsewhere } => slots_elsewhere,
-            Self::NoTable | Self::NotHolder => 0,
+            Self::Holder(elsewhere) => elsewhere,
+            Self::NoTable | Self::NotHolder => SlotsElsewhere::default(),
         }
     }
 }
@@ -45,6 +60,13 @@ pub(crate) trait Table: Send + Sync {
 
     /// Adds one to `wake_ups`, and returns the whole new item.
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes>;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Request {
+    Read,
+    CountWakeUp,
+    Write(Box<Item>),
 }
 
 impl Request {

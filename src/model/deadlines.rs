@@ -11,6 +11,9 @@ use tokio_util::sync::CancellationToken;
 /// All I/O ends this long before the deadline, so that the invocation's reply gets out.
 pub(crate) const REPLY_MARGIN: Duration = Duration::from_millis(500);
 
+/// What converting between the wall clock and the monotonic one may shift a moment by.
+const CLOCK_JITTER: Duration = Duration::from_millis(50);
+
 /// How long the host lets a drain run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Lifetime {
@@ -74,7 +77,7 @@ pub(crate) struct Deadlines {
     pub(crate) stop: Stop,
     pub(crate) task_time: Duration,
     reserve: Duration,
-    /// For a long-running worker with a lease. It only ever moves later.
+    /// With a table: when its claim on the lease ends, unless it is renewed.
     lease_end: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -83,9 +86,10 @@ impl Deadlines {
         Self { lifetime, stop, task_time, reserve, lease_end: Arc::default() }
     }
 
-    pub(crate) fn extend_lease(&self, end: Instant) {
-        let mut lease_end = self.lease_end.lock();
-        *lease_end = lease_end.max(Some(end));
+    /// A claim that lasts to the deadline is no further bound.
+    pub(crate) fn set_lease_end(&self, end: Instant) {
+        let is_before_deadline = self.lifetime.deadline().is_none_or(|deadline| end + CLOCK_JITTER < deadline);
+        *self.lease_end.lock() = is_before_deadline.then_some(end);
     }
 
     /// The cutoff that a handler is told of. A lease's end is none, since it is nearly always renewed.
@@ -102,9 +106,15 @@ impl Deadlines {
         self.announced_cutoff(start).into_iter().chain(lease_end).min()
     }
 
-    /// When all I/O for work that starts at `start` must be over.
-    pub(crate) fn io_end(&self, start: Instant) -> Option<Instant> {
+    /// When a call that can't be cancelled must have returned.
+    #[cfg(feature = "functions")]
+    pub(crate) fn calls_end(&self, start: Instant) -> Option<Instant> {
         self.cutoff(start).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
+    }
+
+    /// When all I/O for work that starts at `start` must be over. A report takes no slot, so it may outlast the lease.
+    pub(crate) fn io_end(&self, start: Instant) -> Option<Instant> {
+        self.announced_cutoff(start).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
     }
 
     pub(crate) async fn until_wrap_up(&self, start: Instant, lead: Duration) {

@@ -11,6 +11,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     summary: Option<Box<Summary>>,
+    may_pass: bool,
 }
 
 /// The kind of an [`Error`]. Its name is the `errorType` of a failed Lambda invocation.
@@ -47,11 +48,20 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), summary: None }
+        Self { kind, message: message.into(), summary: None, may_pass: false }
     }
 
     pub(crate) fn host(what: &str, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Host, format!("{what}: {cause}"))
+    }
+
+    /// Marks an error that may be gone at the next try, with nobody doing anything about it.
+    pub(crate) fn passing(self) -> Self {
+        Self { may_pass: true, ..self }
+    }
+
+    pub(crate) fn may_pass(&self) -> bool {
+        self.may_pass
     }
 
     /// This error, with a mention of another.

@@ -5,6 +5,8 @@ mod bucket;
 mod changes;
 mod deadlines;
 mod error;
+#[cfg(all(test, feature = "cli"))]
+pub(crate) mod freeze;
 mod json;
 mod limits;
 #[cfg(feature = "stand-in")]

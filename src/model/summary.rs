@@ -61,7 +61,8 @@ pub struct Summary {
 pub enum Stopped {
     /// No task came for `WORKER_POLL_SECONDS`.
     Idle,
-    /// There was no time for another poll, or a woken invocation had polled for its minute.
+    /// There was no time for another poll, the next one was left to the next tick, or a woken
+    /// invocation had polled for its minute.
     Budget,
     /// An activity reached the event's `max_tasks`.
     MaxTasks,

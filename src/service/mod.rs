@@ -22,7 +22,7 @@ use std::time::Duration;
 use crate::model::{Arn, TaskToken};
 pub(crate) use error::{ServiceError, ServiceFault};
 pub(crate) use outage::Outage;
-#[cfg(any(feature = "cli", feature = "functions"))]
+#[cfg(feature = "cli")]
 pub(crate) use retry::retry_briefly;
 pub(crate) use retry::{GaveUp, retry, within};
 pub(crate) use sdk::{Clients, Sdk};

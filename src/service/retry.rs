@@ -18,6 +18,7 @@ pub(crate) struct GaveUp {
 /// Repeats `call` through transient errors, with backoff, while `end` leaves time.
 pub(crate) async fn retry<'a, T>(
     action: &str,
+    lifetime: Lifetime,
     end: impl Fn() -> Option<Instant>,
     call: impl Fn() -> Call<'a, T>,
 ) -> Result<T, GaveUp> {
@@ -30,13 +31,7 @@ pub(crate) async fn retry<'a, T>(
         let timeout = (left / 2).clamp(Duration::from_secs(1), CALL_TIMEOUT).min(left);
         let error = match within(timeout, call()).await {
             Ok(reply) => return Ok(reply),
-            Err(error)
-                if !error.is_worth_a_retry(
-                    end().map_or(Lifetime::LongRunning, |deadline| Lifetime::Invocation { deadline }),
-                ) =>
-            {
-                return Err(GaveUp { error, may_have_landed });
-            }
+            Err(error) if !error.is_worth_a_retry(lifetime) => return Err(GaveUp { error, may_have_landed }),
             Err(error) => error,
         };
         may_have_landed |= error.may_have_landed();
@@ -46,7 +41,7 @@ pub(crate) async fn retry<'a, T>(
             warn!(%error, "{action} failed, and is retried while there is time");
         }
         let pause = outage.pause();
-        if pause >= time_left() || (end().is_none() && outage.credentials_stay_refused(now)) {
+        if pause >= time_left() || (lifetime == Lifetime::LongRunning && outage.credentials_stay_refused(now)) {
             return Err(GaveUp { error, may_have_landed });
         }
         sleep(pause).await;
@@ -54,13 +49,13 @@ pub(crate) async fn retry<'a, T>(
 }
 
 /// For a call that no task waits on. The error comes with `action`.
-#[cfg(any(feature = "cli", feature = "functions"))]
+#[cfg(feature = "cli")]
 pub(crate) async fn retry_briefly<'a, T>(
     action: &'static str,
     call: impl Fn() -> Call<'a, T>,
 ) -> Result<T, (&'static str, ServiceError)> {
-    let end = Instant::now() + Duration::from_secs(10);
-    retry(action, || Some(end), call).await.map_err(|gave_up| (action, gave_up.error))
+    let lifetime = Lifetime::from_now(Some(Duration::from_secs(10)));
+    retry(action, lifetime, || lifetime.deadline(), call).await.map_err(|gave_up| (action, gave_up.error))
 }
 
 pub(crate) async fn within<T>(limit: Duration, call: Call<'_, T>) -> Result<T, ServiceError> {

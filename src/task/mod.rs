@@ -66,7 +66,12 @@ impl TaskRunner {
     }
 
     pub(crate) fn recipient<'a>(&'a self, token: &'a TaskToken) -> Recipient<'a> {
-        Recipient { service: &*self.service, region: self.scope.spec.arn.region(), token }
+        Recipient {
+            service: &*self.service,
+            region: self.scope.spec.arn.region(),
+            token,
+            lifetime: self.scope.deadlines.lifetime,
+        }
     }
 
     async fn run_and_report(&self, context: Context, mut running: Running, start: Instant) -> Ended {

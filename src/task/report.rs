@@ -4,7 +4,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::handler::{Failure, names, too_large};
-use crate::model::{Error, ErrorKind, MAX_PAYLOAD_BYTES, TaskOutcome, TaskToken};
+use crate::model::{Error, ErrorKind, Lifetime, MAX_PAYLOAD_BYTES, TaskOutcome, TaskToken};
 use crate::service::{GaveUp, Report, Service, ServiceError, ServiceFault, retry};
 
 /// One task at the service.
@@ -13,6 +13,8 @@ pub(crate) struct Recipient<'a> {
     pub(crate) service: &'a dyn Service,
     pub(crate) region: &'a str,
     pub(crate) token: &'a TaskToken,
+    /// The sender's.
+    pub(crate) lifetime: Lifetime,
 }
 
 pub(crate) struct Delivery {
@@ -55,7 +57,7 @@ pub(crate) async fn deliver(
         let outcome =
             if matches!(report, Report::Success { .. }) { TaskOutcome::Succeeded } else { TaskOutcome::Failed };
         let action = report.action();
-        let sent = retry(action, &end, || to.service.report(to.region, to.token, &report)).await;
+        let sent = retry(action, to.lifetime, &end, || to.service.report(to.region, to.token, &report)).await;
         let Err(GaveUp { error, may_have_landed }) = sent else {
             return Delivery { failure, problem, ..Delivery::new(outcome) };
         };

@@ -7,7 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, Span};
 
-use super::TaskRunner;
+use super::{TaskRunner, out_of_time};
 use crate::handler::{Answer, Context, Reply, interrupted};
 use crate::model::Deadlines;
 
@@ -23,10 +23,15 @@ pub(super) struct Running {
 
 impl Running {
     pub(super) fn start(runner: &TaskRunner, context: Context, input: String, start: Instant, span: &Span) -> Self {
-        let (handler, its_context) = (runner.handler.clone(), context.clone());
+        let handler = runner.handler.clone();
+        let its_context = context.clone();
         let work = async move {
             if start > Instant::now() {
                 sleep_until(start).await;
+            }
+            // A process that was frozen may have lost its lease meanwhile.
+            if its_context.is_past_cutoff() {
+                return out_of_time(&its_context.scope().deadlines, start);
             }
             handler.call(input, its_context).await
         };

@@ -1,12 +1,14 @@
 //! A Lambda function as the handler, with Lambda itself scripted.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::rig::{Rig, assert_about, assert_mentions, secs};
+use super::rig::{Logs, Rig, assert_about, assert_mentions, secs};
+use crate::drain::Host;
 use crate::handler::LambdaInvocation;
 use crate::model::{Error, ErrorKind, Summary};
 use crate::service::functions::{Description, FunctionRef, Functions, Invocation, Returned};
@@ -21,12 +23,17 @@ struct Scripted {
     timeout: Duration,
     throttles_until: Option<Instant>,
     denies_dry_run: bool,
+    /// While GetFunctionConfiguration is throttled.
+    throttles_describe: Option<Range<Instant>>,
     calls: Mutex<Vec<(Instant, Option<String>)>>,
 }
 
 impl Functions for Scripted {
     fn describe<'a>(&'a self, _: &'a FunctionRef) -> Call<'a, Description> {
         Box::pin(async {
+            if self.throttles_describe.as_ref().is_some_and(|span| span.contains(&Instant::now())) {
+                return Err(ServiceError::refused(429, "TooManyRequestsException", ""));
+            }
             Ok(Description { arn: format!("{ARN}:live"), timeout: self.timeout, ..Description::default() })
         })
     }
@@ -155,4 +162,60 @@ async fn a_function_that_cannot_serve_claims_no_task() {
     let error = invoke(&rig, &lambda, "", |worker| worker.concurrency(1)).await.unwrap_err();
     assert_eq!((error.kind(), error.summary().unwrap().failed), (ErrorKind::HandlerUnavailable, 1));
     assert_mentions(invoke(&rig, &lambda, "", |worker| worker.command("cat")).await.unwrap_err(), &["has one handler"]);
+}
+
+fn host(rig: &Rig, lambda: &Arc<Scripted>, timeout: Option<Duration>) -> Host {
+    let mut host = rig.host(timeout);
+    host.backends.functions = Some(lambda.clone());
+    host.table = Some(rig.network.clone());
+    host
+}
+
+fn calling_worker(rig: &Rig) -> Builder {
+    let mut worker = rig.worker().function("theirs:live").table("limits");
+    worker.default_handler = None;
+    worker
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttled_description_is_tried_again_and_one_that_was_read_before_is_used() {
+    let rig = Rig::new();
+    let throttles_describe = Some(rig.began + secs(100)..rig.began + secs(125));
+    let lambda = Arc::new(Scripted { throttles_describe, ..function(3) });
+    let warm = calling_worker(&rig).plan().unwrap();
+    warm.invoke(&host(&rig, &lambda, Some(secs(300))), "{}").await.unwrap();
+    tokio::time::sleep_until(rig.began + secs(100)).await;
+    let task = rig.start(json!({}));
+    warm.invoke(&host(&rig, &lambda, Some(secs(300))), "{}").await.unwrap();
+    assert_about(rig.picked_up(task).unwrap(), 100);
+
+    for (throttled, timeout) in [(25, Some(secs(300))), (25, None), (400, None)] {
+        let rig = Rig::new();
+        let throttles_describe = Some(rig.began..rig.began + secs(throttled));
+        let lambda = Arc::new(Scripted { throttles_describe, ..function(3) });
+        let task = rig.start(json!({}));
+        let cold = calling_worker(&rig).plan().unwrap();
+        let host = host(&rig, &lambda, timeout);
+        let ended = tokio::time::timeout(secs(600), cold.invoke(&host, "{}")).await;
+        assert!(!matches!(ended, Ok(Err(_))) && rig.ending(task).is_some(), "{throttled} s: {ended:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_budget_and_its_advice_go_by_the_functions_timeout() {
+    let rig = Rig::new();
+    let logs = Logs::capture();
+    let invoke = async |function_timeout, seconds| {
+        let host = host(&rig, &Arc::new(function(function_timeout)), Some(secs(seconds)));
+        calling_worker(&rig).plan().unwrap().invoke(&host, "{}").await
+    };
+    rig.start(json!({}));
+    assert_eq!(invoke(3, 90).await.unwrap().succeeded, 1);
+    assert_eq!(logs.with("Raise it by 48 s").len(), 1);
+    invoke(3, 140).await.unwrap();
+    assert_eq!(logs.with("Raise it by").len(), 1);
+
+    let refusal = invoke(60, 120).await.unwrap_err().to_string();
+    assert_mentions(&refusal, &["needs 130 s", "lower the timeout of theirs:live"]);
+    assert!(!refusal.contains("WORKER_TASK_SECONDS"));
 }

@@ -23,6 +23,7 @@ mod sdk;
 mod settings;
 mod simulation;
 mod slices;
+mod stalls;
 mod table_contract;
 mod task;
 mod watch;

@@ -40,6 +40,16 @@ async fn a_stored_pointer_is_replaced_anywhere_and_one_outside_the_prefix_is_lef
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pointer_that_release_f683321_wrote_is_loaded() {
+    let rig = Rig::new();
+    let pointer = include_str!("../../tests/stored/f683321/pointer.json");
+    store(&rig, "shop/tasks/9cda723bdeb6ab7e4f7d39a740370cb752d2fa3296fbe419fffbe0cc02d3ae1c", "[1]");
+    let task = rig.start(pointer);
+    rig.invoke(worker(&rig)).await.unwrap();
+    assert_eq!(rig.output(task), "[1]");
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_an_output_over_the_limit_is_stored_and_under_its_hash() {
     let rig = Rig::new();
     let tasks = [262_144, 262_145, 262_145].map(|bytes| rig.start(bytes));

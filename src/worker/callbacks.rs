@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use aws_config::{BehaviorVersion, SdkConfig};
 use serde::Serialize;
-use tokio::time::Instant;
 
 use crate::builtin::payload::{Payloads, describe};
 use crate::config::settings::PAYLOAD_BUCKET;
 use crate::handler::{Failure, encode};
-use crate::model::{Bucket, Error, ErrorKind, TaskOutcome, TaskToken, deadline_after};
+use crate::model::{Bucket, Error, ErrorKind, Lifetime, TaskOutcome, TaskToken};
 use crate::service::aws::Aws;
 use crate::service::{Backends, Sdk, Service, ServiceFault, Store, retry};
 use crate::task::report::{Delivery, Recipient, ReportError, deliver, undelivered};
@@ -97,8 +96,10 @@ impl Callbacks {
 
     /// Tells Step Functions that the task is still being worked on.
     pub async fn heartbeat(&self, token: &TaskToken) -> Result<(), Error> {
-        let (action, end) = ("states:SendTaskHeartbeat", self.end());
-        let sent = retry(action, || end, || self.service.heartbeat(&self.region, token)).await;
+        let action = "states:SendTaskHeartbeat";
+        let lifetime = self.lifetime();
+        let sent =
+            retry(action, lifetime, || lifetime.deadline(), || self.service.heartbeat(&self.region, token)).await;
         sent.map_err(|gave_up| match gave_up.error.fault {
             ServiceFault::TaskGone | ServiceFault::InvalidToken => closed(),
             _ => undelivered(action, &gave_up.error),
@@ -128,16 +129,17 @@ impl Callbacks {
 
     /// Returns the failure that the task ended with, if it did.
     async fn report(&self, token: &TaskToken, result: Result<String, Failure>) -> Result<Option<Failure>, Error> {
-        let (to, end) = (Recipient { service: &*self.service, region: &self.region, token }, self.end());
-        match deliver(to, result, || end).await {
+        let to = Recipient { service: &*self.service, region: &self.region, token, lifetime: self.lifetime() };
+        match deliver(to, result, || to.lifetime.deadline()).await {
             Delivery { problem: Some(ReportError::Everyone(error) | ReportError::ThisTask(error)), .. } => Err(error),
             Delivery { outcome: TaskOutcome::Revoked, .. } => Err(closed()),
             Delivery { failure, .. } => Ok(failure),
         }
     }
 
-    fn end(&self) -> Option<Instant> {
-        Some(deadline_after(Instant::now(), self.retry_time))
+    /// Of one call with its retries.
+    fn lifetime(&self) -> Lifetime {
+        Lifetime::from_now(Some(self.retry_time))
     }
 }
 

@@ -73,7 +73,7 @@ impl Handler for Commands {
 
     fn has_room(&self, claimed: usize) -> Result<bool, Error> {
         match self.0.fault().clone() {
-            Some(fault) => Err(Error::new(ErrorKind::HandlerUnavailable, fault)),
+            Some(fault) => Err(Error::new(ErrorKind::HandlerUnavailable, fault).passing()),
             None => Ok(claimed < self.0.slots.limit_for(claimed)),
         }
     }

@@ -95,7 +95,7 @@ impl Handler for Runtime {
             loop {
                 let changed = pool.changes.next();
                 if pool.has_room(0)? {
-                    return Ok(None);
+                    return Ok(());
                 }
                 changed.await;
             }

@@ -1,0 +1,48 @@
+//! Why an activity's queue is not being drained, as far as its item shows.
+
+use serde::Serialize;
+
+use crate::admission::Reason;
+use crate::config::ActivitySpec;
+use crate::lease::{Holdup, Item, Millis, time_of};
+
+/// Programs read this, so no field ever changes.
+#[derive(Serialize)]
+pub(super) struct Blocked {
+    pub(super) reason: String,
+    pub(super) detail: String,
+    pub(super) until: Option<String>,
+}
+
+fn blocked(reason: Reason, detail: impl Into<String>, until: Option<Millis>) -> Option<Blocked> {
+    Some(Blocked { reason: reason.name().to_owned(), detail: detail.into(), until: until.map(time_of) })
+}
+
+/// Nothing, if a worker is claiming.
+pub(super) fn find(spec: &ActivitySpec, item: &Item, now: Millis) -> Option<Blocked> {
+    if let Some(pause) = item.back_pressure.pause_at(now) {
+        return blocked(Reason::of_pause(pause, &item.back_pressure), &pause.cause, pause.until);
+    }
+    if let Some(claim) = item.silent_claim(now) {
+        let detail = format!(
+            "{} has stopped renewing its lease, and its calls may still be running, so its slots stay taken. If it \
+             is dead, `resume --force` frees them",
+            claim.owner
+        );
+        return blocked(Reason::Concurrency, detail, Some(claim.expires));
+    }
+    let is_held = item.live_holder(now).is_some();
+    match &item.holdup {
+        Some(Holdup { reason, detail }) if is_held && item.holders_renewal().is_some() => {
+            Some(Blocked { reason: reason.clone(), detail: detail.clone(), until: None })
+        }
+        _ if is_held => None,
+        Some(Holdup { reason, detail }) if reason == Holdup::ERROR => {
+            Some(Blocked { reason: reason.clone(), detail: format!("the last holder stopped: {detail}"), until: None })
+        }
+        _ if spec.tasks_per_second.is_some() && item.next_start > now => {
+            blocked(Reason::Rate, "the rate allows no start yet", Some(item.next_start))
+        }
+        _ => blocked(Reason::NotHolder, "no worker holds the lease. The next tick or wake-up takes it", None),
+    }
+}

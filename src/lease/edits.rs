@@ -1,0 +1,88 @@
+//! The changes that a worker makes to the item as it takes, waits for and frees the lease. Pure.
+
+use super::item::Claim;
+use super::terms::{CLOCK_MARGIN, Tenure, Terms};
+use super::{Item, Millis};
+
+/// A tick stands by if the lease will be free this soon. With a tick a minute, one always does.
+pub(crate) const STANDBY_WINDOW: Millis = 65_000;
+/// Wake-ups come often, so they wait only briefly.
+const WAKE_UP_STANDBY_WINDOW: Millis = 5_000;
+/// A holder books starts at most this far ahead.
+const BOOKED_AHEAD: Millis = 1_000;
+
+/// Takes the lease, which must be free or have lapsed.
+pub(super) fn take(item: &mut Item, terms: &Terms, now: Millis) {
+    let longest_gap = if terms.start_interval == 0 { 0 } else { BOOKED_AHEAD + terms.start_interval };
+    if item.holder.is_some() {
+        keep_slots_of_lapsed_holder(item, now);
+        // It never said when its last task started.
+        set_next_start(item, now + longest_gap, now);
+    } else if wait_for_first_start(item, now) > longest_gap + CLOCK_MARGIN {
+        // The last holder had a slower rate, which no longer applies.
+        set_next_start(item, now + longest_gap, now);
+    }
+    item.standby = None;
+}
+
+/// It may be dead, or only cut off from the table with its calls still running. Nobody knows how many
+/// those are, so all its slots stay taken until its claim expires. By then it has ended them.
+fn keep_slots_of_lapsed_holder(item: &mut Item, now: Millis) {
+    let Some(renewal) = item.holders_renewal().cloned() else { return };
+    if let Some(holder) = item.holder.take().filter(|holder| holder.expires > now) {
+        item.finishing.push(Claim { last_poll: Some(renewal.lapses), slots: Some(renewal.slots), ..holder });
+    }
+}
+
+pub(super) fn hold(item: &mut Item, terms: &Terms, renewed: Millis) {
+    let (claim, renewal) = terms.as_holder(renewed);
+    item.holder = Some(claim);
+    item.renewal = Some(renewal);
+}
+
+/// Becomes or stays the invocation that takes over. False if the wait is too long, or another waits already.
+pub(super) fn stand_by(item: &mut Item, terms: &Terms, now: Millis) -> bool {
+    let Tenure::Invocation { last_poll, is_wake_up, .. } = terms.tenure else { return false };
+    let window = if is_wake_up { WAKE_UP_STANDBY_WINDOW } else { STANDBY_WINDOW };
+    let is_near = item.free_by().is_some_and(|free| free <= now + window && free < last_poll);
+    let is_taken = item.standby.as_ref().is_some_and(|other| !terms.owns(other) && other.expires > now);
+    if !is_near || is_taken {
+        return false;
+    }
+    item.standby = Some(Claim { owner: terms.owner.clone(), expires: last_poll, last_poll: None, slots: None });
+    true
+}
+
+/// Gives up being the holder or the standby. `next_start` is what this worker's rate has booked up to.
+pub(super) fn resign(item: &mut Item, terms: &Terms, next_start: Option<Millis>, now: Millis) {
+    item.standby.take_if(|claim| terms.owns(claim));
+    if item.holder.take_if(|claim| terms.owns(claim)).is_none() {
+        return;
+    }
+    item.renewal = None;
+    if let Some(next_start) = next_start.filter(|at| *at > now) {
+        set_next_start(item, next_start, now);
+    }
+}
+
+/// Says how many slots this worker uses without holding the lease.
+pub(super) fn set_finishing(item: &mut Item, terms: &Terms, renewed: Millis, slots: usize) {
+    let place = item.finishing.iter().position(|claim| terms.owns(claim));
+    match (place, slots) {
+        (None, 0) => {}
+        (Some(index), 0) => drop(item.finishing.remove(index)),
+        (None, _) => item.finishing.push(terms.as_finishing(renewed, slots)),
+        (Some(index), _) => item.finishing[index] = terms.as_finishing(renewed, slots),
+    }
+}
+
+fn set_next_start(item: &mut Item, next_start: Millis, now: Millis) {
+    item.next_start = next_start;
+    item.next_start_in = next_start - now;
+}
+
+/// The last holder stored its next start as a time and as a span. The time can be off by the clocks'
+/// difference and the span is as old as the write, so take whichever ends first.
+pub(super) fn wait_for_first_start(item: &Item, now: Millis) -> Millis {
+    (item.next_start + CLOCK_MARGIN).saturating_sub(now).min(item.next_start_in)
+}

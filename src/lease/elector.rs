@@ -1,0 +1,309 @@
+//! One worker's side of one activity's lease. Pure: the caller brings the time, and makes the calls.
+//!
+//! The loop is always the same: read the item, work out what it should be, and write that on the
+//! condition that nobody wrote in between.
+//!
+//! **Gaining the lease.** A worker polls only once it has seen itself as the holder in the item. If the
+//! reply to its write is lost, the next read tells.
+//!
+//! **Keeping it.** The holder renews every 20 seconds. It opens a poll only if the last renewal that it
+//! has seen covers that poll and its task, so a holder that is cut off from the table stops by itself.
+//!
+//! **Freeing it.** It stops polling when it sends that write, and not when the reply comes. If there
+//! is no reply, the write may still arrive. So it polls again only once the item has a later revision,
+//! on which that write's condition must fail.
+
+use super::edits;
+use super::item::{Claim, Holdup};
+use super::terms::{CLOCK_MARGIN, RENEWAL_INTERVAL, Tenure, Terms};
+use super::{BackPressure, Item, Millis, Request};
+
+/// Between reads, while an invocation waits for the lease or a holder for a slot.
+const QUICK_LOOK: Millis = 500;
+const SPARE_LOOK: Millis = 1_000;
+/// Between a holder's reads, which is how it learns of a pause.
+const HOLDER_LOOK: Millis = 4_000;
+
+/// Where the drain stands.
+#[derive(Clone, Default)]
+pub(crate) struct Needs {
+    /// It would poll, now or later.
+    pub(crate) wants_polls: bool,
+    /// It has polls open, or tasks that have yet to book their start.
+    pub(crate) is_claiming: bool,
+    /// Its open polls and its tasks.
+    pub(crate) slots: usize,
+    /// What its rate has booked up to, if it has booked anything.
+    pub(crate) next_start: Option<Millis>,
+    /// Why it claims nothing, for `status`.
+    pub(crate) holdup: Option<Holdup>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Step {
+    Call(Request),
+    WaitUntil(Millis),
+    /// Nothing is due until the drain's needs change.
+    Rest,
+}
+
+/// What a reply means for the drain.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Outcome {
+    /// The lease was taken just now, and the rate allows the first start after this long.
+    pub(crate) first_start_in: Option<Millis>,
+    /// A wake-up was turned away, and counts on this worker to listen.
+    pub(crate) was_woken: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// It has no right to poll. It may be waiting for one, as a standby or a spare, or be finishing its tasks.
+    Follower,
+    Holder,
+    /// Another worker polls, and this one will not wait for it.
+    TurnedAway,
+}
+
+/// How far `Lease::item` can be trusted.
+#[derive(Clone, Copy, PartialEq)]
+enum View {
+    /// Nothing has been read yet.
+    Blank,
+    /// It is the reply to the latest call, and worth writing on.
+    Current,
+    /// A read is under way, or has failed.
+    AwaitingRead,
+    /// A write is under way, has come second, or got no reply. It may have left a claim until then.
+    AwaitingWrite { claims_until: Option<Millis> },
+}
+
+pub(crate) struct Lease {
+    pub(crate) terms: Terms,
+    role: Role,
+    item: Item,
+    view: View,
+    /// When its claims were last renewed, or are now to be.
+    renewed: Millis,
+    /// The revision on which it last sent a write that doesn't name it as the holder.
+    resigned_on: Option<u64>,
+    /// While it holds the lease, and until the reply to the write that frees it.
+    wake_ups_seen: Option<u64>,
+    last_call: Millis,
+}
+
+impl Lease {
+    pub(crate) fn new(terms: Terms) -> Self {
+        Self {
+            terms,
+            role: Role::Follower,
+            item: Item::default(),
+            view: View::Blank,
+            renewed: 0,
+            resigned_on: None,
+            wake_ups_seen: None,
+            last_call: 0,
+        }
+    }
+
+    /// The call to make now, or else when to ask again. One call is open at a time.
+    pub(crate) fn next(&mut self, now: Millis, needs: &Needs, back_pressure: &BackPressure) -> Step {
+        if self.view != View::Current {
+            return self.catch_up(now, needs);
+        }
+        if now >= self.renewed + RENEWAL_INTERVAL {
+            self.renewed = now;
+        }
+        let wanted = self.wanted_item(now, needs, back_pressure);
+        if self.is_worth_a_write(&wanted) {
+            return self.write(now, wanted);
+        }
+        let next_read = self.read_interval(now, needs).map(|interval| self.last_call + interval);
+        if next_read.is_some_and(|at| at <= now) {
+            self.view = View::AwaitingRead;
+            self.last_call = now;
+            return Step::Call(Request::Read);
+        }
+        let next_renewal = self.own_claim().map(|_| self.renewed + RENEWAL_INTERVAL);
+        next_read.into_iter().chain(next_renewal).min().map_or(Step::Rest, Step::WaitUntil)
+    }
+
+    /// Nothing can be written before the item is read.
+    fn catch_up(&mut self, now: Millis, needs: &Needs) -> Step {
+        let has_written = matches!(self.view, View::AwaitingWrite { .. }) || self.is_in_item();
+        if !self.wants_polls(needs) && !has_written && needs.slots == 0 {
+            return Step::Rest;
+        }
+        self.last_call = now;
+        let is_wake_up = matches!(self.terms.tenure, Tenure::Invocation { is_wake_up: true, .. });
+        Step::Call(if self.view == View::Blank && is_wake_up { Request::CountWakeUp } else { Request::Read })
+    }
+
+    /// The item as it should be.
+    fn wanted_item(&mut self, now: Millis, needs: &Needs, back_pressure: &BackPressure) -> Item {
+        let mut item = self.item.clone();
+        item.back_pressure = back_pressure.clone();
+        let is_own = self.is_holder_in(&item);
+        let needs_lease = self.wants_polls(needs) || (self.role == Role::Holder && needs.is_claiming);
+        if is_own {
+            item.holdup.clone_from(&needs.holdup);
+        }
+
+        if needs_lease && (is_own || item.live_holder(now).is_none()) {
+            if !is_own {
+                self.renewed = now;
+                edits::take(&mut item, &self.terms, now);
+            }
+            edits::hold(&mut item, &self.terms, self.renewed);
+            edits::set_finishing(&mut item, &self.terms, self.renewed, 0);
+            return item;
+        }
+        // A long-running worker waits as a spare, which needs no entry in the item.
+        let waits = self.wants_polls(needs)
+            && (matches!(self.terms.tenure, Tenure::LongRunning) || edits::stand_by(&mut item, &self.terms, now));
+        if !waits {
+            if self.wants_polls(needs) {
+                self.role = Role::TurnedAway;
+            }
+            edits::resign(&mut item, &self.terms, needs.next_start, now);
+        }
+        edits::set_finishing(&mut item, &self.terms, self.renewed, needs.slots);
+        item
+    }
+
+    fn is_worth_a_write(&self, wanted: &Item) -> bool {
+        // The item still names it, but a write that frees the lease may be on its way.
+        let must_confirm = self.is_holder_in(wanted) && self.role != Role::Holder;
+        must_confirm || !wanted.is_nearly(&self.item)
+    }
+
+    fn write(&mut self, now: Millis, mut item: Item) -> Step {
+        item.finishing.retain(|claim| claim.expires > now);
+        if !self.is_holder_in(&item) {
+            self.resigned_on = Some(item.revision);
+            self.step_down();
+        }
+        let claims_until = own_claim(&item, &self.terms).map(|claim| claim.expires);
+        self.view = View::AwaitingWrite { claims_until };
+        self.last_call = now;
+        Step::Call(Request::Write(Box::new(item)))
+    }
+
+    fn read_interval(&self, now: Millis, needs: &Needs) -> Option<Millis> {
+        if !self.wants_polls(needs) {
+            return None;
+        }
+        let others_are_finishing = self.others_finishing(now).any(|claim| !claim.has_lapsed());
+        Some(match (self.role, self.terms.tenure) {
+            (Role::Holder, _) if others_are_finishing => QUICK_LOOK,
+            (Role::Holder, _) => HOLDER_LOOK,
+            (_, Tenure::LongRunning) => SPARE_LOOK,
+            (_, Tenure::Invocation { .. }) => QUICK_LOOK,
+        })
+    }
+
+    /// Takes the item that `request` came back with. After an error or a failed condition there is
+    /// nothing to take, and the next call is a read.
+    pub(crate) fn received(
+        &mut self,
+        now: Millis,
+        request: &Request,
+        item: Item,
+        back_pressure: &mut BackPressure,
+    ) -> Outcome {
+        let known = match request {
+            Request::Write(written) => &written.back_pressure,
+            Request::Read | Request::CountWakeUp => &self.item.back_pressure,
+        };
+        back_pressure.merge(known, &item.back_pressure);
+
+        let was_woken = self.wake_ups_seen.is_some_and(|seen| seen != item.wake_ups);
+        let mut first_start_in = None;
+        let holds = self.is_holder_in(&item) && self.resigned_on < Some(item.revision);
+        if !holds {
+            self.step_down();
+        } else if self.role != Role::Holder {
+            self.role = Role::Holder;
+            first_start_in = Some(edits::wait_for_first_start(&item, now));
+        }
+        // It has not seen the lease freed while the item still names it.
+        if !self.is_holder_in(&item) {
+            self.wake_ups_seen = None;
+        } else if holds {
+            self.wake_ups_seen = Some(item.wake_ups);
+        }
+        self.item = item;
+        self.view = View::Current;
+        Outcome { first_start_in, was_woken }
+    }
+
+    fn step_down(&mut self) {
+        if self.role == Role::Holder {
+            self.role = Role::Follower;
+        }
+    }
+
+    /// Whether it holds the lease for long enough to open a poll that takes this long, and to run its task.
+    pub(crate) fn covers_poll(&self, now: Millis, poll: Millis) -> bool {
+        let (Role::Holder, Some(claim), Some(renewal)) = (self.role, &self.item.holder, self.item.holders_renewal())
+        else {
+            return false;
+        };
+        let poll_ends = self.terms.or_deadline(now + poll);
+        let task_ends = self.terms.or_deadline(now + poll + self.terms.after_receipt);
+        poll_ends + CLOCK_MARGIN <= renewal.lapses && task_ends + CLOCK_MARGIN <= claim.expires
+    }
+
+    /// When its tasks must have ended, if it has a claim.
+    pub(crate) fn work_ends(&self) -> Option<Millis> {
+        self.own_claim().map(|claim| claim.expires - CLOCK_MARGIN)
+    }
+
+    /// Whether the item may have a claim of this worker's, which would hold others up if it just left.
+    pub(crate) fn may_have_claim(&self, now: Millis) -> bool {
+        let written = match self.view {
+            View::AwaitingWrite { claims_until } => claims_until,
+            View::Blank | View::Current | View::AwaitingRead => None,
+        };
+        written.max(self.own_claim().map(|claim| claim.expires)) > Some(now)
+    }
+
+    pub(crate) fn is_turned_away(&self) -> bool {
+        self.role == Role::TurnedAway
+    }
+
+    pub(crate) fn has_current_item(&self) -> bool {
+        self.view == View::Current
+    }
+
+    /// The claims of earlier holders that may still have tasks in hand.
+    pub(crate) fn others_finishing(&self, now: Millis) -> impl Iterator<Item = &Claim> {
+        self.item.finishing.iter().filter(move |claim| !self.terms.owns(claim) && claim.expires > now)
+    }
+
+    /// Who polls, as last seen.
+    pub(crate) fn other_holder(&self) -> Option<&str> {
+        self.item.holder.as_ref().filter(|claim| !self.terms.owns(claim)).map(|claim| claim.owner.as_str())
+    }
+
+    fn wants_polls(&self, needs: &Needs) -> bool {
+        needs.wants_polls && self.role != Role::TurnedAway
+    }
+
+    fn is_holder_in(&self, item: &Item) -> bool {
+        item.holder.as_ref().is_some_and(|claim| self.terms.owns(claim))
+    }
+
+    fn is_in_item(&self) -> bool {
+        self.own_claim().is_some() || self.item.standby.as_ref().is_some_and(|claim| self.terms.owns(claim))
+    }
+
+    fn own_claim(&self) -> Option<&Claim> {
+        own_claim(&self.item, &self.terms)
+    }
+}
+
+/// As the holder, or as one that is finishing.
+fn own_claim<'a>(item: &'a Item, terms: &Terms) -> Option<&'a Claim> {
+    item.holder.iter().chain(&item.finishing).find(|claim| terms.owns(claim))
+}
