@@ -8,13 +8,13 @@ Metadata:
       - Label: { default: Activity }
         Parameters: [ActivityArn, ActivityKmsKeyArn, WatchArns, Sample]
       - Label: { default: Handler }
-        Parameters: [Function, Command, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
+        Parameters: [Function, Command, Runtime, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
       - Label: { default: Limits }
         Parameters: [Concurrency, TasksPerSecond, SharedLimits, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
       - Label: { default: Batches and large payloads }
         Parameters: [BatchSize, BatchSeconds, LargePayloads, PayloadRetentionDays]
       - Label: { default: Polling }
-        Parameters: [Schedule, PollEveryTick, PollMode, TaskSeconds]
+        Parameters: [Schedule, PollEveryTick, PollMode, TaskSeconds, HeartbeatSeconds, PollSeconds, MinPollers, MaxPollers]
       - Label: { default: The worker's function }
         Parameters: [MemorySize, Timeout, Architecture, SubnetIds, SecurityGroupIds, PermissionsBoundaryArn]
       - Label: { default: Logs and metrics }
@@ -102,6 +102,10 @@ Parameters:
     Type: String
     Default: ""
     Description: A program in commands/bin to run for each task, with its arguments.
+  Runtime:
+    Type: String
+    Default: ""
+    Description: A Lambda runtime client in commands/bin to keep warm, with its arguments.
   Echo:
     Type: String
     Default: auto
@@ -151,6 +155,28 @@ Parameters:
     Description: >-
       The time that every task is guaranteed. With Function, 30 stands for that function's timeout.
       Every invocation fails unless Timeout is above this plus 70, which CloudFormation can't check.
+  HeartbeatSeconds:
+    Type: Number
+    Default: 10
+    MinValue: 0
+    Description: The time between a task's heartbeats. 0 sends none.
+  PollSeconds:
+    Type: Number
+    Default: 5
+    MinValue: 1
+    Description: How long without a task makes the worker idle.
+  MinPollers:
+    Type: Number
+    Default: 1
+    MinValue: 1
+    MaxValue: 1000
+    Description: The polls that are kept open.
+  MaxPollers:
+    Type: String
+    Default: ""
+    AllowedPattern: "[0-9]*"
+    ConstraintDescription: must be empty or a whole number
+    Description: The polls that a backlog may open. Empty is 16, or MinPollers if that is higher.
   MemorySize:
     Type: Number
     Default: 128
@@ -249,6 +275,8 @@ Rules:
     Assertions:
       - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]
         AssertDescription: An activity has one handler, so set Function or Command and not both.
+      - Assert: !Or [!Equals [!Ref Runtime, ""], !And [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]]
+        AssertDescription: An activity has one handler, so set Runtime without Function and Command.
   # A rule can't compare numbers, so it lists the timeouts that are too short for any task.
   TimeForOnePoll:
     RuleCondition: !Not [!Equals [!Ref PollMode, hang-up]]
@@ -287,7 +315,7 @@ Conditions:
   HasPolicies: !Not [!Equals [!Join ["", !Ref HandlerPolicyArns], ""]]
   InVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
   HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
-  HasCommand: !Not [!Equals [!Ref Command, ""]]
+  HasCommand: !Not [!And [!Equals [!Ref Command, ""], !Equals [!Ref Runtime, ""]]]
   RunsAlone: !Equals [!Ref OneInvocationAtATime, "true"]
 
 Resources:
@@ -345,6 +373,10 @@ Resources:
           WORKER_ACTIVITY_ARN: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
           WORKER_RELEASE_ARN: !If [Releases, !Ref ReleaseMachine, ""]
           WORKER_POLL_MODE: !If [AutoMode, "", !Ref PollMode]
+          WORKER_POLL_SECONDS: !Ref PollSeconds
+          WORKER_MIN_POLLERS: !Ref MinPollers
+          WORKER_MAX_POLLERS: !Ref MaxPollers
+          WORKER_HEARTBEAT_SECONDS: !Ref HeartbeatSeconds
           WORKER_CONCURRENCY: !Ref Concurrency
           WORKER_TASK_SECONDS: !If [UsesFunctionTimeout, "", !Ref TaskSeconds]
           WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
@@ -353,6 +385,7 @@ Resources:
           WORKER_BREAKER_IGNORE: !Ref BreakerIgnore
           WORKER_FUNCTION: !Ref Function
           WORKER_COMMAND: !Ref Command
+          WORKER_RUNTIME: !Ref Runtime
           WORKER_ECHO: !If [AutoEcho, !If [CreatesActivity, "", "false"], !Ref Echo]
           WORKER_BATCH_SIZE: !Ref BatchSize
           WORKER_BATCH_SECONDS: !Ref BatchSeconds

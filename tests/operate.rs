@@ -17,8 +17,13 @@ fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
     let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
     operate(&local, &["pause", "sample"]).assert_prints(&["sample: paused until `resume`"]);
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["stopped"], "paused");
-    operate(&local, &["status"]).assert_prints(&["lease:   free", "an operator paused it", "waiting: 6 task(s)"]);
-    operate(&local, &["resume"]).assert_prints(&["resumed"]);
+    operate(&local, &["status"]).assert_prints(&[
+        "lease:   free",
+        "blocked: paused: an operator paused it",
+        "waiting: 6 task(s)",
+    ]);
+    operate(&local, &["resume"]).assert_prints(&["resumed: ended the pause", "next tick"]);
+    operate(&local, &["resume"]).assert_prints(&["it was not paused"]);
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["received"], 6);
     let status = operate(&local, &["status", "--json"]).summary()["activities"][0].take();
     assert_eq!(
@@ -53,4 +58,48 @@ fn a_pause_needs_the_table_and_a_known_name() {
     let local = Local::start(&[]);
     run(&mut local.worker(&["pause"]), "").assert_fails(&["WORKER_TABLE is not set"]);
     operate(&local, &["pause", "other", "--seconds", "5"]).assert_fails(&["no activity \"other\"", "It has sample"]);
+}
+
+#[test]
+fn resume_says_when_a_lease_stands_in_the_way_and_frees_it_by_force() {
+    let local = Local::start(&[]);
+    let slow = local.start_execution(json!({"delay_ms": 600_000}));
+    let worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
+    wait_until(|| local.history(&slow).contains("ActivityStarted"));
+    let blocked = || operate(&local, &["status", "--json"]).summary()["activities"][0]["blocked"].take();
+    wait_until(|| blocked()["reason"] == "concurrency");
+    drop(worker);
+
+    local.start_execution(json!({}));
+    assert_eq!(operate(&local, &["invoke", "-"]).summary()["stopped"], "already_awake");
+    operate(&local, &["resume"]).assert_prints(&["it was not paused", "holds the lease", "resume --force"]);
+    operate(&local, &["resume", "--force"]).assert_prints(&["Freed the lease", "may pass the limit for a moment"]);
+    assert_eq!(blocked()["reason"], "not_holder");
+    assert_eq!(operate(&local, &["invoke", "-"]).summary()["succeeded"], 1);
+}
+
+#[test]
+fn status_gives_the_error_that_the_last_holder_stopped_with() {
+    let local = Local::start(&[]);
+    let mut worker = local.worker(&["invoke", "-"]);
+    run(worker.env("WORKER_TABLE", "limits").env("WORKER_RUNTIME", "true"), "{}").assert_fails(&["runtime client"]);
+    operate(&local, &["status"]).assert_prints(&["blocked: error: the last holder stopped", "runtime client"]);
+}
+
+#[test]
+fn a_breaker_that_is_turned_off_while_it_is_open_is_closed() {
+    let local = Local::start(&[]);
+    local.start_execution(json!({"fail": {"error": "Worker.Retryable"}}));
+    let with_breaker = |arguments: &[&str]| {
+        let mut command = local.worker(arguments);
+        command.envs([("WORKER_TABLE", "limits"), ("WORKER_BREAKER_FAILURES", "1")]);
+        run(&mut command, r#"{"worker": {"max_tasks": 1}}"#).summary()
+    };
+    let is_open = || with_breaker(&["status", "--json"])["activities"][0]["breaker_open"] == true;
+    with_breaker(&["invoke", "-"]);
+    assert!(is_open());
+    let status = operate(&local, &["status", "--json"]).summary()["activities"][0].take();
+    assert_eq!([&status["breaker_open"], &status["pause"]], [&json!(false), &json!(null)]);
+    operate(&local, &["invoke", "-"]);
+    assert!(!is_open());
 }

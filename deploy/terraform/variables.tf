@@ -19,6 +19,7 @@ variable "activities" {
     arn               = optional(string)
     function          = optional(string)
     command           = optional(string)
+    runtime           = optional(string)
     concurrency       = optional(number)
     tasks_per_second  = optional(number)
     task_seconds      = optional(number)
@@ -31,6 +32,9 @@ variable "activities" {
     trace_key         = optional(string)
     log_key           = optional(string)
     poll_mode         = optional(string, "release")
+    poll_seconds      = optional(number)
+    min_pollers       = optional(number)
+    max_pollers       = optional(number)
   }))
 
   validation {
@@ -39,8 +43,8 @@ variable "activities" {
   }
 
   validation {
-    condition     = alltrue([for it in var.activities : it.function == null || it.command == null])
-    error_message = "An activity has one handler: give function or command, not both."
+    condition     = alltrue([for it in var.activities : length(compact([it.function == null ? "" : "function", it.command, it.runtime])) <= 1])
+    error_message = "An activity has one handler: give only one of function, command and runtime."
   }
 
   validation {

@@ -202,6 +202,20 @@ async fn a_throttled_description_is_tried_again_and_one_that_was_read_before_is_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_holder_whose_handler_cannot_start_makes_way_after_30_s() {
+    let rig = Rig::new();
+    let throttled = Arc::new(Scripted { throttles_describe: Some(rig.began..rig.began + secs(999)), ..function(3) });
+    let task = rig.start(json!({}));
+    let run = async |delay, lambda| {
+        sleep(secs(delay)).await;
+        let plan = calling_worker(&rig).plan().unwrap();
+        assert!(tokio::time::timeout(secs(60), plan.invoke(&host(&rig, &lambda, None), "{}")).await.is_err());
+    };
+    tokio::join!(run(0, throttled), run(1, Arc::new(function(3))));
+    assert!((secs(30)..secs(32)).contains(&rig.picked_up(task).unwrap()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_budget_and_its_advice_go_by_the_functions_timeout() {
     let rig = Rig::new();
     let logs = Logs::capture();

@@ -5,6 +5,7 @@ mod batch;
 mod contract;
 mod cost;
 mod daemon;
+mod declared;
 mod deferred;
 mod drain;
 mod echo;

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::fleet::ticks;
 use super::network::{ERROR_500, Effect, Network, Op};
-use super::rig::{ALWAYS, Rig, secs};
+use super::rig::{ALWAYS, Logs, Rig, assert_mentions, secs};
 use crate::drain::Host;
 use crate::handler::{Context, Failure};
 use crate::model::{Stop, Stopped};
@@ -211,4 +211,41 @@ async fn a_wake_up_polls_only_the_activity_that_it_names() {
     let summary = rig.invoke_with(worker, event, Some(secs(300))).await.unwrap();
     assert_eq!((summary.succeeded, summary.activities.len()), (1, 2));
     assert!(rig.network.records().iter().all(|call| call.resource.as_ref() != Some(&rig.stack.activity)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_log_says_why_no_task_is_claimed_when_that_changes_and_names_the_way_out_of_a_dead_holders_slots() {
+    let rig = Rig::with_state(json!({}));
+    let logs = Logs::capture();
+    let reasons = || Vec::from_iter(logs.with("no task is claimed").iter().map(|line| line["reason"].clone()));
+    rig.start_many(100, &json!({"delay_ms": 5_000}));
+    let worker = shared(&rig).task_time(secs(600));
+    let invoke = || rig.invoke_with(worker.clone(), json!({}), Some(secs(900)));
+    assert!(timeout(secs(50), invoke()).await.is_err());
+    assert_eq!(reasons(), ["concurrency"]);
+
+    assert_eq!(invoke().await.unwrap().stopped, Stopped::AlreadyAwake);
+    sleep(secs(120)).await;
+    let began = rig.elapsed();
+    assert_eq!(invoke().await.unwrap().stopped, Stopped::Budget);
+    assert!(rig.elapsed() - began < secs(1));
+    assert_eq!(reasons(), ["concurrency", "not_holder", "concurrency"]);
+    let message = &logs.with("no task is claimed")[2]["message"];
+    assert_mentions(message, &["its 3 slots stay taken until 2027-01-15T08:12:", "resume --force"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_runs_to_the_deadline_while_renewals_succeed_and_ends_with_the_lease_when_they_fail() {
+    for (table_fails, error) in [(false, None), (true, Some("Worker.Shutdown"))] {
+        let rig = Rig::new();
+        let task = rig.start(json!({"delay_ms": 800_000}));
+        let began = rig.began;
+        rig.network.follow(move |op| {
+            let is_down = table_fails && is_table_call(op) && began.elapsed() > secs(5);
+            if is_down { ERROR_500 } else { Effect::Pass }
+        });
+        let result = rig.invoke_with(shared(&rig), json!({}), Some(secs(900))).await;
+        assert_eq!(result.is_err().then(|| rig.failure(task).0).as_deref(), error);
+        assert!(rig.elapsed() < secs(if table_fails { 151 } else { 806 }), "{:?}", rig.elapsed());
+    }
 }

@@ -1,57 +1,5 @@
-import {
-  Duration,
-  aws_lambda as lambda,
-  aws_stepfunctions as sfn,
-  aws_stepfunctions_tasks as tasks,
-} from "aws-cdk-lib";
+import { Duration, aws_stepfunctions as sfn, aws_stepfunctions_tasks as tasks } from "aws-cdk-lib";
 import { Construct } from "constructs";
-
-/** One activity's handler and limits. */
-export interface ActivityOptions {
-  /**
-   * The function to invoke for each task.
-   * @default - the worker's code is your own Rust worker, which has a handler under this activity's name
-   */
-  readonly handler?: lambda.IFunction;
-  /** @default - a new activity */
-  readonly activity?: sfn.IActivity;
-  /**
-   * Tasks in hand at once.
-   * @default 64
-   */
-  readonly concurrency?: number;
-  /** @default - no limit */
-  readonly tasksPerSecond?: number;
-  /**
-   * The time that every task is guaranteed.
-   * @default - the handler's timeout, or else 30 seconds
-   */
-  readonly taskTime?: Duration;
-  /**
-   * This many failures in a row pause the activity until a probe succeeds. Zero is off.
-   * @default 10
-   */
-  readonly breakerFailures?: number;
-  /** @default - the breaker counts every error that the handler throws */
-  readonly breakerIgnore?: string[];
-  /**
-   * The most tasks in one call of the handler, which then gets a list of inputs.
-   * @default - one task a call
-   */
-  readonly batchSize?: number;
-  /** @default - a batch waits one second to fill */
-  readonly batchTime?: Duration;
-  /**
-   * Gives the handler each task's token, so that it can defer the task.
-   * @default false
-   */
-  readonly passToken?: boolean;
-  /**
-   * Whether workers of another make poll this activity too. They don't know release markers, so none is sent.
-   * @default false
-   */
-  readonly hasOtherWorkers?: boolean;
-}
 
 /** How a Task state differs from the usual one. */
 export interface TaskOptions {

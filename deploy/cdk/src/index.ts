@@ -1,2 +1,3 @@
 export * from "./activity";
+export { type ActivityOptions } from "./options";
 export * from "./worker";

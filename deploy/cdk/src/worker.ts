@@ -18,7 +18,8 @@ import {
   aws_stepfunctions as sfn,
 } from "aws-cdk-lib";
 import { Construct } from "constructs";
-import { ActivityOptions, WorkerActivity } from "./activity";
+import { WorkerActivity } from "./activity";
+import { ActivityOptions, settingsOf } from "./options";
 
 /** A rule's pattern holds 2,048 characters, which is room for ten of the longest ARNs. */
 const ARNS_PER_RULE = 10;
@@ -167,15 +168,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       name,
       arn,
       release_arn: options.hasOtherWorkers ? undefined : this.addOwnMachine(scope, "Release", definition),
-      function: options.handler?.functionArn,
-      concurrency: options.concurrency,
-      tasks_per_second: options.tasksPerSecond,
-      task_seconds: options.taskTime?.toSeconds(),
-      breaker_failures: options.breakerFailures ?? 10,
-      breaker_ignore: options.breakerIgnore,
-      batch_size: options.batchSize,
-      batch_seconds: options.batchTime?.toSeconds({ integral: false }),
-      pass_token: options.passToken,
+      ...settingsOf(options),
     });
     this.allow(
       ["states:GetActivityTask", "states:SendTaskHeartbeat", "states:SendTaskSuccess", "states:SendTaskFailure"],

@@ -5,10 +5,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::fleet;
 use super::handler::{Behaviour, Job, Run};
 use super::scenario::{FAULTS_END, Limits, Scenario};
 use super::world::{History, Invoked};
+use super::{fleet, stalls};
 use crate::config::PollMode;
 use crate::model::Arn;
 use crate::service::ServiceFault;
@@ -46,18 +46,34 @@ pub(super) struct Held<'a> {
     verdict: Option<&'a Step>,
 }
 
+impl Held<'_> {
+    /// A report may outlast the lease, so for the fleet only its first try counts, and only if that went well.
+    pub(super) fn left_its_slot(&self) -> Instant {
+        let Some(first) = self.reports.first().filter(|call| call.effect != Effect::Pass) else { return self.freed };
+        let ran_until = self.run.filter(|_| !self.is_batched).and_then(|run| run.ended);
+        ran_until.map_or(first.began, |ended| ended.max(first.began))
+    }
+}
+
 pub(super) fn all(history: &History) -> Checked {
     for invoked in &history.invocations {
         let about = |broken| format!("{}, which ended at {:?}, {broken}", invoked.name, invoked.ended - history.began);
         one_invocation(history, invoked).map_err(about)?;
     }
     fleet::limits_hold(history)?;
-    executions_end(history)
+    executions_end(history)?;
+    stalls::none(history)
 }
 
 fn one_invocation(history: &History, invoked: &Invoked) -> Checked {
     let (scenario, tasks) = (&history.scenario, held(history, invoked));
-    tasks.iter().try_for_each(|task| one_task(scenario.limits(task.activity), task))?;
+    // A frozen process keeps no promise about time.
+    for task in tasks.iter().filter(|task| !invoked.is_frozen_between(task.received, task.freed)) {
+        one_task(scenario.limits(task.activity), task)?;
+        if invoked.result.is_some() {
+            not_cut_short(scenario.limits(task.activity), task)?;
+        }
+    }
     scenario.activities.iter().try_for_each(|own| limits(own, invoked, &tasks))?;
     let Some(result) = &invoked.result else { return Ok(()) };
     let met_faults = invoked.calls.iter().any(|call| call.effect != Effect::Pass);
@@ -142,6 +158,21 @@ fn one_task(own: &Limits, task: &Held) -> Checked {
     Ok(())
 }
 
+/// A handler is not told when its lease will end, so this goes by when it was cancelled.
+fn not_cut_short(own: &Limits, task: &Held) -> Checked {
+    let is_revoked = task.heartbeats.iter().any(|call| call.fault == Some(ServiceFault::TaskGone));
+    let was_told_so = |step: &Step| matches!(step, Step::Failed { cause, .. } if cause.contains("its lease"));
+    let Some(run) = task.run.filter(|run| !run.completed && task.verdict.is_some_and(was_told_so)) else {
+        return Ok(());
+    };
+    let ran = run.ended.unwrap_or(task.freed) - run.began;
+    require!(
+        ran + ROUNDING >= own.task_time || is_revoked || own.has_bucket,
+        "ended a task with its lease after {ran:?}"
+    );
+    Ok(())
+}
+
 fn limits(own: &Limits, invoked: &Invoked, tasks: &[Held]) -> Checked {
     let activity = &own.arn;
     let tasks = Vec::from_iter(tasks.iter().filter(|task| task.activity == activity));
@@ -154,7 +185,8 @@ fn limits(own: &Limits, invoked: &Invoked, tasks: &[Held]) -> Checked {
     if let Some(rate) = own.rate {
         let calls =
             tasks.iter().filter_map(|task| Some((task.received, task.run.filter(|run| !run.is_later_in_batch)?.began)));
-        let starts = Vec::from_iter(calls);
+        // A process that stalls starts the tasks that fell due meanwhile together.
+        let starts = Vec::from_iter(calls.filter(|(_, began)| !invoked.thaws_at(*began)));
         let mut began = Vec::from_iter(starts.iter().map(|(_, began)| *began));
         began.sort();
         require!(began.windows(2).all(|pair| pair[1] - pair[0] + ROUNDING >= secs(1.0 / rate)), "passed its rate");
@@ -267,7 +299,7 @@ fn accounts(invoked: &Invoked, tasks: &[Held]) -> Checked {
 fn executions_end(history: &History) -> Checked {
     let scenario = &history.scenario;
     // By then the invocations that met a fault, and the polls that killed ones left, are over.
-    let calm = if scenario.mishaps > 0.0 { FAULTS_END + scenario.timeout + secs(200) } else { secs(0) };
+    let calm = if scenario.has_faults() { FAULTS_END + scenario.timeout + secs(200) } else { secs(0) };
     for execution in history.model.executions.iter().filter(|it| history.machines.contains(&it.machine.arn)) {
         let (name, steps) = (&execution.arn, &execution.history);
         require!(execution.ending().is_some(), "{name} never ended: {steps:?}");

@@ -1,7 +1,10 @@
 //! With a table, the limits hold for all invocations and long-running workers together.
 
+use tokio::time::Instant;
+
 use super::checks::{Checked, ROUNDING, held, most_at_once, require};
-use super::world::History;
+use super::scenario::Limits;
+use super::world::{History, Invoked};
 use crate::tests::network::Op;
 use crate::tests::rig::secs;
 
@@ -9,27 +12,47 @@ pub(super) fn limits_hold(history: &History) -> Checked {
     if !history.scenario.has_table {
         return Ok(());
     }
-    let tasks = Vec::from_iter(history.invocations.iter().flat_map(|invoked| held(history, invoked)));
     for own in &history.scenario.activities {
-        let tasks = || tasks.iter().filter(|task| *task.activity == own.arn);
-        let calls = history.invocations.iter().flat_map(|invoked| &invoked.calls);
-        let polls = calls.filter(|call| call.op == Op::Poll && call.resource.as_ref() == Some(&own.arn));
-        let slots =
-            polls.filter_map(|poll| Some((poll.began, poll.ended?))).chain(tasks().map(|it| (it.received, it.freed)));
-        let most = most_at_once(slots);
+        let mut slots = slots_in_use(history, own);
+        let mut starts = Vec::new();
+        for invoked in &history.invocations {
+            let polls = invoked.calls.iter().filter(|call| call.op == Op::Poll);
+            for poll in polls.filter(|poll| poll.resource.as_ref() == Some(&own.arn)) {
+                slots.extend(poll.ended.map(|ended| while_awake(invoked, poll.began, ended)).unwrap_or_default());
+            }
+            let tasks = held(history, invoked);
+            let runs = tasks.iter().filter(|task| *task.activity == own.arn).filter_map(|task| task.run);
+            starts
+                .extend(runs.filter(|run| !run.is_later_in_batch && !invoked.thaws_at(run.began)).map(|run| run.began));
+        }
+        let most = most_at_once(slots.into_iter());
         require!(most <= own.concurrency, "the fleet passed its concurrency on {}, with {most}", own.arn);
 
-        let mut starts =
-            Vec::from_iter(tasks().filter_map(|task| Some(task.run.filter(|run| !run.is_later_in_batch)?.began)));
         starts.sort();
         let interval = secs(own.rate.map_or(0.0, f64::recip));
         let early = starts.windows(2).find(|pair| pair[1] - pair[0] + ROUNDING < interval);
-        require!(
-            early.is_none(),
-            "the fleet passed its rate on {}, at {:?}",
-            own.arn,
-            early.map(|it| it[1] - history.began)
-        );
+        let early = early.map(|pair| pair[1] - history.began);
+        require!(early.is_none(), "the fleet passed its rate on {}, at {early:?}", own.arn);
     }
     Ok(())
+}
+
+/// When each task of the activity had a slot.
+pub(super) fn slots_in_use(history: &History, own: &Limits) -> Vec<(Instant, Instant)> {
+    let mut slots = Vec::new();
+    for invoked in &history.invocations {
+        for task in held(history, invoked).iter().filter(|task| *task.activity == own.arn) {
+            slots.extend(while_awake(invoked, task.received, task.left_its_slot()));
+        }
+    }
+    slots
+}
+
+/// A frozen process uses no slot, and nor does the work that it only ends as it thaws.
+fn while_awake(invoked: &Invoked, from: Instant, to: Instant) -> Vec<(Instant, Instant)> {
+    let Some(frozen) = &invoked.frozen else { return vec![(from, to)] };
+    // Time for a reply that was on its way, and for one report.
+    let has_ended_its_work = frozen.end + secs(1);
+    let parts = [(from, to.min(frozen.start)), (from.max(has_ended_its_work), to)];
+    parts.into_iter().filter(|(from, to)| from < to).collect()
 }

@@ -1,5 +1,6 @@
 //! A handler that behaves as its input says, and keeps a record of each run.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{pick, up_to};
-use crate::handler::{Answer, BatchAnswer, BoxFuture, Context, Failure, Handler, Reply, decode};
-use crate::model::{MAX_PAYLOAD_BYTES, TaskToken};
+use crate::handler::{Answer, BatchAnswer, BoxFuture, Context, Failure, Handler, Reply, decode, names};
+use crate::model::{MAX_PAYLOAD_BYTES, TaskToken, freeze};
 use crate::service::{Report, Service};
 use crate::stand_in::StandIn;
 use crate::tests::network::OnDrop;
@@ -38,6 +39,11 @@ pub(super) struct Job {
 }
 
 impl Job {
+    pub(super) fn sound(random: &mut Rng, task_time: Duration) -> Self {
+        let longest = pick(random, [secs(0.05), secs(3), task_time, task_time * 3]);
+        Self { behaviour: Behaviour::Succeed, length: up_to(random, longest) }
+    }
+
     pub(super) fn random(random: &mut Rng, task_time: Duration) -> Self {
         use Behaviour::*;
         let odd = pick(
@@ -56,6 +62,8 @@ pub(super) struct Run {
     pub(super) time_left: Option<Duration>,
     pub(super) ended: Option<Instant>,
     pub(super) deferred: bool,
+    /// It was not cancelled.
+    pub(super) completed: bool,
     /// It is not the first task of its batch.
     pub(super) is_later_in_batch: bool,
 }
@@ -69,6 +77,30 @@ pub(super) fn handler(runs: Runs, stand_in: StandIn) -> Arc<dyn Handler> {
 struct Scripted {
     runs: Runs,
     stand_in: StandIn,
+}
+
+/// A handler whose calls stand still while its process is frozen.
+pub(super) struct Freezing {
+    pub(super) inner: Arc<dyn Handler>,
+    pub(super) frozen: Range<Instant>,
+}
+
+impl Handler for Freezing {
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
+        let inner = self.inner.clone();
+        let call = async move {
+            // The worker looks at this before it calls a handler, and would do so only once it has thawed.
+            if context.is_past_cutoff() {
+                return Err(Failure::new(names::SHUTDOWN, "frozen"));
+            }
+            inner.call(input, context).await
+        };
+        Box::pin(freeze::during(Some(self.frozen.clone()), call))
+    }
+
+    fn inner(&self) -> Option<&dyn Handler> {
+        Some(&*self.inner)
+    }
 }
 
 impl Handler for Scripted {
@@ -106,6 +138,7 @@ async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is
         time_left,
         ended: None,
         deferred: false,
+        completed: false,
         is_later_in_batch,
     });
     let _ending = OnDrop(|| runs.lock().unwrap()[index].ended = Some(Instant::now()));
@@ -115,6 +148,7 @@ async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is
         Behaviour::CleanUp => (context.cancelled().await, sleep(length).await).1,
         _ => sleep(length).await,
     }
+    runs.lock().unwrap()[index].completed = true;
     match behaviour {
         Behaviour::Fail => Err(Failure::new("Mine", "as asked")),
         Behaviour::AskForRetry => Err(Failure::retryable("as asked")),

@@ -3,8 +3,10 @@
 mod checks;
 mod fleet;
 mod handler;
+mod incidents;
 mod sabotage;
 mod scenario;
+mod stalls;
 mod world;
 
 use std::ops::Range;
@@ -92,7 +94,10 @@ fn a_seed_replays_exactly() {
 
 #[track_caller]
 fn assert_caught(sabotage: Sabotage, complaint: &str) {
-    let mut lossless = (0..400).filter(|seed| Scenario::new(*seed).mode != PollMode::HangUp);
+    let mut lossless = (0..2_000).filter(|seed| {
+        let scenario = Scenario::new(*seed);
+        scenario.mode != PollMode::HangUp && sabotage.can_show_in(&scenario)
+    });
     let is_caught = |seed| checks::all(&simulate(seed, Some(sabotage))).is_err_and(|broken| broken.contains(complaint));
     assert!(lossless.any(is_caught), "no seed said {complaint:?}");
 }
@@ -120,4 +125,14 @@ fn it_catches_a_lease_that_hides_its_holder() {
 #[test]
 fn it_catches_a_hand_over_that_forgets_the_tasks_in_hand() {
     assert_caught(Sabotage::HideFinishing, "the fleet passed its concurrency");
+}
+
+#[test]
+fn it_catches_a_lease_that_a_dead_holder_keeps() {
+    assert_caught(Sabotage::HoldForLong, "stalled for");
+}
+
+#[test]
+fn it_catches_a_take_over_that_forgets_the_slots_of_a_holder_that_is_cut_off() {
+    assert_caught(Sabotage::ForgetSlots, "the fleet passed its concurrency");
 }

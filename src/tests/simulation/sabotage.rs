@@ -3,8 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::time::{Instant, timeout};
 
+use super::incidents::Kind;
+use super::scenario::Scenario;
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Attributes, Table};
@@ -23,32 +26,55 @@ pub(super) enum Sabotage {
     HideHolder,
     /// A successor doesn't learn of its predecessor's tasks.
     HideFinishing,
+    /// A holder's right to poll lasts ten minutes longer.
+    HoldForLong,
+    /// A holder that has stopped renewing is taken to use no slots.
+    ForgetSlots,
 }
 
 impl Sabotage {
+    /// Spares the search the seeds that lack the fault which brings the bug out.
+    pub(super) fn can_show_in(self, scenario: &Scenario) -> bool {
+        let mut kinds = scenario.incidents.iter().map(|incident| incident.kind);
+        match self {
+            Self::HoldForLong => kinds.any(|kind| kind == Kind::Kill),
+            Self::ForgetSlots => kinds.any(|kind| matches!(kind, Kind::CutOff(_))),
+            _ => true,
+        }
+    }
+
     pub(super) fn apply(self, plan: &mut Plan, invocation: &mut Host) {
         if self == Self::BudgetNoTaskTime {
             plan.served.iter_mut().for_each(|served| Arc::make_mut(&mut served.spec).task_time = Duration::ZERO);
         }
-        let hidden =
-            [(Self::HideHolder, "holder"), (Self::HideFinishing, "finishing")].into_iter().find(|(it, _)| *it == self);
-        if let (Some((_, attribute)), Some(table)) = (hidden, &mut invocation.table) {
-            *table = Arc::new(Hiding { attribute, inner: table.clone() });
+        if let Some(table) = &mut invocation.table {
+            *table = Arc::new(Tampering { sabotage: self, inner: table.clone() });
         }
         invocation.service =
             Arc::new(Saboteur { sabotage: self, inner: invocation.service.clone(), began: Instant::now() });
     }
 }
 
-struct Hiding {
-    attribute: &'static str,
+struct Tampering {
+    sabotage: Sabotage,
     inner: Arc<dyn Table>,
 }
 
-impl Table for Hiding {
+impl Table for Tampering {
     fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
         Box::pin(async move {
-            Ok(self.inner.get(id).await?.into_iter().filter(|(name, _)| name != self.attribute).collect())
+            let mut item = self.inner.get(id).await?;
+            let has_renewal = item.get("renewal").is_some_and(|renewal| renewal.is_object());
+            match self.sabotage {
+                Sabotage::HideHolder => drop(item.remove("holder")),
+                Sabotage::HideFinishing => drop(item.remove("finishing")),
+                Sabotage::ForgetSlots if has_renewal => item["renewal"]["slots"] = json!(0),
+                Sabotage::HoldForLong if has_renewal => {
+                    item["renewal"]["lapses"] = json!(item["renewal"]["lapses"].as_u64().unwrap() + 600_000);
+                }
+                _ => {}
+            }
+            Ok(item)
         })
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::incidents::{self, Incident};
 use crate::config::PollMode;
 use crate::model::{Arn, Resource};
 use crate::stand_in::arn;
@@ -87,6 +88,8 @@ pub(super) struct Scenario {
     pub(super) mishaps: f64,
     /// While one lasts, every call of a kind meets the same fault.
     storms: Vec<(Range<Duration>, Op, Effect)>,
+    /// A seed that has these has no other fault.
+    pub(super) incidents: Vec<Incident>,
 }
 
 impl Scenario {
@@ -101,7 +104,8 @@ impl Scenario {
         let batch_wait = |limits: &Limits| secs(1.0 + limits.rate.map_or(0.0, f64::recip));
         let longest_wait = activities.iter().filter(|it| it.batch_size > 0).map(batch_wait).max().unwrap_or_default();
         let longest_poll = if mode == PollMode::HangUp { poll_time } else { secs(65) };
-        let mishaps = pick(random, [0.0, 0.01, 0.05, 0.3]);
+        let has_incidents = seed % 3 == 2;
+        let mishaps = if has_incidents { 0.0 } else { pick(random, [0.0, 0.01, 0.05, 0.3]) };
         let storm = |_| {
             let (start, op) = (
                 up_to(random, FAULTS_END),
@@ -137,12 +141,13 @@ impl Scenario {
             reserve,
             timeout: longest_poll + longest_wait + task_time + reserve + secs(pick(random, [2, 20, 200, 700])),
             watches: random.bool(),
-            has_table: random.u8(..3) > 0,
-            breaker_failures: pick(random, [0, 0, 3]),
+            has_table: has_incidents || random.u8(..3) > 0,
+            breaker_failures: if has_incidents { 0 } else { pick(random, [0, 0, 3]) },
             // The shortest reserve leaves 0.5 s, which must hold a rejected output and its failure.
             round_trip: secs(pick(random, [0.0, 0.02, 0.2])),
             mishaps,
             storms,
+            incidents: if has_incidents { incidents::plan(random) } else { Vec::new() },
             random: own,
         }
     }
@@ -159,6 +164,14 @@ impl Scenario {
 
     pub(super) fn limits(&self, activity: &Arn) -> &Limits {
         self.activities.iter().find(|limits| limits.arn == *activity).unwrap()
+    }
+
+    pub(super) fn has_sound_handler(&self) -> bool {
+        !self.incidents.is_empty()
+    }
+
+    pub(super) fn has_faults(&self) -> bool {
+        self.mishaps > 0.0 || !self.incidents.is_empty()
     }
 
     pub(super) fn has_mishap(&self, random: &mut Rng, elapsed: Duration) -> bool {

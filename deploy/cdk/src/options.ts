@@ -1,0 +1,115 @@
+import { Duration, aws_lambda as lambda, aws_stepfunctions as sfn } from "aws-cdk-lib";
+
+/** One activity's handler and limits. */
+export interface ActivityOptions {
+  /**
+   * The function to invoke for each task.
+   * @default - the worker's code is your own Rust worker, which has a handler under this activity's name
+   */
+  readonly handler?: lambda.IFunction;
+  /** @default - a new activity */
+  readonly activity?: sfn.IActivity;
+  /**
+   * Tasks in hand at once.
+   * @default 64
+   */
+  readonly concurrency?: number;
+  /** @default - no limit */
+  readonly tasksPerSecond?: number;
+  /**
+   * The time that every task is guaranteed.
+   * @default - the handler's timeout, or else 30 seconds
+   */
+  readonly taskTime?: Duration;
+  /**
+   * This many failures in a row pause the activity until a probe succeeds. Zero is off.
+   * @default 10
+   */
+  readonly breakerFailures?: number;
+  /** @default - the breaker counts every error that the handler throws */
+  readonly breakerIgnore?: string[];
+  /**
+   * The most tasks in one call of the handler, which then gets a list of inputs.
+   * @default - one task a call
+   */
+  readonly batchSize?: number;
+  /** @default - a batch waits one second to fill */
+  readonly batchTime?: Duration;
+  /**
+   * Gives the handler each task's token, so that it can defer the task.
+   * @default false
+   */
+  readonly passToken?: boolean;
+  /**
+   * Whether workers of another make poll this activity too. They don't know release markers, so none is sent.
+   * @default false
+   */
+  readonly hasOtherWorkers?: boolean;
+  /**
+   * A program to run for each task, such as one in a layer that you add to `lambdaFunction`.
+   * @default - none
+   */
+  readonly command?: string;
+  /**
+   * The command line of a Lambda runtime client to keep warm.
+   * @default - none
+   */
+  readonly runtime?: string;
+  /**
+   * The time between a task's heartbeats. Zero sends none.
+   * @default - 10 seconds
+   */
+  readonly heartbeat?: Duration;
+  /**
+   * How open polls end: `release`, `wait` or `hang-up`.
+   * @default - `release`, or `wait` with `hasOtherWorkers`
+   */
+  readonly pollMode?: string;
+  /**
+   * How long without a task makes the worker idle.
+   * @default - 5 seconds
+   */
+  readonly pollTime?: Duration;
+  /** @default 1 */
+  readonly minPollers?: number;
+  /** @default - 16, or `minPollers` if that is higher */
+  readonly maxPollers?: number;
+  /**
+   * A JSON pointer to the one value of an input that its log lines carry.
+   * @default - none
+   */
+  readonly logKey?: string;
+  /**
+   * A JSON pointer to a `traceparent` or an X-Ray header in an input.
+   * @default - none
+   */
+  readonly traceKey?: string;
+}
+
+/** The options as keys of an entry in `WORKER_ACTIVITIES`. */
+export function settingsOf(options: ActivityOptions): Record<string, unknown> {
+  return {
+    function: options.handler?.functionArn,
+    command: options.command,
+    runtime: options.runtime,
+    pass_token: options.passToken,
+    concurrency: options.concurrency,
+    tasks_per_second: options.tasksPerSecond,
+    task_seconds: options.taskTime?.toSeconds(),
+    breaker_failures: options.breakerFailures ?? 10,
+    breaker_ignore: options.breakerIgnore,
+    batch_size: options.batchSize,
+    batch_seconds: seconds(options.batchTime),
+    heartbeat_seconds: seconds(options.heartbeat),
+    poll_mode: options.pollMode,
+    poll_seconds: seconds(options.pollTime),
+    min_pollers: options.minPollers,
+    max_pollers: options.maxPollers,
+    log_key: options.logKey,
+    trace_key: options.traceKey,
+  };
+}
+
+function seconds(time: Duration | undefined): number | undefined {
+  return time?.toSeconds({ integral: false });
+}
