@@ -10,7 +10,7 @@ Metadata:
       - Label: { default: Handler }
         Parameters: [Function, Command, Runtime, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
       - Label: { default: Limits }
-        Parameters: [Concurrency, TasksPerSecond, SharedLimits, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
+        Parameters: [Concurrency, TasksPerSecond, SharedLimits, Requeue, ThrottleErrors, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
       - Label: { default: Batches and large payloads }
         Parameters: [BatchSize, BatchSeconds, LargePayloads, PayloadRetentionDays]
       - Label: { default: Polling }
@@ -82,6 +82,17 @@ Parameters:
     Default: "false"
     AllowedValues: ["false", "true"]
     Description: Adds a DynamoDB table, so that limits and pauses hold across overlapping invocations.
+  Requeue:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: >-
+      A task that failed through no fault of its own fails as Worker.Requeued. Every state that uses the
+      activity needs the sample machine's Retry rule for that name.
+  ThrottleErrors:
+    Type: String
+    Default: ""
+    Description: Error names, with commas, that mean that the vendor throttles. The worker then finds its pace.
   BreakerFailures:
     Type: Number
     Default: 0
@@ -381,6 +392,8 @@ Resources:
           WORKER_TASK_SECONDS: !If [UsesFunctionTimeout, "", !Ref TaskSeconds]
           WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
           WORKER_TABLE: !If [HasTable, !Ref Table, ""]
+          WORKER_REQUEUE: !Ref Requeue
+          WORKER_THROTTLE_ERRORS: !Ref ThrottleErrors
           WORKER_BREAKER_FAILURES: !Ref BreakerFailures
           WORKER_BREAKER_IGNORE: !Ref BreakerIgnore
           WORKER_FUNCTION: !Ref Function

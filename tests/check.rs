@@ -327,3 +327,23 @@ fn a_file_that_would_expand_without_bound_is_refused() {
         );
     }
 }
+
+#[test]
+fn with_requeue_a_state_needs_its_rule_before_any_that_catches_all_and_its_machine_a_long_timeout() {
+    let rule = |attempts: u32| json!({"ErrorEquals": ["Worker.Requeued"], "MaxAttempts": attempts});
+    let all = json!({"ErrorEquals": ["States.ALL"]});
+    for (retry, seconds, expected) in [
+        (json!([rule(1_000), all]), 93_600, &[][..]),
+        (json!([rule(1_000), all]), 93_599, &["warning short-timeout"]),
+        (json!([all, rule(1_000)]), 604_800, &["error no-requeue-retry A"]),
+        (json!([rule(0), all]), 604_800, &["error no-requeue-retry A"]),
+    ] {
+        let mut definition = machine(task(json!({"Retry": retry})));
+        definition["TimeoutSeconds"] = json!(seconds);
+        assert_eq!(findings(stdin().env("WORKER_REQUEUE", "true"), &definition), expected);
+    }
+    let mut ours = binary(&["check", "template.yaml", "deploy/starters/machine.asl.json"]);
+    ours.args(["vendor", "approval", "export"].map(|name| format!("examples/{name}/machine.asl.json")));
+    ours.arg("deploy/terraform/examples/python/machine.asl.json");
+    assert_eq!(findings(ours.env("WORKER_REQUEUE", "true"), ""), [""; 0]);
+}

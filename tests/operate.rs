@@ -103,3 +103,19 @@ fn a_breaker_that_is_turned_off_while_it_is_open_is_closed() {
     operate(&local, &["invoke", "-"]);
     assert!(!is_open());
 }
+
+#[test]
+fn status_shows_the_vendors_pace_and_resume_forgets_it() {
+    let local = Local::start(&[]);
+    for input in ["fine", "throttled"] {
+        local.start_execution(json!(input));
+    }
+    let mut worker = local.worker(&["invoke", "-"]);
+    worker.envs([("WORKER_TABLE", "limits"), ("WORKER_CONCURRENCY", "1"), ("WORKER_REQUEUE", "true")]);
+    let command = shell(r#"grep -q fine || { echo '{"retry_after": "6m0s"}'; exit 75; }"#);
+    let summary = run(worker.env("WORKER_COMMAND", command), "{}").summary();
+    assert_eq!([&summary["succeeded"], &summary["failed"], &summary["requeued"]], [1, 1, 1]);
+    operate(&local, &["status"]).assert_prints(&["told to wait for 360 s", "calls a second"]);
+    operate(&local, &["resume"]).assert_prints(&["ended the pause, forgot the vendor's pace"]);
+    assert!(operate(&local, &["status", "--json"]).summary()["activities"][0]["pace"].is_null());
+}

@@ -157,7 +157,9 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: The activity is paused. The log and the status command give the cause.
+      AlarmDescription: >-
+        The breaker is open, an operator has paused the activity, or a wait lasts for minutes. The status command
+        names the error, and so does PauseCause in the log line of this metric.
       Namespace: !Ref MetricsNamespace
       MetricName: Paused
       Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
@@ -180,6 +182,7 @@ Resources:
               "title": "Tasks", "region": "${AWS::Region}", "stat": "Sum", "metrics": [
                 ["${MetricsNamespace}", "Succeeded", "Activity", "${ActivityName}"],
                 ["${MetricsNamespace}", "Failed", "Activity", "${ActivityName}"],
+                ["${MetricsNamespace}", "Requeued", "Activity", "${ActivityName}"],
                 ["${MetricsNamespace}", "Revoked", "Activity", "${ActivityName}"],
                 ["${MetricsNamespace}", "Unreported", "Activity", "${ActivityName}"],
                 ["${MetricsNamespace}", "Deferred", "Activity", "${ActivityName}"]]}},

@@ -44,7 +44,10 @@ Resources:
         Concurrency: 3
         TasksPerSecond: 5
         SharedLimits: "true"
+        Requeue: "true"
         BreakerFailures: 10
+        # The errors that an input is to blame for. machine.asl.json lists them too, and doesn't retry them.
+        BreakerIgnore: InvalidOrder
         # Every machine that uses the queue, with commas.
         WatchArns: !Ref Machine
         PollMode: release

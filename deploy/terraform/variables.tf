@@ -24,6 +24,8 @@ variable "activities" {
     tasks_per_second  = optional(number)
     task_seconds      = optional(number)
     heartbeat_seconds = optional(number)
+    requeue           = optional(bool)
+    throttle_errors   = optional(list(string))
     breaker_failures  = optional(number, 10)
     breaker_ignore    = optional(list(string))
     pass_token        = optional(bool)

@@ -39,7 +39,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         [verb, link] if verb == "approve" || verb == "reject" => answer(link, verb == "approve").await?,
         [] => {
             let outbox = PathBuf::from(std::env::var_os("OUTBOX").ok_or("set OUTBOX to a folder for the e-mails")?);
-            let worker = Worker::from_env().handler(move |request, context| ask(outbox.clone(), request, context));
+            let worker =
+                Worker::from_env().requeue(true).handler(move |request, context| ask(outbox.clone(), request, context));
             let worker = worker.build()?;
             match std::env::var_os("AWS_LAMBDA_RUNTIME_API") {
                 Some(_) => worker.serve_lambda().await?,

@@ -60,6 +60,7 @@ async fn fetch(row: u64) -> String {
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let folder = PathBuf::from(std::env::var_os("EXPORT_DIR").ok_or("set EXPORT_DIR to a folder for the exports")?);
     fs::create_dir_all(&folder)?;
-    let worker = Worker::from_env().handler(move |export, context| export_slice(folder.clone(), export, context));
+    let worker =
+        Worker::from_env().requeue(true).handler(move |export, context| export_slice(folder.clone(), export, context));
     Ok(worker.build()?.serve_lambda().await?)
 }

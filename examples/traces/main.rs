@@ -42,7 +42,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let spans = tracing_opentelemetry::layer().with_tracer(provider.tracer("worker"));
     tracing_subscriber::registry().with(spans).with(tracing_subscriber::fmt::layer()).with(ours).init();
 
-    let worker = Worker::from_env().handler(price).trace_key("/traceparent").on_trace(continue_trace);
+    let worker = Worker::from_env().requeue(true).handler(price).trace_key("/traceparent").on_trace(continue_trace);
     let worker = worker.before_reply(move |_| {
         let provider = provider.clone();
         async move {

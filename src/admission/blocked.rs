@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use crate::lease::{BackPressure, Pause};
+use crate::lease::Pause;
 
 /// The log and `status` show these by name, so a name never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,9 +39,8 @@ impl Reason {
     }
 
     /// Whose pause this is.
-    pub(crate) fn of_pause(pause: &Pause, state: &BackPressure) -> Self {
-        let is_operators = state.operator_pause.as_ref() == Some(pause);
-        if !is_operators && state.breaker_pause.is_some() { Self::Breaker } else { Self::Paused }
+    pub(crate) fn of_pause(pause: &Pause) -> Self {
+        if pause.is_breakers() { Self::Breaker } else { Self::Paused }
     }
 }
 

@@ -1,127 +1,167 @@
-//! The breaker: failures in a row pause the activity, and then one task at a time probes.
+//! The breaker: failures in a row pause the activity, and then rounds of probes test whether it can go on.
+//!
+//! A probe that fails spends one of its task's retries, so without requeue a round is one task. With
+//! requeue it spends none that matter. Then the rounds grow, so that a good task gets past a run of bad
+//! inputs. One success closes the breaker.
 
-use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::time::Instant;
+
+use super::in_a_row::InARow;
+use super::outcome::Claimed;
 use super::{Blocked, InUse, Reason};
 use crate::config::ActivitySpec;
-use crate::handler::{Failure, names};
 use crate::lease::{BackPressure, Clock, Millis, Pause};
 
 const FIRST_PAUSE: Millis = 5_000;
 const LONGEST_PAUSE: Millis = 300_000;
+const LARGEST_ROUND: usize = 256;
+/// A requeued task is back after 10 s, so a longer round could take the tasks of a short queue too many times.
+const LONGEST_ROUND: Duration = Duration::from_secs(60);
+/// A round that gets no further task for this long has tried all that there are.
+const DRY_QUEUE: Duration = Duration::from_secs(2);
+/// What a task that was revoked after its time is called in the pause's cause.
+const TIMED_OUT: &str = "States.Timeout";
 
-/// These say something about one task or about the host, and nothing about the work's health.
-const NEUTRAL: [&str; 3] = [names::INVALID_INPUT, names::OUTPUT_TOO_LARGE, names::SHUTDOWN];
-const OWN_PREFIXES: [&str; 3] = ["Worker.", "Command.", "Lambda."];
+pub(super) struct Breaker {
+    /// Without one it is off.
+    threshold: Option<usize>,
+    rounds_grow: bool,
+    in_a_row: InARow,
+    round: Option<Round>,
+    last_error: String,
+}
 
-pub(super) struct Breaker(pub(super) Arc<ActivitySpec>);
+/// A round of probes in which at least one has failed, and none has succeeded.
+struct Round {
+    began: Instant,
+    failed: usize,
+    last_failure: Instant,
+    /// A probe that is revoked can't be requeued, so the next round risks only one task.
+    has_hung: bool,
+}
 
 impl Breaker {
-    fn is_open(&self, state: &BackPressure) -> bool {
-        self.0.breaker_failures.is_some() && state.breaker_pause.is_some()
+    pub(super) fn new(spec: &ActivitySpec) -> Self {
+        Self {
+            threshold: spec.breaker_failures,
+            rounds_grow: spec.requeues,
+            in_a_row: InARow::default(),
+            round: None,
+            last_error: String::new(),
+        }
     }
 
-    pub(super) fn check(&self, state: &BackPressure, in_use: &InUse) -> Result<(), Blocked> {
-        if self.is_open(state) && in_use.polls + in_use.probes > 0 {
+    pub(super) fn is_open(&self, state: &BackPressure) -> bool {
+        self.threshold.is_some() && state.breaker_pause.is_some()
+    }
+
+    fn round_size(&self, state: &BackPressure) -> usize {
+        if self.rounds_grow { state.probes.max(1) } else { 1 }
+    }
+
+    pub(super) fn check(&self, state: &BackPressure, in_use: &InUse, now: Instant) -> Result<(), Blocked> {
+        if !self.is_open(state) {
+            return Ok(());
+        }
+        let failed = self.round.as_ref().map_or(0, |round| round.failed);
+        let is_over = self.round.as_ref().is_some_and(|round| round.has_hung || now - round.began >= LONGEST_ROUND);
+        if is_over || in_use.polls + in_use.probes + failed >= self.round_size(state) {
             return Err(Blocked::by(Reason::Breaker));
         }
         Ok(())
     }
 
-    pub(super) fn close_if_off(&self, state: &mut BackPressure) {
-        if self.0.breaker_failures.is_none() {
+    pub(super) fn task_arrived(&mut self, number: u64) {
+        if self.threshold.is_some() {
+            self.in_a_row.started(number);
+        }
+    }
+
+    pub(super) fn succeeded(&mut self, state: &mut BackPressure, task: Claimed) {
+        // A task that was claimed before the breaker opened tells nothing new.
+        if task.is_breakers_probe {
+            self.round = None;
             state.close_breaker();
         }
+        self.in_a_row.succeeded(task.number, &mut state.failures);
     }
 
-    pub(super) fn wants_probe(&self, state: &BackPressure, in_use: &InUse) -> bool {
-        self.is_open(state) && in_use.probes == 0
+    pub(super) fn said_nothing(&mut self, state: &mut BackPressure, task: Claimed, clock: Clock) {
+        // It may have been all that parted two rows of failures.
+        let row = self.in_a_row.ended(task.number, 0, &mut state.failures);
+        self.open_after(row, state, clock);
     }
 
-    /// Takes the result of one handler call that was not revoked.
-    pub(super) fn record(&self, state: &mut BackPressure, failure: Option<&Failure>, is_probe: bool, clock: Clock) {
-        let Some(threshold) = self.0.breaker_failures else { return };
-        // While it is open, other tasks were claimed before that, and tell nothing new.
-        if state.breaker_pause.is_some() && !is_probe {
+    pub(super) fn failed(&mut self, state: &mut BackPressure, task: Claimed, error: &str, clock: Clock, now: Instant) {
+        error.clone_into(&mut self.last_error);
+        if !self.is_open(state) {
+            let row = self.in_a_row.ended(task.number, 1, &mut state.failures);
+            return self.open_after(row, state, clock);
+        }
+        self.in_a_row.ended(task.number, 0, &mut state.failures);
+        // One that fell into a poll during the pause is part of no round.
+        if task.is_breakers_probe && state.pause_at(clock.now()).is_none() {
+            let new = || Round { began: now, failed: 0, last_failure: now, has_hung: false };
+            let round = self.round.get_or_insert_with(new);
+            round.failed += 1;
+            round.last_failure = now;
+        }
+    }
+
+    pub(super) fn hung(&mut self, state: &mut BackPressure, task: Claimed, clock: Clock, now: Instant) {
+        self.failed(state, task, TIMED_OUT, clock, now);
+        if let Some(round) = &mut self.round {
+            round.has_hung |= task.is_breakers_probe;
+        }
+    }
+
+    fn open_after(&mut self, row: u32, state: &mut BackPressure, clock: Clock) {
+        let Some(threshold) = self.threshold else { return };
+        if (row as usize) < threshold || self.is_open(state) {
             return;
         }
-        match failure {
-            Some(failure) if NEUTRAL.contains(&failure.error()) => {}
-            Some(failure) if counts(&self.0, failure) => count(state, threshold, failure.error(), clock.now()),
-            _ => {
-                state.failures = 0;
-                state.breaker_pause = None;
-            }
+        self.in_a_row.forget_all();
+        self.round = None;
+        let cause = format!("{threshold} failures in a row opened the breaker, the last as {}", self.last_error);
+        self.pause(state, FIRST_PAUSE, 1, cause, clock);
+    }
+
+    /// Call it while no probe is in hand. Says when to ask again. `gap` is the rate's, between two starts.
+    pub(super) fn end_round(
+        &mut self,
+        state: &mut BackPressure,
+        is_claiming: bool,
+        gap: Duration,
+        clock: Clock,
+        now: Instant,
+    ) -> Option<Instant> {
+        let round = self.round.as_ref()?;
+        let size = self.round_size(state);
+        let runs_dry = round.last_failure + DRY_QUEUE + gap;
+        let ends = runs_dry.min(round.began + LONGEST_ROUND);
+        if is_claiming && round.failed < size && !round.has_hung && now < ends {
+            return Some(ends);
         }
-    }
-}
-
-fn count(state: &mut BackPressure, threshold: usize, error: &str, now: Millis) {
-    if let Some(last) = state.breaker_pause {
-        let cause = format!("the breaker's probe failed as {error}");
-        return open(state, (last * 2).min(LONGEST_PAUSE), cause, now);
-    }
-    state.failures += 1;
-    if state.failures as usize >= threshold {
-        let cause = format!("{threshold} failures in a row opened the breaker, the last as {error}");
-        open(state, FIRST_PAUSE, cause, now);
-    }
-}
-
-fn open(state: &mut BackPressure, length: Millis, cause: String, now: Millis) {
-    state.failures = 0;
-    state.breaker_pause = Some(length);
-    state.extend_pause(Pause { until: Some(now + length), cause });
-}
-
-/// A name that a handler chose is an answer like any other. `Worker.States.` is put before such a name.
-fn counts(spec: &ActivitySpec, failure: &Failure) -> bool {
-    let name = failure.error();
-    let is_own = OWN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !name.starts_with("Worker.States.");
-    (is_own || failure.is_thrown) && !spec.breaker_ignore.iter().any(|ignored| ignored == name)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::config::{Config, Settings};
-
-    /// Records each result by its error's name: empty is a success, and a leading `!` means thrown.
-    fn after(results: &[&str], is_probe: bool) -> BackPressure {
-        let settings = [
-            ("WORKER_ACTIVITY_ARN", "arn:aws:states:us-east-1:123456789012:activity:a"),
-            ("WORKER_BREAKER_FAILURES", "2"),
-            ("WORKER_BREAKER_IGNORE", "Not Found ,\r\nCommand.Killed"),
-        ];
-        let (config, _) = Config::read(&Settings::from(settings.map(|(name, value)| (name.into(), value.into()))), &[]);
-        let breaker = Breaker(Arc::new(config.activities[0].clone()));
-        let mut state = BackPressure::default();
-        for name in results {
-            let mut failure = Failure::new(name.trim_start_matches('!'), "");
-            failure.is_thrown = name.starts_with('!');
-            breaker.record(&mut state, (!name.is_empty()).then_some(&failure), is_probe, Clock::System);
-        }
-        state
+        let round = self.round.take()?;
+        // An operator may have closed the breaker meanwhile.
+        let last_pause = state.breaker_pause?;
+        let next_size = match round {
+            Round { has_hung: true, .. } => 1,
+            Round { failed, .. } if self.rounds_grow && failed >= size => (size * 2).min(LARGEST_ROUND),
+            _ => size,
+        };
+        let cause = format!("the breaker's probe failed as {}", self.last_error);
+        self.pause(state, (last_pause * 2).min(LONGEST_PAUSE), next_size, cause, clock);
+        None
     }
 
-    #[test]
-    fn own_and_thrown_names_count_chosen_ones_reset_and_neutral_ones_do_neither() {
-        for name in ["Worker.Retryable", "Command.Failed", "Lambda.Unknown", "!KeyError"] {
-            assert_eq!(
-                after(&[name, "Worker.InvalidInput", "Worker.Shutdown", name], false).breaker_pause,
-                Some(5_000)
-            );
-        }
-        for between in ["", "Mine", "States.Mine", "!Not Found", "Command.Killed"] {
-            assert_eq!(after(&["Worker.Panicked", between, "Worker.Panicked"], false).breaker_pause, None, "{between}");
-        }
-    }
-
-    #[test]
-    fn only_a_probe_doubles_the_pause_up_to_five_minutes_or_closes_the_breaker() {
-        let pauses = [3, 4, 8, 20].map(|failures| after(&vec!["Worker.Retryable"; failures], true).breaker_pause);
-        assert_eq!(pauses, [10_000, 20_000, 300_000, 300_000].map(Some));
-        assert_eq!(after(&["!A", "!A", "!A", ""], false).breaker_pause, Some(5_000));
-        assert_eq!(after(&["!A", "!A", "Mine"], true).breaker_pause, None);
+    fn pause(&self, state: &mut BackPressure, length: Millis, next_round: usize, cause: String, clock: Clock) {
+        state.failures = 0;
+        state.breaker_pause = Some(length);
+        state.breaker_error = Some(self.last_error.clone());
+        state.probes = next_round;
+        state.extend_pause(Pause { until: Some(clock.now() + length), cause });
     }
 }

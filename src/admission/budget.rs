@@ -23,7 +23,7 @@ pub(crate) struct Budget {
     hang_up_after: Option<Duration>,
     /// From a task's arrival to its handler's start.
     longest_wait: Duration,
-    task_time: Duration,
+    pub(crate) task_time: Duration,
     reserve: Duration,
 }
 
@@ -54,7 +54,7 @@ impl Budget {
 
     /// What a task needs from the moment that it is received.
     pub(crate) fn after_receipt(self) -> Duration {
-        self.longest_wait + self.task_time + self.reserve
+        self.time_per_task() + self.reserve
     }
 
     /// What one poll and its task need.
@@ -62,9 +62,9 @@ impl Budget {
         self.longest_poll() + self.after_receipt()
     }
 
-    /// What a task in hand gets after a stop signal. One that books its start late may still have to wait for that.
-    pub(crate) fn time_after_stop(self, spec: &ActivitySpec) -> Duration {
-        self.task_time + if spec.books_late() { self.longest_wait } else { Duration::ZERO }
+    /// What a task needs from its receipt to its handler's end. After a stop signal, that is what it gets.
+    pub(crate) fn time_per_task(self) -> Duration {
+        self.longest_wait + self.task_time
     }
 
     pub(crate) fn last_poll(self) -> Option<Instant> {

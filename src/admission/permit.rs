@@ -1,159 +1,85 @@
-//! What is in use, and the permits that use it. Only a permit changes the counts.
+//! The right to one poll, and then to the task that it brings.
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Rate;
-use crate::handler::PendingStart;
-use crate::model::Changes;
+use super::ledger::Ledger;
+use super::outcome::{self, Claimed};
+use super::start::{self, Retries, Start};
+use super::{CallResult, Verdict, trial};
 
-#[derive(Clone, Copy)]
-pub(crate) struct InUse {
-    pub(crate) polls: usize,
-    /// From its arrival until it is reported and its handler has stopped.
-    pub(crate) tasks: usize,
-    /// The tasks that wait for their batch or their payload, and so have no start yet.
-    pub(crate) unbooked: usize,
-    /// Their shares of a call, added up.
-    pub(super) unbooked_shares: u64,
-    /// The tasks that test whether an open breaker can close.
-    pub(super) probes: usize,
-    /// All tasks so far, ended or not.
-    pub(crate) received: u64,
-    /// The rate allows the next start then.
-    pub(crate) next_start: Instant,
-}
-
-impl InUse {
-    /// An open poll holds a slot for the task that it may bring.
-    pub(crate) fn slots(&self) -> usize {
-        self.polls + self.tasks
-    }
-}
-
-pub(super) struct Ledger {
-    in_use: Mutex<InUse>,
-    rate: Rate,
-    changes: Changes,
-}
-
-impl Ledger {
-    pub(super) fn new(rate: Rate, changes: Changes) -> Arc<Self> {
-        let in_use = InUse {
-            polls: 0,
-            tasks: 0,
-            unbooked: 0,
-            unbooked_shares: 0,
-            probes: 0,
-            received: 0,
-            next_start: Instant::now(),
-        };
-        Arc::new(Self { in_use: Mutex::new(in_use), rate, changes })
-    }
-
-    pub(super) fn in_use(&self) -> InUse {
-        *self.in_use.lock()
-    }
-
-    pub(super) fn start_nothing_before(&self, next_start: Instant) {
-        let mut in_use = self.in_use.lock();
-        in_use.next_start = in_use.next_start.max(next_start);
-    }
-
-    fn book(&self, now: Instant) -> Instant {
-        self.rate.book(&mut self.in_use.lock(), now)
-    }
-}
-
-/// The right to one poll, and then to the task that it brings.
+/// Dropping it gives back all that it holds, and wakes the drain.
 pub(crate) struct Permit {
     ledger: Arc<Ledger>,
     stage: Stage,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Stage {
     Poll,
-    Task,
-    Probe,
-}
-
-/// When a task's handler is to start.
-pub(crate) enum Start {
-    At(Instant),
-    /// Once its batch or its payload is ready, and the rate allows it.
-    Later(Box<dyn PendingStart>),
+    Task(Claimed),
 }
 
 impl Permit {
     pub(super) fn for_poll(ledger: &Arc<Ledger>) -> Self {
-        ledger.in_use.lock().polls += 1;
+        ledger.books().in_use.polls += 1;
         Self { ledger: ledger.clone(), stage: Stage::Poll }
     }
 
-    pub(super) fn pass_to_task(&mut self, is_probe: bool) {
-        let mut in_use = self.ledger.in_use.lock();
-        in_use.polls -= 1;
-        in_use.tasks += 1;
-        in_use.received += 1;
-        in_use.probes += usize::from(is_probe);
-        self.stage = if is_probe { Stage::Probe } else { Stage::Task };
+    /// Passes from the poll to the task that it has brought, and says when that task's handler may start.
+    pub(crate) fn receive(&mut self, input_bytes: usize, now: Instant) -> Start {
+        let mut books = self.ledger.books();
+        let state = self.ledger.back_pressure();
+        let is_breakers_probe = books.breaker.is_open(&state);
+        let is_probe = is_breakers_probe || trial::is_on(&state);
+        books.in_use.polls -= 1;
+        books.in_use.tasks += 1;
+        books.in_use.received += 1;
+        if is_probe {
+            books.in_use.probes += 1;
+            books.in_use.last_probe = Some(now);
+        }
+        let number = books.in_use.received;
+        books.breaker.task_arrived(number);
+        self.stage = Stage::Task(Claimed { number, is_probe, is_breakers_probe });
+        drop((state, books));
+        start::first(&self.ledger, input_bytes, now)
     }
 
-    pub(crate) fn is_probe(&self) -> bool {
-        self.stage == Stage::Probe
+    /// Whether the task was claimed while the breaker was open.
+    pub(crate) fn is_breakers_probe(&self) -> bool {
+        matches!(self.stage, Stage::Task(Claimed { is_breakers_probe: true, .. }))
     }
 
-    pub(crate) fn start_soon(&self, now: Instant) -> Start {
-        Start::At(self.ledger.book(now))
+    /// For a task that is to wait for its handler, if that can't be called.
+    pub(crate) fn retries(&self) -> Retries {
+        Retries::new(self.ledger.clone())
     }
 
-    pub(crate) fn start_later(&self, input_bytes: usize) -> Start {
-        let share = self.ledger.rate.share_of_call(input_bytes);
-        let mut in_use = self.ledger.in_use.lock();
-        in_use.unbooked += 1;
-        in_use.unbooked_shares += share;
-        Start::Later(Box::new(Unbooked { ledger: self.ledger.clone(), share, booked: None }))
+    /// Takes what became of the task, once, and says how a failure is to be reported.
+    pub(crate) fn settle(&self, result: CallResult, now: Instant) -> Verdict {
+        let Stage::Task(claimed) = self.stage else { return Verdict::AsItIs };
+        let verdict = outcome::settle(&self.ledger, claimed, &result, now);
+        // A failure may have begun a pause, which ends the open polls.
+        if result.failure.is_some() {
+            self.ledger.changes.announce();
+        }
+        verdict
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut in_use = self.ledger.in_use.lock();
+        let mut books = self.ledger.books();
         match self.stage {
-            Stage::Poll => in_use.polls -= 1,
-            Stage::Task => in_use.tasks -= 1,
-            Stage::Probe => {
-                in_use.tasks -= 1;
-                in_use.probes -= 1;
+            Stage::Poll => books.in_use.polls -= 1,
+            Stage::Task(claimed) => {
+                books.in_use.tasks -= 1;
+                books.in_use.probes -= usize::from(claimed.is_probe);
             }
         }
-        drop(in_use);
-        self.ledger.changes.announce();
-    }
-}
-
-/// A task's place under the rate until it starts. While there is one, the lease is not handed over.
-struct Unbooked {
-    ledger: Arc<Ledger>,
-    share: u64,
-    booked: Option<Instant>,
-}
-
-impl PendingStart for Unbooked {
-    fn book(&mut self, now: Instant) -> Instant {
-        *self.booked.get_or_insert_with(|| self.ledger.book(now))
-    }
-}
-
-impl Drop for Unbooked {
-    fn drop(&mut self) {
-        let mut in_use = self.ledger.in_use.lock();
-        in_use.unbooked -= 1;
-        in_use.unbooked_shares -= self.share;
-        drop(in_use);
+        drop(books);
         self.ledger.changes.announce();
     }
 }

@@ -22,20 +22,21 @@ pub(crate) struct Rate {
     /// Open polls plus waiting tasks stay within a second's worth of calls, and at least one.
     max_calls_ahead: u32,
     batch: Batch,
+    pub(super) next_start: Instant,
 }
 
 impl Rate {
     pub(crate) fn of(spec: &ActivitySpec) -> Self {
-        Self::new(spec.tasks_per_second, spec.batch)
+        Self::new(spec.tasks_per_second, spec.batch, Instant::now())
     }
 
-    fn new(calls_per_second: Option<f64>, batch: Option<Batch>) -> Self {
+    pub(super) fn new(calls_per_second: Option<f64>, batch: Option<Batch>, next_start: Instant) -> Self {
         let batch = batch.unwrap_or(Batch { size: 1, wait: Duration::ZERO });
         match calls_per_second {
-            None => Self { interval: Duration::ZERO, max_calls_ahead: u32::MAX, batch },
+            None => Self { interval: Duration::ZERO, max_calls_ahead: u32::MAX, batch, next_start },
             Some(rate) => {
                 let interval = Duration::from_nanos((1e9 / rate).ceil() as u64);
-                Self { interval, max_calls_ahead: (rate as u32).max(1), batch }
+                Self { interval, max_calls_ahead: (rate as u32).max(1), batch, next_start }
             }
         }
     }
@@ -65,7 +66,7 @@ impl Rate {
             return Err(Blocked::by(Reason::Rate));
         }
         let spare_calls = self.max_calls_ahead - 1 - calls_ahead;
-        let opens = before(in_use.next_start, self.interval * spare_calls);
+        let opens = before(self.next_start, self.interval * spare_calls);
         if opens > now {
             return Err(Blocked::until(Reason::Rate, opens));
         }
@@ -73,40 +74,38 @@ impl Rate {
     }
 
     /// Books the start of a call that is ready now.
-    pub(super) fn book(self, in_use: &mut InUse, now: Instant) -> Instant {
-        let start = in_use.next_start.max(now);
-        in_use.next_start = start + self.interval;
+    pub(super) fn book(&mut self, now: Instant) -> Instant {
+        let start = self.next_start.max(now);
+        self.next_start = start + self.interval;
         start
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::Ledger;
     use super::*;
 
-    fn four_a_second() -> (Rate, InUse) {
-        let rate = Rate::new(Some(4.0), None);
-        (rate, Ledger::new(rate, Default::default()).in_use())
+    fn four_a_second() -> Rate {
+        Rate::new(Some(4.0), None, Instant::now())
     }
 
     #[test]
     fn starts_are_spaced_evenly_and_a_quiet_spell_saves_nothing_up() {
-        let (rate, mut in_use) = four_a_second();
+        let mut rate = four_a_second();
         let start = Instant::now();
         let arrivals = [0, 0, 100, 9_000, 9_000].map(|milliseconds| start + Duration::from_millis(milliseconds));
-        assert_eq!(arrivals.map(|at| (rate.book(&mut in_use, at) - start).as_millis()), [0, 250, 500, 9_000, 9_250]);
+        assert_eq!(arrivals.map(|at| (rate.book(at) - start).as_millis()), [0, 250, 500, 9_000, 9_250]);
     }
 
     #[test]
     fn polls_and_waiting_tasks_stay_within_a_seconds_worth() {
-        let (rate, mut in_use) = four_a_second();
+        let mut rate = four_a_second();
         let now = Instant::now();
-        assert_eq!(rate.check(&InUse { polls: 3, ..in_use }, now), Ok(()));
-        assert_eq!(rate.check(&InUse { polls: 4, ..in_use }, now), Err(Blocked::by(Reason::Rate)));
-        rate.book(&mut in_use, now);
-        let blocked = rate.check(&InUse { polls: 3, ..in_use }, now).unwrap_err();
+        assert_eq!(rate.check(&InUse { polls: 3, ..InUse::default() }, now), Ok(()));
+        assert_eq!(rate.check(&InUse { polls: 4, ..InUse::default() }, now), Err(Blocked::by(Reason::Rate)));
+        rate.book(now);
+        let blocked = rate.check(&InUse { polls: 3, ..InUse::default() }, now).unwrap_err();
         assert_eq!(blocked.until, Some(now + Duration::from_millis(250)));
-        assert_eq!([4.0, 0.5].map(|rate| Rate::new(Some(rate), None).longest_wait().as_millis()), [750, 0]);
+        assert_eq!([4.0, 0.5].map(|rate| Rate::new(Some(rate), None, now).longest_wait().as_millis()), [750, 0]);
     }
 }

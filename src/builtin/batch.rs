@@ -15,8 +15,10 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{Instrument, Span, error_span};
 
 use crate::config::Batch;
-use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, PendingStart, for_each_task, names, panicked};
-use crate::model::{Changes, Error, MAX_BATCH_BYTES};
+use crate::handler::{
+    Answer, BoxFuture, Context, Failure, Handler, Nature, Next, PendingStart, for_each_task, names, panicked,
+};
+use crate::model::{Changes, MAX_BATCH_BYTES};
 
 pub(crate) fn wrap(inner: Arc<dyn Handler>, batch: Batch, changes: Changes) -> Arc<dyn Handler> {
     Arc::new(Batching(Arc::new(Batches { inner, batch, changes, state: Mutex::default(), arrived: Notify::new() })))
@@ -93,7 +95,7 @@ impl Handler for Batching {
     }
 
     /// The handler's room is for calls.
-    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
+    fn has_room(&self, claimed: usize) -> bool {
         let state = self.0.state.lock();
         let full_batches_waiting = claimed.saturating_sub(state.tasks_in_calls) / self.0.batch.size;
         let calls = state.calls + full_batches_waiting;
@@ -142,10 +144,8 @@ impl Place {
         if self.with_queue(|queue| queue.move_to_front(self.id)) == Some(true) {
             self.until_due().await;
             self.until_room().await;
-            if let Some(Some(start)) = self.with_queue(|queue| queue.book(context)) {
-                sleep_until(start).await;
-            }
-            self.batches.dispatch(self.drain);
+            let refusal = self.until_start(context).await.err();
+            self.batches.dispatch(self.drain, refusal);
         }
     }
 
@@ -166,11 +166,25 @@ impl Place {
         }
     }
 
+    async fn until_start(&self, leader: &Context) -> Result<(), Failure> {
+        loop {
+            match self.with_queue(|queue| queue.next_start(leader)) {
+                Some(Next::WaitUntil(at)) => leader.sleep_until(at).await,
+                Some(Next::Refuse(failure)) => return Err(failure),
+                Some(Next::Go) | None => return Ok(()),
+            }
+            // It is about to leave, and the next task takes the lead.
+            if leader.has_been_cancelled() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
     async fn until_room(&self) {
         loop {
             let changed = self.batches.changes.next();
             let calls = self.batches.state.lock().calls;
-            if calls == 0 || !matches!(self.batches.inner.has_room(calls), Ok(false)) {
+            if calls == 0 || self.batches.inner.has_room(calls) || self.batches.inner.error().is_some() {
                 return;
             }
             changed.await;
@@ -218,19 +232,18 @@ impl Queue {
         (!is_full && due > Instant::now()).then_some(due)
     }
 
-    /// Books the next call's start, and says when that is unless it is now.
-    fn book(&mut self, leader: &Context) -> Option<Instant> {
+    fn next_start(&mut self, leader: &Context) -> Next {
         if self.start.is_none() {
             self.start = leader.notes().pending_start.take();
         }
-        let now = Instant::now();
-        Some(self.start.as_mut()?.book(now)).filter(|start| *start > now)
+        self.start.as_mut().map_or(Next::Go, |start| start.next(Instant::now(), leader.latest_start()))
     }
 }
 
 impl Batches {
     /// Takes the next batch out of a drain's queue, and makes its tasks the members of one call.
-    fn dispatch(self: &Arc<Self>, drain: usize) {
+    /// With a refusal, that is the call's answer.
+    fn dispatch(self: &Arc<Self>, drain: usize, refusal: Option<Failure>) {
         let mut state = self.state.lock();
         let Some(queue) = state.queues.get_mut(&drain) else { return };
         let batch = Vec::from_iter(queue.waiting.drain(..queue.fitting(self.batch)));
@@ -250,12 +263,16 @@ impl Batches {
             notes.pending_start = None;
             notes.is_one_of_many = index > 0;
             drop(notes);
+            if refusal.is_none() {
+                context.mark_started(Instant::now());
+            }
             let (sender, answer) = oneshot::channel();
             tasks.push((input, context));
             senders.push(sender);
             joins.push((join, answer));
         }
-        let call: BoxFuture<()> = Box::pin(Call::new(self.clone(), tasks.len()).run(tasks, senders).instrument(span));
+        let call: BoxFuture<()> =
+            Box::pin(Call::new(self.clone(), tasks.len()).run(tasks, senders, refusal).instrument(span));
         let call = Arc::new(AsyncMutex::new(Some(call)));
         for (join, answer) in joins {
             // Its task may have left just now.
@@ -279,11 +296,17 @@ impl Call {
         Self { batches, tasks }
     }
 
-    async fn run(self, tasks: Vec<(String, Context)>, senders: Vec<oneshot::Sender<Answer>>) {
+    async fn run(self, tasks: Vec<(String, Context)>, senders: Vec<oneshot::Sender<Answer>>, refusal: Option<Failure>) {
         let contexts = Vec::from_iter(tasks.iter().map(|(_, context)| context.clone()));
         let whole = contexts[0].for_batch();
+        let call = async {
+            match refusal {
+                Some(refusal) => Err(refusal),
+                None => self.batches.inner.call_batch(tasks, whole.clone()).await,
+            }
+        };
         // A panic fails every task of the batch, and not only the one that drives the call.
-        let call = AssertUnwindSafe(async { self.batches.inner.call_batch(tasks, whole.clone()).await }).catch_unwind();
+        let call = AssertUnwindSafe(call).catch_unwind();
         let cancel_with_the_last_task = async {
             for context in &contexts {
                 context.cancelled().await;
@@ -307,16 +330,20 @@ impl Call {
     }
 }
 
-/// The task whose answer stands for the whole call before the breaker. A call has failed only if all
-/// its tasks have, and a malformed task says nothing about it.
+/// The task whose answer stands for the whole call before the breaker and the pace. A call was throttled if
+/// any of its tasks was, and has failed only if all have. A malformed task says nothing about it.
 fn representative(contexts: &[Context], answers: &[Answer]) -> Option<usize> {
+    let spec = &contexts.first()?.scope().spec;
+    let is_throttle =
+        |failure: &Failure| matches!(failure.nature, Nature::Throttled { .. }) || spec.is_throttle(failure.error());
     let rank = |index: &usize| {
-        let badness = match &answers[*index] {
-            Ok(_) => 0,
-            Err(failure) if failure.error() != names::INVALID_INPUT => 1,
-            Err(_) => 2,
+        let precedence = match &answers[*index] {
+            Err(failure) if is_throttle(failure) => 0,
+            Ok(_) => 1,
+            Err(failure) if failure.error() != names::INVALID_INPUT => 2,
+            Err(_) => 3,
         };
-        (contexts[*index].is_cancelled(), badness)
+        (contexts[*index].is_cancelled(), precedence)
     };
     (0..answers.len()).min_by_key(rank)
 }

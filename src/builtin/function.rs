@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
-use super::lambda;
+use super::{invoke_errors, lambda};
 use crate::config::ActivitySpec;
 use crate::config::settings::TASK_SECONDS;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting, names};
@@ -71,8 +71,20 @@ impl Handler for Function {
         self.0.known().timeout
     }
 
-    fn has_room(&self, _: usize) -> Result<bool, Error> {
-        self.0.known().fault.clone().map_or(Ok(self.0.throttled.load(Ordering::Relaxed) == 0), Err)
+    fn has_room(&self, _: usize) -> bool {
+        self.0.throttled.load(Ordering::Relaxed) == 0
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.0.known().fault.clone()
+    }
+
+    fn may_be_unavailable(&self) -> bool {
+        true
+    }
+
+    fn is_lambda_handler(&self) -> bool {
+        true
     }
 
     fn can_be_cancelled(&self) -> bool {
@@ -100,7 +112,9 @@ impl Caller {
         );
         // What an earlier drain has read is better than a queue that stalls on a throttle.
         let can_do_without = |error: &ServiceError| error.is_transient() && self.known().timeout.is_some();
+        // Only a real call wakes a function that Lambda has put to sleep.
         if let Err(error) = tried
+            && error.fault != ServiceFault::FunctionUnavailable
             && !can_do_without(&error)
         {
             return Err(self.unavailable(INVOKE, &error));
@@ -150,7 +164,7 @@ impl Caller {
             let began = Instant::now();
             let call = within(timeout + COLD_START, functions.invoke(&self.target, &invocation));
             let error = match hold_briefly(waiting.take(), call).await {
-                Ok(reply) if reply.is_error => return Err(lambda::thrown(&reply.payload)),
+                Ok(reply) if reply.is_error => return Err(invoke_errors::of_function(lambda::thrown(&reply.payload))),
                 Ok(reply) => return lambda::returned(reply.payload, context),
                 Err(error) => error,
             };
@@ -161,7 +175,7 @@ impl Caller {
                 self.known().fault = Some(self.unavailable(INVOKE, &error));
             }
             if error.fault != ServiceFault::Throttled {
-                return Err(service_failure(&error));
+                return Err(invoke_errors::of_service(&error));
             }
             waiting = Some(Throttled::new(self));
             let outage = Outage::note(&mut outage, error, Instant::now());
@@ -174,7 +188,7 @@ impl Caller {
             sleep(outage.pause()).await;
         }
         let no_time = || Failure::new(names::DEADLINE_EXCEEDED, "too little time was left for the function's timeout");
-        Err(outage.map_or_else(no_time, |outage| service_failure(&outage.error)))
+        Err(outage.map_or_else(no_time, |outage| invoke_errors::of_service(&outage.error)))
     }
 }
 
@@ -182,12 +196,6 @@ fn functions(scope: &Scope) -> Result<&dyn Functions, Error> {
     let missing =
         || Error::new(ErrorKind::HandlerUnavailable, "the test kit has no Lambda: give the activity a Rust handler");
     scope.backends.functions.as_deref().ok_or_else(missing)
-}
-
-/// Named as Step Functions names them for a Lambda task.
-fn service_failure(error: &ServiceError) -> Failure {
-    let unnamed = if error.fault == ServiceFault::Uncertain { "ServiceException" } else { "SdkClientException" };
-    Failure::new(format!("Lambda.{}", error.code.as_deref().unwrap_or(unnamed)), error)
 }
 
 /// Keeps a retry counted as throttled for as long as a refusal would take to arrive.

@@ -1,7 +1,6 @@
 //! What a Lambda handler is given and how it answers, whether it is a function or a runtime.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -47,42 +46,37 @@ pub(super) fn thrown(body: &[u8]) -> Failure {
     let body = String::from_utf8_lossy(body);
     let fields = Fields::of(&body);
     let name = fields.text("errorType").filter(|name| !name.trim().is_empty()).unwrap_or_else(|| UNKNOWN.to_owned());
-    // Java and .NET put the class's package first.
-    let mut failure = if name.rsplit(['.', '$']).next() == Some("RetryAfter") {
-        match fields.text("errorMessage").as_deref().and_then(leading_seconds) {
-            Some(delay) => Failure::retry_after(delay, &body),
-            None => Failure::retryable(&body),
-        }
-    } else {
-        Failure::new(name, &body)
-    };
-    failure.is_thrown = true;
-    failure
-}
-
-fn leading_seconds(message: &str) -> Option<Duration> {
-    let number = message.trim_start().split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
-    Duration::try_from_secs_f64(number.trim_end_matches('.').parse().ok()?).ok()
+    Failure::thrown(&name, &fields.text("errorMessage").unwrap_or_default(), &body)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::handler::Nature;
 
     #[test]
     fn an_error_keeps_its_name_and_retry_after_gives_its_seconds() {
-        for (body, name, seconds) in [
-            (r#"{"errorType": "KeyError", "errorMessage": "\ud800"}"#, "KeyError", None),
-            (r#"{"errorType": "RetryAfter", "errorMessage": "30"}"#, "Worker.Retryable", Some(30.0)),
-            (r#"{"errorType": "com.shop.RetryAfter", "errorMessage": " 2.5s. Busy"}"#, "Worker.Retryable", Some(2.5)),
-            (r#"{"errorType": "RetryAfter", "errorMessage": "soon"}"#, "Worker.Retryable", None),
-            ("no JSON", "Lambda.Unknown", None),
+        let told_to_wait = |seconds: Option<f64>| Nature::Throttled { wait: seconds.map(Duration::from_secs_f64) };
+        for (body, name, nature) in [
+            (r#"{"errorType": "KeyError", "errorMessage": "\ud800"}"#, "KeyError", Nature::Thrown),
+            (r#"{"errorType": "RetryAfter", "errorMessage": "30"}"#, "Worker.Retryable", told_to_wait(Some(30.0))),
+            (
+                r#"{"errorType": "a.RetryAfter", "errorMessage": " 2.5s. Busy"}"#,
+                "Worker.Retryable",
+                told_to_wait(Some(2.5)),
+            ),
+            (
+                r#"{"errorType": "Function<RetryAfter>", "errorMessage": "6m0s"}"#,
+                "Worker.Retryable",
+                told_to_wait(Some(360.0)),
+            ),
+            (r#"{"errorType": "RetryAfter", "errorMessage": "soon"}"#, "Worker.Retryable", told_to_wait(None)),
+            ("no JSON", "Lambda.Unknown", Nature::Thrown),
         ] {
             let failure = thrown(body.as_bytes());
-            assert_eq!(
-                (failure.error(), failure.cause(), failure.retry_after.map(|it| it.as_secs_f64())),
-                (name, body, seconds)
-            );
+            assert_eq!((failure.error(), failure.cause(), failure.nature), (name, body, nature));
         }
     }
 }

@@ -7,6 +7,8 @@ mod command;
 pub(crate) mod echo;
 #[cfg(feature = "functions")]
 mod function;
+#[cfg(feature = "functions")]
+mod invoke_errors;
 #[cfg(any(feature = "functions", all(feature = "runtimes", unix)))]
 mod lambda;
 pub(crate) mod layers;

@@ -126,9 +126,12 @@ impl Handler for Storing {
     }
 
     /// While a task waits for memory, the rest are better off in the queue.
-    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
-        self.0.fault().clone().map_or(Ok(()), Err)?;
-        Ok(self.0.inner.has_room(claimed)? && self.0.memory.waiting.load(Ordering::Relaxed) == 0)
+    fn has_room(&self, claimed: usize) -> bool {
+        self.0.inner.has_room(claimed) && self.0.memory.waiting.load(Ordering::Relaxed) == 0
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.0.fault().clone().or_else(|| self.0.inner.error())
     }
 
     fn inner(&self) -> Option<&dyn Handler> {
@@ -152,8 +155,8 @@ impl Storage {
             false => self.load(&payloads, &input, &pointers, &scope).await?,
         };
         // A batch books one start for all its tasks.
-        if scope.spec.batch.is_none() && !context.wait_for_start().await {
-            return Err(Failure::new(names::SHUTDOWN, "the task was cancelled before its start"));
+        if scope.spec.batch.is_none() {
+            context.wait_for_start().await?;
         }
         let Reply::Now(output) = self.inner.call(input, context).await? else { return Ok(Reply::Deferred) };
         payloads.offload(output).await.map(Reply::Now).map_err(|failed| {

@@ -4,14 +4,17 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::machines::Machine;
-use super::tasks::{Kind, Task, number, retries};
-use crate::config::settings::{ACTIVITY_ARN, HEARTBEAT_SECONDS, WATCH_ARNS};
+use super::tasks::{Kind, Task, first_rule, number, retries};
+use crate::config::settings::{ACTIVITY_ARN, HEARTBEAT_SECONDS, REQUEUE, WATCH_ARNS};
 use crate::config::{ActivitySpec, Config};
 use crate::handler::names;
 use crate::model::states::TIMEOUT;
 use crate::model::{Arn, Resource};
 
 const HEARTBEAT_TIMEOUT: &str = "States.HeartbeatTimeout";
+
+/// The longest that a vendor can pause a queue, and an hour to drain it.
+const LONGEST_QUEUE_SECONDS: f64 = 26.0 * 3_600.0;
 
 /// In a state's `Comment`, these declare what the state is for.
 const DEFERRED_MARK: &str = "sfn-activity-worker:deferred";
@@ -88,7 +91,11 @@ impl Rules<'_> {
         let has = |kind| tasks.iter().any(|task| task.kind == kind);
         let mut findings = Vec::new();
         if has(Kind::Activity) || has(Kind::Unknown) {
-            let whole = self.whole_machine(machine, definition, tasks.iter().all(is_release));
+            let mut whole = self.whole_machine(machine, definition, tasks.iter().all(is_release));
+            let is_checked = |task: &&Task| matches!(task.kind, Kind::Activity | Kind::Unknown) && !is_release(task);
+            if tasks.iter().filter(is_checked).any(|task| self.serves(task) && self.spec_of(task).requeues) {
+                whole.extend(short_timeout(definition));
+            }
             findings.extend(whole.into_iter().map(|finding| finding.only_warning_if(!has(Kind::Activity))));
         }
         let serves_any = tasks.iter().any(|task| task.kind == Kind::Activity && self.serves(task));
@@ -135,6 +142,9 @@ impl Rules<'_> {
             return release_state(task);
         }
         let mut findings = Vec::from_iter(task_timeout(task));
+        if self.spec_of(task).requeues {
+            findings.extend(requeue_retry(task));
+        }
         if task.is_marked(DEFERRED_MARK) || self.deferred.iter().any(|name| name == task.name) {
             findings.extend(deferred_state(task));
         } else {
@@ -248,6 +258,29 @@ fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
                 .only_warning_if(by_holder || name == names::SHUTDOWN),
         )
     })
+}
+
+fn short_timeout(definition: &Value) -> Option<Finding> {
+    let seconds = number(&definition["TimeoutSeconds"]).filter(|seconds| *seconds < LONGEST_QUEUE_SECONDS)?;
+    let problem = format!(
+        "the machine's TimeoutSeconds is {seconds}. That counts time in the queue and no Retry catches it, so a \
+         daily quota or a long outage would end its executions"
+    );
+    Some(warning("short-timeout", problem, "set the machine's \"TimeoutSeconds\" to 604800, a week, or more"))
+}
+
+/// A rule that catches all would take a requeue too, and has only a few attempts.
+fn requeue_retry(task: &Task) -> Option<Finding> {
+    let rule = first_rule(task.state, &[names::REQUEUED]);
+    let is_named =
+        |rule: &Value| rule["ErrorEquals"].as_array().into_iter().flatten().any(|name| name == names::REQUEUED);
+    let problem = match rule {
+        Some(rule) if is_named(rule) && retries(task.state, &[names::REQUEUED]) => return None,
+        Some(rule) if !is_named(rule) => "the first rule that matches it is one that catches all",
+        _ => "no rule retries it",
+    };
+    let problem = format!("with {REQUEUE} a task can fail as {}, and {problem}", names::REQUEUED);
+    Some(error("no-requeue-retry", problem, format!("add {} at the start of its \"Retry\"", names::requeue_rule())))
 }
 
 fn deferred_state(task: &Task) -> Vec<Finding> {

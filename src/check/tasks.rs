@@ -41,11 +41,15 @@ pub(super) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 
-/// Whether an error that goes by any of these names is retried. Only the first rule that matches
-/// counts, even if it allows no attempt.
-pub(super) fn retries(state: &Value, errors: &[&str]) -> bool {
+/// The rule for an error that goes by any of these names. Only the first that matches counts.
+pub(super) fn first_rule<'a>(state: &'a Value, errors: &[&str]) -> Option<&'a Value> {
     let covers = |rule: &&Value| error_names(rule).any(|name| name_matches(name, errors[0]) || errors.contains(&name));
-    items(&state["Retry"]).find(covers).is_some_and(|rule| number(&rule["MaxAttempts"]) != Some(0.0))
+    items(&state["Retry"]).find(covers)
+}
+
+/// Whether such an error is retried. Its rule may allow no attempt.
+pub(super) fn retries(state: &Value, errors: &[&str]) -> bool {
+    first_rule(state, errors).is_some_and(|rule| number(&rule["MaxAttempts"]) != Some(0.0))
 }
 
 fn error_names(rule: &Value) -> impl Iterator<Item = &str> {

@@ -3,35 +3,37 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
 use super::local::Stack;
 use super::{CliResult, files, print, print_summary};
-use crate::config::settings;
-use crate::model::cut;
+use crate::config::{default_activity, settings};
+use crate::model::{Error, Summary, cut};
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
+use crate::stand_in::plain_state;
 use crate::telemetry::init_logging_at;
-use crate::worker::Obey;
+use crate::worker::{Builder, Obey, Worker};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
 const SHOWN_INPUT_BYTES: usize = 100;
 
-pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
-    // Each result is shown below, so a log line for it would only be noise.
+pub(super) async fn run(tasks: Option<&Path>, with_vendor: bool) -> CliResult {
+    // Each result is shown, so a log line for it would only be noise.
     init_logging_at(LevelFilter::ERROR);
+    if with_vendor {
+        return super::demo_vendor::run().await;
+    }
     let tasks = match tasks {
         Some(path) => files::tasks(path)?,
         None => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,
     };
-    let stack = Stack::new(json!({}))?;
-    let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
-    let builder = super::builder().activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str());
-    let builder =
-        builder.activities_json("").set(settings::ECHO, true).watch_arns("").wake_gate_arn("").metrics_namespace("off");
+    let builder = super::builder().set(settings::ECHO, true);
     let builder = builder.or_set(settings::POLL_SECONDS, 0.3).or_set(settings::HEARTBEAT_SECONDS, 0.5);
-    let worker = builder.sdk_config(server.sdk_config()).build()?;
+    let config = default_activity(&builder.settings);
+    let stack = Stack::new(plain_state(&config))?;
+    let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
+    let worker = connect(builder, &stack, &server).build()?;
     worker.config().warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
 
     let ids = tasks.into_iter().map(|input| stack.start(input.into())).collect::<Result<Vec<_>, _>>()?;
@@ -41,8 +43,7 @@ pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
         server.endpoint()
     ))?;
     let began = Instant::now();
-    let result =
-        worker.drain_until("{}".to_owned(), Some(TIMEOUT), std::future::pending(), Some(Obey::HangUpToo)).await;
+    let result = invoke(&worker).await;
     for id in ids {
         print(stack.stand_in.with(|model, _| show(id + 1, &model.executions[id])))?;
     }
@@ -50,11 +51,22 @@ pub(super) async fn run(tasks: Option<&Path>) -> CliResult {
     print_summary(result)
 }
 
+/// Points a worker at the stand-in, whatever the environment says.
+pub(super) fn connect(builder: Builder, stack: &Stack, server: &Server) -> Builder {
+    let builder = builder.activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str()).activities_json("");
+    builder.watch_arns("").wake_gate_arn("").metrics_namespace("off").sdk_config(server.sdk_config())
+}
+
+pub(super) async fn invoke(worker: &Worker) -> Result<Summary, Error> {
+    worker.drain_until("{}".to_owned(), Some(TIMEOUT), std::future::pending(), Some(Obey::HangUpToo)).await
+}
+
 fn show(number: usize, execution: &Execution) -> String {
     let (verdict, result) = match (execution.ending(), &execution.stage) {
         (Some(Ending::Succeeded { output }), _) => ("succeeded", one_line(output)),
         (Some(Ending::Failed { error, cause }), _) => ("failed", one_line(&format!("{error}: {cause}"))),
         (_, Stage::Started { .. }) => ("open", "the task waits for whoever holds its token".to_owned()),
+        (_, Stage::AwaitingRetry) => ("requeued", "its state's Retry brings it back".to_owned()),
         _ => ("not run", "the invocation ended first".to_owned()),
     };
     let shown = cut(&execution.input, SHOWN_INPUT_BYTES);

@@ -21,7 +21,7 @@ fn blocked(reason: Reason, detail: impl Into<String>, until: Option<Millis>) -> 
 /// Nothing, if a worker is claiming.
 pub(super) fn find(spec: &ActivitySpec, item: &Item, now: Millis) -> Option<Blocked> {
     if let Some(pause) = item.back_pressure.pause_at(now) {
-        return blocked(Reason::of_pause(pause, &item.back_pressure), &pause.cause, pause.until);
+        return blocked(Reason::of_pause(pause), &pause.cause, pause.until);
     }
     if let Some(claim) = item.silent_claim(now) {
         let detail = format!(

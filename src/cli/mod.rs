@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod demo_vendor;
 mod files;
 mod fleet;
 mod holdup;
@@ -46,6 +47,9 @@ enum Command {
         /// Your own tasks, one JSON input a line (- for standard input)
         #[arg(value_name = "TASKS.jsonl")]
         tasks: Option<PathBuf>,
+        /// Watch the worker find the pace of a vendor that throttles, for about a minute
+        #[arg(long, conflicts_with = "tasks")]
+        vendor: bool,
     },
     /// Run one invocation here, against the configured endpoint, and print its summary
     Invoke {
@@ -72,7 +76,7 @@ enum Command {
         #[arg(long, value_name = "N", value_parser = seconds)]
         seconds: Option<Duration>,
     },
-    /// End a pause of any cause, and close the breaker
+    /// End a pause of any cause, close the breaker, and forget the vendor's pace
     Resume {
         #[command(flatten)]
         activities: pause::Activities,
@@ -95,7 +99,7 @@ pub async fn main() -> ExitCode {
         Some(Command::Wrap { command }) => wrap(&command).await,
         None => print(Arguments::command().render_long_help()),
         Some(Command::Init(options)) => init::run(&options),
-        Some(Command::Demo { tasks }) => demo::run(tasks.as_deref()).await,
+        Some(Command::Demo { tasks, vendor }) => demo::run(tasks.as_deref(), vendor).await,
         Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
         Some(Command::Local(options)) => local::run(options).await,
         Some(Command::Run) => drain("null".to_owned(), None).await,

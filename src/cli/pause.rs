@@ -44,6 +44,9 @@ fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
     if state.breaker_pause.is_some() {
         changes.push("closed the breaker");
     }
+    if state.pace.is_some() {
+        changes.push("forgot the vendor's pace");
+    }
     *state = BackPressure::default();
     if changes.is_empty() {
         return "it was not paused and its breaker was closed".to_owned();

@@ -29,6 +29,10 @@ struct Status<'a> {
     holder: Option<Until>,
     pause: Option<Until>,
     breaker_open: bool,
+    /// The latest error that keeps it open.
+    breaker_error: Option<String>,
+    /// The calls a second that the vendor's throttles have taught the worker.
+    pace: Option<f64>,
     /// Why no task is claimed. Unknown without a table.
     blocked: Option<Blocked>,
     /// Unknown without watched machines.
@@ -83,6 +87,8 @@ fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, backlog: Option<&Backl
         holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: Some(time_of(it.expires)) }),
         pause: pause.map(|it| Until { name: None, cause: Some(it.cause.clone()), until: it.until.map(time_of) }),
         breaker_open: item.back_pressure.breaker_pause.is_some(),
+        breaker_error: item.back_pressure.breaker_error.clone(),
+        pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
         blocked: if shared_limits { holdup::find(spec, &item, now) } else { None },
         waiting,
     }
@@ -99,7 +105,10 @@ fn show(status: &Status) -> CliResult {
     };
     let pause = match &status.pause {
         Some(pause) => format!("until {}: {}", text(&pause.until), text(&pause.cause)),
-        None if status.breaker_open => "none, but the breaker is open and the next task probes".to_owned(),
+        None if status.breaker_open => {
+            let error = status.breaker_error.as_deref().unwrap_or("failures in a row").replace(char::is_control, " ");
+            format!("none, but the breaker is open after {error}, and the next task probes")
+        }
         None if status.shared_limits => "none".to_owned(),
         None => unknown(),
     };
@@ -120,5 +129,9 @@ fn show(status: &Status) -> CliResult {
         None => unknown(),
     };
     let name = status.name;
-    print(format_args!("{name}\n  lease:   {lease}\n  pause:   {pause}\n  blocked: {blocked}\n  waiting: {waiting}"))
+    let pace = status.pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles"));
+    let pace = pace.unwrap_or_default();
+    print(format_args!(
+        "{name}\n  lease:   {lease}\n  pause:   {pause}{pace}\n  blocked: {blocked}\n  waiting: {waiting}"
+    ))
 }

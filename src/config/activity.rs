@@ -8,7 +8,7 @@ use super::entries::Entry;
 use super::kinds::Text;
 use super::reader::Reader;
 use super::settings::*;
-use crate::model::{Arn, Bucket};
+use crate::model::{Arn, Bucket, class_name};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ActivitySpec {
@@ -28,6 +28,8 @@ pub(crate) struct ActivitySpec {
     pub(crate) is_task_time_set: bool,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) log_key: Option<String>,
+    pub(crate) requeues: bool,
+    throttle_errors: Vec<String>,
     pub(crate) breaker_failures: Option<usize>,
     pub(crate) breaker_ignore: Vec<String>,
     pub(crate) passes_token: bool,
@@ -111,6 +113,8 @@ impl ActivitySpec {
             is_task_time_set: reader.is_set(&TASK_SECONDS),
             heartbeat: reader.value(&HEARTBEAT_SECONDS),
             log_key: reader.optional(&LOG_KEY),
+            requeues: reader.value(&REQUEUE),
+            throttle_errors: reader.optional(&THROTTLE_ERRORS).unwrap_or_default(),
             breaker_failures: unless_zero(reader.value(&BREAKER_FAILURES)),
             breaker_ignore: reader.optional(&BREAKER_IGNORE).unwrap_or_default(),
             passes_token: reader.value(&PASS_TOKEN),
@@ -146,6 +150,11 @@ impl ActivitySpec {
     /// The function whose timeout is the task time, because none is set.
     pub(crate) fn timing_function(&self) -> Option<&str> {
         if self.is_task_time_set { None } else { self.function() }
+    }
+
+    /// Whether an error of this name means that the vendor throttles.
+    pub(crate) fn is_throttle(&self, error: &str) -> bool {
+        self.throttle_errors.iter().any(|listed| listed == error || listed == class_name(error))
     }
 
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {

@@ -44,6 +44,8 @@ declare! {
     PASS_TOKEN: Activity, Flag, default "false";
     CONCURRENCY: Activity, Count { least: 1, most: 100_000 }, default "64";
     TASKS_PER_SECOND: Activity, Amount { least: 0.0001, most: 100_000.0 };
+    REQUEUE: Activity, Flag, default "false";
+    THROTTLE_ERRORS: Activity, ErrorNames;
     BREAKER_FAILURES: Activity, Count { least: 0, most: 1_000_000 }, default "0";
     BREAKER_IGNORE: Activity, ErrorNames;
     TASK_SECONDS: Activity, Seconds { least: 0.01 }, default "30";

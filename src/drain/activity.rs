@@ -21,7 +21,7 @@ use crate::admission::{Admission, Blocked, Budget, Permit, Reason, Situation};
 use crate::config::ActivitySpec;
 use crate::handler::Scope;
 use crate::lease::Standing;
-use crate::model::{Deadlines, Error, Lifetime, Stopped, Summary, TaskOutcome};
+use crate::model::{Deadlines, Error, Lifetime, Stopped, Summary};
 use crate::service::{ServiceFault, Task};
 use crate::task::{Ended, TaskRunner};
 
@@ -79,7 +79,8 @@ impl ActivityDrain {
         let budget = known.unwrap_or(budget);
         let scope = Scope {
             spec: spec.clone(),
-            deadlines: Deadlines::new(host.lifetime, host.stop.clone(), budget.time_after_stop(&spec), config.reserve),
+            deadlines: Deadlines::new(host.lifetime, host.stop.clone(), budget.time_per_task(), config.reserve),
+            task_time: budget.task_time,
             backends: host.backends.clone(),
             invocation: host.invocation.clone(),
         };
@@ -123,14 +124,16 @@ impl ActivityDrain {
 
     /// Starts whatever is due, and says when to look again.
     pub(super) fn advance(&mut self, drain: &mut Drain, phase: Phase, now: Instant) -> Option<Instant> {
-        let mut for_polls = None;
-        if self.is_claiming(phase) {
-            for_polls = self.claim(drain, now);
+        if self.handler == HandlerStart::Ready
+            && let Some(error) = self.runner.handler.error()
+        {
+            self.handler_failed(drain, error, now);
         }
-        // Claiming may just have met a fatal error.
-        if !self.is_claiming(phase) {
-            for_polls = self.polling.end(drain, &self.runner, now);
-        }
+        let for_round = self.admission.end_failed_round(self.is_claiming(phase) && !self.admission.is_spent(now), now);
+        let for_polls = match self.is_claiming(phase) {
+            true => self.claim(drain, now),
+            false => self.polling.end(drain, &self.runner, now),
+        };
         if let Some(fatal) = self.errors.fatal() {
             self.holdups.stopped_by(fatal, now);
         }
@@ -143,7 +146,7 @@ impl ActivityDrain {
             _ => None,
         };
         let for_metrics = self.tally.metrics.flush_if_due(now);
-        earliest([for_polls, for_lease, for_pause, for_reminder, for_metrics])
+        earliest([for_round, for_polls, for_lease, for_pause, for_reminder, for_metrics])
     }
 
     fn is_claiming(&self, phase: Phase) -> bool {
@@ -223,15 +226,8 @@ impl ActivityDrain {
                 Some(at) if at <= situation.now => {}
                 later => return Ok(later),
             }
-            let mut room = Ok(true);
-            let acquired = self.admission.try_acquire(situation, |claimed| {
-                room = self.runner.handler.has_room(claimed);
-                matches!(room, Ok(true))
-            });
-            if let Err(error) = room {
-                self.handler_failed(drain, error, situation.now);
-            }
-            self.polling.open(drain, &self.runner, acquired?, situation.now);
+            let permit = self.admission.try_acquire(situation, |claimed| self.runner.handler.has_room(claimed))?;
+            self.polling.open(drain, &self.runner, permit, situation.now);
             self.tally.summary.polls += 1;
         }
     }
@@ -261,7 +257,7 @@ impl ActivityDrain {
             Event::HandlerStarted(Err(error)) => self.handler_failed(drain, error, now),
             Event::StopClaiming(error) => self.errors.stop_claiming(error),
             Event::PollEnded { permit, began, reply } => self.poll_ended(drain, permit, reply, began, now),
-            Event::TaskEnded { permit, ended } => self.task_ended(drain, permit, *ended, now),
+            Event::TaskEnded(ended) => self.task_ended(drain, *ended, now),
             Event::TableReplied(reply) => self.table_replied(drain, *reply, now),
             Event::MarkerAnswered(problem) => self.errors.marker_answered(problem),
             Event::ReleaseStarted(started) => {
@@ -286,7 +282,8 @@ impl ActivityDrain {
         }
         self.admission.budget = budget;
         let scope = Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope);
-        scope.deadlines.task_time = budget.time_after_stop(&self.spec);
+        scope.task_time = budget.task_time;
+        scope.deadlines.time_per_task = budget.time_per_task();
         if let Some(lease) = &mut self.lease {
             lease.follow_budget(drain, budget);
         }
@@ -327,7 +324,7 @@ impl ActivityDrain {
         drain.work.spawn(self.index, async { Event::MarkerAnswered(answer.await) });
     }
 
-    fn run_task(&mut self, drain: &mut Drain, mut permit: Permit, task: Task, began: Instant, now: Instant) {
+    fn run_task(&mut self, drain: &mut Drain, permit: Permit, task: Task, began: Instant, now: Instant) {
         if drain.options.expects_no_backlog && self.tally.summary.received == 0 && now - began <= PROMPT {
             warn!(
                 activity = self.spec.name,
@@ -336,19 +333,13 @@ impl ActivityDrain {
         }
         self.polling.pollers.got_task(began, now);
         self.tally.summary.received += 1;
-        self.admission.receive(&mut permit);
-        let start = if self.spec.books_late() { permit.start_later(task.input.len()) } else { permit.start_soon(now) };
-        let ending = self.runner.clone().run(task, start, now);
-        drain.work.spawn(self.index, async move { Event::TaskEnded { ended: Box::new(ending.await), permit } });
+        let ending = self.runner.clone().run(task, permit, now);
+        drain.work.spawn(self.index, async move { Event::TaskEnded(Box::new(ending.await)) });
     }
 
-    fn task_ended(&mut self, drain: &mut Drain, permit: Permit, mut ended: Ended, now: Instant) {
-        let failure = ended.delivery.failure.as_ref();
-        if let Some(delay) = failure.and_then(|failure| failure.retry_after) {
-            self.admission.wait(delay);
-        }
-        if ended.delivery.outcome != TaskOutcome::Revoked && (permit.is_probe() || ended.stands_for_call) {
-            self.admission.record(&permit, failure);
+    fn task_ended(&mut self, drain: &mut Drain, mut ended: Ended, now: Instant) {
+        if let Some(pace) = &self.admission.back_pressure().pace {
+            self.tally.metrics.pace(pace.per_second);
         }
         drain.busy_until = drain.busy_until.max(now);
         self.tally.task_ended(&mut ended, now);
@@ -429,7 +420,7 @@ impl ActivityDrain {
         if self.lease.is_some() || self.spec.tasks_per_second.is_none() || self.admission.has_reached_max_tasks() {
             return None;
         }
-        Some(self.admission.in_use().next_start.min(self.admission.budget.last_receipt()?))
+        Some(self.admission.next_start().min(self.admission.budget.last_receipt()?))
     }
 
     fn is_turned_away(&self) -> bool {

@@ -57,6 +57,12 @@ impl Served {
         }
     }
 
+    /// The vendor's pace, as the process keeps it without a table.
+    #[cfg(feature = "stand-in")]
+    pub(crate) fn pace(&self) -> Option<f64> {
+        self.back_pressure.lock().pace.as_ref().map(|pace| pace.per_second)
+    }
+
     /// The budget with the function's timeout as its task time, if that applies and has been read.
     pub(super) fn budget_by_function(&self, budget: Budget) -> Option<Budget> {
         self.spec.timing_function()?;

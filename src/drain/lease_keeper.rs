@@ -143,16 +143,16 @@ impl LeaseKeeper {
             return Some(until.min(now + timeout));
         }
         self.calls = Calls::None;
+        let next_start = admission.next_start();
         let needs = Needs {
             wants_polls,
-            is_claiming: in_use.polls > 0 || in_use.unbooked > 0,
+            is_claiming: in_use.polls > 0 || in_use.waiting > 0,
             slots: in_use.slots(),
-            next_start: (in_use.received > 0 && in_use.next_start > now)
-                .then(|| self.clock.reading_at(in_use.next_start)),
+            next_start: (in_use.received > 0 && next_start > now).then(|| self.clock.reading_at(next_start)),
             holdup: holdup.cloned(),
         };
         let has_read = self.lease.has_current_item();
-        let step = self.lease.next(self.clock.now(), &needs, &admission.back_pressure());
+        let step = self.lease.next(self.clock.now(), &needs, &mut admission.back_pressure());
         // A read ends an outage only if it leaves nothing to write, since writes may be what fails.
         if has_read && !matches!(step, Step::Call(Request::Write(_))) {
             self.outage = None;

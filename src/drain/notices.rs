@@ -6,12 +6,15 @@ use tokio::time::Instant;
 use tracing::{error, info, warn};
 
 use crate::admission::Admission;
-use crate::lease::Clock;
+use crate::lease::{Clock, Millis};
 use crate::model::Error;
 use crate::telemetry::Metrics;
 
 /// A pause that lasts is counted this often, so that its alarm stays on. An error is repeated as often.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A vendor's wait that is shorter than this is part of ordinary work.
+const SHORTEST_ALARMING_WAIT: Millis = 120_000;
 
 pub(super) struct Notices {
     activity: String,
@@ -21,7 +24,8 @@ pub(super) struct Notices {
 
 struct LoggedPause {
     cause: String,
-    next_count: Instant,
+    /// None for a pause that is too short for an alarm.
+    next_count: Option<Instant>,
 }
 
 impl Notices {
@@ -45,17 +49,20 @@ impl Notices {
             }
             return None;
         };
+        let left = pause.end().saturating_sub(clock.now());
+        let is_operators = admission.back_pressure().operator_pause.as_ref() == Some(&pause);
+        let is_alarming = is_operators || pause.is_breakers() || left >= SHORTEST_ALARMING_WAIT;
         if self.pause.as_ref().is_none_or(|logged| logged.cause != pause.cause) {
-            let seconds = pause.until.map(|until| (until.saturating_sub(clock.now()) as f64 / 1_000.0).round());
+            let seconds = pause.until.map(|_| (left as f64 / 1_000.0).round());
             warn!(activity, seconds, cause = pause.cause, "paused: no task is claimed");
-            self.pause = Some(LoggedPause { cause: pause.cause, next_count: now });
+            self.pause = Some(LoggedPause { cause: pause.cause, next_count: None });
         }
         let logged = self.pause.as_mut()?;
-        if logged.next_count <= now {
-            metrics.paused(now);
-            logged.next_count = now + REPEAT_INTERVAL;
+        if logged.next_count.map_or(is_alarming, |at| at <= now) {
+            metrics.paused(&logged.cause, now);
+            logged.next_count = Some(now + REPEAT_INTERVAL);
         }
-        Some(logged.next_count)
+        logged.next_count
     }
 
     /// The drain's own error comes only at its end, which other activities may put off for ever.

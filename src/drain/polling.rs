@@ -163,9 +163,9 @@ impl Polling {
         };
         self.health = Health::Failing { since };
         if host.table.is_some() && was_last && now - since >= MAX_TIME_UNABLE {
-            // One lost poll may be bad luck, and an invocation's waiting is billed.
-            let is_lasting = lifetime == Lifetime::LongRunning && outage.since < now;
-            let way = if is_lasting { WAY_FOR_A_TICK } else { WAY_FOR_A_SPARE };
+            // One lost poll among sound ones may be bad luck, and an invocation's waiting is billed.
+            let is_lasting = outage.since < now || self.pollers.only_error().is_some();
+            let way = if is_lasting && lifetime == Lifetime::LongRunning { WAY_FOR_A_TICK } else { WAY_FOR_A_SPARE };
             warn!(
                 activity,
                 "no poll has worked for 30 s, so the lease is left to another worker for {} s",

@@ -26,7 +26,9 @@ impl Tally {
         for metric in ended.metrics.drain(..) {
             self.metrics.record(metric, now);
         }
-        self.metrics.task_ended(ended.delivery.outcome, ended.duration, now);
+        let is_requeued = ended.delivery.is_requeued();
+        self.metrics.task_ended(ended.delivery.outcome, is_requeued, ended.duration, now);
+        self.summary.requeued += u64::from(is_requeued);
         self.summary.count(ended.delivery.outcome);
         self.summary.unconfirmed += u64::from(ended.delivery.is_unconfirmed);
         self.blocked_handlers += usize::from(ended.handler_blocked);

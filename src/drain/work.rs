@@ -18,10 +18,7 @@ pub(super) enum Event {
         began: Instant,
         reply: PollReply,
     },
-    TaskEnded {
-        permit: Permit,
-        ended: Box<Ended>,
-    },
+    TaskEnded(Box<Ended>),
     TableReplied(Box<TableReply>),
     ReleaseStarted(Result<(), ServiceError>),
     MarkerAnswered(Option<ReportError>),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::{Answer, BoxFuture, Context, Failure, Handler, Output, Reply, decode, names};
+use super::{Answer, BoxFuture, Context, Failure, Handler, Nature, Output, Reply, decode, names};
 use crate::model::Fields;
 
 /// An answer for each task, or the failure of the whole call.
@@ -26,7 +26,7 @@ pub(super) fn join(tasks: Vec<(String, Context)>) -> String {
     list + "]"
 }
 
-pub(super) fn split(answer: Answer) -> BatchAnswer {
+pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
     let invalid = |problem: &str| {
         Failure::new(
             names::INVALID_OUTPUT,
@@ -44,7 +44,11 @@ pub(super) fn split(answer: Answer) -> BatchAnswer {
                 let cause = fields
                     .text("cause")
                     .or_else(|| fields.get("cause").filter(|json| *json != "null").map(str::to_owned));
-                Err(Failure::new(error, cause.unwrap_or_default()))
+                let cause = cause.unwrap_or_default();
+                let failure = Failure::thrown(&error, &cause, &cause);
+                // A command chooses its names, but says to wait as a Lambda handler does.
+                let is_chosen = !items_are_thrown && failure.nature == Nature::Thrown;
+                Err(if is_chosen { failure.of_nature(Nature::Chosen) } else { failure })
             }
             (None, "null", Some(output)) => Ok(Reply::Now(output.to_owned())),
             _ => Err(invalid("the task's item has neither an output nor an error's name")),

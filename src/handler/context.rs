@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Map, Value};
+use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
+use super::{Failure, names};
 use crate::config::ActivitySpec;
-use crate::model::{Deadlines, TaskToken, TraceContext};
+use crate::model::{Cutoff, Deadlines, TaskToken, TraceContext};
 use crate::service::Backends;
 use crate::telemetry::{CustomMetric, Unit};
 
@@ -40,6 +42,8 @@ pub(crate) struct LambdaInvocation {
 pub(crate) struct Scope {
     pub(crate) spec: Arc<ActivitySpec>,
     pub(crate) deadlines: Deadlines,
+    /// What each task is guaranteed.
+    pub(crate) task_time: Duration,
     pub(crate) backends: Backends,
     /// In Lambda.
     pub(crate) invocation: Option<LambdaInvocation>,
@@ -48,17 +52,27 @@ pub(crate) struct Scope {
 struct Inner {
     scope: Arc<Scope>,
     token: TaskToken,
-    start: Instant,
+    received: Instant,
+    started: SetOnce<Instant>,
+    /// From its start, if it has one of its own.
+    time_limit: Option<Duration>,
     trace: Option<TraceContext>,
     cancellation: CancellationToken,
     watches_cancellation: AtomicBool,
     notes: Mutex<Notes>,
 }
 
-/// A task's place under the rate, for one that is not ready to start as it arrives. Dropping it gives the place up.
+/// The start of a task that could not start as it arrived. Dropping it gives its place up.
 pub(crate) trait PendingStart: Send {
-    /// Books the start, unless that is done, and says when it is.
-    fn book(&mut self, now: Instant) -> Instant;
+    /// What the task is to do now. After `latest`, a start would leave it less than its guaranteed time.
+    fn next(&mut self, now: Instant, latest: Option<Instant>) -> Next;
+}
+
+pub(crate) enum Next {
+    Go,
+    /// And then ask again.
+    WaitUntil(Instant),
+    Refuse(Failure),
 }
 
 /// What the worker and the handler note on a task while it runs. The task's end takes it away, so
@@ -73,12 +87,21 @@ pub(crate) struct Notes {
     log_fields: Map<String, Value>,
 }
 
+/// What the worker does with a context.
 impl Context {
-    pub(crate) fn new(scope: Arc<Scope>, token: TaskToken, start: Instant, trace: Option<TraceContext>) -> Self {
+    pub(crate) fn new(
+        scope: Arc<Scope>,
+        token: TaskToken,
+        received: Instant,
+        time_limit: Option<Duration>,
+        trace: Option<TraceContext>,
+    ) -> Self {
         Self(Arc::new(Inner {
             scope,
             token,
-            start,
+            received,
+            started: SetOnce::new(),
+            time_limit,
             trace,
             cancellation: CancellationToken::new(),
             watches_cancellation: AtomicBool::new(false),
@@ -88,26 +111,130 @@ impl Context {
 
     /// For a batch's call, whose first task this is.
     pub(crate) fn for_batch(&self) -> Self {
-        Self::new(self.0.scope.clone(), TaskToken::new(""), self.0.start, self.0.trace)
+        let Inner { scope, received, time_limit, trace, .. } = &*self.0;
+        let whole = Self::new(scope.clone(), TaskToken::new(""), *received, *time_limit, *trace);
+        whole.mark_started(Instant::now());
+        whole
+    }
+
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.0.scope
     }
 
     pub(crate) fn notes(&self) -> MutexGuard<'_, Notes> {
         self.0.notes.lock()
     }
 
-    /// For a task whose start was not booked when it arrived. False if it is cancelled, and gets none.
-    pub(crate) async fn wait_for_start(&self) -> bool {
-        let Some(mut pending) = self.notes().pending_start.take() else {
-            return !self.0.cancellation.is_cancelled();
-        };
-        let now = Instant::now();
-        let start = pending.book(now);
-        if start > now {
-            tokio::time::sleep_until(start).await;
-        }
-        true
+    pub(crate) fn received(&self) -> Instant {
+        self.0.received
     }
 
+    /// When its handler first started.
+    pub(crate) fn started(&self) -> Option<Instant> {
+        self.0.started.get().copied()
+    }
+
+    pub(crate) fn mark_started(&self, now: Instant) {
+        // A further try keeps the first one's start.
+        let _ = self.0.started.set(now);
+    }
+
+    /// Waits until admission lets the handler start.
+    pub(crate) async fn wait_for_start(&self) -> Result<(), Failure> {
+        let mut pending = self.notes().pending_start.take();
+        loop {
+            if self.has_been_cancelled() {
+                return Err(Failure::new(names::SHUTDOWN, "the task was cancelled before its start"));
+            }
+            let now = Instant::now();
+            match pending.as_mut().map_or(Next::Go, |pending| pending.next(now, self.latest_start())) {
+                Next::WaitUntil(at) => self.sleep_until(at).await,
+                Next::Refuse(failure) => return Err(failure),
+                Next::Go => {
+                    self.mark_started(now);
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// The last moment at which the handler can start and still get its guaranteed time.
+    pub(crate) fn latest_start(&self) -> Option<Instant> {
+        self.0.scope.deadlines.latest_start(self.0.received)
+    }
+
+    /// Ends early if the task is cancelled, or as the worker is told to stop, which leaves less time for waiting.
+    pub(crate) async fn sleep_until(&self, at: Instant) {
+        let stop = &self.0.scope.deadlines.stop;
+        let is_stopping = stop.is_signalled();
+        // All three only wait.
+        tokio::select! {
+            biased;
+            () = tokio::time::sleep_until(at) => {}
+            () = self.0.cancellation.cancelled() => {}
+            () = stop.signalled(), if !is_stopping => {}
+        }
+    }
+
+    fn own_end(&self) -> Option<(Instant, Cutoff)> {
+        Some((self.started()? + self.0.time_limit?, Cutoff::TimeLimit))
+    }
+
+    /// When the handler is cancelled, and why.
+    pub(crate) fn cutoff(&self) -> Option<(Instant, Cutoff)> {
+        self.0.scope.deadlines.cutoff(self.0.received).into_iter().chain(self.own_end()).min()
+    }
+
+    fn announced_cutoff(&self) -> Option<Instant> {
+        let cutoffs = self.0.scope.deadlines.announced_cutoff(self.0.received).into_iter().chain(self.own_end());
+        cutoffs.map(|(at, _)| at).min()
+    }
+
+    pub(crate) fn is_past_cutoff(&self) -> bool {
+        self.cutoff().is_some_and(|(at, _)| at <= Instant::now())
+    }
+
+    pub(crate) async fn until_cutoff(&self) {
+        // Both only wait.
+        tokio::select! {
+            biased;
+            () = self.0.scope.deadlines.until_cutoff(self.0.received) => {}
+            () = self.until_own_end(Duration::ZERO) => {}
+        }
+    }
+
+    async fn until_own_end(&self, lead: Duration) {
+        let Some(limit) = self.0.time_limit else { return std::future::pending().await };
+        tokio::time::sleep_until(*self.0.started.wait().await + limit.saturating_sub(lead)).await;
+    }
+
+    /// Whether something that takes this long would end within the invocation and its lease.
+    #[cfg(feature = "functions")]
+    pub(crate) fn has_time_for(&self, span: Duration) -> bool {
+        self.0.scope.deadlines.calls_end(self.0.received).is_none_or(|end| Instant::now() + span <= end)
+    }
+
+    /// Unlike `is_cancelled`, this doesn't take the handler to be watching.
+    pub(crate) fn has_been_cancelled(&self) -> bool {
+        self.0.cancellation.is_cancelled()
+    }
+
+    fn watch_cancellation(&self) -> &CancellationToken {
+        self.0.watches_cancellation.store(true, Ordering::Relaxed);
+        &self.0.cancellation
+    }
+
+    /// Cancels the task, and says whether its handler may notice.
+    pub(crate) fn cancel(&self) -> bool {
+        self.0.cancellation.cancel();
+        let pending_start = self.notes().pending_start.take();
+        drop(pending_start);
+        self.0.watches_cancellation.load(Ordering::Relaxed)
+    }
+}
+
+/// What a handler does with it.
+impl Context {
     /// The trace that the task's input names at `WORKER_TRACE_KEY`.
     pub fn trace(&self) -> Option<TraceContext> {
         self.0.trace
@@ -154,19 +281,24 @@ impl Context {
     /// When the handler will be cancelled. A long-running worker has no deadline until it is told
     /// to stop.
     pub fn deadline(&self) -> Option<std::time::Instant> {
-        self.cutoff().map(Instant::into_std)
+        self.announced_cutoff().map(Instant::into_std)
     }
 
     /// The time until the [`deadline`](Self::deadline).
     pub fn time_left(&self) -> Option<Duration> {
-        self.cutoff().map(|at| at.saturating_duration_since(Instant::now()))
+        self.announced_cutoff().map(|at| at.saturating_duration_since(Instant::now()))
     }
 
     /// Completes `lead` before the [`deadline`](Self::deadline): the signal to return a cursor and
     /// leave the rest of the work to the next task. Keep `lead` below `WORKER_TASK_SECONDS`, or a
     /// task may be told to wrap up as it starts.
     pub async fn wrap_up(&self, lead: Duration) {
-        self.0.scope.deadlines.until_wrap_up(self.0.start, lead).await;
+        // Both only wait.
+        tokio::select! {
+            biased;
+            () = self.0.scope.deadlines.until_wrap_up(self.0.received, lead) => {}
+            () = self.until_own_end(lead) => {}
+        }
     }
 
     /// Whether [`wrap_up`](Self::wrap_up) is due, for a loop to check between two steps.
@@ -182,37 +314,6 @@ impl Context {
     /// Completes when the task is cancelled. What the handler returns after that is ignored.
     pub async fn cancelled(&self) {
         self.watch_cancellation().cancelled().await;
-    }
-
-    pub(crate) fn scope(&self) -> &Arc<Scope> {
-        &self.0.scope
-    }
-
-    /// Whether something that takes this long would end within the invocation and its lease.
-    #[cfg(feature = "functions")]
-    pub(crate) fn has_time_for(&self, span: Duration) -> bool {
-        self.0.scope.deadlines.calls_end(self.0.start).is_none_or(|end| Instant::now() + span <= end)
-    }
-
-    /// Whether the task has been cancelled, or is due to be.
-    pub(crate) fn is_past_cutoff(&self) -> bool {
-        self.0.scope.deadlines.cutoff(self.0.start).is_some_and(|(at, _)| at <= Instant::now())
-    }
-
-    fn cutoff(&self) -> Option<Instant> {
-        self.0.scope.deadlines.announced_cutoff(self.0.start).map(|(at, _)| at)
-    }
-
-    fn watch_cancellation(&self) -> &CancellationToken {
-        self.0.watches_cancellation.store(true, Ordering::Relaxed);
-        &self.0.cancellation
-    }
-
-    /// Cancels the task, and says whether its handler may notice.
-    pub(crate) fn cancel(&self) -> bool {
-        self.0.cancellation.cancel();
-        self.notes().pending_start = None;
-        self.0.watches_cancellation.load(Ordering::Relaxed)
     }
 }
 

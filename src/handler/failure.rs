@@ -1,9 +1,15 @@
 //! A task's failure, as a state machine's `Retry` and `Catch` rules see it.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, chain, cut};
+use tracing::warn;
+
+use super::wait;
+use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, chain, class_name, cut};
+
+/// Room for a daily quota, on a day with a change of the clocks.
+const LONGEST_WAIT: Duration = Duration::from_secs(25 * 3_600);
 
 /// State machines match on these, so they never change.
 pub(crate) mod names {
@@ -15,6 +21,13 @@ pub(crate) mod names {
     pub(crate) const DEADLINE_EXCEEDED: &str = "Worker.DeadlineExceeded";
     pub(crate) const SHUTDOWN: &str = "Worker.Shutdown";
     pub(crate) const RETRYABLE: &str = "Worker.Retryable";
+    pub(crate) const REQUEUED: &str = "Worker.Requeued";
+
+    /// The `Retry` rule that brings a requeued task back.
+    #[cfg(feature = "stand-in")]
+    pub(crate) fn requeue_rule() -> serde_json::Value {
+        serde_json::json!({"ErrorEquals": [REQUEUED], "IntervalSeconds": 10, "BackoffRate": 1, "MaxAttempts": 1000})
+    }
 }
 
 /// Why a task failed: an error name for `Retry` and `Catch`, and a cause for people.
@@ -37,11 +50,26 @@ pub(crate) mod names {
 pub struct Failure {
     error: String,
     cause: String,
-    pub(crate) retry_after: Option<Duration>,
-    /// A function or a runtime threw it, so nobody chose its name.
-    pub(crate) is_thrown: bool,
+    pub(crate) nature: Nature,
     /// A command's last lines, which are logged with the failure.
     pub(crate) stderr: Option<Box<str>>,
+}
+
+/// How a failure came about, which decides what it says about the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Nature {
+    /// A handler or the worker chose its name.
+    Chosen,
+    /// A function or a runtime threw it, so nobody chose its name.
+    Thrown,
+    /// The vendor turned the call away, and may have said how long to wait.
+    Throttled { wait: Option<Duration> },
+    /// The handler could not be called and did not run, as would happen to any task.
+    NotCalled,
+    /// Admission gave the task no start.
+    NotStarted,
+    /// It takes the place of another, whose name and cause are its cause.
+    Requeued,
 }
 
 impl Failure {
@@ -58,8 +86,7 @@ impl Failure {
         Self {
             error: cut(&error, MAX_ERROR_BYTES).to_owned(),
             cause: cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned(),
-            retry_after: None,
-            is_thrown: false,
+            nature: Nature::Chosen,
             stderr: None,
         }
     }
@@ -69,10 +96,54 @@ impl Failure {
         Self::new(names::RETRYABLE, cause)
     }
 
-    /// Like [`retryable`](Self::retryable), for a vendor that says to wait: the activity also claims
-    /// no task for that long, an hour at most. With a table, that holds for the whole fleet.
+    /// Like [`retryable`](Self::retryable), for a vendor that throttles: the activity claims no task for
+    /// `delay`, 25 hours at most, and then goes on at a pace that it learns. With a table, that holds for
+    /// the whole fleet.
     pub fn retry_after(delay: Duration, cause: impl fmt::Display) -> Self {
-        Self { retry_after: Some(delay.min(Duration::from_secs(3_600))), ..Self::retryable(cause) }
+        if delay > LONGEST_WAIT {
+            warn!(seconds = delay.as_secs(), "the vendor's wait is cut to 25 hours");
+        }
+        Self::retryable(cause).of_nature(Nature::Throttled { wait: Some(delay.min(LONGEST_WAIT)) })
+    }
+
+    /// Like [`retry_after`](Self::retry_after), with the wait as the vendor wrote it: seconds, `500ms`,
+    /// `6m0s`, an HTTP date, an ISO date or seconds since 1970. One that can't be read is still a throttle.
+    pub fn retry_after_header(header: &str, cause: impl fmt::Display) -> Self {
+        if let Some(delay) = wait::read(header, SystemTime::now()) {
+            return Self::retry_after(delay, cause);
+        }
+        warn!("the vendor's wait can't be read, so the worker only slows down. Give seconds, like 30, or a date");
+        Self::retryable(cause).of_nature(Nature::Throttled { wait: None })
+    }
+
+    /// An error that a Lambda handler threw, or gave for an item of its batch.
+    pub(crate) fn thrown(name: &str, message: &str, cause: &str) -> Self {
+        if class_name(name) == "RetryAfter" {
+            return Self::retry_after_header(message, cause);
+        }
+        Self::new(name, cause).of_nature(Nature::Thrown)
+    }
+
+    pub(crate) fn not_started(why: &str) -> Self {
+        Self::retryable(format!("the handler was not called, because {why}")).of_nature(Nature::NotStarted)
+    }
+
+    pub(crate) fn of_nature(self, nature: Nature) -> Self {
+        Self { nature, ..self }
+    }
+
+    /// This failure under the name that has retries to spare.
+    pub(crate) fn requeued(self) -> Self {
+        let requeued = Self::new(names::REQUEUED, &self);
+        Self { stderr: self.stderr, nature: Nature::Requeued, ..requeued }
+    }
+
+    /// If it is a requeue, the name that it takes the place of.
+    pub(crate) fn requeued_for(&self) -> Option<&str> {
+        if self.nature != Nature::Requeued {
+            return None;
+        }
+        Some(self.cause.split_once(": ").map_or(names::REQUEUED, |(name, _)| name))
     }
 
     /// A failure from a boxed error. One that [`into_boxed`](Self::into_boxed) made keeps its name,

@@ -5,6 +5,7 @@ mod context;
 mod failure;
 mod reply;
 mod result;
+mod wait;
 
 use std::future::Future;
 use std::pin::Pin;
@@ -17,9 +18,9 @@ use serde::de::DeserializeOwned;
 use crate::model::Error;
 pub(crate) use batch::{BatchAnswer, Shape, for_each_task, typed_batch_handler};
 pub use context::Context;
-pub(crate) use context::{LambdaInvocation, PendingStart, Scope};
+pub(crate) use context::{LambdaInvocation, Next, PendingStart, Scope};
 pub use failure::Failure;
-pub(crate) use failure::{interrupted, names, panicked, too_large};
+pub(crate) use failure::{Nature, interrupted, names, panicked, too_large};
 pub use reply::{Output, Reply};
 pub use result::{NamedError, ResultExt};
 
@@ -41,7 +42,8 @@ pub(crate) trait Handler: Send + Sync {
     /// A program gets a batch as one JSON list, and answers with another.
     fn call_batch(&self, tasks: Vec<(String, Context)>, whole: Context) -> BoxFuture<BatchAnswer> {
         let answering = self.call(batch::join(tasks), whole);
-        Box::pin(async { batch::split(answering.await) })
+        let items_are_thrown = self.is_lambda_handler();
+        Box::pin(async move { batch::split(answering.await, items_are_thrown) })
     }
 
     /// What must succeed before a drain claims a task for it, if anything.
@@ -60,14 +62,29 @@ pub(crate) trait Handler: Send + Sync {
     }
 
     /// Whether it could take one more task beside those that are `claimed`, in hand or by an open
-    /// poll. After a no, it must announce a change when it may have room again. An error stops the claiming.
-    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
-        self.inner().map_or(Ok(true), |inner| inner.has_room(claimed))
+    /// poll. After a no, it must announce a change when it may have room again.
+    fn has_room(&self, claimed: usize) -> bool {
+        self.inner().is_none_or(|inner| inner.has_room(claimed))
+    }
+
+    /// What it has met since its start that would hit every task. That stops the claiming.
+    fn error(&self) -> Option<Error> {
+        self.inner()?.error()
     }
 
     /// If not, a cancelled call keeps its slot until it returns.
     fn can_be_cancelled(&self) -> bool {
         self.inner().is_none_or(|inner| inner.can_be_cancelled())
+    }
+
+    /// Whether a call can fail without having run, so that it is worth keeping the input for another try.
+    fn may_be_unavailable(&self) -> bool {
+        self.inner().is_some_and(|inner| inner.may_be_unavailable())
+    }
+
+    /// Whether it is a function or a runtime, whose errors are named by their classes and not by choice.
+    fn is_lambda_handler(&self) -> bool {
+        false
     }
 
     /// Ends whatever it keeps running, at once: the worker is gone, or the process is about to exit.

@@ -29,7 +29,7 @@ const HOLDER_LOOK: Millis = 4_000;
 pub(crate) struct Needs {
     /// It would poll, now or later.
     pub(crate) wants_polls: bool,
-    /// It has polls open, or tasks that have yet to book their start.
+    /// It has polls open, or tasks that have yet to start.
     pub(crate) is_claiming: bool,
     /// Its open polls and its tasks.
     pub(crate) slots: usize,
@@ -107,7 +107,7 @@ impl Lease {
     }
 
     /// The call to make now, or else when to ask again. One call is open at a time.
-    pub(crate) fn next(&mut self, now: Millis, needs: &Needs, back_pressure: &BackPressure) -> Step {
+    pub(crate) fn next(&mut self, now: Millis, needs: &Needs, back_pressure: &mut BackPressure) -> Step {
         if self.view != View::Current {
             return self.catch_up(now, needs);
         }
@@ -140,8 +140,12 @@ impl Lease {
     }
 
     /// The item as it should be.
-    fn wanted_item(&mut self, now: Millis, needs: &Needs, back_pressure: &BackPressure) -> Item {
+    fn wanted_item(&mut self, now: Millis, needs: &Needs, back_pressure: &mut BackPressure) -> Item {
         let mut item = self.item.clone();
+        // A release may be what killed the last holder, so the next round of probes risks only one task.
+        if self.wants_polls(needs) && self.other_holder().is_some() && item.live_holder(now).is_none() {
+            back_pressure.probes = back_pressure.probes.min(1);
+        }
         item.back_pressure = back_pressure.clone();
         let is_own = self.is_holder_in(&item);
         let needs_lease = self.wants_polls(needs) || (self.role == Role::Holder && needs.is_claiming);

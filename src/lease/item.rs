@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Attributes, Millis};
+use super::{Attributes, BackPressure, Millis};
 use crate::service::{ServiceError, ServiceFault};
 
 /// A later release may add attributes at the top without changing this, since a write keeps them.
@@ -75,73 +75,6 @@ impl Claim {
     }
 }
 
-/// Why an activity claims less than it could. Without a table, the process keeps it.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default)]
-pub(crate) struct BackPressure {
-    /// Failures in a row, while the breaker is closed.
-    pub(crate) failures: u32,
-    /// While the breaker is open: the length of its latest pause.
-    pub(crate) breaker_pause: Option<Millis>,
-    /// Set by the breaker, or by a handler that was told to wait.
-    pub(crate) pause: Option<Pause>,
-    pub(crate) operator_pause: Option<Pause>,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Pause {
-    /// Without one, it lasts until `resume`.
-    pub(crate) until: Option<Millis>,
-    pub(crate) cause: String,
-}
-
-impl Pause {
-    #[cfg(feature = "cli")]
-    pub(crate) fn by_operator(until: Option<Millis>) -> Self {
-        Self { until, cause: "an operator paused it".to_owned() }
-    }
-
-    pub(crate) fn end(&self) -> Millis {
-        self.until.unwrap_or(Millis::MAX)
-    }
-}
-
-impl BackPressure {
-    /// The pause in force that ends last.
-    pub(crate) fn pause_at(&self, now: Millis) -> Option<&Pause> {
-        self.pause.iter().chain(&self.operator_pause).filter(|pause| pause.end() > now).max_by_key(|pause| pause.end())
-    }
-
-    /// Ends the breaker's own pause too.
-    pub(crate) fn close_breaker(&mut self) {
-        self.failures = 0;
-        if self.breaker_pause.take().is_some() {
-            // Release f683321 tells that pause from a vendor's only by its cause.
-            self.pause.take_if(|pause| pause.cause.contains("the breaker"));
-        }
-    }
-
-    pub(crate) fn extend_pause(&mut self, pause: Pause) {
-        if self.pause.as_ref().is_none_or(|old| old.end() < pause.end()) {
-            self.pause = Some(pause);
-        }
-    }
-
-    /// Takes over what others have changed since `base`, and keeps what this worker has.
-    pub(super) fn merge(&mut self, base: &Self, theirs: &Self) {
-        let mine = std::mem::replace(self, theirs.clone());
-        if mine.failures != base.failures {
-            self.failures = mine.failures;
-        }
-        if mine.breaker_pause != base.breaker_pause {
-            self.breaker_pause = mine.breaker_pause;
-        }
-        if let Some(pause) = mine.pause.filter(|pause| Some(pause) != base.pause.as_ref()) {
-            self.extend_pause(pause);
-        }
-    }
-}
-
 impl Item {
     pub(crate) fn read(attributes: Attributes) -> Result<Self, ServiceError> {
         let unreadable = |why: String| ServiceError::new(ServiceFault::Rejected, format!("the table's item {why}"));
@@ -169,8 +102,8 @@ impl Item {
 
     /// Whether the two differ only in what can wait for the next write.
     pub(super) fn is_nearly(&self, other: &Self) -> bool {
-        let back_pressure = BackPressure { failures: other.back_pressure.failures, ..self.back_pressure.clone() };
-        Self { back_pressure, ..self.clone() } == *other
+        let rest = Self { back_pressure: other.back_pressure.clone(), ..self.clone() };
+        self.back_pressure.is_nearly(&other.back_pressure) && rest == *other
     }
 
     pub(crate) fn holders_renewal(&self) -> Option<&Renewal> {
@@ -267,19 +200,5 @@ mod tests {
             attributes[name] = value;
             assert!(Item::read(attributes).unwrap_err().to_string().contains(fix));
         }
-    }
-
-    #[test]
-    fn a_merge_keeps_both_sides_changes_and_the_later_pause() {
-        let pause = |until| Some(Pause { until: Some(until), cause: String::new() });
-        let base = BackPressure { failures: 1, pause: pause(5), ..BackPressure::default() };
-        let theirs = BackPressure { failures: 1, breaker_pause: Some(5), pause: pause(9), operator_pause: pause(1) };
-        let mut mine = BackPressure { failures: 2, pause: pause(7), ..base.clone() };
-        mine.merge(&base, &theirs);
-        assert_eq!(mine, BackPressure { failures: 2, ..theirs });
-
-        let mut resumed = base.clone();
-        resumed.merge(&base, &BackPressure::default());
-        assert_eq!(resumed, BackPressure::default());
     }
 }

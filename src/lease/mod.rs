@@ -1,5 +1,6 @@
 //! Who may poll an activity, when invocations and `run` workers share a table.
 
+mod back_pressure;
 mod clock;
 #[cfg(feature = "dynamodb")]
 pub(crate) mod dynamodb;
@@ -14,10 +15,11 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use crate::service::Call;
+pub(crate) use back_pressure::{BackPressure, Pace, Pause};
 pub(crate) use clock::{Clock, Millis, millis, time_of};
 pub(crate) use edits::STANDBY_WINDOW;
 pub(crate) use elector::{Lease, Needs, Outcome, Step};
-pub(crate) use item::{BackPressure, Holdup, Item, Pause};
+pub(crate) use item::{Holdup, Item};
 pub(crate) use terms::{Tenure, Terms};
 
 /// Whether a worker may poll, as far as the lease goes.

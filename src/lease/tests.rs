@@ -30,7 +30,7 @@ fn settle(lease: &mut Lease, stored: &mut Item, now: Millis, needs: &Needs) -> (
     let mut calls = 0;
     let mut outcome = Outcome::default();
     let mut back_pressure = BackPressure::default();
-    while let Step::Call(request) = lease.next(now, needs, &back_pressure) {
+    while let Step::Call(request) = lease.next(now, needs, &mut back_pressure) {
         calls += 1;
         if serve(&request, stored) {
             outcome = lease.received(now, &request, stored.clone(), &mut back_pressure);
@@ -113,8 +113,8 @@ fn a_wake_up_that_comes_as_the_holder_closes_is_seen_in_the_reply_that_frees_the
 fn a_write_that_frees_the_lease_and_arrives_late_cannot_free_it_under_an_open_poll() {
     let (mut holder, mut stored) = held(0);
     let mut back_pressure = BackPressure::default();
-    let Step::Call(late) = holder.next(1, &Needs::default(), &back_pressure) else { panic!("no write") };
-    assert_eq!(holder.next(2, &polling(), &back_pressure), Step::Call(Request::Read));
+    let Step::Call(late) = holder.next(1, &Needs::default(), &mut back_pressure) else { panic!("no write") };
+    assert_eq!(holder.next(2, &polling(), &mut back_pressure), Step::Call(Request::Read));
     holder.received(2, &Request::Read, stored.clone(), &mut back_pressure);
     assert!(!may_poll(&holder, 2));
     assert!(settle(&mut holder, &mut stored, 3, &polling()).0 == 1 && may_poll(&holder, 3));

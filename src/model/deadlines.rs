@@ -69,21 +69,24 @@ pub(crate) enum Cutoff {
     Deadline,
     Shutdown,
     LeaseEnd,
+    /// One task's own.
+    TimeLimit,
 }
 
 #[derive(Clone)]
 pub(crate) struct Deadlines {
     pub(crate) lifetime: Lifetime,
     pub(crate) stop: Stop,
-    pub(crate) task_time: Duration,
+    /// What a task needs from its receipt: the longest wait for its start, and its guaranteed time.
+    pub(crate) time_per_task: Duration,
     reserve: Duration,
     /// With a table: when its claim on the lease ends, unless it is renewed.
     lease_end: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Deadlines {
-    pub(crate) fn new(lifetime: Lifetime, stop: Stop, task_time: Duration, reserve: Duration) -> Self {
-        Self { lifetime, stop, task_time, reserve, lease_end: Arc::default() }
+    pub(crate) fn new(lifetime: Lifetime, stop: Stop, time_per_task: Duration, reserve: Duration) -> Self {
+        Self { lifetime, stop, time_per_task, reserve, lease_end: Arc::default() }
     }
 
     /// A claim that lasts to the deadline is no further bound.
@@ -93,40 +96,45 @@ impl Deadlines {
     }
 
     /// The cutoff that a handler is told of. A lease's end is none, since it is nearly always renewed.
-    pub(crate) fn announced_cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
+    pub(crate) fn announced_cutoff(&self, received: Instant) -> Option<(Instant, Cutoff)> {
         let deadline = self.lifetime.deadline().map(|at| (before(at, self.reserve), Cutoff::Deadline));
-        let shutdown = self.stop.at().map(|at| (at.max(start) + self.task_time, Cutoff::Shutdown));
+        let shutdown = self.stop.at().map(|at| (at.max(received) + self.time_per_task, Cutoff::Shutdown));
         deadline.into_iter().chain(shutdown).min()
     }
 
-    /// When a handler that starts at `start` is cancelled, and why.
-    pub(crate) fn cutoff(&self, start: Instant) -> Option<(Instant, Cutoff)> {
+    /// When the handler of a task that is `received` then is cancelled, and why.
+    pub(crate) fn cutoff(&self, received: Instant) -> Option<(Instant, Cutoff)> {
         let lease_end = *self.lease_end.lock();
         let lease_end = lease_end.map(|at| (before(at, self.reserve), Cutoff::LeaseEnd));
-        self.announced_cutoff(start).into_iter().chain(lease_end).min()
+        self.announced_cutoff(received).into_iter().chain(lease_end).min()
+    }
+
+    /// The last moment at which such a task can book its start.
+    pub(crate) fn latest_start(&self, received: Instant) -> Option<Instant> {
+        self.cutoff(received).map(|(at, _)| before(at, self.time_per_task))
     }
 
     /// When a call that can't be cancelled must have returned.
     #[cfg(feature = "functions")]
-    pub(crate) fn calls_end(&self, start: Instant) -> Option<Instant> {
-        self.cutoff(start).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
+    pub(crate) fn calls_end(&self, received: Instant) -> Option<Instant> {
+        self.cutoff(received).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
     }
 
-    /// When all I/O for work that starts at `start` must be over. A report takes no slot, so it may outlast the lease.
-    pub(crate) fn io_end(&self, start: Instant) -> Option<Instant> {
-        self.announced_cutoff(start).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
+    /// When all I/O for work that is `received` then must be over. A report takes no slot, so it may outlast the lease.
+    pub(crate) fn io_end(&self, received: Instant) -> Option<Instant> {
+        self.announced_cutoff(received).map(|(at, _)| at + self.reserve - REPLY_MARGIN)
     }
 
-    pub(crate) async fn until_wrap_up(&self, start: Instant, lead: Duration) {
-        self.until(|| self.announced_cutoff(start).map(|(at, _)| before(at, lead))).await;
+    pub(crate) async fn until_wrap_up(&self, received: Instant, lead: Duration) {
+        self.until(|| self.announced_cutoff(received).map(|(at, _)| before(at, lead))).await;
     }
 
-    pub(crate) async fn until_cutoff(&self, start: Instant) {
-        self.until(|| self.cutoff(start).map(|(at, _)| at)).await;
+    pub(crate) async fn until_cutoff(&self, received: Instant) {
+        self.until(|| self.cutoff(received).map(|(at, _)| at)).await;
     }
 
-    pub(crate) async fn until_io_end(&self, start: Instant) {
-        self.until(|| self.io_end(start)).await;
+    pub(crate) async fn until_io_end(&self, received: Instant) {
+        self.until(|| self.io_end(received)).await;
     }
 
     /// Waits for a moment that a stop signal may bring forward, and a renewal may put off.

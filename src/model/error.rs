@@ -100,3 +100,8 @@ pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
     let links = std::iter::successors(Some(error), |link| link.source());
     links.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
+
+/// An error's name without what its runtime puts around it: Java's and .NET's package, or Ruby's `Function<…>`.
+pub(crate) fn class_name(error: &str) -> &str {
+    error.trim_end_matches('>').rsplit(['.', '$', ':', '<']).next().unwrap_or(error)
+}

@@ -22,8 +22,8 @@ pub(crate) use arn::{Arn, Resource};
 pub(crate) use bucket::Bucket;
 pub(crate) use changes::Changes;
 pub(crate) use deadlines::{Cutoff, Deadlines, Lifetime, REPLY_MARGIN, Stop, before, deadline_after, sleep_until_some};
-pub(crate) use error::chain;
 pub use error::{Error, ErrorKind};
+pub(crate) use error::{chain, class_name};
 pub(crate) use json::Fields;
 pub use limits::MAX_PAYLOAD_BYTES;
 pub(crate) use limits::{

@@ -47,6 +47,8 @@ pub struct Summary {
     /// Tasks among `succeeded` and `failed` whose report got no clear reply, and that were closed
     /// by the next attempt. The report probably arrived, but the task may have timed out instead.
     pub unconfirmed: u64,
+    /// Tasks among `failed` that were failed as `Worker.Requeued`, through no fault of their own.
+    pub requeued: u64,
     /// Polls whose reply was lost. Each may have carried a task, which waits for its timeout.
     pub lost_polls: u64,
     /// The same figures for each activity, by name. In those, this field is empty.
@@ -91,6 +93,7 @@ impl Summary {
             deferred: 0,
             releases: 0,
             unconfirmed: 0,
+            requeued: 0,
             lost_polls: 0,
             activities: BTreeMap::new(),
         }
@@ -110,6 +113,7 @@ impl Summary {
             deferred: sum(|it| it.deferred),
             releases: sum(|it| it.releases),
             unconfirmed: sum(|it| it.unconfirmed),
+            requeued: sum(|it| it.requeued),
             lost_polls: sum(|it| it.lost_polls),
             activities,
         }
@@ -127,7 +131,8 @@ impl Summary {
 
     pub(crate) fn log(&self) {
         let Self { polls, received, succeeded, failed, revoked, unreported, deferred, releases, .. } = self;
-        let (stopped, Self { unconfirmed, lost_polls, .. }) = (serde_json::json!(self.stopped), self);
+        let Self { unconfirmed, requeued, lost_polls, .. } = self;
+        let stopped = serde_json::json!(self.stopped);
         // One activity would only repeat the totals.
         let activities =
             (self.activities.len() > 1).then(|| serde_json::json!({"activities": self.activities}).to_string());
@@ -142,6 +147,7 @@ impl Summary {
             deferred,
             releases,
             unconfirmed,
+            requeued,
             lost_polls,
             fields = activities.map(tracing::field::display),
             "summary"

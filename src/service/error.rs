@@ -21,6 +21,8 @@ pub(crate) enum ServiceFault {
     Rejected,
     /// A KMS key can't be used.
     KeyUnusable,
+    /// Lambda can't run the function now, for a reason that has nothing to do with the call.
+    FunctionUnavailable,
     /// Another try won't help until someone changes the set-up.
     Permanent,
 }
@@ -39,6 +41,46 @@ pub(crate) struct ServiceError {
 const BAD_SIGNATURE: [&str; 3] = ["InvalidSignatureException", "RequestExpired", "SignatureDoesNotMatch"];
 const EXPIRED_KEY: [&str; 2] = ["ExpiredToken", "ExpiredTokenException"];
 const UNKNOWN_KEY: [&str; 3] = ["InvalidAccessKeyId", "InvalidClientTokenId", "UnrecognizedClientException"];
+
+/// The errors in Invoke's API model that come before the function runs, and would meet any call. Lambda
+/// writes KMS in capitals, unlike Step Functions. EFSIOException is left out, since it may come midway.
+const FUNCTION_UNAVAILABLE: &[&str] = &[
+    "CodeArtifactUserDeletedException",
+    "CodeArtifactUserFailedException",
+    "CodeArtifactUserPendingException",
+    "EC2AccessDeniedException",
+    "EC2ThrottledException",
+    "EC2UnexpectedException",
+    "EFSMountConnectivityException",
+    "EFSMountFailureException",
+    "EFSMountTimeoutException",
+    "ENILimitReachedException",
+    "ENINotReadyException",
+    "InvalidRuntimeException",
+    "InvalidSecurityGroupIDException",
+    "InvalidSubnetIDException",
+    "InvalidZipFileException",
+    "KMSAccessDeniedException",
+    "KMSDisabledException",
+    "KMSInvalidStateException",
+    "KMSNotFoundException",
+    "ModeNotSupportedException",
+    "NoPublishedVersionException",
+    "RecursiveInvocationException",
+    "ResourceConflictException",
+    "ResourceNotReadyException",
+    "RuntimeAliasDeletedException",
+    "RuntimeVersionDeletedException",
+    "S3FilesMountConnectivityException",
+    "S3FilesMountFailureException",
+    "S3FilesMountTimeoutException",
+    "ServiceQuotaExceededException",
+    "SnapStartException",
+    "SnapStartNotReadyException",
+    "SnapStartRegenerationFailureException",
+    "SnapStartTimeoutException",
+    "SubnetIPAddressLimitReachedException",
+];
 
 impl ServiceError {
     /// A reply with an error's code. It goes by the code, because the API model leaves out the
@@ -67,6 +109,7 @@ impl ServiceError {
             | "StateMachineDeleting"
             | "StateMachineDoesNotExist"
             | "StateMachineTypeNotSupported" => ServiceFault::Permanent,
+            _ if FUNCTION_UNAVAILABLE.contains(&code) => ServiceFault::FunctionUnavailable,
             _ if UNKNOWN_KEY.contains(&code) => ServiceFault::Permanent,
             _ if status >= 500 => ServiceFault::Uncertain,
             _ => ServiceFault::Refused,
@@ -74,7 +117,9 @@ impl ServiceError {
         let is_bad_signature = BAD_SIGNATURE.contains(&code);
         // Other messages can quote the token or the payload, and errors get logged. After its
         // first line, one about a signature quotes the request with its session token.
-        let safe_to_log = matches!(fault, ServiceFault::Permanent | ServiceFault::KeyUnusable) || is_bad_signature;
+        let safe_to_log =
+            matches!(fault, ServiceFault::Permanent | ServiceFault::KeyUnusable | ServiceFault::FunctionUnavailable)
+                || is_bad_signature;
         let mut message = match message.lines().next().filter(|_| safe_to_log) {
             // AWS puts names in single quotes, which need no escaping.
             Some(line) => format!("{code}: {}", line.escape_debug()).replace("\\'", "'"),
@@ -96,7 +141,8 @@ impl ServiceError {
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self.fault, ServiceFault::Throttled | ServiceFault::Refused) || self.may_have_landed()
+        matches!(self.fault, ServiceFault::Throttled | ServiceFault::Refused | ServiceFault::FunctionUnavailable)
+            || self.may_have_landed()
     }
 
     /// A long-running worker outlives its credentials, so it gives new ones time to appear.

@@ -16,6 +16,7 @@ pub(crate) mod refusal;
 mod table;
 #[cfg(feature = "cli")]
 mod table_operations;
+pub(crate) mod vendor;
 
 use std::sync::{Arc, Weak};
 
@@ -24,6 +25,8 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::config::ActivitySpec;
+use crate::handler::names;
 use crate::model::{Arn, Resource, TaskToken, sleep_until_some};
 use crate::service::{Call, Report, Service, Task};
 use model::Model;
@@ -76,6 +79,11 @@ impl StandIn {
         self.with(|model, _| model.create_machine(&arn, definition))?;
         Ok(arn)
     }
+}
+
+/// The fields of a Task with no timeout, and no `Retry` but the rule that the activity's settings need.
+pub(crate) fn plain_state(spec: &ActivitySpec) -> Value {
+    if spec.requeues { json!({"Retry": [names::requeue_rule()]}) } else { json!({}) }
 }
 
 /// The ARN that the stand-in gives a resource.

@@ -13,17 +13,18 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::instrument::WithSubscriber;
-use tracing::{Instrument, debug, warn};
+use tracing::{Instrument, debug, info, warn};
 
-use crate::admission::Start;
+use crate::admission::{CallResult, Permit, Start, Verdict};
+use crate::config::settings::TASK_SECONDS;
 use crate::handler::{Answer, Context, Failure, Handler, Reply, Scope, names};
-use crate::model::{Cutoff, Deadlines, Error, TaskOutcome, TaskToken};
+use crate::model::{Cutoff, Error, TaskOutcome, TaskToken};
 use crate::service::{Service, Task};
 use crate::telemetry::CustomMetric;
 pub(crate) use hooks::Hooks;
 pub use hooks::TaskEnd;
 use report::{Delivery, Recipient};
-use running::Running;
+use running::{Call, Running};
 
 /// Runs the tasks of one activity.
 #[derive(Clone)]
@@ -34,7 +35,7 @@ pub(crate) struct TaskRunner {
     pub(crate) handler_runtime: Handle,
     pub(crate) service: Arc<dyn Service>,
     pub(crate) hooks: Hooks,
-    /// Takes a fault that would hit every task, while the task that met it is still running.
+    /// Takes an error that would hit every task, while the task that met it is still running.
     pub(crate) stop_claiming: Arc<dyn Fn(Error) + Send + Sync>,
 }
 
@@ -42,62 +43,62 @@ pub(crate) struct Ended {
     pub(crate) delivery: Delivery,
     pub(crate) duration: Duration,
     pub(crate) handler_blocked: bool,
-    /// Of a batch's tasks, only one does.
-    pub(crate) stands_for_call: bool,
     pub(crate) metrics: Vec<CustomMetric>,
+    /// The drain drops it once it has taken the rest, so that no poll opens before that.
+    pub(crate) _permit: Permit,
 }
 
 impl TaskRunner {
-    /// Sets the handler to start. The future owns the task's token, and completes once the task is answered and its handler has stopped.
-    pub(crate) fn run(self: Arc<Self>, task: Task, start: Start, now: Instant) -> impl Future<Output = Ended> {
-        let (span, trace) = span::new(&self.scope.spec, &task, &self.hooks);
-        let (start, pending_start) = match start {
-            Start::At(start) => (start, None),
-            Start::Later(pending) => (now, Some(pending)),
-        };
-        let context = Context::new(self.scope.clone(), task.token.clone(), start, trace);
-        let mut notes = context.notes();
-        notes.span = Some(span.clone());
-        notes.pending_start = pending_start;
-        drop(notes);
+    /// Sets the handler to start. The future owns the task's token and its permit, and completes once the
+    /// task is answered and its handler has stopped.
+    pub(crate) fn run(self: Arc<Self>, task: Task, mut permit: Permit, now: Instant) -> impl Future<Output = Ended> {
+        let spec = &self.scope.spec;
+        let start = permit.receive(task.input.len(), now);
+        let (span, trace) = span::new(spec, &task, &self.hooks);
+        let context = Context::new(self.scope.clone(), task.token, now, self.time_limit(&permit), trace);
+        context.notes().span = Some(span.clone());
+        let waits_for_handler = !spec.requeues && self.handler.may_be_unavailable();
+        let mut call = Call { input: task.input, refusal: None, retries: waits_for_handler.then(|| permit.retries()) };
+        match start {
+            Start::Now => context.mark_started(now),
+            Start::Later(pending) => context.notes().pending_start = Some(pending),
+            Start::Refused(failure) => call.refusal = Some(failure),
+        }
         // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
-        let running = Running::start(&self, context.clone(), task.input, start, &span);
-        async move { self.run_and_report(context, running, start).await }.instrument(span)
+        let running = Running::start(&self, context.clone(), call, &span);
+        async move { self.run_and_report(context, running, permit).await }.instrument(span)
+    }
+
+    /// A probe that hangs would be revoked, and then couldn't be requeued. So it gets only its guaranteed time.
+    fn time_limit(&self, permit: &Permit) -> Option<Duration> {
+        let is_cut_short = permit.is_breakers_probe() && self.scope.spec.requeues && self.handler.can_be_cancelled();
+        is_cut_short.then_some(self.scope.task_time)
     }
 
     pub(crate) fn recipient<'a>(&'a self, token: &'a TaskToken) -> Recipient<'a> {
-        Recipient {
-            service: &*self.service,
-            region: self.scope.spec.arn.region(),
-            token,
-            lifetime: self.scope.deadlines.lifetime,
-        }
+        let region = self.scope.spec.arn.region();
+        Recipient { service: &*self.service, region, token, lifetime: self.scope.deadlines.lifetime }
     }
 
-    async fn run_and_report(&self, context: Context, mut running: Running, start: Instant) -> Ended {
-        let (deadlines, token) = (&self.scope.deadlines, context.token());
-        let mut gone = pin!(heartbeat::until_gone(self, token));
+    async fn run_and_report(&self, context: Context, mut running: Running, permit: Permit) -> Ended {
+        let mut gone = pin!(heartbeat::until_gone(self, context.token()));
 
         // The handler and the heartbeats are only borrowed here, so losing the race ends neither.
         let answer = tokio::select! {
             biased;
             answer = running.answer() => Some(answer),
-            () = deadlines.until_cutoff(start) => Some(out_of_time(deadlines, start)),
+            () = context.until_cutoff() => Some(Err(out_of_time(&context))),
             () = &mut gone => None,
         };
-        let duration = start.elapsed();
+        let duration = context.started().map_or(Duration::ZERO, |started| started.elapsed());
 
         let reporting = async {
-            let result = match answer {
-                None => {
-                    warn!("Step Functions had closed the task: it timed out or was stopped");
-                    return Delivery::new(TaskOutcome::Revoked);
-                }
-                Some(Ok(Reply::Deferred)) => return Delivery::new(TaskOutcome::Deferred),
-                Some(Ok(Reply::Now(output))) => Ok(output),
-                Some(Err(failure)) => Err(failure),
+            let Some(answer) = answer else {
+                warn!("Step Functions had closed the task: it timed out or was stopped");
+                self.settle(&permit, &context, None, true);
+                return Delivery::new(TaskOutcome::Revoked);
             };
-            let mut delivery = pin!(report::deliver(self.recipient(token), result, || deadlines.io_end(start)));
+            let mut delivery = pin!(self.report(answer, &context, &permit));
             // Only the report's own reply decides now: a heartbeat that finds the task closed may be
             // seeing this very report. A heartbeat is safe to drop.
             tokio::select! {
@@ -106,53 +107,93 @@ impl TaskRunner {
                 () = gone => delivery.await,
             }
         };
-        let (delivery, stopped) = tokio::join!(biased; reporting, running.stop(deadlines, start));
+        let (delivery, stopped) = tokio::join!(biased; reporting, running.stop());
 
-        if let Some(failure) = &delivery.failure {
-            warn!(error = failure.error(), stderr = failure.stderr.as_deref(), "task failed");
-        }
-        debug!(outcome = ?delivery.outcome, milliseconds = duration.as_millis() as u64, "task ended");
+        log_end(&delivery, duration);
         if !self.hooks.on_task_end.is_empty() {
-            self.tell_hooks(&context, &delivery, duration, start).await;
+            self.tell_hooks(&context, &delivery, duration).await;
         }
         let notes = std::mem::take(&mut *context.notes());
-        Ended {
-            delivery,
-            duration,
-            handler_blocked: !stopped,
-            stands_for_call: !notes.is_one_of_many,
-            metrics: notes.metrics,
+        Ended { delivery, duration, handler_blocked: !stopped, metrics: notes.metrics, _permit: permit }
+    }
+
+    async fn report(&self, answer: Answer, context: &Context, permit: &Permit) -> Delivery {
+        let to = self.recipient(context.token());
+        let end = || self.scope.deadlines.io_end(context.received());
+        match answer {
+            Ok(Reply::Deferred) => {
+                self.settle(permit, context, None, false);
+                Delivery::new(TaskOutcome::Deferred)
+            }
+            // Step Functions may yet reject an output, so a success is known only after its report.
+            Ok(Reply::Now(output)) => {
+                let delivery = report::deliver(to, Ok(output), end).await;
+                self.settle(permit, context, delivery.failure.as_ref(), delivery.outcome == TaskOutcome::Revoked);
+                delivery
+            }
+            // A failure is settled at once, so that a pause holds back the very next start.
+            Err(failure) => match self.settle(permit, context, Some(&failure), false) {
+                Verdict::AsItIs => report::deliver(to, Err(failure), end).await,
+                Verdict::Requeue => report::deliver(to, Err(failure.requeued()), end).await,
+            },
         }
     }
 
-    async fn tell_hooks(&self, context: &Context, delivery: &Delivery, duration: Duration, start: Instant) {
-        let (outcome, hooks) = (delivery.outcome, self.hooks.on_task_end.clone());
+    fn settle(&self, permit: &Permit, context: &Context, failure: Option<&Failure>, is_revoked: bool) -> Verdict {
+        let result = CallResult {
+            failure,
+            is_revoked,
+            started: context.started(),
+            task_time: self.scope.task_time,
+            stands_for_call: !context.notes().is_one_of_many,
+        };
+        permit.settle(result, Instant::now())
+    }
+
+    async fn tell_hooks(&self, context: &Context, delivery: &Delivery, duration: Duration) {
+        let outcome = delivery.outcome;
         let report_arrived =
             matches!(outcome, TaskOutcome::Succeeded | TaskOutcome::Failed) && !delivery.is_unconfirmed;
         let end =
             TaskEnd { context: context.clone(), outcome, failure: delivery.failure.clone(), report_arrived, duration };
+        let hooks = self.hooks.on_task_end.clone();
         let telling = async move { hooks.iter().for_each(|hook| hook(&end)) };
         // The user's code runs where handlers do. The task is over, so nothing depends on how that ends.
         tokio::select! {
             biased;
             _ = self.handler_runtime.spawn(telling.in_current_span().with_current_subscriber()) => {}
-            () = self.scope.deadlines.until_io_end(start) => {}
+            () = self.scope.deadlines.until_io_end(context.received()) => {}
         }
     }
 }
 
-fn out_of_time(deadlines: &Deadlines, start: Instant) -> Answer {
-    let (name, when) = match deadlines.cutoff(start) {
-        Some((_, Cutoff::Shutdown)) => (names::SHUTDOWN, "because the worker was told to stop"),
-        Some((_, Cutoff::LeaseEnd)) => {
-            return Err(Failure::new(
-                names::SHUTDOWN,
-                "the handler was cancelled because the worker could not renew its lease",
-            ));
+fn log_end(delivery: &Delivery, duration: Duration) {
+    if let Some(failure) = &delivery.failure {
+        let stderr = failure.stderr.as_deref();
+        match failure.requeued_for() {
+            Some(error) => info!(error, stderr, "task requeued"),
+            None => warn!(error = failure.error(), stderr, "task failed"),
         }
-        _ => (names::DEADLINE_EXCEEDED, "at the invocation's deadline"),
-    };
-    let seconds = start.elapsed().as_secs_f64();
-    let fix = "raise WORKER_TASK_SECONDS if tasks need longer";
-    Err(Failure::new(name, format!("the handler was cancelled after {seconds:.1} s {when}; {fix}")))
+    }
+    debug!(outcome = ?delivery.outcome, milliseconds = duration.as_millis() as u64, "task ended");
+}
+
+fn out_of_time(context: &Context) -> Failure {
+    let seconds = context.started().unwrap_or(context.received()).elapsed().as_secs_f64();
+    let cancelled = format!("the handler was cancelled after {seconds:.1} s");
+    let fix = format!("raise {TASK_SECONDS} if tasks need longer");
+    match context.cutoff().map(|(_, why)| why) {
+        Some(Cutoff::LeaseEnd) => {
+            Failure::new(names::SHUTDOWN, "the handler was cancelled because the worker could not renew its lease")
+        }
+        Some(Cutoff::Shutdown) => {
+            Failure::new(names::SHUTDOWN, format!("{cancelled} because the worker was told to stop; {fix}"))
+        }
+        Some(Cutoff::TimeLimit) => {
+            Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled}, as a probe of the breaker; {fix}"))
+        }
+        Some(Cutoff::Deadline) | None => {
+            Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled} at the invocation's deadline; {fix}"))
+        }
+    }
 }

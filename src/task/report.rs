@@ -37,6 +37,10 @@ pub(crate) enum ReportError {
 }
 
 impl Delivery {
+    pub(crate) fn is_requeued(&self) -> bool {
+        self.outcome == TaskOutcome::Failed && self.failure.as_ref().is_some_and(|it| it.requeued_for().is_some())
+    }
+
     pub(super) fn new(outcome: TaskOutcome) -> Self {
         Self { outcome, failure: None, is_unconfirmed: false, problem: None }
     }

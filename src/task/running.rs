@@ -1,18 +1,21 @@
 //! A handler at work on its own runtime.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, Span};
 
 use super::{TaskRunner, out_of_time};
-use crate::handler::{Answer, Context, Reply, interrupted};
-use crate::model::Deadlines;
+use crate::admission::Retries;
+use crate::handler::{Answer, Context, Failure, Handler, Nature, Reply, interrupted};
 
 /// How long a handler that watches for cancellation has to clean up.
 const CLEAN_UP: Duration = Duration::from_secs(2);
+/// A task waits for a handler that can't be called no longer than it could in an invocation.
+const LONGEST_WAIT_FOR_HANDLER: Duration = Duration::from_secs(900);
 
 pub(super) struct Running {
     context: Context,
@@ -21,24 +24,25 @@ pub(super) struct Running {
     can_be_cancelled: bool,
 }
 
+/// One task's way to its handler.
+pub(super) struct Call {
+    pub(super) input: String,
+    /// Admission has said that the handler is not to be called.
+    pub(super) refusal: Option<Failure>,
+    /// With these, it waits for a handler that can't be called.
+    pub(super) retries: Option<Retries>,
+}
+
 impl Running {
-    pub(super) fn start(runner: &TaskRunner, context: Context, input: String, start: Instant, span: &Span) -> Self {
-        let handler = runner.handler.clone();
-        let its_context = context.clone();
-        let work = async move {
-            if start > Instant::now() {
-                sleep_until(start).await;
-            }
-            // A process that was frozen may have lost its lease meanwhile.
-            if its_context.is_past_cutoff() {
-                return out_of_time(&its_context.scope().deadlines, start);
-            }
-            handler.call(input, its_context).await
-        };
-        let handler = AbortOnDropHandle::new(
-            runner.handler_runtime.spawn(work.instrument(span.clone()).with_current_subscriber()),
-        );
-        Self { context, handler, answered: false, can_be_cancelled: runner.handler.can_be_cancelled() }
+    pub(super) fn start(runner: &TaskRunner, context: Context, call: Call, span: &Span) -> Self {
+        let work = call.make(runner.handler.clone(), context.clone());
+        let handler = runner.handler_runtime.spawn(work.instrument(span.clone()).with_current_subscriber());
+        Self {
+            context,
+            handler: AbortOnDropHandle::new(handler),
+            answered: false,
+            can_be_cancelled: runner.handler.can_be_cancelled(),
+        }
     }
 
     pub(super) async fn answer(&mut self) -> Answer {
@@ -52,23 +56,25 @@ impl Running {
     }
 
     /// Cancels the handler if it is still at work, and says whether it stopped in time.
-    pub(super) async fn stop(mut self, deadlines: &Deadlines, start: Instant) -> bool {
+    pub(super) async fn stop(mut self) -> bool {
         if self.answered {
             return true;
         }
+        let deadlines = &self.context.scope().deadlines;
+        let received = self.context.received();
         let watches_cancellation = self.context.cancel();
         if !self.can_be_cancelled {
             // Both branches only wait. At the end of all I/O the call is over too, by its own timeout.
             tokio::select! {
                 biased;
                 _ = &mut self.handler => {}
-                () = deadlines.until_io_end(start) => {}
+                () = deadlines.until_io_end(received) => {}
             }
             return true;
         }
         if watches_cancellation {
             // The other half of the time is for dropping the handler.
-            let half = deadlines.io_end(start).map(|end| end.saturating_duration_since(Instant::now()) / 2);
+            let half = deadlines.io_end(received).map(|end| end.saturating_duration_since(Instant::now()) / 2);
             if timeout(half.unwrap_or(CLEAN_UP).min(CLEAN_UP), &mut self.handler).await.is_ok() {
                 return true;
             }
@@ -78,7 +84,43 @@ impl Running {
         tokio::select! {
             biased;
             _ = &mut self.handler => true,
-            () = deadlines.until_io_end(start) => false,
+            () = deadlines.until_io_end(received) => false,
         }
     }
+}
+
+impl Call {
+    async fn make(self, handler: Arc<dyn Handler>, context: Context) -> Answer {
+        if let Some(refusal) = self.refusal {
+            return Err(refusal);
+        }
+        let Some(retries) = self.retries else { return call_once(&*handler, self.input, &context).await };
+        loop {
+            let failure = match call_once(&*handler, self.input.clone(), &context).await {
+                Err(failure) if failure.nature == Nature::NotCalled => failure,
+                answer => return answer,
+            };
+            let now = Instant::now();
+            let patience = context.received() + LONGEST_WAIT_FOR_HANDLER;
+            let latest = context.latest_start().map_or(patience, |latest| latest.min(patience));
+            if now >= latest || context.has_been_cancelled() {
+                return Err(failure);
+            }
+            let (again, pending) = retries.after(&failure, self.input.len(), now);
+            context.notes().pending_start = Some(pending);
+            context.sleep_until(again.min(latest)).await;
+        }
+    }
+}
+
+async fn call_once(handler: &dyn Handler, input: String, context: &Context) -> Answer {
+    // Otherwise the batch or the payload's download waits for the start, once it is ready.
+    if !context.scope().spec.books_late() {
+        context.wait_for_start().await?;
+    }
+    // A process that was frozen may have lost its lease meanwhile.
+    if context.is_past_cutoff() {
+        return Err(out_of_time(context));
+    }
+    handler.call(input, context.clone()).await
 }

@@ -12,7 +12,7 @@ use crate::model::{Arn, Stopped, Summary, TaskOutcome, timestamp};
 
 /// The format's limit on one array.
 const MAX_VALUES: usize = 100;
-/// A line may declare 100, and the worker has eight of its own.
+/// A line may declare 100, and the worker has ten of its own.
 const MAX_CUSTOM_METRICS: usize = 90;
 /// CloudWatch's resolution, and so the longest that a count is held back.
 const PERIOD: Duration = Duration::from_secs(60);
@@ -28,6 +28,9 @@ pub(crate) struct Metrics {
     milliseconds: Vec<f64>,
     custom: BTreeMap<String, (Unit, Vec<f64>)>,
     pauses: u64,
+    /// Of the latest pause that was counted.
+    pause_cause: Option<String>,
+    pace: Option<f64>,
     /// Until then releases are held back, so that an idle worker pays for no metric.
     has_had_task: bool,
     due: Option<Instant>,
@@ -42,14 +45,17 @@ impl Metrics {
             milliseconds: Vec::new(),
             custom: BTreeMap::new(),
             pauses: 0,
+            pause_cause: None,
+            pace: None,
             has_had_task: false,
             due: None,
         }
     }
 
-    pub(crate) fn task_ended(&mut self, outcome: TaskOutcome, duration: Duration, now: Instant) {
+    pub(crate) fn task_ended(&mut self, outcome: TaskOutcome, is_requeued: bool, duration: Duration, now: Instant) {
         self.has_had_task = true;
         self.counts.count(outcome);
+        self.counts.requeued += u64::from(is_requeued);
         self.milliseconds.push(duration.as_micros() as f64 / 1_000.0);
         self.due.get_or_insert(now + PERIOD);
         if self.milliseconds.len() == MAX_VALUES {
@@ -73,9 +79,15 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn paused(&mut self, now: Instant) {
+    pub(crate) fn paused(&mut self, cause: &str, now: Instant) {
+        self.pause_cause = Some(cause.to_owned());
         self.pauses += 1;
         self.due = Some(now);
+    }
+
+    /// The vendor's pace as a task ends.
+    pub(crate) fn pace(&mut self, per_second: f64) {
+        self.pace = Some(per_second);
     }
 
     /// Writes what has been held back for long enough, and says when to look again.
@@ -91,7 +103,10 @@ impl Metrics {
             sink(&self.line(namespace, SystemTime::now()));
         }
         let releases = if self.has_had_task { 0 } else { self.counts.releases };
-        (self.counts, self.pauses) = (Summary { releases, ..Summary::empty(Stopped::Idle) }, 0);
+        self.counts = Summary { releases, ..Summary::empty(Stopped::Idle) };
+        self.pauses = 0;
+        self.pause_cause = None;
+        self.pace = None;
         self.milliseconds.clear();
         self.custom.clear();
     }
@@ -99,10 +114,11 @@ impl Metrics {
     fn line(&self, namespace: &str, now: SystemTime) -> String {
         let mut line = always_kept(now);
         line["Activity"] = json!(self.activity.name());
-        let Summary { succeeded, failed, revoked, unreported, deferred, releases, .. } = self.counts;
+        let Summary { succeeded, failed, revoked, unreported, deferred, releases, requeued, .. } = self.counts;
         let counts = [
             ("Succeeded", succeeded),
-            ("Failed", failed),
+            ("Failed", failed - requeued),
+            ("Requeued", requeued),
             ("Revoked", revoked),
             ("Unreported", unreported),
             ("Deferred", deferred),
@@ -114,8 +130,14 @@ impl Metrics {
             counts.into_iter().filter(|(_, count)| *count > 0).map(|(name, count)| (name, "Count", json!(count)));
         let durations =
             (!self.milliseconds.is_empty()).then(|| ("TaskDuration", "Milliseconds", json!(self.milliseconds)));
+        let pace = self.pace.map(|pace| ("VendorPace", "Count/Second", json!(pace)));
+        if let Some(cause) = &self.pause_cause {
+            line["PauseCause"] = json!(cause);
+        }
         let mut declared = Vec::new();
-        for (name, unit, value) in counts.chain(durations) {
+        // A handler may have had a metric of the same name before the worker did.
+        let own = counts.chain(durations).chain(pace).filter(|(name, ..)| !self.custom.contains_key(*name));
+        for (name, unit, value) in own {
             declared.push(json!({"Name": name, "Unit": unit}));
             line[name] = value;
         }

@@ -41,8 +41,14 @@ impl TestContext {
         let mut spec = default_activity(&Settings::new());
         spec.arn = arn(Resource::Activity, "test").unwrap_or_default();
         let deadlines = Deadlines::new(Lifetime::from_now(time_left), Stop::default(), spec.task_time, Duration::ZERO);
-        let scope = Scope { spec: Arc::new(spec), deadlines, backends: Backends::default(), invocation: None };
-        Self(Context::new(Arc::new(scope), TaskToken::new("test"), Instant::now(), None))
+        let scope = Scope {
+            task_time: spec.task_time,
+            spec: Arc::new(spec),
+            deadlines,
+            backends: Backends::default(),
+            invocation: None,
+        };
+        Self(Context::new(Arc::new(scope), TaskToken::new("test"), Instant::now(), None, None))
     }
 
     /// What to pass to the handler.

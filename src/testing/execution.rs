@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
+use crate::handler::names;
 use crate::model::states::TIMEOUT;
 use crate::stand_in::StandIn;
 use crate::stand_in::execution::{Ending, Step};
@@ -79,6 +80,11 @@ impl Execution {
             attempts.push(Attempt { error: Some(error), cause: Some(cause) });
         }
         attempts
+    }
+
+    /// How many times its task has been requeued, as [`Builder::requeue`](crate::Builder::requeue) does.
+    pub fn requeues(&self) -> usize {
+        self.attempts().iter().filter(|attempt| attempt.error.as_deref() == Some(names::REQUEUED)).count()
     }
 
     /// Stops the execution, as StopExecution would. The worker learns of it at its next heartbeat.

@@ -15,16 +15,17 @@ use super::{Execution, Outcome};
 use crate::config::{PollMode, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
-use crate::lease::Clock;
+use crate::lease::{Clock, Item};
 use crate::model::{Arn, Bucket, Error, ErrorKind, Lifetime, Resource, Stop, Summary};
 use crate::service::Backends;
 use crate::stand_in::execution::Stage;
 use crate::stand_in::refusal::Refusal;
-use crate::stand_in::{StandIn, arn};
+use crate::stand_in::{StandIn, arn, plain_state};
 use crate::worker::{Activity, Builder, Callbacks};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
-/// Task. That has no timeouts and no `Retry`, unless you give it [yours](Self::with_state).
+/// Task. That has no timeouts and no `Retry`, unless you give it [yours](Self::with_state). With
+/// [requeue](Builder::requeue) on, it has the rule for that.
 ///
 /// Everything runs on the test's own runtime, so `#[tokio::test(start_paused = true)]` makes long
 /// handlers and deadlines pass at once.
@@ -63,7 +64,8 @@ impl TestKit {
         let (stand_in, mut machines) = (StandIn::new(), Vec::new());
         builder = builder.release_arn("");
         for (index, spec) in builder.config().0.activities.iter().enumerate() {
-            machines.push(stand_in.add_machine(&format!("test-{index}"), &spec.arn, json!({})).map_err(refused)?);
+            machines
+                .push(stand_in.add_machine(&format!("test-{index}"), &spec.arn, plain_state(spec)).map_err(refused)?);
             let release = stand_in.add_release_machine(&format!("release-{index}"), &spec.arn).map_err(refused)?;
             let activity = Activity::new(spec.arn.as_str()).release_arn(release.as_str());
             builder = builder.activity(activity.poll_mode(PollMode::Release));
@@ -139,9 +141,7 @@ impl TestKit {
     ///
     /// Whatever would fail an invocation.
     pub async fn finish(&self, execution: &Execution) -> Result<Outcome, Error> {
-        let config = &self.plan.config;
-        let task_time = config.activities.iter().map(|spec| spec.task_time).max().unwrap_or_default();
-        let timeout = (task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300));
+        let timeout = self.timeout();
         let stage = || self.stand_in.with(|model, _| model.executions[execution.id].stage.clone());
         loop {
             let summary = self.invoke(json!({}), timeout).await?;
@@ -153,6 +153,47 @@ impl TestKit {
                 tokio::time::sleep(Duration::from_millis(250)).await;
             }
         }
+    }
+
+    /// Runs one invocation after another until none of these executions has a task in the queue or a
+    /// retry to come. Unlike [`finish`](Self::finish), it waits out pauses, so it never returns
+    /// while an operator's lasts.
+    ///
+    /// # Errors
+    ///
+    /// Whatever would fail an invocation.
+    pub async fn finish_all(&self, executions: &[Execution]) -> Result<(), Error> {
+        let is_waiting = |execution: &Execution| {
+            let is_waiting = |stage: &Stage| matches!(stage, Stage::Queued | Stage::AwaitingRetry);
+            self.stand_in.with(|model, _| is_waiting(&model.executions[execution.id].stage))
+        };
+        while executions.iter().any(is_waiting) {
+            if self.invoke(json!({}), self.timeout()).await?.received == 0 {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn timeout(&self) -> Duration {
+        let config = &self.plan.config;
+        let task_time = config.activities.iter().map(|spec| spec.task_time).max().unwrap_or_default();
+        (task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300))
+    }
+
+    /// The calls a second that the worker has learned from the throttles of the activity with this
+    /// name or ARN. There is none before the first.
+    ///
+    /// # Panics
+    ///
+    /// If the worker has no such activity.
+    pub fn pace(&self, activity: &str) -> Option<f64> {
+        let served = &self.plan.served[self.index_of(activity)];
+        if self.plan.config.table.is_none() {
+            return served.pace();
+        }
+        let item = Item::read(self.stand_in.with(|model, _| model.table.get(served.spec.arn.as_str())));
+        Some(item.ok()?.back_pressure.pace?.per_second)
     }
 
     /// Queues a task on the first activity: that of the default handler, if there is one.

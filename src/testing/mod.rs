@@ -25,7 +25,9 @@ mod blocking;
 mod context;
 mod execution;
 mod kit;
+mod vendor;
 
 pub use context::TestContext;
 pub use execution::{Attempt, Execution, Outcome};
 pub use kit::TestKit;
+pub use vendor::Vendor;

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::rig::{Logs, Rig, assert_about, assert_mentions, secs};
+use crate::cli::local::sample_state;
 use crate::drain::Host;
 use crate::handler::LambdaInvocation;
 use crate::model::{Error, ErrorKind, Summary};
@@ -23,6 +24,9 @@ struct Scripted {
     timeout: Duration,
     throttles_until: Option<Instant>,
     denies_dry_run: bool,
+    batch_answer: Option<Value>,
+    /// Until then every call meets this error, from Lambda or from the function's runtime.
+    unavailable: Option<(&'static str, Instant)>,
     /// While GetFunctionConfiguration is throttled.
     throttles_describe: Option<Range<Instant>>,
     calls: Mutex<Vec<(Instant, Option<String>)>>,
@@ -50,6 +54,17 @@ impl Functions for Scripted {
             if self.throttles_until > Some(Instant::now()) {
                 sleep(secs(0.005)).await;
                 return Err(ServiceError::refused(429, "TooManyRequestsException", ""));
+            }
+            if let Some((error, _)) = self.unavailable.filter(|(_, until)| *until > Instant::now()) {
+                sleep(secs(0.02)).await;
+                let payload = json!({"errorType": error, "errorMessage": "the reason"}).to_string().into();
+                return match error.starts_with("Runtime.") {
+                    true => Ok(Returned { payload, is_error: true }),
+                    false => Err(ServiceError::refused(502, error, "the reason")),
+                };
+            }
+            if let Some(answer) = &self.batch_answer {
+                return Ok(Returned { payload: answer.to_string().into(), is_error: false });
             }
             let input: Value = serde_json::from_str(invocation.payload).unwrap();
             sleep(secs(input["seconds"].as_f64().unwrap_or(0.0))).await;
@@ -232,4 +247,49 @@ async fn the_budget_and_its_advice_go_by_the_functions_timeout() {
     let refusal = invoke(60, 120).await.unwrap_err().to_string();
     assert_mentions(&refusal, &["needs 130 s", "lower the timeout of theirs:live"]);
     assert!(!refusal.contains("WORKER_TASK_SECONDS"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_function_that_cannot_be_called_fails_no_execution_and_is_tried_by_one_task_at_a_time() {
+    for (error, seconds, requeues) in [
+        ("CodeArtifactUserPendingException", 120, false),
+        ("ENINotReadyException", 120, true),
+        ("SnapStartNotReadyException", 20, false),
+        ("ResourceConflictException", 120, false),
+        ("KMSAccessDeniedException", 3_000, true),
+        ("Runtime.ImportModuleError", 3_000, true),
+    ] {
+        let rig = Rig::with_state(if requeues { sample_state().unwrap() } else { json!({"HeartbeatSeconds": 30}) });
+        let logs = Logs::capture();
+        let lambda = Arc::new(Scripted { unavailable: Some((error, rig.began + secs(seconds))), ..function(3) });
+        let tasks = rig.start_many(500, &json!({"return": 1}));
+        while rig.elapsed() < secs(seconds + 400) {
+            let plan = calling_worker(&rig).requeue(requeues).plan().unwrap();
+            plan.invoke(&host(&rig, &lambda, Some(secs(300))), "{}").await.unwrap();
+            sleep(secs(60)).await;
+        }
+        assert!(tasks.iter().all(|task| rig.output(*task) == "1"));
+        let calls = lambda.calls.lock().unwrap().len();
+        assert!(calls < 500 + 25, "{error}: {calls} calls");
+        assert_mentions(&logs.with("paused")[0]["cause"], &[error, "the reason"]);
+        let item = rig.stack.stand_in.with(|model, _| model.table.get(rig.stack.activity.as_str()));
+        assert!(item["handler_wait"].is_null());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_items_of_a_batch_count_by_their_names() {
+    let throttled = json!([{"output": 1}, {"error": "RetryAfter", "cause": "30"}]);
+    let caught = json!([{"error": "KeyError"}, {"error": "ValueError"}]);
+    let mixed = json!([{"error": "KeyError"}, {"output": 1}]);
+    for (answer, cause) in [(throttled, Some("wait for 30 s")), (caught, Some("opened the breaker")), (mixed, None)] {
+        let rig = Rig::new();
+        let logs = Logs::capture();
+        let lambda = Arc::new(Scripted { batch_answer: Some(answer), ..function(3) });
+        rig.start_many(1_000, &json!({}));
+        let plan = calling_worker(&rig).batch_size(2).concurrency(2).breaker_failures(3).plan().unwrap();
+        let summary = plan.invoke(&host(&rig, &lambda, Some(secs(300))), "{}").await.unwrap();
+        assert_eq!(summary.received < 20, cause.is_some());
+        cause.inspect(|cause| assert_mentions(&logs.with("paused")[0]["cause"], &[cause]));
+    }
 }

@@ -1,7 +1,9 @@
 //! Tests of the whole worker against the stand-in. Most run in memory on a paused clock.
 
 mod activities;
+mod backlog;
 mod batch;
+mod breaker;
 mod contract;
 mod cost;
 mod daemon;
@@ -27,6 +29,7 @@ mod slices;
 mod stalls;
 mod table_contract;
 mod task;
+mod vendors;
 mod watch;
 
 // As in the binary. The simulation spends a quarter of its time allocating.

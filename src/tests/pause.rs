@@ -60,9 +60,10 @@ async fn a_short_wait_is_sat_out_and_a_long_one_is_kept_by_the_process_and_not_b
     let invoke = async || rig.invoke_plan(&plan, &json!({}), Some(secs(300))).await.unwrap();
     assert_eq!((invoke().await.stopped, rig.failure(tasks[0]).0.as_str()), (Stopped::Paused, "Worker.Retryable"));
     assert_about(rig.elapsed(), 8);
-    assert_mentions(&logs.with("paused")[1]["cause"], &["told to wait for 3600 s"]);
+    assert_mentions(&logs.with("paused")[1]["cause"], &["told to wait for 90000 s"]);
+    assert_eq!(logs.with("cut to 25 hours").len(), 1);
     assert!(rig.metrics.lock().unwrap().iter().any(|(_, line)| line.contains(r#""Paused":1"#)));
-    sleep(secs(3_580)).await;
+    sleep(secs(89_980)).await;
     assert_eq!(invoke().await.polls, 0);
     sleep(secs(15)).await;
     assert_eq!(invoke().await.succeeded, 1);

@@ -51,6 +51,18 @@ macro_rules! activity_setters {
             self.set(settings::LOG_KEY, pointer.into())
         }
 
+        /// `WORKER_REQUEUE`: whether a task that failed through no fault of its own fails as `Worker.Requeued`.
+        /// Off by default, since its state needs a `Retry` rule for that name.
+        pub fn requeue(self, requeue: bool) -> Self {
+            self.set(settings::REQUEUE, requeue)
+        }
+
+        /// `WORKER_THROTTLE_ERRORS`: error names, with commas, that mean that the vendor throttles. After one, the
+        /// worker slows down to a pace that it learns.
+        pub fn throttle_errors(self, names: impl Into<String>) -> Self {
+            self.set(settings::THROTTLE_ERRORS, names.into())
+        }
+
         /// `WORKER_BREAKER_FAILURES`: this many failures in a row pause the activity until a probe
         /// succeeds. Off by default, and at zero.
         pub fn breaker_failures(self, failures: u32) -> Self {

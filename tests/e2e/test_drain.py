@@ -19,9 +19,9 @@ def test_sixty_executions_end_with_the_right_output_or_error(
     heartbeat_seconds = json.loads(template.definition("SampleMachine"))["States"]["Work"]["HeartbeatSeconds"]
     slow = {"delay_ms": (heartbeat_seconds + 5) * 1000}
     cases: list[tuple[Any, Any]] = [({"value": n, **slow}, echo(n)) for n in range(5)]
-    cases += [({"fail": {"error": f"Mine.{n}", "cause": "why"}}, (f"Mine.{n}", "why")) for n in range(10)]
+    cases += [({"fail": {"error": "Payment.Declined", "cause": str(n)}}, ("Payment.Declined", str(n))) for n in range(10)]
     cases += [({"value": {"n": n, "text": "語"}}, echo({"n": n, "text": "語"})) for n in range(44)]
-    cases += [({"fail": {"error": "Worker.Retryable", "cause": "busy"}}, ("Worker.Retryable", "busy"))]
+    cases += [({"fail": {"error": "KeyError", "cause": "a bug"}}, ("KeyError", "a bug"))]
     executions = [sfn.start(template.ids["SampleMachine"], task) for task, _ in cases]
 
     function = launch(template)
@@ -30,11 +30,11 @@ def test_sixty_executions_end_with_the_right_output_or_error(
 
     assert [sfn.result(execution) for execution in executions] == [expected for _, expected in cases]
     assert not any(sfn.events(execution, "ActivityTimedOut") for execution in executions)
-    # The last one is tried five times, always with the same idempotency key.
+    # The last one is tried three times, always with the same idempotency key.
     tries = [event["activityScheduledEventDetails"] for event in sfn.events(executions[-1], "ActivityScheduled")]
     [key] = {json.loads(details["input"])["idempotency_key"] for details in tries}
-    assert (len(tries), key.rsplit("/", 1)[0]) == (5, executions[-1])
-    assert [sum(summary[count] for summary in summaries) for count in ("succeeded", "failed")] == [49, 15]
+    assert (len(tries), key.rsplit("/", 1)[0]) == (3, executions[-1])
+    assert [sum(summary[count] for summary in summaries) for count in ("succeeded", "failed")] == [49, 13]
 
 
 def test_executions_started_between_invocations_are_all_served(

@@ -2,16 +2,18 @@
 
 import json
 import os
+import re
 import subprocess
 import threading
 from collections.abc import Callable
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from unittest.mock import ANY
 
-from harness import BUILD, Function, StepFunctions, free_port, is_listening, process, wait_until
+from harness import BUILD, WORKER, Function, StepFunctions, free_port, is_listening, process, run, wait_until
 from ministack_stack import Ministack
 from template import ROOT, Template, substitute
 
@@ -72,6 +74,32 @@ def test_the_vendor_never_sees_more_than_its_limits(
     assert results == [{"cents": order["items"] * 250} for order in orders]
     assert (seen["calls"], seen["refused"], seen["most_at_once"], sum(map(len, batches))) == (32, 0, 3, 32)
     assert seen["most_per_second"] <= 5
+
+
+def test_200_executions_all_succeed_against_a_vendor_that_throttles_with_no_limit_set(
+    sfn: StepFunctions, launch: Callable[..., Function], tmp_path: Path
+) -> None:
+    template = sfn.deploy(Requeue="true", BreakerFailures="10", Command=str(EXAMPLES / "vendor/quote.py"))
+    # LocalStack counts a task's time in the queue against its TimeoutSeconds, which is long enough here.
+    executions, port = [sfn.start(template.ids["SampleMachine"], {"items": 1}) for _ in range(200)], free_port()
+    with process([EXAMPLES / "vendor/vendor.py", str(port)], tmp_path / "vendor.log", dict(os.environ)):
+        wait_until(lambda: is_listening(port))
+        function = launch(template, VENDOR=f"127.0.0.1:{port}", AWS_LAMBDA_FUNCTION_MEMORY_SIZE="3008")
+        summaries = []
+        wait_until(lambda: summaries.append(function.invoke()) or not any(map(sfn.is_running, executions)), 400)
+    assert [sfn.result(execution)["cents"] for execution in executions] == [250] * 200
+    requeued = sum(summary["requeued"] for summary in summaries)
+    print(f"{requeued} requeues")
+    assert 0 < requeued == sum(summary["failed"] for summary in summaries)
+
+
+def test_the_vendor_demo_shows_a_line_a_second_and_loses_nothing() -> None:
+    output = run([WORKER, "demo", "--vendor"], dict(os.environ))
+    rows = [line.split() for line in output.splitlines() if re.fullmatch(r"[\d .-]+", line)]
+    assert [int(row[0]) for row in rows] == list(range(1, len(rows) + 1))
+    assert [limit for limit, _ in groupby(row[1] for row in rows)] == ["20", "12", "20"]
+    assert min(float(pace) for _, limit, pace, *_ in rows if limit == "12") < 12 < 15 < float(rows[-1][2])
+    assert "900 of 900 executions succeeded" in output
 
 
 def test_the_vendor_pipeline_stores_batches_of_50_and_returns_2_mb_through_s3(

@@ -25,11 +25,12 @@ const worker = new ActivityWorker(stack, "Worker", {
   removalPolicy: RemovalPolicy.DESTROY,
 });
 const concurrency = Number(app.node.tryGetContext("concurrency") ?? 3);
-const quote = worker.addActivity("quote", { handler, concurrency, tasksPerSecond: 5 });
+const limits = { concurrency, tasksPerSecond: 5 };
+const quote = worker.addActivity("quote", { handler, ...limits, requeue: true, breakerIgnore: ["InvalidOrder"] });
 
 const machine = new sfn.StateMachine(stack, "Machine", {
-  definitionBody: sfn.DefinitionBody.fromChainable(quote.task(stack, "Quote", { wakeUp: true })),
-  timeout: Duration.days(1),
+  definitionBody: sfn.DefinitionBody.fromChainable(quote.task(stack, "Quote", { wakeUp: true, retryAnyError: true })),
+  timeout: Duration.days(7),
 });
 
 new CfnOutput(stack, "MachineArn", { value: machine.stateMachineArn });

@@ -19,6 +19,12 @@ export interface TaskOptions {
   readonly inputPath?: string;
   /** @default - the result replaces the input */
   readonly resultPath?: string;
+  /**
+   * Gives any other error two retries, so that the tasks which open the breaker outlive a bad release. The errors in
+   * the activity's `breakerIgnore` get none. This rule catches all, so a rule that you add later has no effect.
+   * @default false
+   */
+  readonly retryAnyError?: boolean;
 }
 
 /** A Task state, and the state that wakes the worker before it if there is one. */
@@ -42,7 +48,11 @@ export class ActivityTask implements sfn.IChainable, sfn.INextable {
 
 /** An activity that a worker serves. */
 export class WorkerActivity {
-  public constructor(public readonly activity: sfn.IActivity) {}
+  public constructor(
+    public readonly activity: sfn.IActivity,
+    /** The errors that an input is to blame for, which no retry mends. */
+    private readonly inputErrors: string[] = [],
+  ) {}
 
   /** A Task state with the timeouts and `Retry` rules that bring a lost task back. */
   public task(scope: Construct, id: string, options: TaskOptions = {}): ActivityTask {
@@ -55,6 +65,7 @@ export class WorkerActivity {
       inputPath: options.inputPath,
       resultPath: options.resultPath,
     });
+    state.addRetry({ errors: ["Worker.Requeued"], interval: Duration.seconds(10), backoffRate: 1, maxAttempts: 1000 });
     state.addRetry({ errors: [...(deferred ? [] : ["States.Timeout"]), "Worker.DeadlineExceeded", "Worker.Shutdown"] });
     state.addRetry({
       errors: [
@@ -63,12 +74,18 @@ export class WorkerActivity {
         "Lambda.ServiceException",
         "Lambda.SdkClientException",
         "Lambda.TooManyRequestsException",
+        "Lambda.EC2ThrottledException",
+        "Lambda.ResourceNotReadyException",
       ],
       interval: Duration.seconds(2),
       maxAttempts: 6,
       maxDelay: Duration.minutes(1),
       jitterStrategy: sfn.JitterType.FULL,
     });
+    if (options.retryAnyError) {
+      state.addRetry({ errors: [...this.inputErrors, "Worker.InvalidInput", "Worker.OutputTooLarge"], maxAttempts: 0 });
+      state.addRetry({ errors: ["States.TaskFailed"], interval: Duration.seconds(10), maxAttempts: 2 });
+    }
     if (!options.wakeUp) {
       return new ActivityTask(state, state);
     }

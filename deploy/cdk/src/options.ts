@@ -22,6 +22,17 @@ export interface ActivityOptions {
    */
   readonly taskTime?: Duration;
   /**
+   * A task that failed through no fault of its own fails as `Worker.Requeued`, which the states from `task` retry.
+   * Any other state that uses the activity needs that rule too.
+   * @default false
+   */
+  readonly requeue?: boolean;
+  /**
+   * Error names that mean that the vendor throttles. The worker then finds its pace.
+   * @default - only `RetryAfter` is a throttle
+   */
+  readonly throttleErrors?: string[];
+  /**
    * This many failures in a row pause the activity until a probe succeeds. Zero is off.
    * @default 10
    */
@@ -96,6 +107,8 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     concurrency: options.concurrency,
     tasks_per_second: options.tasksPerSecond,
     task_seconds: options.taskTime?.toSeconds(),
+    requeue: options.requeue,
+    throttle_errors: options.throttleErrors,
     breaker_failures: options.breakerFailures ?? 10,
     breaker_ignore: options.breakerIgnore,
     batch_size: options.batchSize,

@@ -183,7 +183,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       `Paused-${name}`,
       new cloudwatch.Metric({ namespace, metricName: "Paused", dimensionsMap, statistic: "Sum" }),
     );
-    return new WorkerActivity(activity);
+    return new WorkerActivity(activity, options.breakerIgnore);
   }
 
   private requireTimeFor(name: string, taskTime: Duration): void {

@@ -19,6 +19,7 @@ Resources:
           WORKER_CONCURRENCY: 3
           WORKER_TASKS_PER_SECOND: 5
           WORKER_TABLE: !Ref Limits
+          WORKER_REQUEUE: "true"
           WORKER_BREAKER_FAILURES: 10
           WORKER_WATCH_ARNS: !Ref Machine # Every machine that uses the queue: here, and in two places below.
       Policies:

@@ -71,11 +71,13 @@ impl Handler for Commands {
         None
     }
 
-    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
-        match self.0.fault().clone() {
-            Some(fault) => Err(Error::new(ErrorKind::HandlerUnavailable, fault).passing()),
-            None => Ok(claimed < self.0.slots.limit_for(claimed)),
-        }
+    fn has_room(&self, claimed: usize) -> bool {
+        claimed < self.0.slots.limit_for(claimed)
+    }
+
+    fn error(&self) -> Option<Error> {
+        let fault = self.0.fault().clone()?;
+        Some(Error::new(ErrorKind::HandlerUnavailable, fault).passing())
     }
 
     fn shut_down(&self) {

@@ -3,7 +3,6 @@
 use std::io;
 use std::path::Path;
 use std::process::ExitStatus;
-use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::de::IgnoredAny;
@@ -37,11 +36,11 @@ pub(super) fn of(status: ExitStatus, stdout: Stdout, stderr_end: &str) -> Answer
     let printed = String::from_utf8_lossy(&stdout.kept);
     let fields = Fields::of(printed.trim_start_matches('\u{feff}'));
     let error = fields.text("error").or_else(|| fields.text("Error"));
-    let own_cause = |name| fields.text(name).or_else(|| compact(fields.get(name)?));
-    let cause = own_cause("cause").or_else(|| own_cause("Cause")).unwrap_or_else(cause);
-    let seconds = fields.get("retry_after").and_then(|seconds| seconds.trim_matches('"').trim().parse().ok());
-    Err(match (code, seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())) {
-        (EXIT_RETRY, Some(delay)) => Failure::retry_after(delay, cause),
+    let as_text = |name| fields.text(name).or_else(|| compact(fields.get(name)?));
+    let cause = as_text("cause").or_else(|| as_text("Cause")).unwrap_or_else(cause);
+    let wait = as_text("retry_after");
+    Err(match (code, wait) {
+        (EXIT_RETRY, Some(wait)) => Failure::retry_after_header(&wait, cause),
         (EXIT_RETRY, None) => Failure::retryable(cause),
         _ => Failure::new(error.as_deref().unwrap_or(FAILED), cause),
     })

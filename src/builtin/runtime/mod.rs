@@ -14,7 +14,7 @@ use tracing::Span;
 
 use super::process::{Groups, Program, Slots};
 use crate::config::ActivitySpec;
-use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting};
+use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Nature, Scope, Starting};
 use crate::model::{Changes, Error, ErrorKind};
 use process::Process;
 
@@ -77,7 +77,9 @@ impl Handler for Runtime {
                 pool.grow_to(1, state);
             }
             pool.queued.notify_one();
-            answered.await.unwrap_or_else(|_| Err(Failure::retryable("no runtime process could be started")))
+            answered.await.unwrap_or_else(|_| {
+                Err(Failure::retryable("no runtime process could be started").of_nature(Nature::NotCalled))
+            })
         })
     }
 
@@ -94,7 +96,10 @@ impl Handler for Runtime {
             }
             loop {
                 let changed = pool.changes.next();
-                if pool.has_room(0)? {
+                if let Some(error) = pool.error() {
+                    return Err(error);
+                }
+                if pool.has_room(0) {
                     return Ok(());
                 }
                 changed.await;
@@ -102,8 +107,20 @@ impl Handler for Runtime {
         }))
     }
 
-    fn has_room(&self, claimed: usize) -> Result<bool, Error> {
+    fn has_room(&self, claimed: usize) -> bool {
         self.0.has_room(claimed)
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.0.error()
+    }
+
+    fn may_be_unavailable(&self) -> bool {
+        true
+    }
+
+    fn is_lambda_handler(&self) -> bool {
+        true
     }
 
     fn shut_down(&self) {
@@ -116,17 +133,20 @@ impl Pool {
         self.state.lock()
     }
 
-    fn has_room(self: &Arc<Self>, claimed: usize) -> Result<bool, Error> {
-        let (limit, state) = (self.slots.limit_for(claimed), self.state());
-        if let Some(fault) = &state.fault {
-            return Err(Error::new(
-                ErrorKind::HandlerUnavailable,
-                format!("the runtime of {} {fault}", self.spec.name),
-            ));
+    fn error(&self) -> Option<Error> {
+        let fault = self.state().fault.clone()?;
+        Some(Error::new(ErrorKind::HandlerUnavailable, format!("the runtime of {} {fault}", self.spec.name)))
+    }
+
+    fn has_room(self: &Arc<Self>, claimed: usize) -> bool {
+        let limit = self.slots.limit_for(claimed);
+        let state = self.state();
+        if state.fault.is_some() {
+            return false;
         }
         let has_room = claimed < state.ready.min(limit);
         self.grow_to(limit.min(claimed + 1), state);
-        Ok(has_room)
+        has_room
     }
 
     /// Takes the lock to release it first: a runtime that is shutting down drops a future as it is spawned.

@@ -25,8 +25,13 @@ pub(super) fn limits_hold(history: &History) -> Checked {
             starts
                 .extend(runs.filter(|run| !run.is_later_in_batch && !invoked.thaws_at(run.began)).map(|run| run.began));
         }
-        let most = most_at_once(slots.into_iter());
-        require!(most <= own.concurrency, "the fleet passed its concurrency on {}, with {most}", own.arn);
+        let open_at = |at: Instant| slots.iter().filter(move |(from, to)| (*from..*to).contains(&at));
+        let too_many = || {
+            let (at, _) = slots.iter().find(|(from, _)| open_at(*from).count() > own.concurrency)?;
+            Some(Vec::from_iter(open_at(*at).map(|(from, to)| *from - history.began..*to - history.began)))
+        };
+        let most = most_at_once(slots.iter().copied());
+        require!(most <= own.concurrency, "the fleet passed its concurrency on {}: {:?}", own.arn, too_many());
 
         starts.sort();
         let interval = secs(own.rate.map_or(0.0, f64::recip));
@@ -51,8 +56,8 @@ pub(super) fn slots_in_use(history: &History, own: &Limits) -> Vec<(Instant, Ins
 /// A frozen process uses no slot, and nor does the work that it only ends as it thaws.
 fn while_awake(invoked: &Invoked, from: Instant, to: Instant) -> Vec<(Instant, Instant)> {
     let Some(frozen) = &invoked.frozen else { return vec![(from, to)] };
-    // Time for a reply that was on its way, and for one report.
-    let has_ended_its_work = frozen.end + secs(1);
+    // Time for a reply that was on its way, for a cancelled handler to clean up, and for one report.
+    let has_ended_its_work = frozen.end + secs(3);
     let parts = [(from, to.min(frozen.start)), (from.max(has_ended_its_work), to)];
     parts.into_iter().filter(|(from, to)| from < to).collect()
 }

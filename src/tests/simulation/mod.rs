@@ -4,6 +4,7 @@ mod checks;
 mod fleet;
 mod handler;
 mod incidents;
+mod losses;
 mod sabotage;
 mod scenario;
 mod stalls;
@@ -24,10 +25,14 @@ use scenario::Scenario;
 use world::History;
 
 fn simulate(seed: u64, sabotage: Option<Sabotage>) -> History {
+    on_paused_clock(seed, world::run(Scenario::new(seed), sabotage))
+}
+
+fn on_paused_clock<T>(seed: u64, simulation: impl Future<Output = T>) -> T {
     // The backoff's jitter comes from here.
     fastrand::seed(seed);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(world::run(Scenario::new(seed), sabotage))
+    runtime.block_on(simulation)
 }
 
 /// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
@@ -68,15 +73,43 @@ fn print_calls(history: &History, complaint: &str) {
     }
 }
 
+/// Tries every seed, on every core, and adds up the counts that each gives.
+fn for_all_seeds<const N: usize>(try_seed: fn(u64) -> [usize; N]) -> [usize; N] {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let add = |sum: [usize; N], more: [usize; N]| std::array::from_fn(|index| sum[index] + more[index]);
+    std::thread::scope(|scope| {
+        let share = |first| scope.spawn(move || seeds().skip(first).step_by(threads).map(try_seed).fold([0; N], add));
+        let shares = Vec::from_iter((0..threads).map(share));
+        shares.into_iter().map(|share| share.join().unwrap()).fold([0; N], add)
+    })
+}
+
+#[test]
+fn no_execution_is_lost() {
+    let [executions, requeues, failed] = for_all_seeds(|seed| match on_paused_clock(seed, losses::run(seed, true)) {
+        Ok([executions, requeues]) => [executions, requeues, 0],
+        Err(why) => {
+            println!(
+                "seed {seed}: {why}\nReplay it with: SIMULATION_SEEDS={seed} cargo test --lib no_execution_is_lost"
+            );
+            [0, 0, 1]
+        }
+    });
+    println!("seeds {:?}: {executions} executions, {requeues} requeues", seeds());
+    assert!(failed == 0, "{failed} seed(s) failed: see above");
+    assert!(executions > 0, "no seed was run");
+}
+
+#[test]
+fn it_catches_the_executions_that_are_lost_without_requeue() {
+    let loses =
+        |seed| on_paused_clock(seed, losses::run(seed, false)).is_err_and(|why| why.contains("did not succeed"));
+    assert!((0..2_000).any(loses));
+}
+
 #[test]
 fn every_promise_holds() {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let add = |sum: [usize; 4], more: [usize; 4]| std::array::from_fn(|index| sum[index] + more[index]);
-    let [invocations, tasks, faults, failed] = std::thread::scope(|scope| {
-        let share = |first| scope.spawn(move || seeds().skip(first).step_by(threads).map(try_seed).fold([0; 4], add));
-        let shares = Vec::from_iter((0..threads).map(share));
-        shares.into_iter().map(|share| share.join().unwrap()).fold([0; 4], add)
-    });
+    let [invocations, tasks, faults, failed] = for_all_seeds(try_seed);
     println!("seeds {:?}: {invocations} invocations, {tasks} tasks, {faults} faults", seeds());
     assert!(failed == 0, "{failed} seed(s) failed: see above");
     assert!(invocations > 0, "no seed was run");

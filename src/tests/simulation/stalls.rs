@@ -94,7 +94,13 @@ fn all_slots_in_use(history: &History, own: &Limits) -> Vec<Span> {
     let mut changes =
         Vec::from_iter(slots_in_use(history, own).into_iter().flat_map(|(from, to)| [(from, 1), (to, -1)]));
     changes.sort();
+    // A deferred task of a batch makes no call that shows when it left its slot, so any batch may have the last one.
+    let runs = history.invocations.iter().flat_map(|invoked| &invoked.runs);
+    let hides_slots = own.batch_size > 1 && !history.scenario.has_sound_handler();
     let mut full = Vec::new();
+    if hides_slots {
+        full.extend(runs.filter_map(|run| Some((run.began, run.ended?))));
+    }
     let mut in_use = 0;
     for pair in changes.windows(2) {
         in_use += pair[0].1;
@@ -113,7 +119,7 @@ fn pauses(history: &History, own: &Limits) -> Vec<Span> {
     }
     let tasks = history.invocations.iter().flat_map(|invoked| held(history, invoked));
     let pause = |(received, freed)| match scenario.breaker_failures {
-        0 => (freed, freed + secs(20)),
+        0 => (freed, freed + secs(300)),
         _ => (received, freed + secs(300)),
     };
     tasks.filter(|task| *task.activity == own.arn).map(|task| pause((task.received, task.freed))).collect()

@@ -11,11 +11,11 @@ struct Quote {
     cents: u64,
 }
 
-/// When a vendor says to wait, return `Failure::retry_after`, and the whole queue pauses.
+/// When a vendor says to wait, return `Failure::retry_after`, and the whole queue pauses and slows down.
 async fn quote(order: Order, _: Context) -> Result<Quote, Failure> {
     match order.items {
         items @ 1..=1_000 => Ok(Quote { cents: items * 250 }),
-        _ => Err(Failure::new("Order.BadQuantity", "order from 1 to 1,000 items")), // a name for Catch
+        _ => Err(Failure::new("InvalidOrder", "order from 1 to 1,000 items")), // no rule retries it
     }
 }
 

@@ -17,7 +17,13 @@ module "worker" {
   payload_retention_days = var.payload_retention_days
   watch_arns             = [aws_sfn_state_machine.quotes.arn]
   activities = {
-    quote = { function = aws_lambda_function.handler.arn, concurrency = var.concurrency, tasks_per_second = 5 }
+    quote = {
+      function         = aws_lambda_function.handler.arn
+      concurrency      = var.concurrency
+      tasks_per_second = 5
+      requeue          = true
+      breaker_ignore   = ["InvalidOrder"]
+    }
   }
 }
 

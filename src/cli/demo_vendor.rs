@@ -1,0 +1,80 @@
+//! `demo --vendor`: the worker finds a vendor's pace by itself, while the vendor's limit drops and comes back.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::{Instant, interval_at};
+
+use super::demo;
+use super::local::{Stack, sample_state};
+use super::{CliResult, print, print_summary};
+use crate::stand_in::execution::{Ending, Stage};
+use crate::stand_in::http::Server;
+use crate::testing::Vendor;
+use crate::worker::Worker;
+
+const EXECUTIONS: usize = 900;
+/// From which second on the vendor takes how many calls a second.
+const LIMITS: [(u64, f64); 3] = [(0, 20.0), (12, 12.0), (20, 20.0)];
+
+pub(super) async fn run() -> CliResult {
+    let stack = Stack::new(sample_state()?)?;
+    let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
+    let vendor = Vendor::per_second(LIMITS[0].1);
+    let called = vendor.clone();
+    let builder = Worker::builder().requeue(true).breaker_failures(10);
+    // It stays until a requeued task has come back.
+    let builder = builder.poll_time(Duration::from_secs(11)).handler(move |_: Value, _| called.call());
+    let worker = demo::connect(builder, &stack, &server).build()?;
+    for _ in 0..EXECUTIONS {
+        stack.start("{}".into())?;
+    }
+    print(format_args!(
+        "{EXECUTIONS} executions wait for a vendor that answers 429 past its limit. The worker is told no limit.\n\n\
+         second  vendor's limit  worker's pace  accepted  rejected  queue"
+    ))?;
+
+    // The drain is only borrowed, and the lines end when it does.
+    let mut draining = std::pin::pin!(demo::invoke(&worker));
+    let result = tokio::select! {
+        biased;
+        result = &mut draining => result,
+        shown = show_each_second(&stack, &vendor, &worker) => {
+            shown?;
+            draining.await
+        }
+    };
+    let succeeded = count(&stack, |stage| matches!(stage, Stage::Ended { ending: Ending::Succeeded { .. }, .. }));
+    let rejected = vendor.rejected();
+    print(format_args!("\n{succeeded} of {EXECUTIONS} executions succeeded. The vendor rejected {rejected} calls."))?;
+    print_summary(result)
+}
+
+/// Changes the vendor's limit on time, and returns when every execution has ended.
+async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> CliResult {
+    let second = Duration::from_secs(1);
+    let mut seconds = interval_at(Instant::now() + second, second);
+    let mut limit = LIMITS[0].1;
+    for number in 1.. {
+        let accepted_before = vendor.accepted();
+        let rejected_before = vendor.rejected();
+        seconds.tick().await;
+        let accepted = vendor.accepted() - accepted_before;
+        let rejected = vendor.rejected() - rejected_before;
+        let queue = count(stack, |stage| !matches!(stage, Stage::Ended { .. }));
+        let pace = worker.plan().served[0].pace().map_or("-".to_owned(), |pace| format!("{pace:.1}"));
+        print(format_args!("{number:>6}  {limit:>14}  {pace:>13}  {accepted:>8}  {rejected:>8}  {queue:>5}"))?;
+        if queue == 0 {
+            break;
+        }
+        if let Some((_, next)) = LIMITS.into_iter().find(|(from, _)| *from == number) {
+            limit = next;
+            vendor.change_to_per_second(limit);
+        }
+    }
+    Ok(())
+}
+
+fn count(stack: &Stack, is_counted: impl Fn(&Stage) -> bool) -> usize {
+    stack.stand_in.with(|model, _| model.executions[..EXECUTIONS].iter().filter(|it| is_counted(&it.stage)).count())
+}

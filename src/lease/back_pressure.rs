@@ -1,0 +1,160 @@
+//! Why an activity claims less than its settings allow. This is stored data, at the top of the activity's item.
+
+use serde::{Deserialize, Serialize};
+
+use super::Millis;
+
+/// Without a table, the process keeps it.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct BackPressure {
+    /// Failures in a row, while the breaker is closed.
+    pub(crate) failures: u32,
+    /// While the breaker is open: the length of its latest pause.
+    pub(crate) breaker_pause: Option<Millis>,
+    /// While it is open: the latest error's name, and the most tasks in its next round of probes.
+    pub(crate) breaker_error: Option<String>,
+    pub(crate) probes: usize,
+    /// Set by the breaker, by the vendor's throttles, or by a handler that can't be called.
+    pub(crate) pause: Option<Pause>,
+    pub(crate) operator_pause: Option<Pause>,
+    pub(crate) pace: Option<Pace>,
+    /// While the vendor throttles every call: the length of the latest wait.
+    pub(crate) throttle_wait: Option<Millis>,
+    /// While the handler can't be called: the length of the latest wait.
+    pub(crate) handler_wait: Option<Millis>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Pause {
+    /// Without one, it lasts until `resume`.
+    pub(crate) until: Option<Millis>,
+    pub(crate) cause: String,
+}
+
+/// What the worker has learned from the vendor's throttles.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Pace {
+    pub(crate) per_second: f64,
+    /// The pace at which it was last throttled, if it was calling at that pace.
+    pub(crate) ceiling: Option<f64>,
+    /// The vendor has been seen to count in windows of many seconds.
+    pub(crate) has_long_window: bool,
+    pub(crate) throttled_at: Millis,
+}
+
+impl Pause {
+    #[cfg(feature = "cli")]
+    pub(crate) fn by_operator(until: Option<Millis>) -> Self {
+        Self { until, cause: "an operator paused it".to_owned() }
+    }
+
+    pub(crate) fn end(&self) -> Millis {
+        self.until.unwrap_or(Millis::MAX)
+    }
+
+    /// Release f683321 keeps no other field of a pause, so only its cause tells.
+    pub(crate) fn is_breakers(&self) -> bool {
+        self.cause.starts_with("the breaker's probe") || self.cause.contains("in a row opened the breaker")
+    }
+}
+
+impl BackPressure {
+    /// The pause in force that ends last.
+    pub(crate) fn pause_at(&self, now: Millis) -> Option<&Pause> {
+        self.pause.iter().chain(&self.operator_pause).filter(|pause| pause.end() > now).max_by_key(|pause| pause.end())
+    }
+
+    pub(crate) fn extend_pause(&mut self, pause: Pause) {
+        if self.pause.as_ref().is_none_or(|old| old.end() < pause.end()) {
+            self.pause = Some(pause);
+        }
+    }
+
+    /// Ends the breaker's own pause too.
+    pub(crate) fn close_breaker(&mut self) {
+        self.failures = 0;
+        self.breaker_pause = None;
+        self.breaker_error = None;
+        self.probes = 0;
+        self.pause.take_if(|pause| pause.is_breakers());
+    }
+
+    /// Whether the two differ only in what changes with every task, and so can wait for the next write.
+    pub(super) fn is_nearly(&self, other: &Self) -> bool {
+        let last_throttle = |state: &Self| state.pace.as_ref().map(|pace| pace.throttled_at);
+        let rest = Self { failures: other.failures, pace: other.pace.clone(), ..self.clone() };
+        last_throttle(self) == last_throttle(other) && rest == *other
+    }
+
+    /// Takes over what others have changed since `base`, and keeps what this worker has.
+    pub(super) fn merge(&mut self, base: &Self, theirs: &Self) {
+        follow(&mut self.failures, &base.failures, &theirs.failures);
+        follow(&mut self.breaker_pause, &base.breaker_pause, &theirs.breaker_pause);
+        follow(&mut self.breaker_error, &base.breaker_error, &theirs.breaker_error);
+        follow(&mut self.probes, &base.probes, &theirs.probes);
+        follow(&mut self.throttle_wait, &base.throttle_wait, &theirs.throttle_wait);
+        follow(&mut self.handler_wait, &base.handler_wait, &theirs.handler_wait);
+        self.operator_pause.clone_from(&theirs.operator_pause);
+
+        follow(&mut self.pause, &base.pause, &theirs.pause);
+        if let Some(pause) = &theirs.pause
+            && theirs.pause != base.pause
+        {
+            self.extend_pause(pause.clone());
+        }
+        self.merge_pace(base, theirs);
+    }
+
+    /// The pace changes with every success, so it goes by who has met the later throttle.
+    fn merge_pace(&mut self, base: &Self, theirs: &Self) {
+        let [own, known, their] = [&*self, base, theirs].map(|state| Some(state.pace.as_ref()?.throttled_at));
+        let was_forgotten = their.is_none() && own == known;
+        if was_forgotten || (their != known && their > own) {
+            self.pace.clone_from(&theirs.pace);
+        }
+    }
+}
+
+/// Takes their value, unless this worker has changed its own.
+fn follow<T: Clone + PartialEq>(own: &mut T, base: &T, theirs: &T) {
+    if own == base {
+        own.clone_from(theirs);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merge_keeps_both_sides_changes_and_the_later_pause() {
+        let pause = |until| Some(Pause { until: Some(until), cause: String::new() });
+        let base = BackPressure { failures: 1, pause: pause(5), ..BackPressure::default() };
+        let theirs = BackPressure { breaker_pause: Some(5), pause: pause(9), operator_pause: pause(1), ..base.clone() };
+        let mut mine = BackPressure { failures: 2, pause: pause(7), ..base.clone() };
+        mine.merge(&base, &theirs);
+        assert_eq!(mine, BackPressure { failures: 2, ..theirs });
+
+        let mut resumed = base.clone();
+        resumed.merge(&base, &BackPressure::default());
+        assert_eq!(resumed, BackPressure::default());
+    }
+
+    #[test]
+    fn a_pace_that_has_grown_gives_way_only_to_a_later_throttle_and_to_resume() {
+        let paced = |per_second, throttled_at| BackPressure {
+            pace: Some(Pace { per_second, ceiling: None, has_long_window: false, throttled_at }),
+            ..BackPressure::default()
+        };
+        for (theirs, expected) in [
+            (paced(4.1, 1), paced(5.0, 1)),
+            (paced(3.0, 2), paced(3.0, 2)),
+            (BackPressure::default(), BackPressure::default()),
+        ] {
+            let mut mine = paced(5.0, 1);
+            mine.merge(&paced(4.0, 1), &theirs);
+            assert_eq!(mine, expected);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A backlog under the recommended set-up, drained by one invocation after another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::rig::{Rig, secs};
+use crate::stand_in::execution::{Ending, Step};
+use crate::worker::Builder;
+
+pub(super) const SAMPLE: &str = include_str!("../../statemachines/sample.asl.json");
+pub(super) const STARTER: &str = include_str!("../../deploy/starters/machine.asl.json");
+
+pub(super) struct Backlog {
+    pub(super) rig: Arc<Rig>,
+    pub(super) executions: Vec<usize>,
+}
+
+impl Backlog {
+    /// On a machine that we ship, with all its timeouts and rules.
+    pub(super) fn on(definition: &str, inputs: impl IntoIterator<Item = Value>) -> Self {
+        let mut rig = Rig::new();
+        let definition = definition.replace("${ActivityArn}", rig.stack.activity.as_str());
+        rig.stack.machine = rig.stack.stand_in.add_definition("shipped", &definition).unwrap();
+        let executions = inputs.into_iter().map(|input| rig.start(input)).collect();
+        Self { rig: Arc::new(rig), executions }
+    }
+
+    pub(super) fn of(count: usize) -> Self {
+        Self::on(STARTER, vec![json!({}); count])
+    }
+
+    /// A table, requeue, the breaker, release mode and watching.
+    pub(super) fn worker(&self) -> Builder {
+        self.rig.worker().table("limits").requeue(true).breaker_failures(10).watch_arns(self.rig.stack.machine.as_str())
+    }
+
+    /// A tick a minute, each in a process of its own, until every execution has ended or this long has passed.
+    pub(super) async fn drain(&self, worker: &Builder, longest: Duration) {
+        self.drain_until(worker, || self.rig.elapsed() >= longest).await;
+    }
+
+    pub(super) async fn drain_until(&self, worker: &Builder, is_enough: impl Fn() -> bool) {
+        let mut invocations = JoinSet::new();
+        while !is_enough() && self.is_running() {
+            let (rig, worker) = (self.rig.clone(), worker.clone());
+            invocations.spawn(async move { rig.invoke(worker).await.unwrap() });
+            sleep(secs(60)).await;
+        }
+        invocations.join_all().await;
+    }
+
+    fn is_running(&self) -> bool {
+        self.rig.stack.stand_in.with(|model, _| model.has_running_execution(&self.rig.stack.machine).unwrap())
+    }
+
+    pub(super) fn has_succeeded(&self, execution: usize) -> bool {
+        matches!(self.rig.ending(execution), Some(Ending::Succeeded { .. }))
+    }
+
+    /// Those that have failed, and those that have not ended.
+    pub(super) fn not_succeeded(&self) -> usize {
+        self.executions.iter().filter(|execution| !self.has_succeeded(**execution)).count()
+    }
+
+    /// The most times that one task was requeued, and the times in all.
+    pub(super) fn requeues(&self) -> (usize, usize) {
+        let is_requeue =
+            |(_, step): &&(_, Step)| matches!(step, Step::Failed { error, .. } if error == "Worker.Requeued");
+        let counts = self.rig.stack.stand_in.with(|model, _| {
+            Vec::from_iter(model.executions.iter().map(|it| it.history.iter().filter(is_requeue).count()))
+        });
+        (counts.iter().copied().max().unwrap_or(0), counts.iter().sum())
+    }
+}
