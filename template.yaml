@@ -8,7 +8,7 @@ Metadata:
       - Label: { default: Activity }
         Parameters: [ActivityArn, ActivityKmsKeyArn, WatchArns, Sample]
       - Label: { default: Handler }
-        Parameters: [Function, Command, Runtime, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
+        Parameters: [Function, Command, Runtime, Processes, TaskTimeoutSeconds, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
       - Label: { default: Limits }
         Parameters: [Concurrency, TasksPerSecond, SharedLimits, Requeue, ThrottleErrors, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
       - Label: { default: Batches and large payloads }
@@ -117,6 +117,18 @@ Parameters:
     Type: String
     Default: ""
     Description: A Lambda runtime client in commands/bin to keep warm, with its arguments.
+  Processes:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|[1-9][0-9]*)"
+    ConstraintDescription: must be empty or a whole number from 1
+    Description: The most processes of Runtime. They share /tmp, so set 1 unless your handler is safe with that.
+  TaskTimeoutSeconds:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|[0-9]*[.]?[0-9]+)"
+    ConstraintDescription: must be empty or a number of seconds
+    Description: The most time that a task gets. Empty sets no limit. A Function has its own timeout instead.
   Echo:
     Type: String
     Default: auto
@@ -164,7 +176,7 @@ Parameters:
     MinValue: 1
     MaxValue: 894
     Description: >-
-      The time that every task is guaranteed. With Function, 30 stands for that function's timeout.
+      The time that every task is guaranteed. 30 stands for Function's timeout or TaskTimeoutSeconds, if either is set.
       Every invocation fails unless Timeout is above this plus 70, which CloudFormation can't check.
   HeartbeatSeconds:
     Type: Number
@@ -288,6 +300,8 @@ Rules:
         AssertDescription: An activity has one handler, so set Function or Command and not both.
       - Assert: !Or [!Equals [!Ref Runtime, ""], !And [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]]
         AssertDescription: An activity has one handler, so set Runtime without Function and Command.
+      - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref TaskTimeoutSeconds, ""]]
+        AssertDescription: A function has a timeout of its own, so set Function without TaskTimeoutSeconds.
   # A rule can't compare numbers, so it lists the timeouts that are too short for any task.
   TimeForOnePoll:
     RuleCondition: !Not [!Equals [!Ref PollMode, hang-up]]
@@ -321,7 +335,8 @@ Conditions:
   HasAlarms: !Or [!Equals [!Ref Alarms, "true"], !Condition HasTopic]
   HasMonitoring: !Or [!Condition HasAlarms, !Equals [!Ref Dashboard, "true"]]
   HasFunction: !Not [!Equals [!Ref Function, ""]]
-  UsesFunctionTimeout: !And [!Condition HasFunction, !Equals [!Ref TaskSeconds, "30"]]
+  HasTimeout: !Or [!Condition HasFunction, !Not [!Equals [!Ref TaskTimeoutSeconds, ""]]]
+  TaskTimeFollowsTimeout: !And [!Condition HasTimeout, !Equals [!Ref TaskSeconds, "30"]]
   AutoEcho: !Equals [!Ref Echo, auto]
   HasPolicies: !Not [!Equals [!Join ["", !Ref HandlerPolicyArns], ""]]
   InVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
@@ -389,7 +404,8 @@ Resources:
           WORKER_MAX_POLLERS: !Ref MaxPollers
           WORKER_HEARTBEAT_SECONDS: !Ref HeartbeatSeconds
           WORKER_CONCURRENCY: !Ref Concurrency
-          WORKER_TASK_SECONDS: !If [UsesFunctionTimeout, "", !Ref TaskSeconds]
+          WORKER_TASK_SECONDS: !If [TaskTimeFollowsTimeout, "", !Ref TaskSeconds]
+          WORKER_TASK_TIMEOUT_SECONDS: !Ref TaskTimeoutSeconds
           WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
           WORKER_TABLE: !If [HasTable, !Ref Table, ""]
           WORKER_REQUEUE: !Ref Requeue
@@ -399,6 +415,7 @@ Resources:
           WORKER_FUNCTION: !Ref Function
           WORKER_COMMAND: !Ref Command
           WORKER_RUNTIME: !Ref Runtime
+          WORKER_PROCESSES: !Ref Processes
           WORKER_ECHO: !If [AutoEcho, !If [CreatesActivity, "", "false"], !Ref Echo]
           WORKER_BATCH_SIZE: !Ref BatchSize
           WORKER_BATCH_SECONDS: !Ref BatchSeconds

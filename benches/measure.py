@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 from confined import large_payloads, small_function
+from floor import client_microseconds
 from processes import BARE, COMMANDS, NODE, OURS, PYTHON, TOOLS, behind_tls, has_execution, service, worker
 
 SMALL = {"value": "x" * 1000}
@@ -21,6 +22,7 @@ ROUNDS = int(os.environ.get("ROUNDS", "5"))
 @dataclass
 class Drained:
     microseconds: float
+    own_microseconds: float
     peak_mib: float
     seconds: float
 
@@ -36,7 +38,8 @@ def drain(
         while has_execution(plain, "RUNNING"):
             assert running.child.poll() is None, f"{command} exited"
             time.sleep(0.05)
-        drained = Drained(running.cpu_seconds() / count * 1e6, running.peak_mib(), time.perf_counter() - running.began)
+        total, own = running.cpu_seconds() / count * 1e6, running.own_cpu_seconds() / count * 1e6
+        drained = Drained(total, own, running.peak_mib(), time.perf_counter() - running.began)
         assert not has_execution(plain, "FAILED"), f"{command} failed a task"
         return drained
 
@@ -55,7 +58,7 @@ def row(*cells: str) -> None:
 
 
 def spread(ratios: list[float]) -> str:
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
 
 
 def compare(title: str, unit: str, turns: list[dict[str, float]]) -> None:
@@ -86,24 +89,49 @@ def headers() -> None:
     )
 
 
+def baseline() -> None:
+    """Beside another build, whose binary BASELINE names."""
+    if "BASELINE" not in os.environ:
+        return row("To another build", "not measured: set BASELINE to its binary")
+    builds: list[Sequence[str | Path]] = [COMMANDS[OURS], [os.environ["BASELINE"]]]
+    turns = [[drain(build, SMALL, 20_000) for build in builds] for _ in range(ROUNDS)]
+    row("CPU per task, to BASELINE", spread([new.microseconds / old.microseconds for new, old in turns]))
+    row("Peak memory, to BASELINE", spread([new.peak_mib / old.peak_mib for new, old in turns]))
+
+
 def handlers() -> None:
-    ours, node = COMMANDS[OURS], f"{TOOLS}/node/bin/node {TOOLS}/node/ric/node_modules/aws-lambda-ric/index.mjs"
-    ways: dict[str, Callable[[], Drained]] = {
-        "Python with boto3, warm": lambda: drain(
-            ours, SMALL, 10_000, WORKER_RUNTIME=f"{PYTHON} -m awslambdaric handler.handler"
-        ),
-        "stefuna": lambda: drain([PYTHON, "-m", "stefuna.stefuna", "--config", "stefuna_worker.config"], SMALL, 10_000),
-        "Python with boto3, as a command": lambda: drain(ours, SMALL, 10, WORKER_COMMAND=f"{PYTHON} handler.py"),
-        "Node.js, warm": lambda: drain(ours, SMALL, 10_000, WORKER_RUNTIME=f"{node} node_handler.handler"),
-        NODE: lambda: drain(COMMANDS[NODE], SMALL, 10_000),
-    }
-    turns = [{name: way().microseconds for name, way in ways.items()} for _ in range(min(ROUNDS, 3))]
-    for name in ways:
+    ours, count = COMMANDS[OURS], 10_000
+    node = [TOOLS / "node/bin/node", TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs", "node_handler.handler"]
+    runtimes = {"Python": f"{PYTHON} -m awslambdaric handler.handler", "Node.js": " ".join(map(str, node))}
+    stefuna = [PYTHON, "-m", "stefuna.stefuna", "--config", "stefuna_worker.config"]
+
+    def turn() -> dict[str, float]:
+        figures = {"Rust": drain(ours, SMALL, count).microseconds}
+        for language, runtime in runtimes.items():
+            drained = drain(ours, SMALL, count, WORKER_RUNTIME=runtime, WORKER_PROCESSES="1")
+            figures[language] = drained.microseconds
+            figures[f"the worker's own beside {language}"] = drained.own_microseconds
+            figures[f"{language}, processes unset"] = drain(ours, SMALL, count, WORKER_RUNTIME=runtime).microseconds
+        figures["Node.js's floor"] = client_microseconds([*node], SMALL, count)
+        figures[NODE] = drain(COMMANDS[NODE], SMALL, count).microseconds
+        figures["stefuna"] = drain([*stefuna], SMALL, count).microseconds
+        figures["Python as a command"] = drain(ours, SMALL, 10, WORKER_COMMAND=f"{PYTHON} handler.py").microseconds
+        return figures
+
+    turns = [turn() for _ in range(min(ROUNDS, 3))]
+    for name in turns[0]:
         row(f"CPU per task, {name}", f"{median(turn[name] for turn in turns):.0f} µs")
-    warm, stefuna, command, warm_node, _ = ways
-    for one, other in [(warm, stefuna), (warm_node, NODE)]:
+    for one, other in [
+        ("the worker's own beside Python", "Rust"),
+        ("the worker's own beside Node.js", "Rust"),
+        ("Python", "stefuna"),
+        ("Python, processes unset", "stefuna"),
+        ("Node.js", NODE),
+        ("Node.js, processes unset", NODE),
+        ("Node.js", "Node.js's floor"),
+        ("Python as a command", "Python"),
+    ]:
         row(f"{one}, to {other}", spread([turn[one] / turn[other] for turn in turns]))
-    row(f"{command}, to warm", spread([turn[command] / turn[warm] for turn in turns]))
 
 
 def first() -> None:
@@ -153,7 +181,7 @@ def idle() -> None:
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         part.__name__: part
-        for part in [peers, headers, handlers, first, scale, throughput, idle, small_function, large_payloads]
+        for part in [peers, baseline, headers, handlers, first, scale, throughput, idle, small_function, large_payloads]
     }
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"there is no part {', '.join(unknown)}: name any of {', '.join(parts)}")

@@ -37,6 +37,10 @@ def stat(process: Path) -> list[str]:
     return []
 
 
+def threads_seconds(process: Path) -> float:
+    return sum(int(thread.read_text().split()[0]) for thread in process.glob("task/*/schedstat")) / 1e9
+
+
 @dataclass
 class Process:
     child: subprocess.Popen[bytes]
@@ -46,9 +50,12 @@ class Process:
         """Of the process and all that it has started, living or not."""
         total = 0.0
         for process in self.family():
-            total += sum(int(thread.read_text().split()[0]) for thread in process.glob("task/*/schedstat")) / 1e9
+            total += threads_seconds(process)
             total += sum(map(int, stat(process)[13:15])) / os.sysconf("SC_CLK_TCK")
         return total
+
+    def own_cpu_seconds(self) -> float:
+        return threads_seconds(Path(f"/proc/{self.child.pid}"))
 
     def family(self) -> list[Path]:
         parents = {path: Path("/proc", fields[1]) for path in Path("/proc").glob("[0-9]*") if (fields := stat(path))}

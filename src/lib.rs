@@ -34,11 +34,11 @@ mod tests;
 #[doc(hidden)]
 pub mod cli;
 
-#[cfg(feature = "cli")]
-mod check;
-
 #[cfg(feature = "stand-in")]
 pub mod testing;
+
+#[cfg(feature = "cli")]
+mod check;
 
 #[cfg(feature = "stand-in")]
 mod stand_in;

@@ -137,10 +137,11 @@ fn init_writes_a_short_template_says_what_comes_next_and_overwrites_nothing() {
 fn local_runs_the_sample_machine_with_its_key_and_its_catch() {
     let local = Local::start(&["--machine", "statemachines/sample.asl.json"]);
     let [good, bad] = [json!({"n": 1}), json!({"bad": 1})].map(|input| local.start_execution(input));
-    let script =
-        common::shell(r#"input=$(cat); case $input in *bad*) echo '{"error": "Mine"}'; exit 1; esac; echo "$input""#);
+    let script = common::shell(
+        r#"input=$(cat); case $input in *bad*) echo '{"error": "Payment.Declined"}'; exit 1; esac; echo "$input""#,
+    );
     run(local.worker(&["invoke", "-"]).env("WORKER_COMMAND", script), "{}");
     let key = format!(r#"{{"idempotency_key":"{}/"#, good["executionArn"].as_str().unwrap());
     assert!(local.describe(&good)["output"].as_str().unwrap().starts_with(&key));
-    assert_eq!(local.describe(&bad)["error"], "Mine");
+    assert_eq!(local.describe(&bad)["error"], "Payment.Declined");
 }

@@ -122,3 +122,103 @@ async fn large_payloads_pass_through_the_kits_s3_and_so_does_a_deferred_answer()
     kit.callbacks().succeed(&token, input).await.unwrap();
     assert!(matches!(execution.outcome(), Outcome::Succeeded(pointer) if kit.load(&pointer) == Some(large)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_handlers_metrics_and_the_workers_can_be_asserted() {
+    async fn count(rows: u32, context: Context) -> Result<(), Failure> {
+        context.metric("Rows", rows.into(), sfn_activity_worker::Unit::Count);
+        Ok(())
+    }
+    let kit = TestKit::new(Worker::builder().handler(count)).unwrap();
+    for rows in [3, 4] {
+        kit.run(rows).await.unwrap();
+    }
+    assert_eq!(
+        [kit.metric("Rows"), kit.metric("Succeeded"), kit.metric("Failed")],
+        [vec![3.0, 4.0], vec![1.0; 2], vec![]]
+    );
+
+    let direct = sfn_activity_worker::testing::TestContext::new();
+    count(5, direct.context()).await.unwrap();
+    assert_eq!(direct.metric("Rows"), [5.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_holds_the_queue_of_a_running_worker_until_resume_with_a_table_and_without() {
+    for table in ["", "limits"] {
+        let kit = TestKit::new(Worker::builder().table(table).handler(nap)).unwrap();
+        kit.pause("test");
+        let execution = kit.start(1);
+        assert_eq!(kit.finish(&execution).await.unwrap(), Outcome::Running);
+        let operator = async {
+            tokio::time::sleep(Duration::from_secs(100)).await;
+            assert!(execution.attempts().is_empty());
+            kit.resume("test");
+            tokio::time::sleep(Duration::from_secs(20)).await;
+        };
+        kit.run_until(operator).await.unwrap();
+        assert_eq!(execution.outcome(), Outcome::Succeeded(json!(1)), "table {table:?}");
+    }
+}
+
+#[cfg(feature = "cli")]
+#[tokio::test(start_paused = true)]
+async fn the_state_may_come_from_yaml_or_from_a_template_and_the_file_that_it_names() {
+    let template = "
+Parameters: {Limit: {Type: Number, Default: 7}}
+Resources:
+  Machine:
+    Type: AWS::Serverless::StateMachine
+    Properties:
+      Definition:
+        StartAt: Work
+        States: {Work: {Type: Task, Resource: !Ref Activity, TimeoutSeconds: !Ref Limit, End: true}}
+";
+    let yaml =
+        "\u{feff}StartAt: Work\r\nStates:\r\n  Work: {Type: Task, Resource: x, TimeoutSeconds: 7, End: true}\r\n";
+    let kit = || TestKit::new(Worker::builder().handler(nap)).unwrap();
+    for text in [template, yaml] {
+        let kit = kit().with_state(text, "Work").unwrap();
+        assert_eq!(kit.run(6).await.unwrap(), Outcome::Succeeded(json!(6)));
+        assert_eq!(kit.run(8).await.unwrap().error(), Some("States.Timeout"));
+    }
+    kit().with_state(include_str!("../template.yaml"), "Work").unwrap();
+    let elsewhere = include_str!("../template.yaml").replace("statemachines/", "nowhere/");
+    assert!(kit().with_state(&elsewhere, "Work").unwrap_err().to_string().contains("nowhere/"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_layer_can_wrap_one_activity_and_lies_inside_those_for_all() {
+    let append = |digit: char| {
+        tower::util::MapRequestLayer::new(move |mut task: sfn_activity_worker::TaskRequest| {
+            task.input.push(digit);
+            task
+        })
+    };
+    let activity = |name: &str| sfn_activity_worker::Activity::new(name).handler(async |number: u32, _| Ok(number));
+    let worker = Worker::builder().activity(activity("own").layer(append('3'))).activity(activity("other"));
+    let kit = TestKit::new(worker.layer(append('2'))).unwrap();
+    let executions = [kit.start_on("own", 1), kit.start_on("other", 1)];
+    kit.finish_all(&executions).await.unwrap();
+    assert_eq!(executions.map(|it| it.outcome()), [123, 12].map(|number| Outcome::Succeeded(json!(number))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_timeout_ends_each_task_and_is_the_deadline_that_its_handler_sees() {
+    async fn watch(seconds: u64, context: Context) -> Result<u64, Failure> {
+        let left = context.time_left().unwrap().as_secs();
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        Ok(left)
+    }
+    // The rate makes the last task wait for its start, which must not shorten its time.
+    let worker = Worker::builder().handler(watch).task_timeout(Duration::from_secs(8)).tasks_per_second(0.5);
+    let kit = TestKit::new(worker).unwrap();
+    let [late, timely] = [9, 7].map(|seconds| kit.start(seconds));
+    kit.run_until(tokio::time::sleep(Duration::from_secs(60))).await.unwrap();
+    assert_eq!(timely.outcome(), Outcome::Succeeded(json!(8)));
+    let Outcome::Failed { error, cause, .. } = late.outcome() else { panic!("{:?}", late.outcome()) };
+    assert!(
+        error == "Worker.DeadlineExceeded" && cause.contains("8.0 s; raise WORKER_TASK_TIMEOUT_SECONDS"),
+        "{cause}"
+    );
+}

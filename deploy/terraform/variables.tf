@@ -20,9 +20,11 @@ variable "activities" {
     function          = optional(string)
     command           = optional(string)
     runtime           = optional(string)
+    processes         = optional(number)
     concurrency       = optional(number)
     tasks_per_second  = optional(number)
     task_seconds      = optional(number)
+    task_timeout_seconds = optional(number)
     heartbeat_seconds = optional(number)
     requeue           = optional(bool)
     throttle_errors   = optional(list(string))
@@ -55,6 +57,11 @@ variable "activities" {
   }
 
   validation {
+    condition     = alltrue([for it in var.activities : it.function == null || it.task_timeout_seconds == null])
+    error_message = "A function has a timeout of its own, so give function without task_timeout_seconds."
+  }
+
+  validation {
     condition     = alltrue([for it in var.activities : coalesce(it.concurrency, 1) >= 1 && coalesce(it.concurrency, 1) % 1 == 0 && coalesce(it.tasks_per_second, 1) >= 0.0001])
     error_message = "concurrency is a whole number from 1, and tasks_per_second at least 0.0001."
   }
@@ -70,7 +77,7 @@ variable "activities" {
   }
 
   validation {
-    condition     = alltrue([for it in var.activities : it.poll_mode == "hang-up" || coalesce(it.task_seconds, 30) + 71 < var.timeout])
+    condition     = alltrue([for it in var.activities : it.poll_mode == "hang-up" || coalesce(it.task_seconds, it.task_timeout_seconds, 30) + 71 < var.timeout])
     error_message = "One poll and its task need task_seconds + 71 seconds: raise timeout."
   }
 }

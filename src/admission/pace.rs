@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::{Blocked, InUse, Rate, trial};
 use crate::config::{ActivitySpec, Batch};
-use crate::lease::{BackPressure, Clock, Millis, Pace, Pause, millis};
+use crate::lease::{BackPressure, Burst, Clock, Millis, Pace, Pause, millis};
 
 const CUT: f64 = 0.8;
 /// What a call that is taken adds to the calls a second. So these are also the shares by which the pace grows
@@ -44,24 +44,11 @@ pub(super) struct Pacer {
     next_start: Instant,
     /// The calls that were taken recently: how many in each tenth of a second, oldest first.
     recent: VecDeque<(Instant, usize)>,
-    /// The calls that were taken since the vendor last began to take any.
-    stretch: Option<Stretch>,
+    /// The calls that were taken since the last throttle.
+    burst: Option<Burst>,
     has_taken_a_call: bool,
     /// When it last answered a throttle. Calls that started before that are of the same round.
     last_cut: Option<Instant>,
-}
-
-struct Stretch {
-    began: Instant,
-    calls: usize,
-    /// Its first throttle.
-    ended: Option<Instant>,
-}
-
-impl Stretch {
-    fn new(began: Instant) -> Self {
-        Self { began, calls: 0, ended: None }
-    }
 }
 
 impl Pacer {
@@ -71,7 +58,7 @@ impl Pacer {
             fastest: spec.tasks_per_second.unwrap_or(FASTEST),
             next_start: now,
             recent: VecDeque::new(),
-            stretch: None,
+            burst: None,
             has_taken_a_call: false,
             last_cut: None,
         }
@@ -114,10 +101,16 @@ impl Pacer {
             self.has_taken_a_call = true;
             state.throttle_wait = None;
         }
-        if is_news && let Some(ended) = self.stretch.take_if(|stretch| stretch.ended.is_some()) {
-            self.learn_from_window(state, &ended, started, clock);
+        let began = clock.now().saturating_sub(millis(now - started));
+        if let Some(burst) = state.burst.take_if(|burst| burst.ended < began) {
+            self.learn_from_window(state, &burst, began, clock);
         }
-        self.stretch.get_or_insert(Stretch::new(started)).calls += 1;
+        // A call that started before a burst's throttle is part of that burst.
+        let burst = match &mut state.burst {
+            Some(burst) => burst,
+            None => self.burst.get_or_insert(Burst { began, ended: began, calls: 0 }),
+        };
+        burst.calls += 1;
 
         let Some(pace) = &mut state.pace else { return };
         if clock.now() > pace.throttled_at + FORGOTTEN_AFTER {
@@ -127,15 +120,15 @@ impl Pacer {
         }
     }
 
-    /// The vendor takes calls again, from the one that `started` then.
-    fn learn_from_window(&mut self, state: &mut BackPressure, stretch: &Stretch, started: Instant, clock: Clock) {
-        let gap = stretch.ended.map_or(Duration::ZERO, |ended| started - ended);
+    /// The vendor has taken calls again, from `resumed` on.
+    fn learn_from_window(&mut self, state: &mut BackPressure, burst: &Burst, resumed: Millis, clock: Clock) {
+        let time_since = |reading: Millis| Duration::from_millis(resumed.saturating_sub(reading));
         // At a slow pace, a gap of a few calls is no sign of anything.
         let shortest = REST_OF_LONG_WINDOW.start.max(self.interval(state) * 3);
-        if stretch.calls == 0 || !(shortest..REST_OF_LONG_WINDOW.end).contains(&gap) {
+        if burst.calls == 0 || !(shortest..REST_OF_LONG_WINDOW.end).contains(&time_since(burst.ended)) {
             return;
         }
-        let rate = stretch.calls as f64 / (started - stretch.began).as_secs_f64();
+        let rate = burst.calls as f64 / time_since(burst.began).as_secs_f64();
         state.pace = Some(Pace {
             per_second: self.bounded(rate),
             // The window opened again somewhat before this call.
@@ -163,7 +156,9 @@ impl Pacer {
         }
         self.last_cut = Some(now);
         // The calls of a first burst may all be running still.
-        self.stretch.get_or_insert(Stretch::new(started)).ended.get_or_insert(now);
+        let empty = Burst { began: reading, ended: reading, calls: 0 };
+        let burst = self.burst.take().unwrap_or(empty);
+        state.burst.get_or_insert(Burst { ended: reading, ..burst });
         if std::mem::take(&mut self.has_taken_a_call) {
             let pace = self.cut(state.pace.as_ref(), wait, reading, now);
             self.next_start = now + Duration::from_secs_f64(pace.per_second.recip());

@@ -321,9 +321,13 @@ impl Call {
         };
         let answers = for_each_task(returned.unwrap_or_else(|panic| Err(panicked(&*panic))), self.tasks);
         drop(self);
+        let output_memory = whole.notes().output_memory.take();
         let representative = representative(&contexts, &answers);
         for (index, ((context, sender), answer)) in contexts.iter().zip(senders).zip(answers).enumerate() {
-            context.notes().is_one_of_many = Some(index) != representative;
+            let mut notes = context.notes();
+            notes.is_one_of_many = Some(index) != representative;
+            notes.output_memory = output_memory.clone();
+            drop(notes);
             // Its task may have been cancelled.
             let _ = sender.send(answer);
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
@@ -12,17 +13,26 @@ use super::{invoke_errors, lambda};
 use crate::config::ActivitySpec;
 use crate::config::settings::TASK_SECONDS;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting, names};
-use crate::model::{Changes, Error, ErrorKind};
-use crate::service::functions::{Description, FunctionRef, Functions, Invocation};
+use crate::model::{Changes, Error, ErrorKind, MAX_PAYLOAD_BYTES, Memory};
+use crate::service::functions::{Description, FunctionRef, Functions, Invocation, MakeRoom, Returned};
 use crate::service::{CALL_TIMEOUT, Outage, ServiceError, ServiceFault, within};
 
 const DESCRIBE: &str = "lambda:GetFunctionConfiguration";
 const INVOKE: &str = "lambda:InvokeFunction";
 /// A call can take longer than the function's timeout, which leaves out a cold start.
 const COLD_START: Duration = Duration::from_secs(30);
+/// For reading a reply, once there is memory for it.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Lambda's limit on a reply.
+const MAX_REPLY_BYTES: usize = 6_291_556;
 const OWN_FUNCTION: &str = "that is the worker's own function, which would invoke itself; name your handler's";
 
-pub(super) fn handler(name: &str, spec: &ActivitySpec, changes: Changes) -> Result<Arc<dyn Handler>, String> {
+pub(super) fn handler(
+    name: &str,
+    spec: &ActivitySpec,
+    memory: Arc<Memory>,
+    changes: Changes,
+) -> Result<Arc<dyn Handler>, String> {
     if name.len() > 256 || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_:.$".contains(c)) {
         return Err("give a function's name, NAME:ALIAS or ARN".to_owned());
     }
@@ -34,6 +44,7 @@ pub(super) fn handler(name: &str, spec: &ActivitySpec, changes: Changes) -> Resu
         target,
         known: Mutex::default(),
         throttled: AtomicUsize::new(0),
+        memory,
         changes,
     }))))
 }
@@ -45,6 +56,7 @@ struct Caller {
     known: Mutex<Known>,
     /// The calls that wait to be tried again. While there is one, no task is claimed.
     throttled: AtomicUsize,
+    memory: Arc<Memory>,
     changes: Changes,
 }
 
@@ -72,7 +84,7 @@ impl Handler for Function {
     }
 
     fn has_room(&self, _: usize) -> bool {
-        self.0.throttled.load(Ordering::Relaxed) == 0
+        self.0.throttled.load(Ordering::Relaxed) == 0 && !self.0.memory.is_awaited()
     }
 
     fn error(&self) -> Option<Error> {
@@ -152,19 +164,15 @@ impl Caller {
     async fn invoke(&self, input: &str, context: &Context) -> Answer {
         let functions = functions(context.scope())?;
         let timeout = self.known().timeout.unwrap_or_default();
-        let client_context = lambda::client_context(context);
-        let invocation = Invocation {
-            payload: input,
-            client_context: client_context.as_deref(),
-            xray_header: context.trace().map(|trace| trace.xray_header()),
-        };
         let mut outage: Option<Outage> = None;
         let mut waiting = None;
         while context.has_time_for(timeout) && !context.is_cancelled() {
             let began = Instant::now();
-            let call = within(timeout + COLD_START, functions.invoke(&self.target, &invocation));
+            let call = self.call_once(functions, input, context, timeout);
             let error = match hold_briefly(waiting.take(), call).await {
-                Ok(reply) if reply.is_error => return Err(invoke_errors::of_function(lambda::thrown(&reply.payload))),
+                Ok(reply) if reply.is_error => {
+                    return Err(invoke_errors::of_function(lambda::thrown(&reply.payload), &context.scope().spec));
+                }
                 Ok(reply) => return lambda::returned(reply.payload, context),
                 Err(error) => error,
             };
@@ -189,6 +197,70 @@ impl Caller {
         }
         let no_time = || Failure::new(names::DEADLINE_EXCEEDED, "too little time was left for the function's timeout");
         Err(outage.map_or_else(no_time, |outage| invoke_errors::of_service(&outage.error)))
+    }
+
+    async fn call_once(
+        &self,
+        functions: &dyn Functions,
+        input: &str,
+        context: &Context,
+        timeout: Duration,
+    ) -> Result<Returned, ServiceError> {
+        let (stage, stages) = watch::channel(Stage::Running);
+        let client_context = lambda::client_context(context);
+        let invocation = Invocation {
+            payload: input,
+            client_context: client_context.as_deref(),
+            xray_header: context.trace().map(|trace| trace.xray_header()),
+            make_room: make_room(self.memory.clone(), context.clone(), stage),
+        };
+        // The call can't be taken back, and is dropped only once nothing more is expected of it.
+        let result = tokio::select! {
+            biased;
+            result = functions.invoke(&self.target, &invocation) => result,
+            overdue = until_overdue(stages, timeout + COLD_START) => Err(overdue),
+        };
+        if !result.as_ref().is_ok_and(|reply| reply.payload.len() > MAX_PAYLOAD_BYTES) {
+            context.notes().output_memory = None;
+        }
+        result
+    }
+}
+
+/// How far one call has come.
+#[derive(Clone, Copy)]
+enum Stage {
+    Running,
+    /// The function has answered, so it is not late however long this takes.
+    AwaitingMemory,
+    Reading,
+}
+
+fn make_room(memory: Arc<Memory>, context: Context, stage: watch::Sender<Stage>) -> MakeRoom {
+    MakeRoom(Arc::new(move |length| {
+        let bytes = length.unwrap_or(MAX_REPLY_BYTES);
+        let (memory, context, stage) = (memory.clone(), context.clone(), stage.clone());
+        Box::pin(async move {
+            if bytes > MAX_PAYLOAD_BYTES {
+                stage.send_replace(Stage::AwaitingMemory);
+                let reservation = memory.reserve_for_output(bytes).await;
+                context.notes().output_memory = Some(Arc::new(reservation));
+            }
+            stage.send_replace(Stage::Reading);
+        })
+    }))
+}
+
+async fn until_overdue(mut stages: watch::Receiver<Stage>, running_time: Duration) -> ServiceError {
+    loop {
+        let limit = match *stages.borrow_and_update() {
+            Stage::Running => running_time,
+            Stage::AwaitingMemory => Duration::MAX,
+            Stage::Reading => READ_TIMEOUT,
+        };
+        if tokio::time::timeout(limit, stages.changed()).await.is_err() {
+            return ServiceError::no_reply(format!("no reply within {} s", limit.as_secs()));
+        }
     }
 }
 

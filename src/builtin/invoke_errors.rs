@@ -1,5 +1,9 @@
 //! What each error of Lambda's Invoke means for a task.
 
+use serde_json::json;
+
+use crate::config::ActivitySpec;
+use crate::config::settings::BATCH_SIZE;
 use crate::handler::{Failure, Nature};
 use crate::service::{ServiceError, ServiceFault};
 
@@ -27,6 +31,15 @@ pub(super) fn of_service(error: &ServiceError) -> Failure {
 }
 
 /// An error that the function answered with.
-pub(super) fn of_function(thrown: Failure) -> Failure {
+pub(super) fn of_function(thrown: Failure, spec: &ActivitySpec) -> Failure {
+    if thrown.error() == "Function.ResponseSizeTooLarge"
+        && let Some(batch) = spec.batch
+    {
+        let size = batch.size;
+        let message =
+            format!("the reply to a batch passed Lambda's limit of 6 MB; lower {BATCH_SIZE}, which is {size}");
+        let body = json!({"errorType": thrown.error(), "errorMessage": message});
+        return Failure::thrown(thrown.error(), &message, &body.to_string());
+    }
     if INIT_ERRORS.contains(&thrown.error()) { thrown.of_nature(Nature::NotCalled) } else { thrown }
 }

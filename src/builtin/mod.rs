@@ -22,20 +22,21 @@ use std::sync::Arc;
 
 use crate::config::{ActivitySpec, Program, ProgramKind};
 use crate::handler::Handler;
-use crate::model::Changes;
+use crate::model::{Changes, Memory};
 
 /// The handler that a setting names. The error says what is wrong with the setting, and the fix.
 #[allow(unused_variables, unreachable_patterns, reason = "which arms there are depends on the features")]
 pub(crate) fn from_setting(
     program: &Program,
     spec: &ActivitySpec,
+    memory: &Arc<Memory>,
     changes: &Changes,
 ) -> Result<Arc<dyn Handler>, String> {
     match program.kind {
         #[cfg(all(feature = "commands", unix))]
         ProgramKind::Command => command::handler(&program.value, spec, changes.clone()),
         #[cfg(feature = "functions")]
-        ProgramKind::Function => function::handler(&program.value, spec, changes.clone()),
+        ProgramKind::Function => function::handler(&program.value, spec, memory.clone(), changes.clone()),
         #[cfg(all(feature = "runtimes", unix))]
         ProgramKind::Runtime => runtime::handler(&program.value, spec, changes.clone()),
         ProgramKind::Function => Err("turn on the crate's `functions` feature".to_owned()),

@@ -58,6 +58,17 @@ pub(crate) async fn find(source: &str, reader: &Reader<'_>) -> Vec<Machine> {
     machines
 }
 
+/// The machines in a file's text. The files that it names are read from the current folder.
+pub(crate) fn in_text(text: &str) -> Result<Vec<Machine>, String> {
+    let own_path = Path::new("-");
+    let read_text = |path: &Path| match path == own_path {
+        true => Ok(text.to_owned()),
+        false => std::fs::read_to_string(path).map_err(|error| format!("{path:?} can't be read: {error}")),
+    };
+    let without_mark = |path: &Path| Ok(read_text(path)?.trim_start_matches('\u{feff}').to_owned());
+    in_file(own_path, &Reader::new(&without_mark, &[]))
+}
+
 async fn describe(source: &str) -> Result<Machine, String> {
     let form = Resource::StateMachine.pattern();
     let arn =

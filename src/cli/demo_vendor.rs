@@ -62,7 +62,13 @@ async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> Cl
         let accepted = vendor.accepted() - accepted_before;
         let rejected = vendor.rejected() - rejected_before;
         let queue = count(stack, |stage| !matches!(stage, Stage::Ended { .. }));
-        let pace = worker.plan().served[0].pace().map_or("-".to_owned(), |pace| format!("{pace:.1}"));
+        let pace = worker.plan().served[0]
+            .back_pressure
+            .lock()
+            .pace
+            .as_ref()
+            .map(|pace| pace.per_second)
+            .map_or("-".to_owned(), |pace| format!("{pace:.1}"));
         print(format_args!("{number:>6}  {limit:>14}  {pace:>13}  {accepted:>8}  {rejected:>8}  {queue:>5}"))?;
         if queue == 0 {
             break;

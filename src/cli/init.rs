@@ -32,7 +32,7 @@ macro_rules! files {
 
 type Files = Vec<(&'static str, String)>;
 
-const DEMO: &str = "WORKER_CONCURRENCY=3 WORKER_TASKS_PER_SECOND=5";
+const DEMO: &str = "WORKER_PROCESSES=1 WORKER_TASKS_PER_SECOND=5";
 
 pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
     let (handler, local, mut files) = match language {

@@ -58,7 +58,12 @@ impl Stack {
 pub(crate) fn sample_state() -> CliResult<Value> {
     let sample: Value = serde_json::from_str(include_str!("../../statemachines/sample.asl.json"))?;
     let fields = ["TimeoutSeconds", "HeartbeatSeconds", "Retry"];
-    Ok(json!(serde_json::Map::from_iter(fields.map(|name| (name.to_owned(), sample["States"]["Work"][name].clone())))))
+    let mut state = Value::from_iter(fields.map(|name| (name, sample["States"]["Work"][name].clone())));
+    // Someone who tries a handler out wants its error at once, so the rule that retries any error is left out.
+    if let Some(rules) = state["Retry"].as_array_mut() {
+        rules.retain(|rule| rule["ErrorEquals"] != json!(["States.TaskFailed"]));
+    }
+    Ok(state)
 }
 
 pub(super) async fn run(options: Options) -> CliResult {

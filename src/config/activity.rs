@@ -26,6 +26,7 @@ pub(crate) struct ActivitySpec {
     pub(crate) task_time: Duration,
     /// If not, a function's timeout takes its place.
     pub(crate) is_task_time_set: bool,
+    pub(crate) task_timeout: Option<Duration>,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) log_key: Option<String>,
     pub(crate) requeues: bool,
@@ -38,6 +39,8 @@ pub(crate) struct ActivitySpec {
     pub(crate) payload_bucket: Option<Bucket>,
     pub(crate) trace_key: Option<String>,
     pub(crate) program: Option<Program>,
+    /// The most runtime processes.
+    pub(crate) processes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +94,14 @@ impl ActivitySpec {
                 );
                 reader.reject(&RELEASE_ARN, fix);
             }
+            if spec.task_timeout.is_some() && spec.function().is_some() {
+                let fix = format!(
+                    "{} has a function as its handler, which has a timeout of its own; unset this, or set it only \
+                     in the entries of other activities",
+                    spec.name
+                );
+                reader.reject(&TASK_TIMEOUT_SECONDS, fix);
+            }
             spec
         })
     }
@@ -99,6 +110,8 @@ impl ActivitySpec {
     pub(super) fn from_variables(reader: &mut Reader) -> Self {
         let min_pollers = reader.value(&MIN_POLLERS);
         let concurrency = reader.value(&CONCURRENCY);
+        let task_timeout = reader.optional(&TASK_TIMEOUT_SECONDS);
+        let task_time = reader.optional(&TASK_SECONDS).or(task_timeout);
         Self {
             arn: Arn::default(),
             name: String::new(),
@@ -109,8 +122,9 @@ impl ActivitySpec {
             min_pollers,
             max_pollers: max_pollers(reader, min_pollers),
             tasks_per_second: reader.optional(&TASKS_PER_SECOND),
-            task_time: reader.value(&TASK_SECONDS),
+            task_time: task_time.unwrap_or_else(|| reader.value(&TASK_SECONDS)),
             is_task_time_set: reader.is_set(&TASK_SECONDS),
+            task_timeout,
             heartbeat: reader.value(&HEARTBEAT_SECONDS),
             log_key: reader.optional(&LOG_KEY),
             requeues: reader.value(&REQUEUE),
@@ -123,6 +137,7 @@ impl ActivitySpec {
             payload_bucket: reader.optional(&PAYLOAD_BUCKET),
             trace_key: reader.optional(&TRACE_KEY),
             program: program(reader),
+            processes: reader.optional(&PROCESSES),
         }
     }
 
@@ -145,6 +160,12 @@ impl ActivitySpec {
     pub(crate) fn function(&self) -> Option<&str> {
         let program = self.program.as_ref()?;
         (program.kind == ProgramKind::Function).then_some(&program.value)
+    }
+
+    /// Whether several runtime processes may share the machine though nobody has chosen that.
+    pub(crate) fn shares_by_default(&self) -> bool {
+        let is_runtime = self.program.as_ref().is_some_and(|program| program.kind == ProgramKind::Runtime);
+        is_runtime && self.processes.is_none() && self.concurrency > 1
     }
 
     /// The function whose timeout is the task time, because none is set.

@@ -41,6 +41,7 @@ declare! {
     FUNCTION: Activity, Text;
     RUNTIME: Activity, Text;
     COMMAND: Activity, Text;
+    PROCESSES: Activity, Count { least: 1, most: 100_000 };
     PASS_TOKEN: Activity, Flag, default "false";
     CONCURRENCY: Activity, Count { least: 1, most: 100_000 }, default "64";
     TASKS_PER_SECOND: Activity, Amount { least: 0.0001, most: 100_000.0 };
@@ -49,6 +50,7 @@ declare! {
     BREAKER_FAILURES: Activity, Count { least: 0, most: 1_000_000 }, default "0";
     BREAKER_IGNORE: Activity, ErrorNames;
     TASK_SECONDS: Activity, Seconds { least: 0.01 }, default "30";
+    TASK_TIMEOUT_SECONDS: Activity, Seconds { least: 0.01 };
     HEARTBEAT_SECONDS: Activity, SecondsOrOff { least: 0.01 }, default "10";
     BATCH_SIZE: Activity, Count { least: 0, most: 10_000 }, default "0";
     BATCH_SECONDS: Activity, Seconds { least: 0.0 }, default "1";

@@ -41,7 +41,7 @@ pub(crate) struct Served {
     pub(super) hooks: Hooks,
     pub(super) refused_in_a_row: Arc<AtomicU32>,
     /// Used only without a table.
-    pub(super) back_pressure: Arc<Mutex<BackPressure>>,
+    pub(crate) back_pressure: Arc<Mutex<BackPressure>>,
     warned_of_gaps: Arc<Once>,
 }
 
@@ -55,12 +55,6 @@ impl Served {
             back_pressure: Arc::default(),
             warned_of_gaps: Arc::new(Once::new()),
         }
-    }
-
-    /// The vendor's pace, as the process keeps it without a table.
-    #[cfg(feature = "stand-in")]
-    pub(crate) fn pace(&self) -> Option<f64> {
-        self.back_pressure.lock().pace.as_ref().map(|pace| pace.per_second)
     }
 
     /// The budget with the function's timeout as its task time, if that applies and has been read.

@@ -14,7 +14,7 @@ use tracing::Span;
 
 use super::{Failure, names};
 use crate::config::ActivitySpec;
-use crate::model::{Cutoff, Deadlines, TaskToken, TraceContext};
+use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext};
 use crate::service::Backends;
 use crate::telemetry::{CustomMetric, Unit};
 
@@ -35,6 +35,9 @@ pub(crate) struct LambdaInvocation {
     /// The worker's own.
     #[cfg_attr(not(any(feature = "functions", feature = "runtimes")), expect(dead_code))]
     pub(crate) function_arn: String,
+    /// The invocation's own trace, if the function has tracing on.
+    #[cfg_attr(not(feature = "runtimes"), expect(dead_code))]
+    pub(crate) xray_header: Option<String>,
 }
 
 /// What all tasks of one activity share during one drain.
@@ -84,6 +87,8 @@ pub(crate) struct Notes {
     /// Another task of its batch stands for their call before the breaker.
     pub(crate) is_one_of_many: bool,
     pub(crate) metrics: Vec<CustomMetric>,
+    /// Held until its output is stored or reported. The tasks of a batch share one.
+    pub(crate) output_memory: Option<Arc<Reservation>>,
     log_fields: Map<String, Value>,
 }
 
@@ -174,6 +179,10 @@ impl Context {
             () = self.0.cancellation.cancelled() => {}
             () = stop.signalled(), if !is_stopping => {}
         }
+    }
+
+    pub(crate) fn time_limit(&self) -> Option<Duration> {
+        self.0.time_limit
     }
 
     fn own_end(&self) -> Option<(Instant, Cutoff)> {
@@ -278,8 +287,8 @@ impl Context {
         &self.0.token
     }
 
-    /// When the handler will be cancelled. A long-running worker has no deadline until it is told
-    /// to stop.
+    /// When the handler will be cancelled. Without `WORKER_TASK_TIMEOUT_SECONDS`, a long-running worker has no
+    /// deadline until it is told to stop.
     pub fn deadline(&self) -> Option<std::time::Instant> {
         self.announced_cutoff().map(Instant::into_std)
     }

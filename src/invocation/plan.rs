@@ -24,7 +24,7 @@ pub(crate) type ReplyHook = Arc<dyn Fn(Result<Summary, Error>) -> BoxFuture<()> 
 pub(crate) struct Plan {
     pub(crate) config: Config,
     pub(crate) served: Vec<Served>,
-    pub(super) changes: Changes,
+    pub(crate) changes: Changes,
     reply_hooks: Vec<ReplyHook>,
     pub(super) gate: Gate,
 }

@@ -19,6 +19,8 @@ pub(crate) struct BackPressure {
     pub(crate) pause: Option<Pause>,
     pub(crate) operator_pause: Option<Pause>,
     pub(crate) pace: Option<Pace>,
+    /// From a throttle until the vendor takes a call again, which is often in another invocation.
+    pub(crate) burst: Option<Burst>,
     /// While the vendor throttles every call: the length of the latest wait.
     pub(crate) throttle_wait: Option<Millis>,
     /// While the handler can't be called: the length of the latest wait.
@@ -43,8 +45,16 @@ pub(crate) struct Pace {
     pub(crate) throttled_at: Millis,
 }
 
+/// The calls that the vendor took in a row, up to a throttle.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Burst {
+    pub(crate) began: Millis,
+    pub(crate) ended: Millis,
+    pub(crate) calls: usize,
+}
+
 impl Pause {
-    #[cfg(feature = "cli")]
+    #[cfg(feature = "stand-in")]
     pub(crate) fn by_operator(until: Option<Millis>) -> Self {
         Self { until, cause: "an operator paused it".to_owned() }
     }
@@ -83,7 +93,8 @@ impl BackPressure {
     /// Whether the two differ only in what changes with every task, and so can wait for the next write.
     pub(super) fn is_nearly(&self, other: &Self) -> bool {
         let last_throttle = |state: &Self| state.pace.as_ref().map(|pace| pace.throttled_at);
-        let rest = Self { failures: other.failures, pace: other.pace.clone(), ..self.clone() };
+        let rest =
+            Self { failures: other.failures, pace: other.pace.clone(), burst: other.burst.clone(), ..self.clone() };
         last_throttle(self) == last_throttle(other) && rest == *other
     }
 
@@ -93,6 +104,7 @@ impl BackPressure {
         follow(&mut self.breaker_pause, &base.breaker_pause, &theirs.breaker_pause);
         follow(&mut self.breaker_error, &base.breaker_error, &theirs.breaker_error);
         follow(&mut self.probes, &base.probes, &theirs.probes);
+        follow(&mut self.burst, &base.burst, &theirs.burst);
         follow(&mut self.throttle_wait, &base.throttle_wait, &theirs.throttle_wait);
         follow(&mut self.handler_wait, &base.handler_wait, &theirs.handler_wait);
         self.operator_pause.clone_from(&theirs.operator_pause);

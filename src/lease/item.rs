@@ -94,7 +94,7 @@ impl Item {
     }
 
     /// What a write of this item sets.
-    pub(super) fn next_revision(&self) -> Attributes {
+    pub(crate) fn next_revision(&self) -> Attributes {
         let Value::Object(mut attributes) = json!(self) else { unreachable!("a struct is an object") };
         attributes.extend([("format".to_owned(), json!(FORMAT)), ("revision".to_owned(), json!(self.revision + 1))]);
         attributes

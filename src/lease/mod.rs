@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use crate::service::Call;
-pub(crate) use back_pressure::{BackPressure, Pace, Pause};
+pub(crate) use back_pressure::{BackPressure, Burst, Pace, Pause};
 pub(crate) use clock::{Clock, Millis, millis, time_of};
 pub(crate) use edits::STANDBY_WINDOW;
 pub(crate) use elector::{Lease, Needs, Outcome, Step};

@@ -9,6 +9,7 @@ mod error;
 pub(crate) mod freeze;
 mod json;
 mod limits;
+mod memory;
 #[cfg(feature = "stand-in")]
 pub(crate) mod states;
 mod summary;
@@ -29,6 +30,7 @@ pub use limits::MAX_PAYLOAD_BYTES;
 pub(crate) use limits::{
     MAX_BATCH_BYTES, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_STORED_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, cut,
 };
+pub(crate) use memory::{Memory, Reservation};
 pub use summary::{Stopped, Summary, TaskOutcome};
 pub use token::TaskToken;
 pub use trace::TraceContext;

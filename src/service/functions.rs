@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aws_config::SdkConfig;
 use aws_sdk_lambda::Client;
+use aws_sdk_lambda::config::Builder;
 use aws_sdk_lambda::primitives::Blob;
 use aws_sdk_lambda::types::InvocationType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::{Call, Clients, Sdk};
+pub(crate) use super::invoke_client::MakeRoom;
+use super::{Call, Clients, Sdk, invoke_client};
 
 /// A function's name, alias or ARN, and the region that holds it.
 pub(crate) struct FunctionRef {
@@ -39,6 +42,7 @@ pub(crate) struct Invocation<'a> {
     /// As JSON.
     pub(crate) client_context: Option<&'a str>,
     pub(crate) xray_header: Option<String>,
+    pub(crate) make_room: MakeRoom,
 }
 
 pub(crate) struct Returned {
@@ -59,8 +63,13 @@ pub(crate) struct Lambda(Clients<Client>);
 
 impl Lambda {
     pub(crate) fn new(sdk: Arc<Sdk>) -> Self {
-        Self(Clients::new(sdk, Client::new))
+        Self(Clients::new(sdk, client))
     }
+}
+
+fn client(sdk: &SdkConfig) -> Client {
+    let http = sdk.http_client().unwrap_or_else(invoke_client::new);
+    Client::from_conf(Builder::from(sdk).http_client(http).build())
 }
 
 impl Functions for Lambda {
@@ -88,7 +97,9 @@ impl Functions for Lambda {
             self.0.get(&function.region).invoke().function_name(&function.name).payload(Blob::new(invocation.payload));
         let request = request.set_client_context(invocation.client_context.map(|json| STANDARD.encode(json)));
         let trace = invocation.xray_header.clone();
+        let make_room = invocation.make_room.clone();
         let request = request.customize().mutate_request(move |request| {
+            request.add_extension(make_room.clone());
             trace.iter().for_each(|header| drop(request.headers_mut().insert("x-amzn-trace-id", header.clone())));
         });
         Box::pin(async move {

@@ -6,6 +6,8 @@ pub(crate) mod backlog;
 mod error;
 #[cfg(feature = "functions")]
 pub(crate) mod functions;
+#[cfg(feature = "functions")]
+mod invoke_client;
 #[cfg(feature = "cli")]
 mod lean;
 mod outage;
@@ -18,6 +20,8 @@ use std::future::Future;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
+
+use bytes::Bytes;
 
 use crate::model::{Arn, TaskToken};
 pub(crate) use error::{ServiceError, ServiceFault};
@@ -112,5 +116,5 @@ pub(crate) struct ObjectInfo {
 pub(crate) trait Store: Send + Sync {
     fn head<'a>(&'a self, object: Object<'a>) -> Call<'a, ObjectInfo>;
     fn get<'a>(&'a self, object: Object<'a>, max_bytes: usize) -> Call<'a, Vec<u8>>;
-    fn put<'a>(&'a self, object: Object<'a>, json: &'a str) -> Call<'a, ()>;
+    fn put<'a>(&'a self, object: Object<'a>, json: Bytes) -> Call<'a, ()>;
 }

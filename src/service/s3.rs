@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use aws_sdk_s3::Client;
+use bytes::Bytes;
 
 use super::{Call, Clients, Object, ObjectInfo, Sdk, ServiceError, ServiceFault, Store};
 
@@ -48,7 +49,7 @@ impl Store for S3 {
         })
     }
 
-    fn put<'a>(&'a self, object: Object<'a>, json: &'a str) -> Call<'a, ()> {
+    fn put<'a>(&'a self, object: Object<'a>, json: Bytes) -> Call<'a, ()> {
         let request = self
             .0
             .get(object.region)
@@ -56,8 +57,6 @@ impl Store for S3 {
             .bucket(object.bucket)
             .key(object.key)
             .content_type("application/json");
-        Box::pin(
-            async move { self.0.check(request.body(json.as_bytes().to_vec().into()).send().await.map(drop)).await },
-        )
+        Box::pin(async move { self.0.check(request.body(json.into()).send().await.map(drop)).await })
     }
 }

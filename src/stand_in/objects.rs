@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::StandIn;
 use crate::service::{Call, Object, ObjectInfo, ServiceError, Store};
 
@@ -25,8 +27,10 @@ impl Store for StandIn {
         Box::pin(async move { Ok(self.object(object)?.as_bytes().to_vec()) })
     }
 
-    fn put<'a>(&'a self, object: Object<'a>, json: &'a str) -> Call<'a, ()> {
-        self.with(|model, _| model.objects.insert(format!("{}/{}", object.bucket, object.key), json.into()));
+    fn put<'a>(&'a self, object: Object<'a>, json: Bytes) -> Call<'a, ()> {
+        self.with(|model, _| {
+            model.objects.insert(format!("{}/{}", object.bucket, object.key), String::from_utf8_lossy(&json).into())
+        });
         Box::pin(async { Ok(()) })
     }
 }

@@ -16,7 +16,7 @@ impl Items {
         self.0.get(id).cloned().unwrap_or_default()
     }
 
-    pub(super) fn update(&mut self, id: &str, revision: u64, set: Attributes) -> Option<Attributes> {
+    pub(crate) fn update(&mut self, id: &str, revision: u64, set: Attributes) -> Option<Attributes> {
         (self.number(id, "revision") == revision).then(|| self.set(id, set))
     }
 

@@ -16,6 +16,7 @@ pub(crate) enum Limit {
         calls: usize,
         window: Duration,
     },
+    #[cfg(test)]
     SlidingWindow {
         calls: usize,
         window: Duration,
@@ -80,6 +81,7 @@ impl Vendor {
                 }
                 self.counted.push_back(now);
             }
+            #[cfg(test)]
             Limit::SlidingWindow { calls, window, counts_rejected } => {
                 self.forget_older_than(window, now);
                 let is_full = self.counted.len() >= calls;

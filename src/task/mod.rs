@@ -16,7 +16,8 @@ use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, debug, info, warn};
 
 use crate::admission::{CallResult, Permit, Start, Verdict};
-use crate::config::settings::TASK_SECONDS;
+use crate::builtin::payload;
+use crate::config::settings::{TASK_SECONDS, TASK_TIMEOUT_SECONDS};
 use crate::handler::{Answer, Context, Failure, Handler, Reply, Scope, names};
 use crate::model::{Cutoff, Error, TaskOutcome, TaskToken};
 use crate::service::{Service, Task};
@@ -55,6 +56,9 @@ impl TaskRunner {
         let spec = &self.scope.spec;
         let start = permit.receive(task.input.len(), now);
         let (span, trace) = span::new(spec, &task, &self.hooks);
+        if spec.payload_bucket.is_none() {
+            span.in_scope(|| payload::warn_of_pointers(&task.input));
+        }
         let context = Context::new(self.scope.clone(), task.token, now, self.time_limit(&permit), trace);
         context.notes().span = Some(span.clone());
         let waits_for_handler = !spec.requeues && self.handler.may_be_unavailable();
@@ -69,10 +73,12 @@ impl TaskRunner {
         async move { self.run_and_report(context, running, permit).await }.instrument(span)
     }
 
-    /// A probe that hangs would be revoked, and then couldn't be requeued. So it gets only its guaranteed time.
     fn time_limit(&self, permit: &Permit) -> Option<Duration> {
-        let is_cut_short = permit.is_breakers_probe() && self.scope.spec.requeues && self.handler.can_be_cancelled();
-        is_cut_short.then_some(self.scope.task_time)
+        let spec = &self.scope.spec;
+        // A probe that hangs would be revoked, and then couldn't be requeued. So it gets only its guaranteed time.
+        let is_cut_short = permit.is_breakers_probe() && spec.requeues && self.handler.can_be_cancelled();
+        let probe_limit = is_cut_short.then_some(self.scope.task_time);
+        spec.task_timeout.into_iter().chain(probe_limit).min()
     }
 
     pub(crate) fn recipient<'a>(&'a self, token: &'a TaskToken) -> Recipient<'a> {
@@ -189,6 +195,10 @@ fn out_of_time(context: &Context) -> Failure {
         Some(Cutoff::Shutdown) => {
             Failure::new(names::SHUTDOWN, format!("{cancelled} because the worker was told to stop; {fix}"))
         }
+        Some(Cutoff::TimeLimit) if context.time_limit() == context.scope().spec.task_timeout => Failure::new(
+            names::DEADLINE_EXCEEDED,
+            format!("{cancelled}; raise {TASK_TIMEOUT_SECONDS} if tasks need longer"),
+        ),
         Some(Cutoff::TimeLimit) => {
             Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled}, as a probe of the breaker; {fix}"))
         }

@@ -32,8 +32,8 @@ pub enum Unit {
 }
 
 pub(crate) struct CustomMetric {
-    pub(super) name: String,
-    pub(super) value: f64,
+    pub(crate) name: String,
+    pub(crate) value: f64,
     pub(super) unit: Unit,
 }
 

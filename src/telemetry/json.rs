@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Subscriber};
@@ -10,6 +11,8 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormattedFields, MakeWriter};
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
+
+use crate::model;
 
 /// A field of this name holds a JSON object, whose members become fields. `tracing` has no other
 /// way to take names that are not known at compile time.
@@ -30,7 +33,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
         mut out: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let (mut line, mut merged) = (Fields::default(), Fields::default());
+        let mut line = Fields::default();
+        let mut merged = Fields::default();
         for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
             let extensions = span.extensions();
             let written = extensions.get::<FormattedFields<JsonFields>>().map_or("", |fields| fields.as_str());
@@ -42,7 +46,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
             }
             merged.insert("name", span.name().into());
         }
-        event.record(&mut line);
+        let mut own = EventFields { line: &mut line, members: String::new() };
+        event.record(&mut own);
+        let members = own.members;
         if !merged.0.is_empty() {
             line.0.entry("span").or_insert(merged.0.into());
         }
@@ -51,11 +57,31 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
         // Lambda filters by these two, so no field may take their place.
         line.0.retain(|name, _| name != "timestamp" && name != "level");
         write!(out, r#"{{"timestamp":"{now}","level":"{}""#, event.metadata().level())?;
-        for (name, value) in line.0.remove_entry("message").into_iter().chain(line.0) {
-            write!(out, ",{}:{value}", Value::from(name))?;
+        let message = line.0.get_key_value("message");
+        for (name, value) in message.into_iter().chain(line.0.iter().filter(|(name, _)| *name != "message")) {
+            write!(out, ",{}:{value}", Value::from(name.as_str()))?;
         }
+        write_members(&mut out, &members, &line.0, event.metadata().level().as_str())?;
         writeln!(out, "}}")
     }
+}
+
+/// Writes the members of a handler's own JSON line as it wrote them. They can't take the place of another field or
+/// turn the line into a metric, so one whose name is taken gets `handler_` before it.
+fn write_members(out: &mut Writer<'_>, json: &str, line: &Map<String, Value>, level: &str) -> fmt::Result {
+    let members = model::Fields::of(json);
+    for (name, value) in &members.0 {
+        let taken_by = if name == "level" { Some(Value::from(level)) } else { line.get(name).cloned() };
+        if taken_by.is_some() && taken_by == serde_json::from_str(value).ok() {
+            continue;
+        }
+        let mut name = name.clone();
+        if taken_by.is_some() || name == "timestamp" || name == "_aws" {
+            name.insert_str(0, "handler_");
+        }
+        write!(out, ",{}:{value}", Value::from(name))?;
+    }
+    Ok(())
 }
 
 #[derive(Default)]
@@ -74,28 +100,39 @@ impl Fields {
     }
 }
 
-impl Visit for Fields {
+/// Puts an event's fields into its line, but keeps a JSON object of further ones as text.
+struct EventFields<'a> {
+    line: &'a mut Fields,
+    members: String,
+}
+
+impl Visit for EventFields<'_> {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.insert(field.name(), format!("{value:?}").into());
+        self.record_str(field, &format!("{value:?}"));
     }
 
     fn record_str(&mut self, field: &Field, value: &str) {
-        self.insert(field.name(), value.into());
+        let is_object = || value.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(value).is_ok();
+        if field.name() == EXTRA_FIELDS && is_object() {
+            self.members = value.replace(['\r', '\n'], " ");
+        } else {
+            self.line.insert(field.name(), value.into());
+        }
     }
 
     fn record_bool(&mut self, field: &Field, value: bool) {
-        self.insert(field.name(), value.into());
+        self.line.insert(field.name(), value.into());
     }
 
     fn record_i64(&mut self, field: &Field, value: i64) {
-        self.insert(field.name(), value.into());
+        self.line.insert(field.name(), value.into());
     }
 
     fn record_u64(&mut self, field: &Field, value: u64) {
-        self.insert(field.name(), value.into());
+        self.line.insert(field.name(), value.into());
     }
 
     fn record_f64(&mut self, field: &Field, value: f64) {
-        self.insert(field.name(), value.into());
+        self.line.insert(field.name(), value.into());
     }
 }

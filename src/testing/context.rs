@@ -56,6 +56,11 @@ impl TestContext {
         self.0.clone()
     }
 
+    /// The values that the handler has given this [metric](Context::metric).
+    pub fn metric(&self, name: &str) -> Vec<f64> {
+        self.0.notes().metrics.iter().filter(|metric| metric.name == name).map(|metric| metric.value).collect()
+    }
+
     /// Cancels the task, as the worker does when Step Functions has closed it.
     pub fn cancel(&self) {
         self.0.cancel();

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::blocking::Watched;
-use super::{Execution, Outcome};
+use super::{Execution, Outcome, state};
 use crate::config::{PollMode, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
-use crate::lease::{Clock, Item};
+use crate::lease::{BackPressure, Clock, Item, Pause};
 use crate::model::{Arn, Bucket, Error, ErrorKind, Lifetime, Resource, Stop, Summary};
 use crate::service::Backends;
 use crate::stand_in::execution::Stage;
@@ -36,6 +37,8 @@ pub struct TestKit {
     machines: Vec<Arn>,
     clock: Clock,
     has_blocked: Arc<AtomicBool>,
+    /// In CloudWatch's embedded format.
+    metric_lines: Arc<Mutex<Vec<String>>>,
 }
 
 impl TestKit {
@@ -74,11 +77,15 @@ impl TestKit {
         for served in &mut plan.served {
             served.handler = Arc::new(Watched { inner: served.handler.clone(), has_blocked: has_blocked.clone() });
         }
-        Ok(Self { stand_in, plan, machines, clock: Clock::Simulated(Clock::System.now(), Instant::now()), has_blocked })
+        let clock = Clock::Simulated(Clock::System.now(), Instant::now());
+        Ok(Self { stand_in, plan, machines, clock, has_blocked, metric_lines: Arc::default() })
     }
 
-    /// Gives the first activity's Task the timeouts and `Retry` of the state `name` in your definition,
-    /// which is JSON. The state may lie inside a Map or Parallel.
+    /// Gives the first activity's Task the timeouts and `Retry` of the state `name` in your definition.
+    /// The state may lie inside a Map or Parallel.
+    ///
+    /// The definition is JSON. With the `cli` feature it may be anything that `check` reads, such as YAML or a
+    /// SAM template, and the files that it names are read from the current folder.
     ///
     /// # Errors
     ///
@@ -98,24 +105,12 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn with_state_on(mut self, activity: &str, definition: &str, name: &str) -> Result<Self, Error> {
-        let invalid = |problem: String| Error::new(ErrorKind::InvalidSettings, format!("the definition {problem}"));
-        let definition: Value = serde_json::from_str(definition.trim_start_matches('\u{feff}'))
-            .map_err(|error| invalid(format!("is not JSON: {error}")))?;
-        let state = find_task(&definition, name).ok_or_else(|| invalid(format!("has no Task named {name:?}")))?;
-        if let Some(field) =
-            ["TimeoutSecondsPath", "HeartbeatSecondsPath"].into_iter().find(|field| state.get(field).is_some())
-        {
-            return Err(invalid(format!("gives {name:?} a {field}, and the kit needs a number")));
-        }
-        let fields = ["TimeoutSeconds", "HeartbeatSeconds", "Retry"]
-            .into_iter()
-            .filter_map(|field| Some((field, state.get(field)?.clone())));
+        let state = state::read(definition, name)
+            .map_err(|problem| Error::new(ErrorKind::InvalidSettings, format!("the definition {problem}")))?;
         let index = self.index_of(activity);
         let machine = format!("own-{}", self.stand_in.with(|model, _| model.machines.len()));
-        self.machines[index] = self
-            .stand_in
-            .add_machine(&machine, &self.plan.config.activities[index].arn, fields.collect())
-            .map_err(refused)?;
+        self.machines[index] =
+            self.stand_in.add_machine(&machine, &self.plan.config.activities[index].arn, state).map_err(refused)?;
         Ok(self)
     }
 
@@ -188,12 +183,58 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn pace(&self, activity: &str) -> Option<f64> {
+        self.with_back_pressure(activity, |state| Some(state.pace.as_ref()?.per_second))
+    }
+
+    /// Pauses the activity with this name or ARN until [`resume`](Self::resume), as an operator's `pause` does.
+    ///
+    /// # Panics
+    ///
+    /// If the worker has no such activity.
+    pub fn pause(&self, activity: &str) {
+        self.with_back_pressure(activity, |state| state.operator_pause = Some(Pause::by_operator(None)));
+    }
+
+    /// Ends its pause of any cause, closes its breaker and forgets its vendor's pace, as `resume` does.
+    ///
+    /// # Panics
+    ///
+    /// If the worker has no such activity.
+    pub fn resume(&self, activity: &str) {
+        self.with_back_pressure(activity, |state| *state = BackPressure::default());
+    }
+
+    /// It is in the table if there is one, and otherwise in the worker.
+    fn with_back_pressure<T>(&self, activity: &str, edit: impl FnOnce(&mut BackPressure) -> T) -> T {
         let served = &self.plan.served[self.index_of(activity)];
         if self.plan.config.table.is_none() {
-            return served.pace();
+            let result = edit(&mut served.back_pressure.lock());
+            self.plan.changes.announce();
+            return result;
         }
-        let item = Item::read(self.stand_in.with(|model, _| model.table.get(served.spec.arn.as_str())));
-        Some(item.ok()?.back_pressure.pace?.per_second)
+        self.stand_in.with(|model, _| {
+            let id = served.spec.arn.as_str();
+            let mut item = Item::read(model.table.get(id)).expect("only this worker writes the kit's table");
+            let before = item.back_pressure.clone();
+            let result = edit(&mut item.back_pressure);
+            if item.back_pressure != before {
+                model.table.update(id, item.revision, item.next_revision());
+            }
+            result
+        })
+    }
+
+    /// Every value of this metric so far, from all activities: one of the worker's, or one from
+    /// [`Context::metric`](crate::Context::metric).
+    pub fn metric(&self, name: &str) -> Vec<f64> {
+        let mut values = Vec::new();
+        for line in self.metric_lines.lock().iter() {
+            match serde_json::from_str::<Value>(line).unwrap_or_default().get(name) {
+                Some(Value::Array(many)) => values.extend(many.iter().filter_map(Value::as_f64)),
+                one => values.extend(one.and_then(Value::as_f64)),
+            }
+        }
+        values
     }
 
     /// Queues a task on the first activity: that of the default handler, if there is one.
@@ -283,6 +324,7 @@ impl TestKit {
         shutdown: impl Future<Output = ()>,
     ) -> Result<Summary, Error> {
         let (stand_in, event) = (Arc::new(self.stand_in.clone()), event.to_string());
+        let metric_lines = self.metric_lines.clone();
         let mut host = Host {
             service: stand_in.clone(),
             table: self.plan.config.table.as_ref().map(|_| stand_in.clone() as _),
@@ -293,7 +335,7 @@ impl TestKit {
             id: "test-kit".to_owned(),
             lifetime,
             stop: Stop::default(),
-            metrics: Arc::new(|_| ()),
+            metrics: Arc::new(move |line| metric_lines.lock().push(line.to_owned())),
         };
         host.backends.store = Some(stand_in);
         let mut draining = std::pin::pin!(self.plan.invoke(&host, &event));
@@ -315,13 +357,6 @@ impl TestKit {
         self.plan.before_reply(&host, &result).await;
         result
     }
-}
-
-fn find_task<'a>(json: &'a Value, name: &str) -> Option<&'a Value> {
-    let own = Some(&json["States"][name]).filter(|state| state["Type"] == "Task");
-    let mut inner =
-        json.as_object().into_iter().flat_map(|fields| fields.values()).chain(json.as_array().into_iter().flatten());
-    own.or_else(|| inner.find_map(|value| find_task(value, name)))
 }
 
 fn refused(refusal: Refusal) -> Error {

@@ -25,6 +25,7 @@ mod blocking;
 mod context;
 mod execution;
 mod kit;
+mod state;
 mod vendor;
 
 pub use context::TestContext;

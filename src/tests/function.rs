@@ -93,7 +93,8 @@ async fn invoke(
     let (mut worker, mut host) = (rig.worker().function("theirs:live"), rig.host(Some(secs(300))));
     worker.default_handler = None;
     host.backends.functions = Some(lambda.clone());
-    host.invocation = Some(LambdaInvocation { request_id: String::new(), function_arn: own.to_owned() });
+    host.invocation =
+        Some(LambdaInvocation { request_id: String::new(), function_arn: own.to_owned(), xray_header: None });
     more(worker).plan()?.invoke(&host, "{}").await
 }
 

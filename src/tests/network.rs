@@ -20,6 +20,7 @@ pub(super) enum Op {
     List,
     TableRead,
     TableWrite,
+    Describe,
     Download,
     Upload,
 }
@@ -267,7 +268,10 @@ impl Table for Network {
 
 impl Store for Network {
     fn head<'a>(&'a self, object: Object<'a>) -> Call<'a, ObjectInfo> {
-        self.stand_in.head(object)
+        Box::pin(async move {
+            self.carry(Op::Describe, About::Payload, Box::pin(async { Ok(()) })).await?;
+            self.stand_in.head(object).await
+        })
     }
 
     fn get<'a>(&'a self, object: Object<'a>, max_bytes: usize) -> Call<'a, Vec<u8>> {
@@ -277,7 +281,7 @@ impl Store for Network {
         })
     }
 
-    fn put<'a>(&'a self, object: Object<'a>, json: &'a str) -> Call<'a, ()> {
+    fn put<'a>(&'a self, object: Object<'a>, json: bytes::Bytes) -> Call<'a, ()> {
         Box::pin(async move {
             self.carry(Op::Upload, About::Payload, Box::pin(async { Ok(()) })).await?;
             self.stand_in.put(object, json).await

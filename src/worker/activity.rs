@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use tower::{BoxError, Layer, Service};
 
 use super::setters::activity_setters;
+use crate::builtin::layers::{self, BoxLayer, TaskRequest, TaskService};
 use crate::config::{Override, settings};
-use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
+use crate::handler::{Context, Failure, Handler, Output, Reply, typed_batch_handler, typed_handler};
 
 /// One activity with its own handler and limits, for [`Builder::activity`](crate::Builder::activity).
 ///
@@ -29,6 +31,7 @@ use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typ
 pub struct Activity {
     pub(crate) given: Override,
     pub(crate) handler: Option<Arc<dyn Handler>>,
+    pub(super) layers: Vec<BoxLayer>,
 }
 
 impl Activity {
@@ -37,7 +40,7 @@ impl Activity {
     pub fn new(name_or_arn: impl Into<String>) -> Self {
         let activity = name_or_arn.into();
         let arn = activity.starts_with("arn:").then(|| activity.clone());
-        Self { given: Override { activity, arn, ..Override::default() }, handler: None }
+        Self { given: Override { activity, arn, ..Override::default() }, handler: None, layers: Vec::new() }
     }
 
     /// Says which activity the name stands for, so that the settings need not list it.
@@ -67,6 +70,20 @@ impl Activity {
         O: Output,
     {
         self.handler = Some(typed_batch_handler(handler));
+        self
+    }
+
+    /// A tower layer for this activity alone. It lies inside those of [`Builder::layer`](crate::Builder::layer).
+    pub fn layer<L>(mut self, layer: L) -> Self
+    where
+        L: Layer<TaskService> + Send + Sync + 'static,
+        L::Service: Service<TaskRequest, Response = Reply<String>, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+    {
+        self.layers.push(layers::boxed(layer));
         self
     }
 

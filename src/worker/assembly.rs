@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use super::Builder;
-use crate::builtin::payload::{self, Memory};
-use crate::builtin::{batch, from_setting, layers};
-use crate::config::settings::{ACTIVITIES, ACTIVITY_ARN, BATCH_SIZE, COMMAND, ECHO, FUNCTION, RUNTIME};
+use crate::builtin::{batch, from_setting, layers, payload};
+use crate::config::settings::{ACTIVITIES, ACTIVITY_ARN, BATCH_SIZE, COMMAND, ECHO, FUNCTION, PROCESSES, RUNTIME};
 use crate::config::{ActivitySpec, Config, ProgramKind, no_activity, refuse};
 use crate::drain::Served;
 use crate::handler::{Handler, Shape};
 use crate::invocation::Plan;
-use crate::model::{Changes, Error};
+use crate::model::{Changes, Error, Memory};
 
 impl Builder {
     pub(crate) fn config(&self) -> (Config, Vec<String>) {
@@ -27,7 +26,7 @@ impl Builder {
         let changes = Changes::default();
         let memory = Memory::of_function(changes.clone());
         for spec in &config.activities {
-            let handler = self.handler_of(spec, &config, &changes, &mut warnings);
+            let handler = self.handler_of(spec, &config, &memory, &changes, &mut warnings);
             match handler.and_then(|handler| self.wrap(handler, spec, &memory, &changes)) {
                 Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone())),
                 Err(problem) => problems.push(problem),
@@ -79,13 +78,17 @@ impl Builder {
             (Some(settings), _) => handler = batch::wrap(handler, settings, changes.clone()),
             (None, _) => {}
         }
-        if !self.layers.is_empty() {
-            handler = layers::wrap(handler, &self.layers);
+        let mut all_layers = self.layers.clone();
+        for activity in self.activities.iter().filter(|activity| spec.is_called(&activity.given.activity)) {
+            all_layers.extend_from_slice(&activity.layers);
         }
-        Ok(spec
-            .payload_bucket
-            .iter()
-            .fold(handler, |handler, bucket| payload::wrap(handler, bucket.clone(), memory.clone())))
+        if !all_layers.is_empty() {
+            handler = layers::wrap(handler, &all_layers);
+        }
+        if let Some(bucket) = &spec.payload_bucket {
+            handler = payload::wrap(handler, bucket.clone(), memory.clone());
+        }
+        Ok(handler)
     }
 
     /// What is given for the activity alone comes before what is given for all.
@@ -93,6 +96,7 @@ impl Builder {
         &self,
         spec: &ActivitySpec,
         config: &Config,
+        memory: &Arc<Memory>,
         changes: &Changes,
         warnings: &mut Vec<String>,
     ) -> Result<Arc<dyn Handler>, String> {
@@ -105,7 +109,14 @@ impl Builder {
         let is_inherited = self.inherited_command.as_ref().is_some_and(|command| command.trim() == program.value);
         match (rust, own.is_some(), program.is_own) {
             (None, _, _) | (_, false, true) => {
-                from_setting(program, spec, changes).map_err(|fix| format!("{}: {fix}", program.origin))
+                if spec.shares_by_default() {
+                    warnings.push(format!(
+                        "the runtime processes of {} share /tmp, so a handler with a fixed scratch path can succeed \
+                         with another task's data. Set {PROCESSES} to 1, or to more if that can't happen",
+                        spec.name
+                    ));
+                }
+                from_setting(program, spec, memory, changes).map_err(|fix| format!("{}: {fix}", program.origin))
             }
             (Some(handler), _, false) if program.kind == ProgramKind::Command && is_inherited => {
                 warnings.push(format!("{COMMAND} is ignored for {}: this program has a handler of its own", spec.name));

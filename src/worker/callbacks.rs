@@ -7,7 +7,7 @@ use std::time::Duration;
 use aws_config::{BehaviorVersion, SdkConfig};
 use serde::Serialize;
 
-use crate::builtin::payload::{Payloads, describe};
+use crate::builtin::payload::Payloads;
 use crate::config::settings::PAYLOAD_BUCKET;
 use crate::handler::{Failure, encode};
 use crate::model::{Bucket, Error, ErrorKind, Lifetime, TaskOutcome, TaskToken};
@@ -114,7 +114,7 @@ impl Callbacks {
         let output = match (encode(&output), self.store.as_deref().zip(self.bucket.as_ref())) {
             (Ok(output), Some((store, bucket))) => {
                 let stored = Payloads { store, bucket, region: &self.region }.offload(output).await;
-                Ok(stored.map_err(|failed| Error::new(ErrorKind::ReportFailed, describe(&failed, &bucket.url(""))))?)
+                Ok(stored.map_err(|failed| Error::new(ErrorKind::ReportFailed, failed.to_string()))?)
             }
             (output, _) => output,
         };

@@ -81,6 +81,7 @@ async fn invoke(
         host.invocation = Some(LambdaInvocation {
             request_id: context.request_id.clone(),
             function_arn: context.invoked_function_arn.clone(),
+            xray_header: context.xray_trace_id.clone(),
         });
         let result = worker.plan().invoke(&host, payload.get()).await;
         (host, result.inspect_err(|error| error!(errorType = ?error.kind(), "{error}")))

@@ -34,6 +34,12 @@ macro_rules! activity_setters {
             self.set(settings::TASK_SECONDS, time.as_secs_f64())
         }
 
+        /// `WORKER_TASK_TIMEOUT_SECONDS`: the most time that a task gets, as with a function's timeout. It is
+        /// the default for [`task_time`](Self::task_time). No limit by default.
+        pub fn task_timeout(self, time: std::time::Duration) -> Self {
+            self.set(settings::TASK_TIMEOUT_SECONDS, time.as_secs_f64())
+        }
+
         /// `WORKER_HEARTBEAT_SECONDS`: the time between a task's heartbeats. 10 by default; zero sends none.
         pub fn heartbeat_interval(self, interval: std::time::Duration) -> Self {
             self.set(settings::HEARTBEAT_SECONDS, interval.as_secs_f64())
@@ -111,6 +117,12 @@ macro_rules! activity_setters {
         /// Rust handler. It needs the `runtimes` feature.
         pub fn runtime(self, command_line: impl Into<String>) -> Self {
             self.set(settings::RUNTIME, command_line.into())
+        }
+
+        /// `WORKER_PROCESSES`: the most processes of a [runtime](Self::runtime). They share `/tmp`, so only 1
+        /// gives every handler the result that it gives in Lambda.
+        pub fn processes(self, processes: usize) -> Self {
+            self.set(settings::PROCESSES, processes)
         }
 
         /// `WORKER_PASS_TOKEN`: whether a function or runtime gets the task's token in its client

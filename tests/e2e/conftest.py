@@ -1,12 +1,14 @@
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import pytest
 import samcli
-from harness import BUILD, TOOLS, Function, StepFunctions, free_port, is_listening, process, wait_until
+from harness import CREDENTIALS, TOOLS, WORKER, Function, StandIn, StepFunctions, free_port, is_listening, process, wait_until
 from ministack_stack import Ministack
 from template import Template
 
@@ -42,28 +44,46 @@ def ministack(tmp_path: Path) -> Iterator[Ministack]:
 
 
 @pytest.fixture
-def launch(sfn: StepFunctions, tmp_path: Path) -> Iterator[Callable[..., Function]]:
-    """Starts a function with the template's settings, under the emulator that ships inside SAM."""
+def stand_in(tmp_path: Path) -> Iterator[StandIn]:
+    machine, log = tmp_path / "machine.json", tmp_path / "stand-in.log"
+    work = {"Type": "Task", "Resource": "${ActivityArn}", "End": True}
+    machine.write_text(json.dumps({"StartAt": "Work", "States": {"Work": work}}))
+    with process([WORKER, "local", "--port", "0", "--machine", machine], log, CREDENTIALS):
+        wait_until(lambda: "The stand-in serves" in log.read_text())
+        yield StandIn(log.read_text())
+
+
+@pytest.fixture
+def emulate(tmp_path: Path) -> Iterator[Callable[[list[Any], dict[str, str]], Function]]:
+    """Starts a command as a function, under the Runtime Interface Emulator that ships inside SAM."""
     emulator = tmp_path / "emulator"
     shutil.copy(Path(samcli.__file__).parent / "local/rapid/aws-lambda-rie-x86_64", emulator)
     emulator.chmod(0o755)
     with ExitStack() as running:
 
-        def start(
-            template: Template, binary: Path = BUILD / "Worker/bootstrap", *arguments: str, **settings: str
-        ) -> Function:
-            port, worker = free_port(), template.properties("Worker")
+        def start(command: list[Any], environment: dict[str, str]) -> Function:
+            port = free_port()
             function = Function(port, tmp_path / f"{port}.log")
-            host = {
-                "AWS_LAMBDA_FUNCTION_TIMEOUT": worker["Timeout"],
-                "AWS_LAMBDA_LOG_FORMAT": worker["LoggingConfig"]["LogFormat"],
-                "AWS_LAMBDA_LOG_LEVEL": worker["LoggingConfig"]["ApplicationLogLevel"],
-            }
             addresses = ["--runtime-interface-emulator-address", f"127.0.0.1:{port}"]
             addresses += ["--runtime-api-address", f"127.0.0.1:{free_port()}"]
-            environment = {**sfn.environment, **host, **template.environment(), **settings}
-            running.enter_context(process([emulator, *addresses, binary, *arguments], function.log, environment))
+            running.enter_context(process([emulator, *addresses, *command], function.log, environment))
             wait_until(lambda: is_listening(port))
             return function
 
         yield start
+
+
+@pytest.fixture
+def launch(sfn: StepFunctions, emulate: Callable[..., Function]) -> Callable[..., Function]:
+    """Starts a function with the template's settings."""
+
+    def start(template: Template, binary: Path = WORKER, *arguments: str, **settings: str) -> Function:
+        worker = template.properties("Worker")
+        host = {
+            "AWS_LAMBDA_FUNCTION_TIMEOUT": worker["Timeout"],
+            "AWS_LAMBDA_LOG_FORMAT": worker["LoggingConfig"]["LogFormat"],
+            "AWS_LAMBDA_LOG_LEVEL": worker["LoggingConfig"]["ApplicationLogLevel"],
+        }
+        return emulate([binary, *arguments], {**sfn.environment, **host, **template.environment(), **settings})
+
+    return start

@@ -7,10 +7,10 @@ import signal
 import socket
 import subprocess
 import time
-import urllib.request
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,13 @@ from template import ROOT, Template
 BUILD = ROOT / ".aws-sam/build"
 TOOLS = Path(os.environ["TOOLS_CACHE"])
 WORKER = BUILD / "Worker/bootstrap"
+HANDLERS = Path(__file__).parent / "handlers"
+CLIENTS = {
+    "python": [str(TOOLS / "python-handler/bin/python"), "-m", "awslambdaric"],
+    "node": [str(TOOLS / "node/bin/node"), str(TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs")],
+}
+# What the clients need to find those handlers.
+HANDLER_PATHS = {"LAMBDA_TASK_ROOT": str(HANDLERS), "PYTHONPATH": str(HANDLERS), "PYTHONDONTWRITEBYTECODE": "1"}
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "local",
     "AWS_SECRET_ACCESS_KEY": "local",
@@ -121,14 +128,30 @@ class StepFunctions:
         return [event for event in history if event["type"] == kind]
 
 
+class StandIn(StepFunctions):
+    """The binary's own Step Functions and S3, which start at once. Its one machine has no `Retry`."""
+
+    def __init__(self, printed: str) -> None:
+        settings = dict(line.split("=", 1) for line in printed.splitlines() if "=" in line)
+        super().__init__(int(settings["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+        self.machine = settings["STATE_MACHINE_ARN"]
+        self.environment |= {**settings, "WORKER_POLL_SECONDS": "0.2"}
+
+    def start_all(self, tasks: list[Any]) -> list[str]:
+        return [self.start(self.machine, task) for task in tasks]
+
+
 class Function:
     def __init__(self, port: int, log: Path) -> None:
         self.port, self.log = port, log
 
+    def call(self, body: str, headers: dict[str, str] | None = None) -> str:
+        """The reply's body, whether that is an output or an error."""
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=320)) as connection:
+            connection.request("POST", "/2015-03-31/functions/function/invocations", body.encode(), headers or {})
+            return connection.getresponse().read().decode()
+
     def invoke(self, event: Any = None) -> dict[str, Any]:
-        body = (ROOT / "events/schedule.json").read_text() if event is None else json.dumps(event)
-        url = f"http://127.0.0.1:{self.port}/2015-03-31/functions/function/invocations"
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, body.encode(), 320) as reply:
-            summary = json.load(reply)
+        summary = json.loads(self.call((ROOT / "events/schedule.json").read_text() if event is None else json.dumps(event)))
         assert "stopped" in summary, summary
         return summary

@@ -8,15 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import TOOLS, WORKER, Function, StepFunctions, run, wait_until
+from harness import CLIENTS, HANDLER_PATHS, HANDLERS, WORKER, Function, StepFunctions, run, wait_until
 from ministack_stack import Ministack
 from template import ROOT
 
-HANDLERS = Path(__file__).parent / "handlers"
-CLIENTS = {
-    "python": [str(TOOLS / "python-handler/bin/python"), "-m", "awslambdaric"],
-    "node": [str(TOOLS / "node/bin/node"), str(TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs")],
-}
 ANSWER = {"text": "語", "has_time": True, "region": "us-east-1"}
 
 
@@ -36,8 +31,7 @@ def wrapped(launch: Callable[..., Function], tmp_path: Path) -> Callable[..., Fu
     run(["unzip", "-q", ROOT / "dist/layer-x86_64.zip", "-d", tmp_path / "opt"], {"PATH": "/usr/bin:/bin"})
 
     def start(template: Any, language: str, handler: str = "app.handler", **settings: str) -> Function:
-        settings |= {"_HANDLER": handler, "LAMBDA_TASK_ROOT": str(HANDLERS), "PYTHONPATH": str(HANDLERS)}
-        settings |= {"AWS_DEFAULT_REGION": "us-east-1", "PYTHONDONTWRITEBYTECODE": "1"}
+        settings |= {**HANDLER_PATHS, "_HANDLER": handler, "AWS_DEFAULT_REGION": "us-east-1"}
         return launch(template, tmp_path / "opt/sfn-activity-worker/wrapper", *CLIENTS[language], handler, **settings)
 
     return start

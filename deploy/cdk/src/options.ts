@@ -18,9 +18,14 @@ export interface ActivityOptions {
   readonly tasksPerSecond?: number;
   /**
    * The time that every task is guaranteed.
-   * @default - the handler's timeout, or else 30 seconds
+   * @default - the handler's timeout or `taskTimeout`, or else 30 seconds
    */
   readonly taskTime?: Duration;
+  /**
+   * The most time that a task gets. A `handler` has its own timeout instead.
+   * @default - no limit
+   */
+  readonly taskTimeout?: Duration;
   /**
    * A task that failed through no fault of its own fails as `Worker.Requeued`, which the states from `task` retry.
    * Any other state that uses the activity needs that rule too.
@@ -67,6 +72,11 @@ export interface ActivityOptions {
    */
   readonly runtime?: string;
   /**
+   * The most processes of `runtime`. They share `/tmp`, so set 1 unless your handler is safe with that.
+   * @default - as many as fit, with a warning
+   */
+  readonly processes?: number;
+  /**
    * The time between a task's heartbeats. Zero sends none.
    * @default - 10 seconds
    */
@@ -103,10 +113,12 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     function: options.handler?.functionArn,
     command: options.command,
     runtime: options.runtime,
+    processes: options.processes,
     pass_token: options.passToken,
     concurrency: options.concurrency,
     tasks_per_second: options.tasksPerSecond,
     task_seconds: options.taskTime?.toSeconds(),
+    task_timeout_seconds: seconds(options.taskTimeout),
     requeue: options.requeue,
     throttle_errors: options.throttleErrors,
     breaker_failures: options.breakerFailures ?? 10,

@@ -151,7 +151,10 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
   /** Serves one more activity. Logs, the summary and `pause` call it by this name. */
   public addActivity(name: string, options: ActivityOptions = {}): WorkerActivity {
     const functionTimeout = options.handler instanceof lambda.Function ? options.handler.timeout : undefined;
-    this.requireTimeFor(name, options.taskTime ?? functionTimeout ?? Duration.seconds(30));
+    if (options.handler && options.taskTimeout) {
+      throw new Error(`the handler of ${name} has a timeout of its own: leave out taskTimeout`);
+    }
+    this.requireTimeFor(name, options.taskTime ?? options.taskTimeout ?? functionTimeout ?? Duration.seconds(30));
     if ((options.batchSize ?? 0) > (options.concurrency ?? 64)) {
       throw new Error(`concurrency counts tasks, so that of ${name} must be at least its batchSize`);
     }

@@ -33,7 +33,7 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes)
     }
     require_folders()?;
     let groups = Groups::new();
-    let slots = Slots::new(spec, groups.clone(), changes);
+    let slots = Slots::new(&spec.name, spec.concurrency, groups.clone(), changes);
     let launcher = Launcher {
         program,
         groups,
@@ -103,7 +103,7 @@ impl Launcher {
         // However this future ends, dropping `group` leaves no process and no folder.
         let started = self.groups.start(command, Some(folder));
         let (child, group) = started.map_err(|error| verdict::not_started(&self.program.path, &error))?;
-        let (mut stdout, mut stderr) = (Stdout::new(context.scope().spec.max_output_bytes()), Stderr::new(group.id()));
+        let (mut stdout, mut stderr) = (Stdout::new(context.scope().spec.clone()), Stderr::new(group.id()));
         let status = {
             let task_time = context.scope().spec.task_time;
             let mut conversation = pin!(converse(child, input, &mut stdout, &mut stderr, task_time));

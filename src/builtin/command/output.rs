@@ -1,10 +1,14 @@
 //! What a command prints, read in bounded memory.
 
+use std::sync::Arc;
+
 use serde::de::IgnoredAny;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tracing::info;
 
-use crate::handler::{Failure, too_large};
+use crate::builtin::process::answer_too_large;
+use crate::config::ActivitySpec;
+use crate::handler::Failure;
 use crate::telemetry::COMMAND_TARGET;
 
 /// Kept beyond the limit, for the blanks that are trimmed from an output and for a failure's long cause.
@@ -17,6 +21,7 @@ const LONGEST_LINE_BYTES: usize = 4_096;
 const TAIL_BYTES: usize = 4_096;
 
 pub(super) struct Stdout {
+    spec: Arc<ActivitySpec>,
     pub(super) kept: Vec<u8>,
     room: usize,
     pub(super) dropped: usize,
@@ -25,8 +30,8 @@ pub(super) struct Stdout {
 }
 
 impl Stdout {
-    pub(super) fn new(max_output_bytes: usize) -> Self {
-        Self { kept: Vec::new(), room: max_output_bytes + SPARE_BYTES, dropped: 0, has_ended: false }
+    pub(super) fn new(spec: Arc<ActivitySpec>) -> Self {
+        Self { kept: Vec::new(), room: spec.max_output_bytes() + SPARE_BYTES, dropped: 0, has_ended: false, spec }
     }
 
     pub(super) async fn read(&mut self, mut pipe: impl AsyncRead + Unpin) -> Result<(), Failure> {
@@ -36,11 +41,15 @@ impl Stdout {
             self.kept.extend_from_slice(&chunk[..kept]);
             self.dropped += read - kept;
             if self.dropped > FLOOD_BYTES {
-                return Err(too_large(format_args!("more than {FLOOD_BYTES}")));
+                return Err(answer_too_large(format_args!("more than {FLOOD_BYTES}"), &self.spec));
             }
         }
         self.has_ended = true;
         Ok(())
+    }
+
+    pub(super) fn too_large(&self) -> Failure {
+        answer_too_large(self.kept.len() + self.dropped, &self.spec)
     }
 
     pub(super) fn is_blank(&self) -> bool {

@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::output::Stdout;
-use crate::handler::{Answer, Failure, Reply, names, too_large};
+use crate::handler::{Answer, Failure, Reply, names};
 use crate::model::Fields;
 
 const FAILED: &str = "Command.Failed";
@@ -66,7 +66,7 @@ fn json(stdout: Stdout) -> Result<String, Failure> {
         Failure::new(names::INVALID_OUTPUT, format!("the command's standard output is {problem}; {fix}"))
     };
     if stdout.dropped > 0 {
-        return Err(too_large(stdout.kept.len() + stdout.dropped));
+        return Err(stdout.too_large());
     }
     if !stdout.is_whole() {
         let fix = "wait for that child, or redirect its output";

@@ -1,4 +1,4 @@
-//! A task's own folder.
+//! A folder of its own for a command's task, or for a runtime's process.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -12,7 +12,11 @@ use tracing::warn;
 const PREFIX: &str = "sfn-task-";
 
 pub(crate) fn new_folder() -> io::Result<TempDir> {
-    tempfile::Builder::new().prefix(&format!("{PREFIX}{}-", std::process::id())).tempdir()
+    new_folder_in(&std::env::temp_dir())
+}
+
+pub(crate) fn new_folder_in(parent: &Path) -> io::Result<TempDir> {
+    tempfile::Builder::new().prefix(&format!("{PREFIX}{}-", std::process::id())).tempdir_in(parent)
 }
 
 /// Tries a folder out. The error says what is wrong, and the fix.
@@ -52,7 +56,7 @@ pub(super) fn remove(folder: &Path) {
     if let Err(error) = removed
         && error.kind() != io::ErrorKind::NotFound
     {
-        warn!(%error, "a task's TASK_DIR could not be removed");
+        warn!(%error, "a process's temporary folder could not be removed");
     }
 }
 

@@ -58,6 +58,11 @@ impl Groups {
         Ok((child, Group { groups: self.clone(), leader, marker, was_interrupted: AtomicBool::new(false) }))
     }
 
+    #[cfg(feature = "runtimes")]
+    pub(crate) fn are_shut_down(&self) -> bool {
+        self.live().is_none()
+    }
+
     /// Ends them all before it returns, and lets no other start.
     pub(crate) fn shut_down(&self) {
         let live = self.live().take();

@@ -1,79 +1,36 @@
-//! How many processes fit the machine. It starts with one, and adds more while memory and CPU have room.
+//! A handler's limit on its processes, and the samples of the machine that move it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
-use tracing::{Span, info};
+use tracing::{Span, info, warn};
 
+use super::sizing::{Sizing, Usage};
 use super::{Groups, system};
-use crate::config::ActivitySpec;
 use crate::model::Changes;
-use crate::service::MAX_CALLS_IN_FLIGHT;
 
-/// The rest is for what a sample misses: a spike, and the kernel's own use.
-const USABLE_PERCENT: u64 = 85;
-/// What a process is taken to need if none has lived long enough to be measured.
-const LEAST_SLOT_BYTES: u64 = 1 << 20;
-/// Its pipes, the handle that says when it ends, and a runtime's port and connection.
-const DESCRIPTORS_PER_SLOT: usize = 5;
 /// Samples come this often while slots are being added, and ever less often while they are not.
 const SAMPLE_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
-/// One look at the machine. Sizes are in bytes.
-#[derive(Clone, Copy)]
-pub(super) struct Usage {
-    pub(super) memory: u64,
-    /// By the worker and the processes of all its handlers.
-    pub(super) used: u64,
-    /// This handler's that have a process now, and the most that one of them takes.
-    pub(super) slots: usize,
-    pub(super) largest_slot: u64,
-    pub(super) cores: usize,
-    /// Processes that are running or would like to.
-    pub(super) runnable: usize,
-    pub(super) free_descriptors: usize,
+pub(super) struct Sample {
+    pub(super) usage: Usage,
+    /// Each of this handler's groups, by its leader.
+    pub(super) groups: BTreeMap<i32, Followers>,
+    /// The usable memory, less the worker's own, divided among the groups of all handlers.
+    #[cfg_attr(not(feature = "runtimes"), expect(dead_code))]
+    pub(super) share: u64,
 }
 
-/// The decisions. Pure: the caller brings the samples.
-struct Sizing {
-    ceiling: usize,
-    limit: usize,
-    slot_bytes: u64,
-    /// Runnable processes, smoothed. It starts high, so that one quiet sample proves nothing.
-    load: f64,
-}
-
-impl Sizing {
-    fn new(ceiling: usize) -> Self {
-        Self { ceiling, limit: 1, slot_bytes: LEAST_SLOT_BYTES, load: 1.0 }
-    }
-
-    /// Moves the limit, and says what holds it back if more slots are `wanted` in vain.
-    fn adjust(&mut self, usage: Usage, wanted: bool) -> Option<&'static str> {
-        // A peak is forgotten slowly, so that one odd task doesn't cost slots for ever.
-        self.slot_bytes = (self.slot_bytes - self.slot_bytes / 500).max(usage.largest_slot).max(LEAST_SLOT_BYTES);
-        self.load = (self.load + usage.runnable as f64) / 2.0;
-        let free = (usage.memory / 100 * USABLE_PERCENT) as i64 - usage.used as i64;
-        // Half of what is free, since another handler may be growing into it too.
-        let more = free.div_euclid(self.slot_bytes as i64);
-        let by_memory = (usage.slots as i64 + if more > 1 { more / 2 } else { more }).max(1) as usize;
-        let by_descriptors =
-            usage.slots + usage.free_descriptors.saturating_sub(MAX_CALLS_IN_FLIGHT / 2) / DESCRIPTORS_PER_SLOT;
-        let cores = usage.cores as f64;
-        let in_proportion = (self.limit as f64 * cores / self.load.max(0.01)) as usize;
-        let by_cpu = match self.load {
-            load if load < cores - 0.6 => in_proportion.clamp(self.limit + 1, self.limit * 2),
-            load if load > 2.0 * cores + 1.0 => in_proportion.max(self.limit / 2).max(usage.cores),
-            _ => self.limit,
-        };
-        let (before, bounds) =
-            (self.limit, [(by_memory, "memory"), (by_cpu, "CPU"), (by_descriptors, "file descriptors")]);
-        let (fits, scarce) = bounds.into_iter().min_by_key(|(slots, _)| *slots)?;
-        self.limit = fits.clamp(1, if wanted { self.ceiling } else { before });
-        (wanted && self.limit <= before).then_some(scarce)
-    }
+/// A group's processes, other than its leader.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Followers {
+    pub(super) bytes: u64,
+    /// They have ended, and their parent has not collected them.
+    pub(super) zombies: usize,
 }
 
 pub(crate) struct Slots {
@@ -94,8 +51,9 @@ struct State {
     /// A task has started or ended since the last sample. Without one, nothing is known of their needs.
     has_worked: bool,
     running: usize,
-    /// What held the slots back at each sample in a row, and when that was last logged.
-    held_back_samples: u32,
+    last_sample: Option<Sample>,
+    /// The samples in a row at which the limit could not grow.
+    steady_samples: u32,
     logged: Option<Instant>,
 }
 
@@ -110,19 +68,24 @@ enum Sampler {
 }
 
 impl Slots {
-    pub(crate) fn new(spec: &ActivitySpec, groups: Arc<Groups>, changes: Changes) -> Arc<Self> {
-        let state = State {
-            sizing: Sizing::new(spec.concurrency),
+    pub(crate) fn new(activity: &str, ceiling: usize, groups: Arc<Groups>, changes: Changes) -> Arc<Self> {
+        let mut state = State {
+            sizing: Sizing::new(ceiling),
             runtime: None,
             sampler: Sampler::Resting { until: Instant::now() },
             interval: SAMPLE_INTERVALS[0],
             wants_more: false,
             has_worked: false,
             running: 0,
-            held_back_samples: 0,
+            last_sample: None,
+            steady_samples: 0,
             logged: None,
         };
-        Arc::new(Self { activity: spec.name.clone(), groups, changes, state: Mutex::new(state) })
+        if !system::CAN_BE_SAMPLED {
+            state.sizing.limit = ceiling;
+            state.sampler = Sampler::Off;
+        }
+        Arc::new(Self { activity: activity.to_owned(), groups, changes, state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -146,6 +109,7 @@ impl Slots {
         Occupied(self.clone())
     }
 
+    #[cfg(any(test, feature = "runtimes"))]
     pub(crate) fn limit(&self) -> usize {
         self.state().sizing.limit
     }
@@ -180,27 +144,44 @@ impl Slots {
         });
     }
 
+    /// What the last sample says of a group, and each group's share of the memory.
+    #[cfg(feature = "runtimes")]
+    pub(super) fn sampled(&self, leader: i32) -> Option<(Followers, u64)> {
+        let state = self.state();
+        let sample = state.last_sample.as_ref()?;
+        Some((*sample.groups.get(&leader)?, sample.share))
+    }
+
     fn sample(&self) {
         self.state().has_worked = false;
-        let usage = system::usage(&self.groups.leaders());
-        let state = &mut *self.state();
-        let Some(usage) = usage else {
-            state.sizing.limit = state.sizing.ceiling;
-            state.sampler = Sampler::Off;
+        let sample = system::sample(&self.groups.leaders());
+        self.state().take(sample, &self.activity);
+    }
+}
+
+impl State {
+    fn take(&mut self, sample: Option<Sample>, activity: &str) {
+        let [shortest, longest] = SAMPLE_INTERVALS;
+        let Some(sample) = sample else {
+            self.sampler = Sampler::Resting { until: Instant::now() + longest };
+            if self.is_due_a_line() {
+                warn!(activity, "/proc can't be read, so the memory in use is not known and no further process starts");
+            }
             return;
         };
-        let scarce = state.sizing.adjust(usage, state.wants_more);
-        state.held_back_samples = if scarce.is_some() { state.held_back_samples + 1 } else { 0 };
+        let usage = sample.usage;
+        self.last_sample = Some(sample);
+        let scarce = self.sizing.adjust(usage, self.wants_more);
+        let can_grow = scarce.is_none() && self.sizing.limit < self.sizing.ceiling;
+        self.steady_samples = if can_grow { 0 } else { self.steady_samples + 1 };
         // The first few samples of a process that is starting say little.
-        let has_settled = state.held_back_samples > 3;
-        let [shortest, longest] = SAMPLE_INTERVALS;
-        state.interval = if has_settled { (state.interval * 2).min(longest) } else { shortest };
-        state.sampler = Sampler::Resting { until: Instant::now() + state.interval };
-        if has_settled && state.logged.is_none_or(|at| at.elapsed() > Duration::from_secs(60)) {
-            state.logged = Some(Instant::now());
-            let Sizing { limit, ceiling, slot_bytes, .. } = state.sizing;
+        let has_settled = self.steady_samples > 3;
+        self.interval = if has_settled { (self.interval * 2).min(longest) } else { shortest };
+        self.sampler = Sampler::Resting { until: Instant::now() + self.interval };
+        if has_settled && scarce.is_some() && self.is_due_a_line() {
+            let Sizing { limit, ceiling, slot_bytes, .. } = self.sizing;
             info!(
-                activity = self.activity,
+                activity,
                 slots = limit,
                 concurrency = ceiling,
                 held_back_by = scarce,
@@ -211,41 +192,26 @@ impl Slots {
             );
         }
     }
+
+    fn is_due_a_line(&mut self) -> bool {
+        let is_due = self.logged.is_none_or(|at| at.elapsed() > LOG_INTERVAL);
+        if is_due {
+            self.logged = Some(Instant::now());
+        }
+        is_due
+    }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
 
-    /// Where the limit settles, and why, if each slot takes this much memory and this share of a core.
-    fn settle(sizing: &mut Sizing, megabytes: u64, slot_mib: u64, share: f64) -> (usize, Option<&'static str>) {
-        let mut scarce = None;
-        for _ in 0..30 {
-            let (slots, largest_slot) = (sizing.limit, slot_mib << 20);
-            let (used, runnable) = ((15 << 20) + largest_slot * slots as u64, (slots as f64 * share) as usize);
-            let free_descriptors = 1_000 - slots * DESCRIPTORS_PER_SLOT;
-            let usage =
-                Usage { memory: megabytes << 20, used, slots, largest_slot, cores: 1, runnable, free_descriptors };
-            scarce = sizing.adjust(usage, slots < sizing.ceiling);
-        }
-        (sizing.limit, scarce)
-    }
-
     #[test]
-    fn slots_are_added_until_something_is_scarce() {
-        assert_eq!(settle(&mut Sizing::new(64), 2_048, 2, 0.0), (64, None));
-        assert_eq!(settle(&mut Sizing::new(64), 128, 53, 0.0), (1, Some("memory")));
-        assert_eq!(settle(&mut Sizing::new(64), 128, 4, 0.0), (23, Some("memory")));
-        assert_eq!(settle(&mut Sizing::new(64), 2_048, 2, 1.0), (1, Some("CPU")));
-        assert_eq!(settle(&mut Sizing::new(500), 10_240, 2, 0.0), (174, Some("file descriptors")));
-    }
-
-    #[test]
-    fn slots_are_given_up_when_tasks_grow_heavier() {
-        for (slot_mib, share, most) in [(200, 0.0, 8), (2, 1.0, 3)] {
-            let mut sizing = Sizing::new(64);
-            settle(&mut sizing, 2_048, 2, 0.0);
-            assert!(settle(&mut sizing, 2_048, slot_mib, share).0 <= most);
-        }
+    fn a_sample_that_fails_adds_no_slot_and_the_next_is_still_taken() {
+        let slots = Slots::new("test", 64, Groups::new(), Changes::default());
+        assert_eq!(slots.limit_for(1), 1);
+        slots.state().take(None, "test");
+        assert_eq!(slots.limit(), 1);
+        assert!(matches!(slots.state().sampler, Sampler::Resting { .. }));
     }
 }

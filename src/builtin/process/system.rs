@@ -11,12 +11,14 @@ use procfs::{Current, Meminfo};
 use rustix::process::{Pid, Resource, WaitOptions};
 use tokio::process::{Child, Command};
 
-use super::slots::Usage;
+use super::sizing::Usage;
+use super::slots::{Followers, Sample};
 
 pub(super) const MARKER: &str = "SFN_WORKER_GROUP";
+pub(super) const CAN_BE_SAMPLED: bool = true;
 /// Lambda gives a function one core for this much memory.
 const MB_PER_CORE: u64 = 1_769;
-/// Dead orphans are collected after this many groups have ended.
+/// Dead orphans are collected at each sample, and after this many groups have ended.
 const REAPING_INTERVAL: u32 = 8;
 
 static ADOPTS_ORPHANS: AtomicBool = AtomicBool::new(false);
@@ -53,13 +55,16 @@ pub(super) fn forget(leader: Pid) {
     leaders().remove(&leader.as_raw_pid());
     if ADOPTS_ORPHANS.load(Ordering::Relaxed) && ENDED.fetch_add(1, Ordering::Relaxed).is_multiple_of(REAPING_INTERVAL)
     {
-        let dead =
-            processes().into_values().filter(|it| it.state == 'Z' && it.ppid.cast_unsigned() == std::process::id());
-        let leaders = leaders();
-        for orphan in dead.filter(|it| !leaders.contains(&it.pid)).filter_map(|it| Pid::from_raw(it.pid)) {
-            // It fails only if the orphan is collected already.
-            let _ = rustix::process::waitpid(Some(orphan), WaitOptions::NOHANG);
-        }
+        collect_orphans(&processes());
+    }
+}
+
+fn collect_orphans(all: &BTreeMap<i32, Stat>) {
+    let dead = all.values().filter(|it| it.state == 'Z' && it.ppid.cast_unsigned() == std::process::id());
+    let leaders = leaders();
+    for orphan in dead.filter(|it| !leaders.contains(&it.pid)).filter_map(|it| Pid::from_raw(it.pid)) {
+        // It fails only if the orphan is collected already.
+        let _ = rustix::process::waitpid(Some(orphan), WaitOptions::NOHANG);
     }
 }
 
@@ -95,23 +100,42 @@ pub(super) fn strays(leader: Pid, marker: &str) -> Vec<Pid> {
     members(leader, marker).into_iter().filter(|(_, is_in_group)| !is_in_group).map(|(pid, _)| pid).collect()
 }
 
-/// What the worker and all its processes take now. `leaders` are one handler's.
-pub(super) fn usage(leaders: &[i32]) -> Option<Usage> {
-    let (all, myself) = (processes(), Process::myself().ok()?);
-    let (mut by_slot, mut used, mut runnable) = (BTreeMap::<i32, u64>::new(), proportional_bytes(&myself)?, 0);
-    for stat in all.values().filter(|it| it.state != 'Z' && it.pid != myself.pid) {
-        let slot = lineage(&all, stat).map(|above| above.pgrp).find(|group| leaders.contains(group));
-        let is_ours = slot.is_some() || lineage(&all, stat).any(|above| above.ppid == myself.pid);
-        let Some(process) = is_ours.then(|| Process::new(stat.pid).ok()).flatten() else { continue };
-        let bytes = proportional_bytes(&process).unwrap_or(0);
+/// What the worker and all its processes take now. `own_leaders` are one handler's.
+pub(super) fn sample(own_leaders: &[i32]) -> Option<Sample> {
+    let all = processes();
+    let myself = Process::myself().ok()?;
+    // A list without this process is one that could not be read.
+    all.get(&myself.pid)?;
+    if ADOPTS_ORPHANS.load(Ordering::Relaxed) {
+        collect_orphans(&all);
+    }
+    let own_bytes = proportional_bytes(&myself)?;
+    let mut used = own_bytes;
+    let mut runnable = 0;
+    let mut by_slot = BTreeMap::<i32, u64>::new();
+    let mut groups = BTreeMap::<i32, Followers>::new();
+    for stat in all.values().filter(|it| it.pid != myself.pid) {
+        let slot = lineage(&all, stat).map(|above| above.pgrp).find(|group| own_leaders.contains(group));
+        if stat.state == 'Z' {
+            if let Some(slot) = slot
+                && stat.ppid != myself.pid
+            {
+                groups.entry(slot).or_default().zombies += 1;
+            }
+            continue;
+        }
+        if slot.is_none() && !lineage(&all, stat).any(|above| above.ppid == myself.pid) {
+            continue;
+        }
+        // It may have ended since it was listed.
+        let Ok(process) = Process::new(stat.pid) else { continue };
+        let bytes = proportional_bytes(&process).unwrap_or(stat.rss * procfs::page_size());
         used += bytes;
-        slot.into_iter().for_each(|slot| *by_slot.entry(slot).or_default() += bytes);
-        // One that waits for a CPU, as under a quota, counts as running.
-        let is_runnable = |state| matches!(state, 'R' | 'D');
-        let threads = (stat.num_threads > 1).then(|| process.tasks().ok()).flatten().into_iter().flatten().flatten();
-        runnable += usize::from(
-            is_runnable(stat.state) || { threads }.any(|it| it.stat().is_ok_and(|it| is_runnable(it.state))),
-        );
+        runnable += usize::from(is_runnable(&process, stat));
+        if let Some(slot) = slot {
+            *by_slot.entry(slot).or_default() += bytes;
+            groups.entry(slot).or_default().bytes += if stat.pid == slot { 0 } else { bytes };
+        }
     }
     let megabytes =
         std::env::var("AWS_LAMBDA_FUNCTION_MEMORY_SIZE").ok().and_then(|size| size.trim().parse::<u64>().ok());
@@ -120,7 +144,7 @@ pub(super) fn usage(leaders: &[i32]) -> Option<Usage> {
         .or_else(|| Some(host_memory(used)?.min(container_memory().unwrap_or(u64::MAX))))?;
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    Some(Usage {
+    let usage = Usage {
         memory,
         used,
         slots: by_slot.len(),
@@ -128,7 +152,40 @@ pub(super) fn usage(leaders: &[i32]) -> Option<Usage> {
         cores: megabytes.map_or(cores, |size| cores.min(size.div_ceil(MB_PER_CORE).max(1) as usize)),
         runnable,
         free_descriptors: usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(myself.fd_count().ok()?),
-    })
+    };
+    let share = usage.usable_memory().saturating_sub(own_bytes) / leaders().len().max(1) as u64;
+    Some(Sample { usage, groups, share })
+}
+
+/// One that waits for a CPU, as under a quota, counts as running.
+fn is_runnable(process: &Process, stat: &Stat) -> bool {
+    let runs = |state| matches!(state, 'R' | 'D');
+    if runs(stat.state) || stat.num_threads == 1 {
+        return runs(stat.state);
+    }
+    let mut threads = process.tasks().into_iter().flatten().flatten();
+    threads.any(|thread| thread.stat().is_ok_and(|stat| runs(stat.state)))
+}
+
+/// Reads the memory that one process shares with no other, cheaply enough to do so after every task.
+#[cfg(feature = "runtimes")]
+pub(super) struct Gauge(std::fs::File);
+
+#[cfg(feature = "runtimes")]
+impl Gauge {
+    pub(super) fn of(pid: i32) -> Option<Self> {
+        std::fs::File::open(format!("/proc/{pid}/statm")).ok().map(Self)
+    }
+
+    pub(super) fn bytes(&self) -> Option<u64> {
+        use procfs::FromRead;
+        use std::os::unix::fs::FileExt;
+
+        let mut text = [0; 128];
+        let length = self.0.read_at(&mut text, 0).ok()?;
+        let pages = procfs::process::StatM::from_read(&text[..length]).ok()?;
+        Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+    }
 }
 
 /// PSS, which counts a page that processes share only once.

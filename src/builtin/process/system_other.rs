@@ -5,9 +5,10 @@ use std::io;
 use rustix::process::Pid;
 use tokio::process::{Child, Command};
 
-use super::slots::Usage;
+use super::slots::Sample;
 
 pub(super) const MARKER: &str = "SFN_WORKER_GROUP";
+pub(super) const CAN_BE_SAMPLED: bool = false;
 
 #[cfg(feature = "cli")]
 pub(crate) fn adopt_orphans() {}
@@ -28,6 +29,20 @@ pub(super) fn strays(_: Pid, _: &str) -> Vec<Pid> {
     Vec::new()
 }
 
-pub(super) fn usage(_: &[i32]) -> Option<Usage> {
+pub(super) fn sample(_: &[i32]) -> Option<Sample> {
     None
+}
+
+#[cfg(feature = "runtimes")]
+pub(super) struct Gauge;
+
+#[cfg(feature = "runtimes")]
+impl Gauge {
+    pub(super) fn of(_: i32) -> Option<Self> {
+        None
+    }
+
+    pub(super) fn bytes(&self) -> Option<u64> {
+        None
+    }
 }

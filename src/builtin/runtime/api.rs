@@ -5,16 +5,21 @@ use std::future::pending;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Request, Response, StatusCode};
+use hyper::{HeaderMap, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::model::Fields;
 
 /// What the process has asked or told.
 pub(super) enum Call {
@@ -30,7 +35,7 @@ pub(super) enum Call {
 pub(super) enum Posted {
     Output(Vec<u8>),
     Error(Vec<u8>),
-    TooLarge,
+    TooLarge { bytes: String },
 }
 
 /// Serves until it is dropped.
@@ -98,15 +103,32 @@ async fn respond(
 /// Nothing, if the body was cut off.
 async fn read(body: Incoming, max_bytes: usize, is_error: bool) -> Option<Posted> {
     // An error's body gives its name, however long its message.
-    let collected = match Limited::new(body, max_bytes + (6 << 20)).collect().await {
+    let limit = max_bytes + (6 << 20);
+    let length = body.size_hint().exact();
+    let collected = match Limited::new(body, limit).collect().await {
         Ok(collected) => collected,
-        Err(error) => return error.is::<LengthLimitError>().then_some(Posted::TooLarge),
+        Err(error) if error.is::<LengthLimitError>() => {
+            let bytes = length.map_or_else(|| format!("more than {limit}"), |length| length.to_string());
+            return Some(Posted::TooLarge { bytes });
+        }
+        Err(_) => return None,
     };
-    // A streaming handler that fails halfway says so in a trailer.
-    if let Some(name) = collected.trailers().and_then(|trailers| trailers.get("lambda-runtime-function-error-type")) {
-        let body = serde_json::json!({"errorType": String::from_utf8_lossy(name.as_bytes()), "errorMessage": "the stream failed"});
-        return Some(Posted::Error(body.to_string().into()));
+    if let Some(error) = collected.trailers().and_then(stream_error) {
+        return Some(Posted::Error(error));
     }
     let bytes = collected.to_bytes().into();
     Some(if is_error { Posted::Error(bytes) } else { Posted::Output(bytes) })
+}
+
+/// A streaming handler that fails halfway says so in trailers: the error's name, and its body in base64.
+fn stream_error(trailers: &HeaderMap) -> Option<Vec<u8>> {
+    let name = trailers.get("lambda-runtime-function-error-type")?;
+    let body = trailers.get("lambda-runtime-function-error-body").and_then(|body| STANDARD.decode(body).ok());
+    let body = body.unwrap_or_default();
+    let text = String::from_utf8_lossy(&body);
+    if Fields::of(&text).text("errorType").is_some() {
+        return Some(body);
+    }
+    let error = json!({"errorType": String::from_utf8_lossy(name.as_bytes()), "errorMessage": text});
+    Some(error.to_string().into())
 }

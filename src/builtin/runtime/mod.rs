@@ -1,8 +1,10 @@
 //! `WORKER_RUNTIME`: Lambda runtime clients, kept warm beside the worker and given one task at a time.
 
 mod api;
+mod environment;
 mod output;
 mod process;
+mod starts;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,21 +12,28 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
-use tracing::Span;
+use tokio::time::{Instant, timeout};
+use tracing::{Span, warn};
 
-use super::process::{Groups, Program, Slots};
+use super::process::{Groups, Program, Slots, remove_leftovers};
 use crate::config::ActivitySpec;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Nature, Scope, Starting};
 use crate::model::{Changes, Error, ErrorKind};
+use crate::telemetry::inside_lambda;
 use process::Process;
+use starts::Starts;
 
 /// The error says what is wrong with the setting, and the fix.
 pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes) -> Result<Arc<dyn Handler>, String> {
+    if inside_lambda() {
+        remove_leftovers();
+    }
     let groups = Groups::new();
+    let ceiling = spec.processes.unwrap_or(spec.concurrency).min(spec.concurrency);
     Ok(Arc::new(Runtime(Arc::new(Pool {
         program: Program::find(command_line)?,
         spec: spec.clone(),
-        slots: Slots::new(spec, groups.clone(), changes.clone()),
+        slots: Slots::new(&spec.name, ceiling, groups.clone(), changes.clone()),
         groups,
         state: Mutex::default(),
         queued: Notify::new(),
@@ -53,7 +62,8 @@ struct State {
     /// Those that have asked for an invocation, whether or not they have one now.
     ready: usize,
     jobs: VecDeque<Job>,
-    /// Why a process could not start. The next drain tries again.
+    starts: Starts,
+    /// Why not one process could start. The next drain tries again.
     fault: Option<String>,
 }
 
@@ -69,7 +79,8 @@ impl Handler for Runtime {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
         let pool = self.0.clone();
         Box::pin(async move {
-            let (_slot, (answer, answered)) = (pool.slots.occupy(), oneshot::channel());
+            let _slot = pool.slots.occupy();
+            let (answer, answered) = oneshot::channel();
             {
                 let mut state = pool.state();
                 state.jobs.push_back(Job { input, context, span: Span::current(), answer });
@@ -92,7 +103,8 @@ impl Handler for Runtime {
         Some(Box::pin(async move {
             {
                 let mut state = pool.state();
-                (state.runtime, state.fault) = (Some(Handle::current()), None);
+                state.runtime = Some(Handle::current());
+                state.fault = None;
             }
             loop {
                 let changed = pool.changes.next();
@@ -151,10 +163,40 @@ impl Pool {
 
     /// Takes the lock to release it first: a runtime that is shutting down drops a future as it is spawned.
     fn grow_to(self: &Arc<Self>, processes: usize, mut state: MutexGuard<'_, State>) {
-        let Some(runtime) = state.runtime.clone().filter(|_| state.processes < processes) else { return };
+        if state.processes >= processes || (state.processes > 0 && state.starts.is_waiting(Instant::now())) {
+            return;
+        }
+        let Some(runtime) = state.runtime.clone() else { return };
         state.processes += 1;
         drop(state);
         runtime.spawn(Counted { pool: self.clone(), is_ready: false }.serve());
+    }
+
+    /// A start that hangs is killed and made again.
+    async fn start_process(self: &Arc<Self>) -> Result<Process, String> {
+        loop {
+            let limit = self.state().starts.timeout();
+            if let Ok(started) = timeout(limit, Process::start(self)).await {
+                return started;
+            }
+            let seconds = limit.as_secs();
+            warn!(activity = self.spec.name, "a runtime process was not ready after {seconds} s, and is started again");
+            self.state().starts.timed_out();
+        }
+    }
+
+    /// One process that works is enough, so only the failure of the last stops the claiming.
+    fn start_failed(&self, fault: String) {
+        let mut state = self.state();
+        if state.processes == 1 {
+            state.fault = Some(fault);
+            return;
+        }
+        let seconds = state.starts.failed(Instant::now()).as_secs();
+        drop(state);
+        if !self.groups.are_shut_down() {
+            warn!(activity = self.spec.name, "a further runtime process {fault}. It is tried again in {seconds} s");
+        }
     }
 }
 
@@ -165,15 +207,17 @@ struct Counted {
 }
 
 impl Counted {
-    /// One process's life: it starts, and then takes jobs until it dies, is cancelled or is one too many.
+    /// One process's life: it starts, and then takes jobs until it dies, is cancelled, has grown too large
+    /// or is one too many.
     async fn serve(mut self) {
         let pool = self.pool.clone();
-        let mut process = match Process::start(&pool).await {
+        let mut process = match pool.start_process().await {
             Ok(process) => process,
-            Err(fault) => return pool.state().fault = Some(fault),
+            Err(fault) => return pool.start_failed(fault),
         };
         self.is_ready = true;
         pool.state().ready += 1;
+        pool.state().starts.succeeded();
         pool.changes.announce();
         loop {
             let job = pool.state().jobs.pop_front();
@@ -198,8 +242,10 @@ impl Counted {
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        let (pool, mut state) = (&self.pool, self.pool.state());
-        (state.processes, state.ready) = (state.processes - 1, state.ready - usize::from(self.is_ready));
+        let pool = &self.pool;
+        let mut state = pool.state();
+        state.processes -= 1;
+        state.ready -= usize::from(self.is_ready);
         if state.processes == 0 && !self.is_ready {
             state.jobs.clear();
         } else if !state.jobs.is_empty() {

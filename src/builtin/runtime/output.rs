@@ -2,10 +2,11 @@
 
 use std::future::pending;
 
-use serde_json::{Map, Value};
+use serde::de::IgnoredAny;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tracing::{debug, error, info, trace, warn};
 
+use crate::model::Fields;
 use crate::telemetry::{COMMAND_TARGET, write_metrics};
 
 /// CloudWatch's limit on an event. A longer line is split.
@@ -32,23 +33,41 @@ impl<R: AsyncRead + Unpin> Lines<R> {
     }
 }
 
-/// A JSON line keeps its fields and its level, and an embedded metric stays one.
+/// A line keeps its level, a JSON line its fields too, and an embedded metric stays one.
 pub(super) fn forward(line: &str) {
-    let Ok(fields) = serde_json::from_str::<Map<_, _>>(line) else {
-        return if !line.is_empty() {
-            info!(target: COMMAND_TARGET, line, "output")
-        };
-    };
-    if fields.contains_key("_aws") {
-        return write_metrics(fields);
+    if line.is_empty() {
+        return;
     }
-    let level = fields.get("level").and_then(Value::as_str).unwrap_or_default().to_ascii_uppercase();
-    let fields = Value::Object(fields);
-    match level.as_str() {
-        "TRACE" => trace!(target: COMMAND_TARGET, %fields),
-        "DEBUG" => debug!(target: COMMAND_TARGET, %fields),
-        "WARN" | "WARNING" => warn!(target: COMMAND_TARGET, %fields),
-        "ERROR" | "CRITICAL" | "FATAL" => error!(target: COMMAND_TARGET, %fields),
-        _ => info!(target: COMMAND_TARGET, %fields),
+    // The level of an event has to be known at compile time.
+    macro_rules! at_level {
+        ($level:expr, $($fields:tt)+) => {
+            match $level.to_ascii_uppercase().as_str() {
+                "TRACE" => trace!(target: COMMAND_TARGET, $($fields)+),
+                "DEBUG" => debug!(target: COMMAND_TARGET, $($fields)+),
+                "WARN" | "WARNING" => warn!(target: COMMAND_TARGET, $($fields)+),
+                "ERROR" | "CRITICAL" | "FATAL" => error!(target: COMMAND_TARGET, $($fields)+),
+                _ => info!(target: COMMAND_TARGET, $($fields)+),
+            }
+        };
+    }
+    if !line.trim_start().starts_with('{') || serde_json::from_str::<IgnoredAny>(line).is_err() {
+        return at_level!(level_of_text(line), line, "output");
+    }
+    let fields = Fields::of(line);
+    if fields.get("_aws").is_some()
+        && let Ok(metrics) = serde_json::from_str(line)
+    {
+        return write_metrics(metrics);
+    }
+    // In valid JSON a carriage return is only white space, and in a log it would start a line.
+    let json = line.replace('\r', " ");
+    at_level!(fields.text("level").unwrap_or_default(), fields = %json);
+}
+
+/// Python's client starts a line with `[LEVEL]`. Node's has the time, the request id and the level, with tabs.
+fn level_of_text(line: &str) -> &str {
+    match line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some((level, _)) => level,
+        None => line.split('\t').nth(2).unwrap_or_default(),
     }
 }

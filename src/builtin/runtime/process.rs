@@ -3,32 +3,34 @@
 use std::collections::VecDeque;
 use std::future::ready;
 use std::hash::{BuildHasher, RandomState};
-use std::process::Stdio;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use hyper::Response;
 use serde_json::json;
-use tokio::process::{Child, ChildStderr, ChildStdout, Command};
+use tokio::process::{Child, ChildStderr, ChildStdout};
 use tokio::sync::oneshot;
 use tracing::{Span, error_span, warn};
 
 use super::api::{Api, Call, Posted};
 use super::output::{Lines, forward};
-use super::{Job, Pool};
+use super::{Job, Pool, environment};
 use crate::builtin::lambda;
-use crate::builtin::process::Group;
-use crate::handler::{Context, Failure, too_large};
+use crate::builtin::process::{Group, Growth, answer_too_large};
+use crate::handler::{Context, Failure};
 use crate::model::{Fields, cut};
 
 /// What a handler is told when the worker has no deadline: Lambda's longest timeout.
 const ASSUMED_TIME_LEFT: Duration = Duration::from_secs(900);
 /// Between posting a result and asking for the next invocation.
 const NEXT_TIMEOUT: Duration = Duration::from_secs(10);
+const LOCAL_FUNCTION_ARN: &str = "arn:aws:lambda:us-east-1:000000000000:function:local";
 const KEPT_LINES: usize = 10;
 /// More than a full pipe holds, and a bound on a process that never stops printing.
 const MAX_LINES_AT_ONCE: usize = 70_000;
 
 pub(super) struct Process {
+    pool: Arc<Pool>,
     child: Child,
     api: Api,
     stdout: Lines<ChildStdout>,
@@ -39,6 +41,7 @@ pub(super) struct Process {
     span: Span,
     idle_span: Span,
     last_lines: VecDeque<String>,
+    growth: Growth,
     _group: Group,
 }
 
@@ -50,16 +53,18 @@ enum Event {
 
 impl Process {
     /// Returns once the process asks for its first invocation. The error says what it did instead.
-    pub(super) async fn start(pool: &Pool) -> Result<Self, String> {
+    pub(super) async fn start(pool: &Arc<Pool>) -> Result<Self, String> {
         let cannot_start = |error| format!("could not be started: {error}");
         let api = Api::start(pool.spec.max_output_bytes()).await.map_err(cannot_start)?;
-        let (mut child, group) = pool.groups.start(command(pool, &api), None).map_err(cannot_start)?;
+        let (command, folder) = environment::command(&pool.program, &pool.spec, api.address);
+        let (mut child, group) = pool.groups.start(command, folder).map_err(cannot_start)?;
         // It never ends by itself.
         group.interrupt();
         let span = error_span!(parent: None, "task", activity = pool.spec.name);
         let (stdout, stderr) = (Lines::new(child.stdout.take()), Lines::new(child.stderr.take()));
         let idle_span = span.clone();
         let mut process = Self {
+            pool: pool.clone(),
             child,
             api,
             stdout,
@@ -68,6 +73,7 @@ impl Process {
             span,
             idle_span,
             last_lines: VecDeque::new(),
+            growth: Growth::of(group.id()),
             _group: group,
         };
         process.until_next().await.map(|()| process)
@@ -102,6 +108,7 @@ impl Process {
             match self.event().await {
                 Event::Called(Call::Next(next)) => self.next = Some(next),
                 Event::Called(_) => {}
+                Event::Exited(_) if self.pool.groups.are_shut_down() => return,
                 Event::Exited(status) => {
                     return self.span.in_scope(|| warn!(status, "a runtime process ended between two tasks"));
                 }
@@ -126,7 +133,7 @@ impl Process {
                 Event::Called(Call::Posted { request_id: id, result }) if id == request_id => match result {
                     Posted::Output(payload) => (lambda::returned(payload, &context), true),
                     Posted::Error(body) => (Err(lambda::thrown(&body)), true),
-                    Posted::TooLarge => (Err(too_large("several million")), false),
+                    Posted::TooLarge { bytes } => (Err(answer_too_large(bytes, &self.pool.spec)), false),
                 },
                 Event::Called(Call::Posted { .. } | Call::InitError(_)) => continue,
                 Event::Called(Call::Next(_)) => {
@@ -138,7 +145,15 @@ impl Process {
         self.span = self.idle_span.clone();
         // The task may have been cancelled meanwhile.
         let _ = answer.send(result);
-        is_usable && matches!(tokio::time::timeout(NEXT_TIMEOUT, self.until_next()).await, Ok(Ok(())))
+        // Even one that is to be replaced may finish what it does after an answer, such as flushing telemetry.
+        if !is_usable || !matches!(tokio::time::timeout(NEXT_TIMEOUT, self.until_next()).await, Ok(Ok(()))) {
+            return false;
+        }
+        let excess = self.growth.excess(&self.pool.slots);
+        if let Some(excess) = &excess {
+            self.span.in_scope(|| warn!("a runtime process is replaced: {excess}"));
+        }
+        excess.is_none()
     }
 
     /// Forwards lines until something happens, and then those that were printed before it.
@@ -180,31 +195,6 @@ impl Process {
     }
 }
 
-fn command(pool: &Pool, api: &Api) -> Command {
-    let mut command = Command::new(&pool.program.path);
-    command.args(&pool.program.arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let folder = std::env::current_dir().unwrap_or_default();
-    // Node's client needs these outside Lambda too.
-    let defaults = [
-        ("_HANDLER", pool.program.arguments.last().map_or("", String::as_str)),
-        ("LAMBDA_TASK_ROOT", &folder.to_string_lossy()),
-        ("AWS_LAMBDA_FUNCTION_NAME", &pool.spec.name),
-        ("AWS_LAMBDA_FUNCTION_VERSION", "$LATEST"),
-        ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128"),
-        ("AWS_LAMBDA_LOG_GROUP_NAME", "local"),
-        ("AWS_LAMBDA_LOG_STREAM_NAME", "local"),
-        ("PYTHONUNBUFFERED", "1"),
-    ];
-    command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
-    command.envs(&pool.spec.environment);
-    // A shared log descriptor garbles lines, and a client that takes several invocations at once would get one.
-    for name in ["_LAMBDA_TELEMETRY_LOG_FD", "AWS_LAMBDA_MAX_CONCURRENCY", "AWS_LAMBDA_EXEC_WRAPPER"] {
-        command.env_remove(name);
-    }
-    command.env("AWS_LAMBDA_RUNTIME_API", api.address.to_string());
-    command
-}
-
 /// Shaped like Lambda's. It need only be unique.
 fn request_id() -> String {
     let hex = format!("{:016x}{:016x}", RandomState::new().hash_one(0), RandomState::new().hash_one(1));
@@ -213,7 +203,10 @@ fn request_id() -> String {
 
 fn invocation(request_id: &str, input: String, context: &Context) -> Response<String> {
     let deadline = SystemTime::now() + context.time_left().unwrap_or(ASSUMED_TIME_LEFT);
-    let own = context.scope().invocation.as_ref().map(|invocation| invocation.function_arn.as_str());
+    let own = context.scope().invocation.as_ref();
+    let function_arn = own.map_or(LOCAL_FUNCTION_ARN, |own| &own.function_arn);
+    // X-Ray's SDKs fail without a trace, so a task that names none gets the invocation's.
+    let trace = context.trace().map(|trace| trace.xray_header()).or_else(|| own?.xray_header.clone());
     let headers = [
         // With a charset, Python's client would pass bytes.
         ("content-type", Some("application/json".to_owned())),
@@ -222,11 +215,8 @@ fn invocation(request_id: &str, input: String, context: &Context) -> Response<St
             "lambda-runtime-deadline-ms",
             Some(deadline.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().to_string()),
         ),
-        (
-            "lambda-runtime-invoked-function-arn",
-            Some(own.unwrap_or("arn:aws:lambda:us-east-1:000000000000:function:local").to_owned()),
-        ),
-        ("lambda-runtime-trace-id", context.trace().map(|trace| trace.xray_header())),
+        ("lambda-runtime-invoked-function-arn", Some(function_arn.to_owned())),
+        ("lambda-runtime-trace-id", trace),
         ("lambda-runtime-client-context", lambda::client_context(context)),
     ];
     let mut response = Response::new(input);
