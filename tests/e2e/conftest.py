@@ -8,7 +8,18 @@ from typing import Any
 
 import pytest
 import samcli
-from harness import CREDENTIALS, TOOLS, WORKER, Function, StandIn, StepFunctions, free_port, is_listening, process, wait_until
+from harness import (
+    CREDENTIALS,
+    TOOLS,
+    WORKER,
+    Function,
+    StandIn,
+    StepFunctions,
+    free_port,
+    is_listening,
+    process,
+    wait_until,
+)
 from ministack_stack import Ministack
 from template import Template
 

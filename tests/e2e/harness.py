@@ -152,6 +152,8 @@ class Function:
             return connection.getresponse().read().decode()
 
     def invoke(self, event: Any = None) -> dict[str, Any]:
-        summary = json.loads(self.call((ROOT / "events/schedule.json").read_text() if event is None else json.dumps(event)))
+        summary = json.loads(
+            self.call((ROOT / "events/schedule.json").read_text() if event is None else json.dumps(event))
+        )
         assert "stopped" in summary, summary
         return summary

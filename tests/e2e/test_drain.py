@@ -19,7 +19,9 @@ def test_sixty_executions_end_with_the_right_output_or_error(
     heartbeat_seconds = json.loads(template.definition("SampleMachine"))["States"]["Work"]["HeartbeatSeconds"]
     slow = {"delay_ms": (heartbeat_seconds + 5) * 1000}
     cases: list[tuple[Any, Any]] = [({"value": n, **slow}, echo(n)) for n in range(5)]
-    cases += [({"fail": {"error": "Payment.Declined", "cause": str(n)}}, ("Payment.Declined", str(n))) for n in range(10)]
+    cases += [
+        ({"fail": {"error": "Payment.Declined", "cause": str(n)}}, ("Payment.Declined", str(n))) for n in range(10)
+    ]
     cases += [({"value": {"n": n, "text": "語"}}, echo({"n": n, "text": "語"})) for n in range(44)]
     cases += [({"fail": {"error": "KeyError", "cause": "a bug"}}, ("KeyError", "a bug"))]
     executions = [sfn.start(template.ids["SampleMachine"], task) for task, _ in cases]

@@ -66,7 +66,11 @@ def both(stand_in: StandIn, emulate: Callable[..., Function], tmp_path: Path) ->
     def start(language: str, handler: str) -> list[Function]:
         command = [*CLIENTS[language], handler]
         shared = {**stand_in.environment, **HANDLER_PATHS, "TMPDIR": str(tmp_path), "OWN_SETTING": "kept"}
-        worker = {"WORKER_RUNTIME": shlex.join(command), "WORKER_PROCESSES": "1", "WORKER_TASK_TIMEOUT_SECONDS": TIMEOUT}
+        worker = {
+            "WORKER_RUNTIME": shlex.join(command),
+            "WORKER_PROCESSES": "1",
+            "WORKER_TASK_TIMEOUT_SECONDS": TIMEOUT,
+        }
         shared = {name: value for name, value in shared.items() if not name.startswith("WORKER_")}
         return [
             emulate(command, {**shared, "AWS_LAMBDA_FUNCTION_TIMEOUT": TIMEOUT, "_HANDLER": handler}),
@@ -77,7 +81,9 @@ def both(stand_in: StandIn, emulate: Callable[..., Function], tmp_path: Path) ->
 
 
 @pytest.mark.parametrize("language", CLIENTS)
-def test_only_the_documented_things_differ(stand_in: StandIn, both: Callable[..., list[Function]], language: str) -> None:
+def test_only_the_documented_things_differ(
+    stand_in: StandIn, both: Callable[..., list[Function]], language: str
+) -> None:
     function, worker = both(language, "parity.handler")
     executions = stand_in.start_all(list(STEPS.values()))
     assert worker.invoke()["received"] == len(STEPS)
@@ -87,10 +93,14 @@ def test_only_the_documented_things_differ(stand_in: StandIn, both: Callable[...
         theirs |= flatten(step, in_lambda(function, event))
         ours |= flatten(step, in_worker(stand_in, execution))
     assert (ours["throw.error"], ours["context.seconds_left"], ours["warm.calls"]) == ('"OutOfStock"', TIMEOUT, "13")
-    # This one is the emulator's own setting, and not Lambda's.
-    theirs.pop("environment.AWS_LAMBDA_FUNCTION_TIMEOUT")
+    # These tell the two emulators apart: one's own setting, and a port of each.
+    for name in ["environment.AWS_LAMBDA_FUNCTION_TIMEOUT", "environment.AWS_LAMBDA_METADATA_API"]:
+        theirs.pop(name, None)
+        ours.pop(name, None)
 
-    differing = {name: (theirs.get(name), ours.get(name)) for name in theirs | ours if theirs.get(name) != ours.get(name)}
+    differing = {
+        name: (theirs.get(name), ours.get(name)) for name in theirs | ours if theirs.get(name) != ours.get(name)
+    }
     documented = documented_differences()
     assert not {name: pair for name, pair in differing.items() if not any(fnmatch(name, it) for it in documented)}
     assert not [listed for listed in documented if not any(fnmatch(name, listed) for name in differing)]

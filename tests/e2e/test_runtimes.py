@@ -4,14 +4,16 @@ import json
 import shlex
 import signal
 import subprocess
-from collections.abc import Callable
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import CLIENTS, HANDLER_PATHS, HANDLERS, WORKER, Function, StandIn, process, run, shell_blocks, wait_until
+from harness import CLIENTS, HANDLER_PATHS, HANDLERS, WORKER, StandIn, process, run, shell_blocks, wait_until
 
 TRACE = "Root=1-5759e988-bd862e3fe1be46a994272793;Parent=53995c3f42cd8ad8;Sampled=1"
+INVOCATIONS_TRACE = TRACE.replace("5759e988", "11111111")
 
 
 def settings_for(stand_in: StandIn, handler: str, language: str = "python") -> dict[str, str]:
@@ -111,15 +113,27 @@ def test_a_batchs_reply_that_is_too_large_names_its_size_and_the_setting(stand_i
     assert "lower WORKER_BATCH_SIZE" in cause
 
 
-def test_a_runtime_gets_the_tasks_trace_or_else_the_invocations(
-    stand_in: StandIn, emulate: Callable[..., Function]
-) -> None:
+class TracedInvocations(BaseHTTPRequestHandler):
+    """Lambda's runtime API for a function with tracing on, which the emulator has no setting for."""
+
+    def do_GET(self) -> None:
+        self.send_response_only(200)
+        self.send_header("lambda-runtime-aws-request-id", "1")
+        self.send_header("lambda-runtime-deadline-ms", str(int(time.time() + 300) * 1000))
+        self.send_header("lambda-runtime-trace-id", INVOCATIONS_TRACE)
+        self.end_headers()
+        self.wfile.write(b"{}")
+
+
+def test_a_runtime_gets_the_tasks_trace_or_else_the_invocations(stand_in: StandIn, tmp_path: Path) -> None:
     executions = stand_in.start_all([{"trace": TRACE}, {}])
-    invocations = TRACE.replace("5759e988", "11111111")
-    worker = emulate([WORKER], {**settings_for(stand_in, "habits.logs"), "WORKER_TRACE_KEY": "/trace"})
-    worker.call("{}", {"X-Amzn-Trace-Id": invocations})
-    own, inherited = (stand_in.result(execution) for execution in executions)
-    assert (own, inherited.split(";")[0]) == (TRACE, invocations.split(";")[0])
+    with HTTPServer(("127.0.0.1", 0), TracedInvocations) as api:
+        function = {f"AWS_LAMBDA_FUNCTION_{name}": "512" for name in ["NAME", "VERSION", "MEMORY_SIZE"]}
+        function |= {"AWS_LAMBDA_RUNTIME_API": f"127.0.0.1:{api.server_port}", "WORKER_TRACE_KEY": "/trace"}
+        with process([WORKER], tmp_path / "log", {**settings_for(stand_in, "habits.logs"), **function}):
+            api.timeout = 60
+            api.handle_request()
+            assert [stand_in.result(execution) for execution in executions] == [TRACE, INVOCATIONS_TRACE]
 
 
 def test_sigterm_blames_no_process(stand_in: StandIn, tmp_path: Path) -> None:
