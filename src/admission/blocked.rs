@@ -12,6 +12,8 @@ pub(crate) enum Reason {
     NotHolder,
     Concurrency,
     Rate,
+    Units,
+    NamedLimit,
     HandlerStarting,
     NoRoom,
     Budget,
@@ -26,6 +28,8 @@ impl Reason {
             Self::NotHolder => "not_holder",
             Self::Concurrency => "concurrency",
             Self::Rate => "rate",
+            Self::Units => "units",
+            Self::NamedLimit => "named_limit",
             Self::HandlerStarting => "handler_starting",
             Self::NoRoom => "no_room",
             Self::Budget => "budget",
@@ -35,7 +39,7 @@ impl Reason {
 
     /// Whether it is only a limit at work, as under any backlog.
     pub(crate) fn is_a_limit(self) -> bool {
-        matches!(self, Self::Concurrency | Self::Rate | Self::NoRoom)
+        matches!(self, Self::Concurrency | Self::Rate | Self::Units | Self::NamedLimit | Self::NoRoom)
     }
 
     /// Whose pause this is.

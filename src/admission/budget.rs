@@ -19,6 +19,8 @@ const SHORTEST_FUNCTION_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct Budget {
     deadline: Option<Instant>,
     no_poll_after: Option<Instant>,
+    /// Under a named limit: the earliest last poll of its activities, since they hand over together.
+    shared_last_poll: Option<Instant>,
     /// Under `hang-up`, the worker itself ends a poll after this long.
     hang_up_after: Option<Duration>,
     /// From a task's arrival to its handler's start.
@@ -33,6 +35,7 @@ impl Budget {
         Self {
             deadline: lifetime.deadline(),
             no_poll_after: None,
+            shared_last_poll: None,
             hang_up_after: (spec.poll_mode == PollMode::HangUp).then_some(spec.poll_time),
             longest_wait: Rate::of(spec).longest_wait(),
             task_time: if spec.timing_function().is_some() { SHORTEST_FUNCTION_TIMEOUT } else { spec.task_time },
@@ -46,6 +49,10 @@ impl Budget {
 
     pub(crate) fn no_poll_after(self, no_poll_after: Option<Instant>) -> Self {
         Self { no_poll_after, ..self }
+    }
+
+    pub(crate) fn with_shared_last_poll(self, shared_last_poll: Option<Instant>) -> Self {
+        Self { shared_last_poll, ..self }
     }
 
     fn longest_poll(self) -> Duration {
@@ -68,7 +75,8 @@ impl Budget {
     }
 
     pub(crate) fn last_poll(self) -> Option<Instant> {
-        self.deadline.map(|deadline| before(deadline, self.one_poll()))
+        let own = self.deadline.map(|deadline| before(deadline, self.one_poll()));
+        own.into_iter().chain(self.shared_last_poll).min()
     }
 
     fn time_left(self, now: Instant) -> Duration {
@@ -76,7 +84,8 @@ impl Budget {
     }
 
     pub(crate) fn allows_poll(self, now: Instant) -> bool {
-        self.time_left(now) >= self.one_poll() && self.no_poll_after.is_none_or(|at| now <= at)
+        let is_in_time = |last: Option<Instant>| last.is_none_or(|last| now <= last);
+        self.time_left(now) >= self.one_poll() && is_in_time(self.no_poll_after) && is_in_time(self.shared_last_poll)
     }
 
     pub(super) fn check(self, now: Instant) -> Result<(), Blocked> {
@@ -134,7 +143,7 @@ mod tests {
 
     fn budget(deadline: Option<Instant>) -> Budget {
         let [longest_wait, task_time, reserve] = [1, 30, 5].map(Duration::from_secs);
-        Budget { deadline, no_poll_after: None, hang_up_after: None, longest_wait, task_time, reserve }
+        Budget { deadline, no_poll_after: None, shared_last_poll: None, hang_up_after: None, longest_wait, task_time, reserve }
     }
 
     #[test]

@@ -6,9 +6,17 @@ use crate::lease::{Clock, Standing, time_of};
 pub(super) struct Concurrency(pub(super) usize);
 
 impl Concurrency {
+    /// The slots that this worker may use. A raised limit counts once the table knows, in case this worker dies.
+    pub(super) fn available(&self, lease: Standing) -> usize {
+        match lease {
+            Standing::Holder(holding) => self.0.saturating_sub(holding.elsewhere.all).min(holding.renewed_slots),
+            Standing::NoTable | Standing::NotHolder => self.0,
+        }
+    }
+
     pub(super) fn check(&self, in_use: &InUse, lease: Standing) -> Result<(), Blocked> {
         let elsewhere = lease.slots_elsewhere();
-        if in_use.slots() + elsewhere.all < self.0 {
+        if in_use.slots() < self.available(lease) {
             return Ok(());
         }
         // A task may end at any moment, but a holder that has stopped renewing won't say so.

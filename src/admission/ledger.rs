@@ -2,14 +2,18 @@
 //!
 //! A task's start and result change these from any thread, so they lie behind one lock.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::Rate;
 use super::breaker::Breaker;
+use super::concurrency::Concurrency;
+use super::in_force::InForce;
 use super::pace::Pacer;
+use super::units::Units;
+use super::{Blocked, NamedLimit, Rate, pause};
 use crate::config::ActivitySpec;
 use crate::lease::{BackPressure, Clock};
 use crate::model::Changes;
@@ -37,17 +41,39 @@ impl InUse {
     pub(crate) fn slots(&self) -> usize {
         self.polls + self.tasks
     }
+
+    /// Whether a start is still to come.
+    pub(crate) fn is_claiming(&self) -> bool {
+        self.polls + self.waiting > 0
+    }
 }
 
 pub(super) struct Books {
     pub(super) in_use: InUse,
+    /// What earlier holders of the lease still use, as last seen.
+    pub(super) slots_elsewhere: usize,
+    /// The calls at the gate, by the numbers of their tickets.
+    pub(super) line: VecDeque<u64>,
+    pub(super) tickets: u64,
+    pub(super) limits: InForce,
     pub(super) rate: Rate,
     pub(super) pacer: Pacer,
     pub(super) breaker: Breaker,
 }
 
+impl Books {
+    pub(super) fn concurrency(&self) -> Concurrency {
+        Concurrency(self.limits.get().concurrency.unwrap_or(usize::MAX))
+    }
+
+    pub(super) fn units(&self, clock: Clock) -> Option<Units> {
+        Units::new(self.limits.get().units_per_minute, clock)
+    }
+}
+
 pub(super) struct Ledger {
     pub(super) spec: Arc<ActivitySpec>,
+    pub(super) named: Option<Arc<NamedLimit>>,
     pub(super) clock: Clock,
     pub(super) changes: Changes,
     books: Mutex<Books>,
@@ -58,17 +84,22 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn new(
         spec: Arc<ActivitySpec>,
+        named: Option<Arc<NamedLimit>>,
         back_pressure: Arc<Mutex<BackPressure>>,
         clock: Clock,
         changes: Changes,
     ) -> Arc<Self> {
         let books = Books {
             in_use: InUse::default(),
+            slots_elsewhere: 0,
+            line: VecDeque::new(),
+            tickets: 0,
+            limits: InForce::new(&spec.name, spec.limits()),
             rate: Rate::of(&spec),
-            pacer: Pacer::new(&spec, Instant::now()),
+            pacer: Pacer::new(spec.tasks_per_second, spec.batch, Instant::now()),
             breaker: Breaker::new(&spec),
         };
-        Arc::new(Self { spec, clock, changes, books: Mutex::new(books), back_pressure })
+        Arc::new(Self { spec, named, clock, changes, books: Mutex::new(books), back_pressure })
     }
 
     pub(super) fn books(&self) -> MutexGuard<'_, Books> {
@@ -77,5 +108,46 @@ impl Ledger {
 
     pub(super) fn back_pressure(&self) -> MutexGuard<'_, BackPressure> {
         self.back_pressure.lock()
+    }
+
+    /// The activity's own pause, or that of its named limit.
+    pub(super) fn check_pause(&self, state: &BackPressure) -> Result<(), Blocked> {
+        pause::check(state, self.clock)?;
+        self.named.as_ref().map_or(Ok(()), |named| pause::check(&named.back_pressure(), self.clock))
+    }
+
+    /// Under a named limit, the vendor's pace is learned there.
+    pub(super) fn with_pacer(
+        &self,
+        books: &mut Books,
+        state: &mut BackPressure,
+        learn: impl FnOnce(&mut Pacer, &mut BackPressure),
+    ) {
+        match &self.named {
+            Some(named) => named.with_pacer(learn),
+            None => learn(&mut books.pacer, state),
+        }
+    }
+
+    /// The activity's own limit on units, and that of its named limit.
+    pub(super) fn unit_limits(&self, books: &Books) -> [Option<Units>; 2] {
+        [books.units(self.clock), self.named.as_ref().and_then(|named| named.units())]
+    }
+
+    pub(super) fn charge(&self, books: &Books, state: &mut BackPressure, units: f64) {
+        let [own, shared] = self.unit_limits(books);
+        if let Some(own) = own {
+            own.charge(&mut state.units, units);
+        }
+        if let Some((shared, named)) = shared.zip(self.named.as_ref()) {
+            shared.charge(&mut named.back_pressure().units, units);
+        }
+    }
+
+    /// The activity has no call that only its named limit holds back.
+    pub(super) fn leave_line(&self) {
+        if let Some(named) = &self.named {
+            named.leave_line(&self.spec.name);
+        }
     }
 }

@@ -13,11 +13,14 @@ mod blocked;
 mod breaker;
 mod budget;
 mod concurrency;
+mod gate;
 mod handler;
 mod holder;
 mod in_a_row;
+mod in_force;
 mod ledger;
 mod max_tasks;
+mod named;
 mod outcome;
 mod pace;
 mod pause;
@@ -25,22 +28,25 @@ mod permit;
 mod rate;
 mod start;
 mod trial;
+mod turns;
+mod units;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::config::ActivitySpec;
-use crate::lease::{BackPressure, Clock, Standing};
+use crate::lease::{BackPressure, Clock, Pause, Standing};
 use crate::model::Changes;
 pub(crate) use blocked::{Blocked, Reason};
 pub(crate) use budget::{Budget, POLL_TIMEOUT};
-use concurrency::Concurrency;
 pub(crate) use handler::Readiness;
 pub(crate) use ledger::InUse;
 use ledger::Ledger;
 use max_tasks::MaxTasks;
+pub(crate) use named::NamedLimit;
 pub(crate) use outcome::{CallResult, Verdict};
 pub(crate) use permit::Permit;
 pub(crate) use rate::Rate;
@@ -54,17 +60,27 @@ pub(crate) struct Situation {
     pub(crate) handler: Readiness,
 }
 
+/// What a lease has to cover.
+pub(crate) struct Holdings {
+    pub(crate) slots: usize,
+    /// The concurrency in force.
+    pub(crate) most_slots: usize,
+    pub(crate) start_interval: Duration,
+    /// When the rate and the pace allow the next start, if there has been one.
+    pub(crate) next_start: Option<Instant>,
+}
+
 /// One activity's limits, for one drain. Those that a task's start or result changes are in the ledger.
 pub(crate) struct Admission {
     pub(crate) budget: Budget,
     max_tasks: MaxTasks,
-    concurrency: Concurrency,
     ledger: Arc<Ledger>,
 }
 
 impl Admission {
     pub(crate) fn new(
         spec: &Arc<ActivitySpec>,
+        named: Option<Arc<NamedLimit>>,
         budget: Budget,
         max_tasks: u64,
         back_pressure: Arc<Mutex<BackPressure>>,
@@ -74,14 +90,28 @@ impl Admission {
         Self {
             budget,
             max_tasks: MaxTasks(max_tasks),
-            concurrency: Concurrency(spec.concurrency),
-            ledger: Ledger::new(spec.clone(), back_pressure, clock, changes),
+            ledger: Ledger::new(spec.clone(), named, back_pressure, clock, changes),
+        }
+    }
+
+    /// Takes up what the drain has learned from the table.
+    pub(crate) fn follow(&self, situation: &Situation) {
+        let books = &mut *self.ledger.books();
+        let clock = self.ledger.clock;
+        let mut is_new = books.limits.follow(&self.back_pressure(), &mut books.rate, &mut books.pacer, clock, situation.now);
+        if let Standing::Holder(holding) = situation.lease {
+            is_new |= books.slots_elsewhere != holding.elsewhere.all;
+            books.slots_elsewhere = holding.elsewhere.all;
+        }
+        if is_new {
+            self.ledger.changes.announce();
         }
     }
 
     /// The limits that also end the polls which are open already.
     pub(crate) fn allows_polling(&self, situation: &Situation) -> Result<(), Blocked> {
-        pause::check(&self.back_pressure(), self.ledger.clock)?;
+        self.ledger.check_pause(&self.back_pressure())?;
+        self.ledger.named.as_ref().map_or(Ok(()), |named| named.check_holder())?;
         holder::check(situation.lease)
     }
 
@@ -91,9 +121,11 @@ impl Admission {
         situation: &Situation,
         has_room: impl FnOnce(usize) -> bool,
     ) -> Result<Permit, Blocked> {
-        self.check(situation)?;
-        handler::check_room(has_room(self.in_use().slots()))?;
-        Ok(Permit::for_poll(&self.ledger))
+        let allowed = self.check(situation).and_then(|()| handler::check_room(has_room(self.in_use().slots())));
+        if allowed.is_err() && self.ledger.named.is_some() && !self.in_use().is_claiming() {
+            self.ledger.leave_line();
+        }
+        allowed.map(|()| Permit::for_poll(&self.ledger))
     }
 
     /// Every limit but the handler's room, in the order in which their reasons are given.
@@ -108,23 +140,35 @@ impl Admission {
         situation.handler.check()?;
         books.breaker.check(&state, in_use, now)?;
         trial::check(&state, in_use, now)?;
-        self.concurrency.check(in_use, situation.lease)?;
+        books.concurrency().check(in_use, situation.lease)?;
         books.rate.check(in_use, now)?;
-        books.pacer.check(&state, in_use, now)
+        books.pacer.check(&state, in_use, now)?;
+        let tasks_per_call = self.ledger.spec.tasks_per_call();
+        let [own_units, shared_units] = self.ledger.unit_limits(&books);
+        if own_units.or(shared_units).is_some() {
+            units::check_mean(state.mean_units, in_use, tasks_per_call)?;
+        }
+        if let Some((units, mean)) = own_units.zip(state.mean_units) {
+            units.check(state.units, mean.units, in_use, tasks_per_call, now)?;
+        }
+        self.ledger.named.as_ref().map_or(Ok(()), |named| named.check(in_use, tasks_per_call, now))
     }
 
     /// A reason in words, for the log and `status`.
     pub(crate) fn explain(&self, reason: Reason, situation: &Situation) -> String {
-        let clock = self.ledger.clock;
-        let state = self.back_pressure();
         match reason {
-            Reason::Paused | Reason::Breaker => match state.pause_at(clock.now()) {
-                Some(pause) => pause.cause.clone(),
+            Reason::Paused | Reason::Breaker => match self.pause_in_force() {
+                Some(pause) => pause.cause,
                 None => "the tasks in hand are probes, and show whether the work can go on".to_owned(),
             },
             Reason::NotHolder => "this worker doesn't hold the lease".to_owned(),
-            Reason::Concurrency => self.concurrency.explain(situation.lease, clock),
-            Reason::Rate => pace::explain(&state),
+            Reason::Concurrency => self.ledger.books().concurrency().explain(situation.lease, self.ledger.clock),
+            Reason::Rate => pace::explain(&self.back_pressure()),
+            Reason::Units if self.back_pressure().mean_units.is_none() => {
+                "one call runs at a time until an output has said what it cost".to_owned()
+            }
+            Reason::Units => "the units that were spent are not yet paid off".to_owned(),
+            Reason::NamedLimit => self.ledger.named.as_ref().map(|named| named.explain()).unwrap_or_default(),
             Reason::HandlerStarting => "the handler is not ready yet".to_owned(),
             Reason::NoRoom => "the handler has no room: memory or CPU is short, or Lambda throttles it".to_owned(),
             Reason::Budget => "the invocation has no time for another poll and its task".to_owned(),
@@ -160,7 +204,20 @@ impl Admission {
 
     /// The pause in force.
     pub(crate) fn pause(&self) -> Option<Blocked> {
-        pause::check(&self.back_pressure(), self.ledger.clock).err()
+        self.ledger.check_pause(&self.back_pressure()).err()
+    }
+
+    /// The same, as it is stored.
+    pub(crate) fn pause_in_force(&self) -> Option<Pause> {
+        self.pause()?;
+        let pause_of = |state: MutexGuard<BackPressure>| state.pause_at(self.ledger.clock.now()).cloned();
+        pause_of(self.back_pressure()).or_else(|| pause_of(self.ledger.named.as_ref()?.back_pressure()))
+    }
+
+    /// The calls a second that the vendor's throttles have taught.
+    pub(crate) fn pace(&self) -> Option<f64> {
+        let state = self.ledger.named.as_ref().map_or_else(|| self.back_pressure(), |named| named.back_pressure());
+        Some(state.pace.as_ref()?.per_second)
     }
 
     /// Whether the event's `max_tasks` is used up.
@@ -173,10 +230,20 @@ impl Admission {
         self.has_reached_max_tasks() || !self.budget.allows_poll(now)
     }
 
-    /// When the rate and the pace allow the next start.
-    pub(crate) fn next_start(&self) -> Instant {
+    pub(crate) fn holdings(&self) -> Holdings {
         let books = self.ledger.books();
-        books.rate.next_start.max(books.pacer.next_start())
+        Holdings {
+            slots: books.in_use.slots(),
+            most_slots: books.concurrency().0,
+            start_interval: books.rate.interval,
+            next_start: (books.in_use.received > 0).then(|| books.rate.next_start.max(books.pacer.next_start())),
+        }
+    }
+
+    /// When the gap after the last start ends, under the activity's own rate or that of its named limit.
+    pub(crate) fn rate_gap_end(&self) -> Option<Instant> {
+        let all = std::iter::once(self.holdings()).chain(self.ledger.named.as_ref().map(|named| named.holdings()));
+        all.filter(|holdings| !holdings.start_interval.is_zero()).filter_map(|holdings| holdings.next_start).max()
     }
 
     /// An earlier holder of the lease has booked the starts before this.

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::ledger::Ledger;
-use super::trial;
+use super::ledger::{Books, Ledger};
+use super::{trial, units};
 use crate::config::ActivitySpec;
 use crate::handler::{Failure, Nature, names};
+use crate::lease::BackPressure;
 
 /// These say something about one task or about the host, and nothing about the work's health.
 const NEUTRAL: [&str; 3] = [names::INVALID_INPUT, names::OUTPUT_TOO_LARGE, names::SHUTDOWN];
@@ -32,6 +33,8 @@ pub(crate) struct CallResult<'a> {
     pub(crate) task_time: Duration,
     /// Of a batch's tasks, only one does.
     pub(crate) stands_for_call: bool,
+    /// What its output says that it has cost.
+    pub(crate) units: Option<f64>,
 }
 
 /// How a failure is reported.
@@ -98,14 +101,19 @@ pub(super) fn settle(ledger: &Ledger, claimed: Claimed, result: &CallResult, now
     match (meaning, result.failure) {
         (Meaning::Works | Meaning::Fails(_), _) if result.stands_for_call => {
             trial::handler_ran(state);
-            books.pacer.taken(state, started, clock, now);
+            ledger.with_pacer(books, state, |pacer, state| pacer.taken(state, started, clock, now));
         }
         (Meaning::Throttled(wait), _) => {
             trial::handler_ran(state);
-            books.pacer.throttled(state, started, wait, clock, now);
+            ledger.with_pacer(books, state, |pacer, state| pacer.throttled(state, started, wait, clock, now));
         }
         (Meaning::NotCalled, Some(failure)) => trial::handler_unavailable(state, failure, clock.now()),
         _ => {}
+    }
+
+    let vendor_did_nothing = matches!(meaning, Meaning::Throttled(_) | Meaning::NotCalled | Meaning::NotStarted);
+    if ledger.spec.units_key.is_some() && result.started.is_some() && !vendor_did_nothing {
+        charge_cost(ledger, books, state, result.units);
     }
 
     let is_blameless = match meaning {
@@ -116,6 +124,17 @@ pub(super) fn settle(ledger: &Ledger, claimed: Claimed, result: &CallResult, now
         Meaning::Works | Meaning::Hangs | Meaning::Nothing => false,
     };
     if is_blameless && ledger.spec.requeues { Verdict::Requeue } else { Verdict::AsItIs }
+}
+
+/// A task whose cost is not known is charged the mean.
+fn charge_cost(ledger: &Ledger, books: &Books, state: &mut BackPressure, known: Option<f64>) {
+    let limits = ledger.unit_limits(books).into_iter().flatten();
+    let known = known.map(|cost| limits.map(|limit| limit.dearest_task()).fold(cost, f64::min));
+    if let Some(cost) = known {
+        units::add_to_mean(&mut state.mean_units, cost);
+    }
+    let cost = known.or(state.mean_units.map(|mean| mean.units));
+    ledger.charge(books, state, cost.unwrap_or(0.0));
 }
 
 #[cfg(test)]
@@ -153,6 +172,7 @@ mod tests {
                 started: None,
                 task_time: Duration::ZERO,
                 stands_for_call: true,
+                units: None,
             };
             assert_eq!(meaning(&config.activities[0], &result, Instant::now()), expected, "{name}");
         }

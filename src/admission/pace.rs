@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Blocked, InUse, Rate, trial};
-use crate::config::{ActivitySpec, Batch};
+use crate::config::Batch;
 use crate::lease::{BackPressure, Burst, Clock, Millis, Pace, Pause, millis};
 
 const CUT: f64 = 0.8;
@@ -52,10 +52,10 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    pub(super) fn new(spec: &ActivitySpec, now: Instant) -> Self {
+    pub(super) fn new(rate: Option<f64>, batch: Option<Batch>, now: Instant) -> Self {
         Self {
-            batch: spec.batch,
-            fastest: spec.tasks_per_second.unwrap_or(FASTEST),
+            batch,
+            fastest: rate.unwrap_or(FASTEST),
             next_start: now,
             recent: VecDeque::new(),
             burst: None,
@@ -70,6 +70,14 @@ impl Pacer {
 
     pub(super) fn check(&self, state: &BackPressure, in_use: &InUse, now: Instant) -> Result<(), Blocked> {
         self.as_rate(state).map_or(Ok(()), |rate| rate.check(in_use, now))
+    }
+
+    pub(super) fn check_start(&self, state: &BackPressure, now: Instant) -> Result<(), Blocked> {
+        self.as_rate(state).map_or(Ok(()), |rate| rate.check_start(now))
+    }
+
+    pub(super) fn keep_below(&mut self, rate: Option<f64>) {
+        self.fastest = rate.unwrap_or(FASTEST);
     }
 
     /// Books a start at the vendor's pace.

@@ -23,6 +23,7 @@ pub(crate) struct Rate {
     max_calls_ahead: u32,
     batch: Batch,
     pub(super) next_start: Instant,
+    last_start: Option<Instant>,
 }
 
 impl Rate {
@@ -33,10 +34,10 @@ impl Rate {
     pub(super) fn new(calls_per_second: Option<f64>, batch: Option<Batch>, next_start: Instant) -> Self {
         let batch = batch.unwrap_or(Batch { size: 1, wait: Duration::ZERO });
         match calls_per_second {
-            None => Self { interval: Duration::ZERO, max_calls_ahead: u32::MAX, batch, next_start },
+            None => Self { interval: Duration::ZERO, max_calls_ahead: u32::MAX, batch, next_start, last_start: None },
             Some(rate) => {
                 let interval = Duration::from_nanos((1e9 / rate).ceil() as u64);
-                Self { interval, max_calls_ahead: (rate as u32).max(1), batch, next_start }
+                Self { interval, max_calls_ahead: (rate as u32).max(1), batch, next_start, last_start: None }
             }
         }
     }
@@ -73,9 +74,26 @@ impl Rate {
         Ok(())
     }
 
+    /// For a call that can't book ahead.
+    pub(super) fn check_start(self, now: Instant) -> Result<(), Blocked> {
+        if self.next_start > now { Err(Blocked::until(Reason::Rate, self.next_start)) } else { Ok(()) }
+    }
+
+    /// The gap after the last start is that of the new rate too.
+    pub(super) fn change_to(&mut self, calls_per_second: Option<f64>, now: Instant) {
+        let mut changed = Self::new(calls_per_second, Some(self.batch), self.next_start);
+        changed.last_start = self.last_start;
+        changed.next_start = match self.last_start {
+            Some(last_start) => last_start + changed.interval,
+            None => self.next_start.min(now + changed.interval),
+        };
+        *self = changed;
+    }
+
     /// Books the start of a call that is ready now.
     pub(super) fn book(&mut self, now: Instant) -> Instant {
         let start = self.next_start.max(now);
+        self.last_start = Some(start);
         self.next_start = start + self.interval;
         start
     }

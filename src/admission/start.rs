@@ -6,8 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::ledger::{Books, Ledger};
-use super::{pause, trial};
+use super::{Blocked, Rate, Reason, gate, trial};
+use crate::config::LONGEST_WAIT_FOR_TURN;
 use crate::handler::{Failure, Next, PendingStart};
+use crate::lease::BackPressure;
 
 /// How long a task in hand waits for a pause to end, if it could be requeued instead, and if not.
 const PATIENCE_WITH_REQUEUE: Duration = Duration::from_secs(10);
@@ -24,15 +26,16 @@ pub(crate) enum Start {
 pub(super) fn first(ledger: &Arc<Ledger>, input_bytes: usize, now: Instant) -> Start {
     let mut books = ledger.books();
     let state = ledger.back_pressure();
-    let is_paused = pause::check(&state, ledger.clock).is_err();
+    let is_paused = ledger.check_pause(&state).is_err();
     if is_paused && ledger.spec.requeues {
         return Start::Refused(paused());
     }
-    if !is_paused && !ledger.spec.books_late() && state.pace.is_none() && books.rate.next_start <= now {
+    let may_wait = is_paused || ledger.spec.books_late() || state.pace.is_some() || gate::is_in_use(ledger, &books);
+    if !may_wait && books.rate.next_start <= now {
         books.rate.book(now);
         return Start::Now;
     }
-    Start::Later(Box::new(Waiting::new(ledger, &mut books, input_bytes)))
+    Start::Later(Box::new(Waiting::new(ledger, &mut books, input_bytes, now)))
 }
 
 fn paused() -> Failure {
@@ -44,6 +47,9 @@ struct Waiting {
     ledger: Arc<Ledger>,
     /// Of a call. It counts in `InUse` until the task has booked its start.
     share: u64,
+    arrived: Instant,
+    /// Its place in the line at the gate, once it has come there.
+    ticket: Option<u64>,
     stage: Stage,
 }
 
@@ -61,11 +67,11 @@ enum Stage {
 }
 
 impl Waiting {
-    fn new(ledger: &Arc<Ledger>, books: &mut Books, input_bytes: usize) -> Self {
+    fn new(ledger: &Arc<Ledger>, books: &mut Books, input_bytes: usize, now: Instant) -> Self {
         let share = books.rate.share_of_call(input_bytes);
         books.in_use.waiting += 1;
         books.in_use.unbooked_shares += share;
-        Self { ledger: ledger.clone(), share, stage: Stage::Arrived }
+        Self { ledger: ledger.clone(), share, arrived: now, ticket: None, stage: Stage::Arrived }
     }
 
     fn move_to(&mut self, books: &mut Books, stage: Stage) {
@@ -77,6 +83,35 @@ impl Waiting {
         }
         self.stage = stage;
     }
+
+    fn wait_at_gate(&mut self, books: &mut Books, state: &mut BackPressure, now: Instant, latest: Option<Instant>) -> Next {
+        let changed = Box::pin(self.ledger.changes.next_owned());
+        let ticket = *self.ticket.get_or_insert_with(|| {
+            books.tickets += 1;
+            books.line.push_back(books.tickets);
+            books.tickets
+        });
+        let passed = match books.line.front() {
+            Some(first) if *first != ticket => Err(Blocked::by(Reason::Concurrency)),
+            _ => gate::try_pass(&self.ledger, books, state, now),
+        };
+        let blocked = match passed {
+            Ok(call) => {
+                self.move_to(books, Stage::Booked { at: now });
+                return Next::Go(Some(Arc::new(call)));
+            }
+            Err(blocked) => blocked,
+        };
+        let spec = &self.ledger.spec;
+        // The budget has left time for a wait under the deployed rate.
+        let out_of_time = latest.map(|latest| latest + Rate::of(spec).longest_wait());
+        let out_of_patience = spec.requeues.then_some(self.arrived + LONGEST_WAIT_FOR_TURN);
+        let give_up = out_of_time.into_iter().chain(out_of_patience).min();
+        if blocked.reason == Reason::NotHolder || give_up.is_some_and(|at| at <= blocked.until.unwrap_or(now)) {
+            return Next::Refuse(Failure::not_started("its turn under the limits did not come in time"));
+        }
+        Next::WaitForChange { changed, until: blocked.until.or(give_up) }
+    }
 }
 
 impl PendingStart for Waiting {
@@ -84,11 +119,12 @@ impl PendingStart for Waiting {
         let ledger = self.ledger.clone();
         let requeues = ledger.spec.requeues;
         let books = &mut *ledger.books();
-        let state = ledger.back_pressure();
+        let state = &mut *ledger.back_pressure();
         let can_wait_until = |at: Instant| at <= now || latest.is_none_or(|latest| at <= latest);
 
         // A task that can neither wait nor be requeued runs, since failing it would spend a retry for sure.
-        if let Some(end) = pause::check(&state, ledger.clock).err().and_then(|pause| pause.until) {
+        if let Some(end) = ledger.check_pause(state).err().and_then(|pause| pause.until) {
+            ledger.leave_line();
             let patience = if requeues { PATIENCE_WITH_REQUEUE } else { PATIENCE_WITHOUT };
             if end - now <= patience && can_wait_until(end) {
                 self.move_to(books, Stage::Arrived);
@@ -99,11 +135,15 @@ impl PendingStart for Waiting {
             }
         }
 
+        if !matches!(self.stage, Stage::Booked { .. }) && gate::is_in_use(&ledger, books) {
+            return self.wait_at_gate(books, state, now, latest);
+        }
+
         let since_cut = books.pacer.last_cut();
         let paced = match self.stage {
             Stage::Booked { .. } => now,
             Stage::Paced { at, since_cut: same } if same == since_cut => at,
-            Stage::Arrived | Stage::Paced { .. } => books.pacer.book(&state, now),
+            Stage::Arrived | Stage::Paced { .. } => books.pacer.book(state, now),
         };
         if paced > now && can_wait_until(paced) {
             self.move_to(books, Stage::Paced { at: paced, since_cut });
@@ -119,7 +159,7 @@ impl PendingStart for Waiting {
             Stage::Arrived | Stage::Paced { .. } => books.rate.book(now),
         };
         self.move_to(books, Stage::Booked { at });
-        if at > now { Next::WaitUntil(at) } else { Next::Go }
+        if at > now { Next::WaitUntil(at) } else { Next::Go(None) }
     }
 }
 
@@ -129,6 +169,12 @@ impl Drop for Waiting {
         books.in_use.waiting -= 1;
         if !matches!(self.stage, Stage::Booked { .. }) {
             books.in_use.unbooked_shares -= self.share;
+            if self.ticket.is_some() && books.line.front() == self.ticket.as_ref() {
+                self.ledger.leave_line();
+            }
+        }
+        if let Some(ticket) = self.ticket {
+            books.line.retain(|other| *other != ticket);
         }
         drop(books);
         self.ledger.changes.announce();
@@ -155,7 +201,7 @@ impl Retries {
         let mut state = ledger.back_pressure();
         trial::handler_unavailable(&mut state, failure, ledger.clock.now());
         let again = state.pause.as_ref().map_or(now, |pause| ledger.clock.moment_of(pause.end()));
-        let pending = Box::new(Waiting::new(ledger, &mut books, input_bytes));
+        let pending = Box::new(Waiting::new(ledger, &mut books, input_bytes, now));
         drop((state, books));
         ledger.changes.announce();
         (again, pending)

@@ -16,7 +16,7 @@ use tracing::{Instrument, Span, error_span};
 
 use crate::config::Batch;
 use crate::handler::{
-    Answer, BoxFuture, Context, Failure, Handler, Nature, Next, PendingStart, for_each_task, names, panicked,
+    Answer, BoxFuture, Context, Failure, Handler, Hold, Nature, Next, PendingStart, for_each_task, names, panicked,
 };
 use crate::model::{Changes, MAX_BATCH_BYTES};
 
@@ -144,8 +144,8 @@ impl Place {
         if self.with_queue(|queue| queue.move_to_front(self.id)) == Some(true) {
             self.until_due().await;
             self.until_room().await;
-            let refusal = self.until_start(context).await.err();
-            self.batches.dispatch(self.drain, refusal);
+            let start = self.until_start(context).await;
+            self.batches.dispatch(self.drain, start);
         }
     }
 
@@ -166,12 +166,14 @@ impl Place {
         }
     }
 
-    async fn until_start(&self, leader: &Context) -> Result<(), Failure> {
+    async fn until_start(&self, leader: &Context) -> Result<Option<Hold>, Failure> {
         loop {
             match self.with_queue(|queue| queue.next_start(leader)) {
                 Some(Next::WaitUntil(at)) => leader.sleep_until(at).await,
                 Some(Next::Refuse(failure)) => return Err(failure),
-                Some(Next::Go) | None => return Ok(()),
+                Some(Next::WaitForChange { changed, until }) => leader.wait_for_change(changed, until).await,
+                Some(Next::Go(hold)) => return Ok(hold),
+                None => return Ok(None),
             }
             // It is about to leave, and the next task takes the lead.
             if leader.has_been_cancelled() {
@@ -236,14 +238,14 @@ impl Queue {
         if self.start.is_none() {
             self.start = leader.notes().pending_start.take();
         }
-        self.start.as_mut().map_or(Next::Go, |start| start.next(Instant::now(), leader.latest_start()))
+        self.start.as_mut().map_or(Next::Go(None), |start| start.next(Instant::now(), leader.latest_start()))
     }
 }
 
 impl Batches {
     /// Takes the next batch out of a drain's queue, and makes its tasks the members of one call.
-    /// With a refusal, that is the call's answer.
-    fn dispatch(self: &Arc<Self>, drain: usize, refusal: Option<Failure>) {
+    /// If its start was refused, that is the call's answer.
+    fn dispatch(self: &Arc<Self>, drain: usize, start: Result<Option<Hold>, Failure>) {
         let mut state = self.state.lock();
         let Some(queue) = state.queues.get_mut(&drain) else { return };
         let batch = Vec::from_iter(queue.waiting.drain(..queue.fitting(self.batch)));
@@ -262,8 +264,9 @@ impl Batches {
             let mut notes = context.notes();
             notes.pending_start = None;
             notes.is_one_of_many = index > 0;
+            notes.hold = start.as_ref().ok().cloned().flatten();
             drop(notes);
-            if refusal.is_none() {
+            if start.is_ok() {
                 context.mark_started(Instant::now());
             }
             let (sender, answer) = oneshot::channel();
@@ -272,7 +275,7 @@ impl Batches {
             joins.push((join, answer));
         }
         let call: BoxFuture<()> =
-            Box::pin(Call::new(self.clone(), tasks.len()).run(tasks, senders, refusal).instrument(span));
+            Box::pin(Call::new(self.clone(), tasks.len()).run(tasks, senders, start.err()).instrument(span));
         let call = Arc::new(AsyncMutex::new(Some(call)));
         for (join, answer) in joins {
             // Its task may have left just now.

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::machines::Machine;
 use super::tasks::{Kind, Task, first_rule, number, retries};
 use crate::config::settings::{ACTIVITY_ARN, HEARTBEAT_SECONDS, REQUEUE, WATCH_ARNS};
-use crate::config::{ActivitySpec, Config};
+use crate::config::{ActivitySpec, Config, LONGEST_WAIT_FOR_TURN};
 use crate::handler::names;
 use crate::model::states::TIMEOUT;
 use crate::model::{Arn, Resource};
@@ -145,6 +145,7 @@ impl Rules<'_> {
         if self.spec_of(task).requeues {
             findings.extend(requeue_retry(task));
         }
+        findings.extend(time_for_turn(task, self.spec_of(task)));
         if task.is_marked(DEFERRED_MARK) || self.deferred.iter().any(|name| name == task.name) {
             findings.extend(deferred_state(task));
         } else {
@@ -232,6 +233,18 @@ fn task_timeout(task: &Task) -> Option<Finding> {
     );
     (heartbeat >= timeout)
         .then(|| error("heartbeat-over-timeout", problem, "raise \"TimeoutSeconds\", or remove \"HeartbeatSeconds\""))
+}
+
+/// Under a named limit, the state's timeout runs while a task waits for its turn.
+fn time_for_turn(task: &Task, spec: &ActivitySpec) -> Option<Finding> {
+    let limit = spec.limit.as_ref()?;
+    let timeout = number(&task.state["TimeoutSeconds"])?;
+    let [wait, task_time] = [LONGEST_WAIT_FOR_TURN, spec.task_time].map(|time| time.as_secs_f64());
+    let problem = format!(
+        "TimeoutSeconds is {timeout}, and under the limit {limit} a task may wait {wait} s for its turn before its {task_time} s"
+    );
+    let fix = format!("set \"TimeoutSeconds\" to {} or more", (wait + task_time).ceil());
+    (timeout < wait + task_time).then(|| error("no-time-for-turn", problem, fix))
 }
 
 fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {

@@ -7,7 +7,7 @@ use aws_config::meta::region::ProvideRegion;
 use super::CliResult;
 use crate::config;
 use crate::config::settings::TABLE;
-use crate::config::{ActivitySpec, Config, Settings};
+use crate::config::{ActivitySpec, Config, LimitSpec, Limits, Settings};
 use crate::lease::{Item, Request, Table};
 use crate::service::functions::{FunctionRef, Functions, Lambda};
 use crate::service::{Sdk, ServiceError, retry_briefly};
@@ -43,6 +43,43 @@ impl Source {
     }
 }
 
+/// What has an item in the table.
+#[derive(Clone, Copy)]
+pub(super) enum Target<'a> {
+    Activity(&'a ActivitySpec),
+    Limit(&'a LimitSpec),
+}
+
+impl<'a> Target<'a> {
+    pub(super) fn name(self) -> &'a str {
+        match self {
+            Self::Activity(spec) => &spec.name,
+            Self::Limit(spec) => &spec.name,
+        }
+    }
+
+    fn id(self) -> String {
+        match self {
+            Self::Activity(spec) => spec.arn.to_string(),
+            Self::Limit(spec) => spec.id(),
+        }
+    }
+
+    pub(super) fn deployed(self) -> Limits {
+        match self {
+            Self::Activity(spec) => spec.limits(),
+            Self::Limit(spec) => spec.limits,
+        }
+    }
+}
+
+/// What a command without a name is about.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unnamed {
+    Activities,
+    ActivitiesAndLimits,
+}
+
 pub(super) struct Fleet {
     pub(super) config: Config,
     pub(super) sdk: Arc<Sdk>,
@@ -60,35 +97,47 @@ impl Fleet {
         Ok(Self { table: connect_table(&config, sdk.clone()), config, sdk })
     }
 
-    /// The activity with this name or ARN, or without one, all.
-    pub(super) fn choose(&self, name: Option<&str>) -> CliResult<Vec<&ActivitySpec>> {
-        let all = &self.config.activities;
-        let Some(name) = name.map(str::trim) else { return Ok(all.iter().collect()) };
-        let chosen = Vec::from_iter(all.iter().filter(|spec| spec.is_called(name)));
+    /// The activities first, and then the named limits.
+    pub(super) fn targets(&self) -> Vec<Target<'_>> {
+        let activities = self.config.activities.iter().map(Target::Activity);
+        activities.chain(self.config.limits.iter().map(Target::Limit)).collect()
+    }
+
+    /// The activity or named limit with this name. Without one, those that `unnamed` says.
+    pub(super) fn choose(&self, name: Option<&str>, unnamed: Unnamed) -> CliResult<Vec<Target<'_>>> {
+        let mut chosen = self.targets();
+        chosen.retain(|target| match (target, name.map(str::trim)) {
+            (Target::Activity(spec), Some(name)) => spec.is_called(name),
+            (Target::Limit(spec), Some(name)) => spec.name.eq_ignore_ascii_case(name),
+            (Target::Activity(_), None) => true,
+            (Target::Limit(_), None) => unnamed == Unnamed::ActivitiesAndLimits,
+        });
         if chosen.is_empty() {
-            let names = Vec::from_iter(all.iter().map(|spec| spec.name.as_str())).join(", ");
-            return Err(format!("the worker has no activity {name:?}. It has {names}").into());
+            let names = Vec::from_iter(self.targets().into_iter().map(Target::name)).join(", ");
+            let kind = if self.config.limits.is_empty() { "activity" } else { "activity or limit" };
+            return Err(format!("the worker has no {kind} {:?}. It has {names}", name.unwrap_or_default().trim()).into());
         }
         Ok(chosen)
     }
 
-    /// Changes an activity's item, and returns what `edit` returned for the version that was written.
-    pub(super) async fn edit<T>(&self, activity: &ActivitySpec, edit: impl Fn(&mut Item) -> T) -> CliResult<T> {
+    /// Changes an item, and returns what `edit` returned for the version that was written.
+    pub(super) async fn edit<T>(&self, target: Target<'_>, edit: impl Fn(&mut Item) -> T) -> CliResult<T> {
         // A write fails its condition only when a worker's has just succeeded, and those are few.
         loop {
-            let mut item = self.call(activity, &Request::Read).await?.unwrap_or_default();
+            let mut item = self.call(target, &Request::Read).await?.unwrap_or_default();
             let result = edit(&mut item);
-            if self.call(activity, &Request::Write(Box::new(item))).await?.is_some() {
+            if self.call(target, &Request::Write(Box::new(item))).await?.is_some() {
                 return Ok(result);
             }
         }
     }
 
     /// The item afterwards, or nothing if a write came second.
-    pub(super) async fn call(&self, activity: &ActivitySpec, request: &Request) -> CliResult<Option<Item>> {
-        let missing = || format!("{TABLE} is not set, and a pause is kept in the table. Deploy with SharedLimits=true");
+    pub(super) async fn call(&self, target: Target<'_>, request: &Request) -> CliResult<Option<Item>> {
+        let missing = || format!("{TABLE} is not set, and a pause or a changed limit is kept in the table. Deploy with SharedLimits=true");
         let table = self.table.as_deref().ok_or_else(missing)?;
-        retry_briefly(request.action(), || request.send(table, activity.arn.as_str())).await.map_err(failed)
+        let id = target.id();
+        retry_briefly(request.action(), || request.send(table, &id)).await.map_err(failed)
     }
 }
 

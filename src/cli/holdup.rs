@@ -18,12 +18,13 @@ fn blocked(reason: Reason, detail: impl Into<String>, until: Option<Millis>) -> 
     Some(Blocked { reason: reason.name().to_owned(), detail: detail.into(), until: until.map(time_of) })
 }
 
-/// Nothing, if a worker is claiming.
-pub(super) fn find(spec: &ActivitySpec, item: &Item, now: Millis) -> Option<Blocked> {
-    if let Some(pause) = item.back_pressure.pause_at(now) {
+/// Nothing, if a worker is claiming. `shared` is the item of its named limit.
+pub(super) fn find(spec: &ActivitySpec, item: &Item, shared: Option<&Item>, now: Millis) -> Option<Blocked> {
+    let both = || std::iter::once(item).chain(shared);
+    if let Some(pause) = both().find_map(|item| item.back_pressure.pause_at(now)) {
         return blocked(Reason::of_pause(pause), &pause.cause, pause.until);
     }
-    if let Some(claim) = item.silent_claim(now) {
+    if let Some(claim) = both().find_map(|item| item.silent_claim(now)) {
         let detail = format!(
             "{} has stopped renewing its lease, and its calls may still be running, so its slots stay taken. If it \
              is dead, `resume --force` frees them",
@@ -31,6 +32,8 @@ pub(super) fn find(spec: &ActivitySpec, item: &Item, now: Millis) -> Option<Bloc
         );
         return blocked(Reason::Concurrency, detail, Some(claim.expires));
     }
+    let overridden = item.back_pressure.override_at(now).map(|it| it.limits).unwrap_or_default();
+    let has_rate = overridden.or(spec.limits()).tasks_per_second.is_some();
     let is_held = item.live_holder(now).is_some();
     match &item.holdup {
         Some(Holdup { reason, detail }) if is_held && item.holders_renewal().is_some() => {
@@ -40,7 +43,7 @@ pub(super) fn find(spec: &ActivitySpec, item: &Item, now: Millis) -> Option<Bloc
         Some(Holdup { reason, detail }) if reason == Holdup::ERROR => {
             Some(Blocked { reason: reason.clone(), detail: format!("the last holder stopped: {detail}"), until: None })
         }
-        _ if spec.tasks_per_second.is_some() && item.next_start > now => {
+        _ if has_rate && item.next_start > now => {
             blocked(Reason::Rate, "the rate allows no start yet", Some(item.next_start))
         }
         _ => blocked(Reason::NotHolder, "no worker holds the lease. The next tick or wake-up takes it", None),

@@ -7,6 +7,7 @@ mod files;
 mod fleet;
 mod holdup;
 mod init;
+mod limit;
 pub(crate) mod local;
 mod pause;
 mod status;
@@ -84,6 +85,8 @@ enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// Change a limit of every worker that shares the table, without a deploy
+    Limit(limit::Options),
     /// Serve Lambda invocations with this runtime client as the handler. The layer's wrapper script calls it
     Wrap {
         /// The managed runtime's own command line
@@ -106,6 +109,7 @@ pub async fn main() -> ExitCode {
         Some(Command::Check(options)) => check::run(options).await,
         Some(Command::Status(options)) => status::run(options).await,
         Some(Command::Pause { activities, seconds }) => pause::pause(&activities, seconds).await,
+        Some(Command::Limit(options)) => limit::run(&options).await,
         Some(Command::Resume { activities, force }) => pause::resume(&activities, force).await,
     };
     match outcome {

@@ -2,23 +2,23 @@
 
 use std::time::Duration;
 
-use super::fleet::{Fleet, Source};
+use super::fleet::{Fleet, Source, Unnamed};
 use super::{CliResult, print};
 use crate::lease::{BackPressure, Clock, Item, Millis, Pause, millis, time_of};
 
 #[derive(clap::Args)]
 pub(super) struct Activities {
-    /// An activity's name or ARN. Without one, every activity
+    /// An activity's name or ARN, or a named limit. Without one, every activity
     #[arg(value_name = "NAME")]
-    name: Option<String>,
+    pub(super) name: Option<String>,
     #[command(flatten)]
-    source: Source,
+    pub(super) source: Source,
 }
 
 pub(super) async fn pause(activities: &Activities, time: Option<Duration>) -> CliResult {
     let until = time.map(|time| Clock::System.now().saturating_add(millis(time)));
     let length = time.map_or("until `resume`".to_owned(), |time| format!("for {} s", time.as_secs_f64()));
-    change(activities, |item| {
+    change(activities, Unnamed::Activities, |item| {
         item.back_pressure.operator_pause = Some(Pause::by_operator(until));
         format!("paused {length}. Workers stop claiming within 10 s, and finish the tasks in hand")
     })
@@ -27,7 +27,7 @@ pub(super) async fn pause(activities: &Activities, time: Option<Duration>) -> Cl
 
 /// Ends a pause of any cause, and closes the breaker. With `force`, it also frees the lease.
 pub(super) async fn resume(activities: &Activities, force: bool) -> CliResult {
-    change(activities, |item| {
+    change(activities, Unnamed::ActivitiesAndLimits, |item| {
         let now = Clock::System.now();
         let resumed = end_back_pressure(&mut item.back_pressure, now);
         let lease = if force { free_lease(item, now) } else { describe_lease(item, now) };
@@ -47,7 +47,7 @@ fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
     if state.pace.is_some() {
         changes.push("forgot the vendor's pace");
     }
-    *state = BackPressure::default();
+    state.resume();
     if changes.is_empty() {
         return "it was not paused and its breaker was closed".to_owned();
     }
@@ -86,11 +86,11 @@ fn describe_lease(item: &Item, now: Millis) -> String {
 }
 
 /// `edit` says what it has done.
-async fn change(activities: &Activities, edit: impl Fn(&mut Item) -> String) -> CliResult {
+async fn change(activities: &Activities, unnamed: Unnamed, edit: impl Fn(&mut Item) -> String) -> CliResult {
     let fleet = Fleet::find(&activities.source).await?;
-    for spec in fleet.choose(activities.name.as_deref())? {
-        let done = fleet.edit(spec, &edit).await?;
-        print(format_args!("{}: {done}", spec.name))?;
+    for target in fleet.choose(activities.name.as_deref(), unnamed)? {
+        let done = fleet.edit(target, &edit).await?;
+        print(format_args!("{}: {done}", target.name()))?;
     }
     Ok(())
 }

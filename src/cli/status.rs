@@ -3,10 +3,10 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::fleet::{Fleet, Source, failed};
+use super::fleet::{Fleet, Source, Target, failed};
 use super::holdup::{self, Blocked};
 use super::{CliResult, print};
-use crate::config::ActivitySpec;
+use crate::config::{ActivitySpec, LimitSpec, Limits};
 use crate::lease::{Clock, Item, Millis, Request, time_of};
 use crate::service::aws::Aws;
 use crate::service::backlog::Backlog;
@@ -33,10 +33,45 @@ struct Status<'a> {
     breaker_error: Option<String>,
     /// The calls a second that the vendor's throttles have taught the worker.
     pace: Option<f64>,
+    #[serde(flatten)]
+    limits: LimitValues,
+    /// The named limit that it is under.
+    limit: Option<&'a str>,
     /// Why no task is claimed. Unknown without a table.
     blocked: Option<Blocked>,
     /// Unknown without watched machines.
     waiting: Option<Waiting>,
+}
+
+#[derive(Serialize)]
+struct LimitStatus<'a> {
+    name: &'a str,
+    #[serde(flatten)]
+    limits: LimitValues,
+    pause: Option<Until>,
+    pace: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct LimitValues {
+    deployed: Limits,
+    /// What `limit` has set.
+    overridden: Option<Limits>,
+    overridden_until: Option<String>,
+}
+
+impl LimitValues {
+    fn of(deployed: Limits, item: &Item, now: Millis) -> Self {
+        let current = item.back_pressure.override_at(now);
+        Self { deployed, overridden: current.map(|it| it.limits), overridden_until: current.and_then(|it| it.until).map(time_of) }
+    }
+
+    /// Nothing without an override.
+    fn line(&self) -> String {
+        let Some(limits) = self.overridden else { return String::new() };
+        let until = self.overridden_until.as_deref().unwrap_or("`limit --reset`");
+        format!("\n  limit:   {}, until {until}", limits.beside(self.deployed))
+    }
 }
 
 #[derive(Serialize)]
@@ -59,22 +94,50 @@ pub(super) async fn run(options: Options) -> CliResult {
     let fleet = Fleet::find(&options.source).await?;
     let watched = &fleet.config.watched;
     let backlog = Aws::new(fleet.sdk.clone()).backlog(watched).await.map_err(failed)?;
-    let mut statuses = Vec::new();
-    for spec in &fleet.config.activities {
-        let item = if fleet.config.table.is_some() { fleet.call(spec, &Request::Read).await? } else { None };
-        statuses.push(status(spec, item, Some(&backlog).filter(|_| !watched.is_empty()), Clock::System.now()));
+    let backlog = (!watched.is_empty()).then_some(&backlog);
+    let read = async |target| match fleet.config.table {
+        Some(_) => fleet.call(target, &Request::Read).await,
+        None => Ok(None),
+    };
+    let mut shared = Vec::new();
+    for spec in &fleet.config.limits {
+        shared.push((spec, read(Target::Limit(spec)).await?.unwrap_or_default()));
     }
-    if options.json { print(json!({"activities": statuses})) } else { statuses.iter().try_for_each(show) }
+    let mut activities = Vec::new();
+    for spec in &fleet.config.activities {
+        let shared = shared.iter().find(|(limit, _)| limit.covers(spec)).map(|(_, item)| item);
+        activities.push(status(spec, read(Target::Activity(spec)).await?, shared, backlog, Clock::System.now()));
+    }
+    let limits = Vec::from_iter(shared.iter().map(|(spec, item)| limit_status(spec, item, Clock::System.now())));
+    if options.json {
+        return print(json!({"activities": activities, "limits": limits}));
+    }
+    activities.iter().try_for_each(show)?;
+    limits.iter().try_for_each(show_limit)
 }
 
-fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, backlog: Option<&Backlog>, now: Millis) -> Status<'a> {
+fn limit_status<'a>(spec: &'a LimitSpec, item: &Item, now: Millis) -> LimitStatus<'a> {
+    LimitStatus {
+        name: &spec.name,
+        limits: LimitValues::of(spec.limits, item, now),
+        pause: pause_of(item, now),
+        pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
+    }
+}
+
+fn pause_of(item: &Item, now: Millis) -> Option<Until> {
+    let pause = item.back_pressure.pause_at(now)?;
+    Some(Until { name: None, cause: Some(pause.cause.clone()), until: pause.until.map(time_of) })
+}
+
+/// `shared` is the item of its named limit.
+fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, shared: Option<&Item>, backlog: Option<&Backlog>, now: Millis) -> Status<'a> {
     let shared_limits = item.is_some();
     let mut item = item.unwrap_or_default();
     if spec.breaker_failures.is_none() {
         item.back_pressure.close_breaker();
     }
     let holder = item.live_holder(now);
-    let pause = item.back_pressure.pause_at(now);
     let waiting = backlog.map(|backlog| {
         let since = backlog.waiting.get(spec.arn.as_str()).map_or(&[][..], Vec::as_slice);
         let longest_seconds = since.iter().map(|since| (now as f64 / 1_000.0 - since) as u64).max().unwrap_or(0);
@@ -85,11 +148,13 @@ fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, backlog: Option<&Backl
         arn: spec.arn.as_str(),
         shared_limits,
         holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: Some(time_of(it.expires)) }),
-        pause: pause.map(|it| Until { name: None, cause: Some(it.cause.clone()), until: it.until.map(time_of) }),
+        pause: pause_of(&item, now).or_else(|| pause_of(shared?, now)),
         breaker_open: item.back_pressure.breaker_pause.is_some(),
         breaker_error: item.back_pressure.breaker_error.clone(),
         pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
-        blocked: if shared_limits { holdup::find(spec, &item, now) } else { None },
+        limits: LimitValues::of(spec.limits(), &item, now),
+        limit: spec.limit.as_deref(),
+        blocked: if shared_limits { holdup::find(spec, &item, shared, now) } else { None },
         waiting,
     }
 }
@@ -129,9 +194,19 @@ fn show(status: &Status) -> CliResult {
         None => unknown(),
     };
     let name = status.name;
-    let pace = status.pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles"));
-    let pace = pace.unwrap_or_default();
+    let limit = status.limits.line();
+    let pace = pace_line(status.pace);
     print(format_args!(
-        "{name}\n  lease:   {lease}\n  pause:   {pause}{pace}\n  blocked: {blocked}\n  waiting: {waiting}"
+        "{name}\n  lease:   {lease}\n  pause:   {pause}{limit}{pace}\n  blocked: {blocked}\n  waiting: {waiting}"
     ))
+}
+
+fn show_limit(LimitStatus { name, limits, pace, .. }: &LimitStatus) -> CliResult {
+    let values = limits.deployed.by_key().into_iter().filter_map(|(key, value)| Some(format!("{key} {}", value?)));
+    let deployed = Vec::from_iter(values).join(", ");
+    print(format_args!("{name}, a named limit\n  shares:  {deployed}{}{}", limits.line(), pace_line(*pace)))
+}
+
+fn pace_line(pace: Option<f64>) -> String {
+    pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles")).unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::PollMode;
+use super::{Limits, PollMode};
 use super::entries::Entry;
 use super::kinds::Text;
 use super::reader::Reader;
@@ -23,6 +23,11 @@ pub(crate) struct ActivitySpec {
     pub(crate) min_pollers: usize,
     pub(crate) max_pollers: usize,
     pub(crate) tasks_per_second: Option<f64>,
+    pub(crate) units_per_minute: Option<f64>,
+    pub(crate) units_key: Option<String>,
+    /// The named limit that it shares with others, and its weight there.
+    pub(crate) limit: Option<String>,
+    pub(crate) weight: usize,
     pub(crate) task_time: Duration,
     /// If not, a function's timeout takes its place.
     pub(crate) is_task_time_set: bool,
@@ -122,6 +127,10 @@ impl ActivitySpec {
             min_pollers,
             max_pollers: max_pollers(reader, min_pollers),
             tasks_per_second: reader.optional(&TASKS_PER_SECOND),
+            units_per_minute: reader.optional(&UNITS_PER_MINUTE),
+            units_key: reader.optional(&UNITS_KEY),
+            limit: reader.optional(&LIMIT).map(|name| name.to_ascii_lowercase()),
+            weight: reader.value(&WEIGHT),
             task_time: task_time.unwrap_or_else(|| reader.value(&TASK_SECONDS)),
             is_task_time_set: reader.is_set(&TASK_SECONDS),
             task_timeout,
@@ -149,6 +158,20 @@ impl ActivitySpec {
             (None, Some(_)) => crate::model::MAX_BATCH_BYTES,
             (None, None) => crate::model::MAX_PAYLOAD_BYTES,
         }
+    }
+
+    /// Its own, as they are deployed.
+    pub(crate) fn limits(&self) -> Limits {
+        Limits {
+            concurrency: Some(self.concurrency),
+            tasks_per_second: self.tasks_per_second,
+            units_per_minute: self.units_per_minute,
+        }
+    }
+
+    /// The most tasks in one call of its handler.
+    pub(crate) fn tasks_per_call(&self) -> usize {
+        self.batch.map_or(1, |batch| batch.size)
     }
 
     /// Whether a task waits for its batch or its payload before the rate can give it a start.

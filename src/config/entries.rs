@@ -148,7 +148,7 @@ fn own_settings(reader: &mut Reader, Fields(fields): &Fields, label: &str) -> Se
 }
 
 /// A value as its variable would hold it, if one could. Empty text means unset.
-fn as_text(value: &Value, takes_list: bool) -> Option<String> {
+pub(super) fn as_text(value: &Value, takes_list: bool) -> Option<String> {
     match value {
         Value::Null => Some(String::new()),
         Value::String(text) => Some(text.trim().to_owned()),
@@ -200,8 +200,8 @@ fn make_names_unique(reader: &mut Reader, entries: &mut [Entry]) {
     }
 }
 
-/// An object's fields as they were written, since a map would hide a repeated key.
-struct Fields(Vec<(String, Value)>);
+/// An object's fields as they were written, since a map would hide a repeated key. Names are in lower case.
+pub(super) struct Fields<V = Value>(pub(super) Vec<(String, V)>);
 
 impl Fields {
     fn text(&self, key: &str) -> Option<String> {
@@ -210,21 +210,21 @@ impl Fields {
     }
 }
 
-impl<'de> Deserialize<'de> for Fields {
+impl<'de, V: Deserialize<'de>> Deserialize<'de> for Fields<V> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Fields {
+impl<'de, V: Deserialize<'de>> Visitor<'de> for Fields<V> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object with an \"arn\"")
+        f.write_str("an object")
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((name, value)) = map.next_entry::<String, Value>()? {
+        while let Some((name, value)) = map.next_entry::<String, V>()? {
             self.0.push((name.trim().to_ascii_lowercase(), value));
         }
         Ok(self)

@@ -3,6 +3,7 @@
 mod activity;
 mod entries;
 mod kinds;
+mod limits;
 mod reader;
 pub(crate) mod settings;
 
@@ -10,9 +11,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::model::{Arn, Error, ErrorKind, Resource};
+use crate::model::{Arn, Error, ErrorKind, MAX_CALLS_IN_FLIGHT, Resource};
 pub(crate) use activity::{ActivitySpec, Batch, Program, ProgramKind};
 pub(crate) use entries::Override;
+pub(crate) use limits::{LONGEST_WAIT_FOR_TURN, LimitSpec, Limits};
 use reader::Reader;
 use settings::*;
 
@@ -48,6 +50,8 @@ impl fmt::Display for PollMode {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
     pub(crate) activities: Vec<ActivitySpec>,
+    /// Those that an activity is under.
+    pub(crate) limits: Vec<LimitSpec>,
     pub(crate) reserve: Duration,
     pub(crate) name: Option<String>,
     /// Whether the binary may answer with `echo`. Unset, it may, and warns.
@@ -67,6 +71,7 @@ impl Config {
         let entries = entries::read(&mut reader, overrides);
         let mut config = Self {
             activities: entries.into_iter().map(|entry| ActivitySpec::read(&mut reader, entry)).collect(),
+            limits: limits::read(&mut reader),
             reserve: reader.value(&RESERVE_SECONDS),
             name: reader.optional(&NAME),
             echo: reader.optional(&ECHO),
@@ -89,7 +94,14 @@ impl Config {
         if let Some(own) = config.own_machines().find(|own| config.watched.contains(own)) {
             reader.reject(&WATCH_ARNS, format!("remove {own}: the worker starts that machine itself"));
         }
+        for activity in &config.activities {
+            limits::check_activity(&mut reader, activity, &config.limits);
+        }
         config.warnings = reader.unknown_names();
+        let is_unused = |limit: &mut LimitSpec| !config.activities.iter().any(|activity| limit.covers(activity));
+        for LimitSpec { name, .. } in config.limits.extract_if(.., is_unused) {
+            config.warnings.push(format!("the limit {name:?} limits nothing: name it in {LIMIT} of its activities"));
+        }
         if config.activities.iter().any(|activity| activity.poll_mode == PollMode::HangUp) {
             config.warnings.push(format!(
                 "{POLL_MODE}=hang-up can strand tasks: Step Functions may give one to a poll that \
@@ -97,6 +109,26 @@ impl Config {
             ));
         }
         (config, reader.into_problems())
+    }
+
+    /// Refuses settings that could run a Lambda function out of file descriptors.
+    pub(crate) fn require_fit_in_lambda(&self) -> Result<(), String> {
+        const DESCRIPTORS: usize = 1_024;
+        const FOR_THE_PROCESS: usize = 64;
+        let polls: usize = self.activities.iter().map(|spec| spec.max_pollers.min(spec.concurrency)).sum();
+        let calls_function = |spec: &&ActivitySpec| spec.function().is_some();
+        let calls: usize = self.activities.iter().filter(calls_function).map(|spec| spec.concurrency).sum();
+        // Commands and runtimes start no process that there are no descriptors for.
+        let needed = FOR_THE_PROCESS + MAX_CALLS_IN_FLIGHT + polls + calls;
+        if needed <= DESCRIPTORS {
+            return Ok(());
+        }
+        let setting = if calls > polls { CONCURRENCY.variable() } else { MAX_POLLERS.variable() };
+        Err(format!(
+            "the activities may have {polls} polls and {calls} function calls open, which can take {needed} file descriptors, and Lambda \
+             allows {DESCRIPTORS}; lower {setting} by {} in all, or serve fewer activities from one function",
+            needed - DESCRIPTORS
+        ))
     }
 
     /// The machines that the worker starts.

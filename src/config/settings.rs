@@ -29,6 +29,7 @@ macro_rules! declare {
 declare! {
     ACTIVITY_ARN: Worker, Text;
     ACTIVITIES: Worker, Text;
+    LIMITS: Worker, Text;
     TABLE: Worker, TableName;
     WATCH_ARNS: Worker, Text;
     WAKE_GATE_ARN: Worker, Text;
@@ -45,6 +46,10 @@ declare! {
     PASS_TOKEN: Activity, Flag, default "false";
     CONCURRENCY: Activity, Count { least: 1, most: 100_000 }, default "64";
     TASKS_PER_SECOND: Activity, Amount { least: 0.0001, most: 100_000.0 };
+    UNITS_PER_MINUTE: Activity, Amount { least: 0.01, most: 1e15 };
+    UNITS_KEY: Activity, JsonPointer;
+    LIMIT: Activity, Text;
+    WEIGHT: Activity, Count { least: 1, most: 1_000_000 }, default "1";
     REQUEUE: Activity, Flag, default "false";
     THROTTLE_ERRORS: Activity, ErrorNames;
     BREAKER_FAILURES: Activity, Count { least: 0, most: 1_000_000 }, default "0";

@@ -7,28 +7,25 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::warn;
 
+use super::ending::Ending;
 use super::errors::Errors;
 use super::handler_start::HandlerStart;
 use super::holdups::Holdups;
-use super::lease_keeper::LeaseKeeper;
+use super::lease_keeper::{Demand, LeaseKeeper};
+use super::named_limit::{LimitLease, LimitRole};
 use super::notices::Notices;
 use super::pollers::PROMPT;
 use super::polling::Polling;
 use super::tally::Tally;
 use super::work::{Event, PollReply, TableReply};
 use super::{Drain, Phase, Served, earliest, release};
-use crate::admission::{Admission, Blocked, Budget, Permit, Reason, Situation};
-use crate::config::ActivitySpec;
+use crate::admission::{Admission, Blocked, Budget, NamedLimit, Permit, Reason, Situation};
+use crate::config::{ActivitySpec, PollMode};
 use crate::handler::Scope;
 use crate::lease::Standing;
-use crate::model::{Deadlines, Error, Lifetime, Stopped, Summary};
+use crate::model::{Deadlines, Error, Stopped, Summary};
 use crate::service::{ServiceFault, Task};
 use crate::task::{Ended, TaskRunner};
-
-/// An invocation sits out a pause this long. For a longer one it returns, since waiting is billed.
-const MAX_SIT_OUT: Duration = Duration::from_secs(10);
-/// With a table, it leaves a start that is further away than this to the next tick.
-const TICK: Duration = Duration::from_secs(60);
 
 pub(super) struct ActivityDrain {
     index: usize,
@@ -39,6 +36,7 @@ pub(super) struct ActivityDrain {
     handler: HandlerStart,
     polling: Polling,
     lease: Option<LeaseKeeper>,
+    limit_lease: LimitLease,
     errors: Errors,
     holdups: Holdups,
     /// The latest limit that was met, if it lasts until a known time.
@@ -68,6 +66,7 @@ impl ActivityDrain {
     pub(super) fn new(
         index: usize,
         served: &Served,
+        named: Option<Arc<NamedLimit>>,
         drain: &Drain,
         task_errors: mpsc::UnboundedSender<(usize, Error)>,
     ) -> Self {
@@ -103,6 +102,7 @@ impl ActivityDrain {
             runner: Arc::new(runner),
             admission: Admission::new(
                 &spec,
+                named,
                 budget,
                 options.max_tasks,
                 back_pressure,
@@ -111,7 +111,8 @@ impl ActivityDrain {
             ),
             handler: HandlerStart::NotStarted,
             polling: Polling::new(index, spec.clone(), drain.began),
-            lease: LeaseKeeper::new(index, &spec, drain, budget),
+            lease: LeaseKeeper::new(index, &spec.name, spec.arn.as_str(), drain, budget),
+            limit_lease: LimitLease::default(),
             errors,
             served: served.clone(),
             long_wait: None,
@@ -129,8 +130,13 @@ impl ActivityDrain {
         {
             self.handler_failed(drain, error, now);
         }
+        if self.lease.is_some() {
+            self.admission.follow(&self.situation(now));
+        }
         let for_round = self.admission.end_failed_round(self.is_claiming(phase) && !self.admission.is_spent(now), now);
-        let for_polls = match self.is_claiming(phase) {
+        // The other activities of its named limit would wait for a poll that is left open.
+        let is_handing_over = self.spec.limit.is_some() && self.lease.is_some() && self.admission.is_spent(now);
+        let for_polls = match self.is_claiming(phase) && !is_handing_over {
             true => self.claim(drain, now),
             false => self.polling.end(drain, &self.runner, now),
         };
@@ -204,7 +210,8 @@ impl ActivityDrain {
             Ok(next_wanted) => next_wanted,
             Err(blocked) => {
                 // The idle timeout counts only time in which a poll was open, and now none follows those that ended.
-                if blocked.reason == Reason::NoRoom || (self.is_exhausted(now) && !self.is_idle(drain, now)) {
+                let ending = self.ending(drain, now);
+                if blocked.reason == Reason::NoRoom || (ending.is_exhausted() && !ending.is_idle()) {
                     self.polling.pollers.listen_through_open_polls();
                 }
                 self.wait(blocked, situation)
@@ -215,7 +222,8 @@ impl ActivityDrain {
         if last_receipt.is_some_and(|at| at <= now) {
             self.polling.hang_up();
         }
-        let moments = [next_poll, last_receipt, self.idle_at(drain), self.rate_gap_end()];
+        let ending = self.ending(drain, now);
+        let moments = [next_poll, last_receipt, ending.idle_at(), ending.rate_gap_end()];
         moments.into_iter().flatten().filter(|at| *at > now).min()
     }
 
@@ -241,10 +249,19 @@ impl ActivityDrain {
         earliest([blocked.until, self.holdups.note(blocked.reason, explain, situation.now)])
     }
 
+    pub(super) fn wants_polls(&self, phase: Phase, now: Instant) -> bool {
+        self.is_claiming(phase) && !self.admission.is_spent(now) && !self.makes_way(now)
+    }
+
     fn keep_lease(&mut self, drain: &mut Drain, phase: Phase, now: Instant) -> Option<Instant> {
         self.lease.as_ref()?;
-        let wants_polls = self.is_claiming(phase) && !self.admission.is_spent(now) && !self.makes_way(now);
-        let next_call = self.lease.as_mut()?.advance(drain, &self.admission, wants_polls, self.holdups.stored(), now);
+        let demand = Demand {
+            wants_polls: self.wants_polls(phase, now) && self.limit_lease.role == LimitRole::Held,
+            is_claiming: self.admission.in_use().is_claiming(),
+            holdings: self.admission.holdings(),
+            holdup: self.holdups.stored(),
+        };
+        let next_call = self.lease.as_mut()?.advance(drain, demand, &mut self.admission.back_pressure(), now);
         // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
         let last_poll = self.admission.budget.last_poll().filter(|at| *at >= now);
         earliest([next_call, last_poll.map(|at| at + Duration::from_millis(1))])
@@ -338,8 +355,8 @@ impl ActivityDrain {
     }
 
     fn task_ended(&mut self, drain: &mut Drain, mut ended: Ended, now: Instant) {
-        if let Some(pace) = &self.admission.back_pressure().pace {
-            self.tally.metrics.pace(pace.per_second);
+        if let Some(pace) = self.admission.pace() {
+            self.tally.metrics.pace(pace);
         }
         drain.busy_until = drain.busy_until.max(now);
         self.tally.task_ended(&mut ended, now);
@@ -348,83 +365,81 @@ impl ActivityDrain {
 
     fn table_replied(&mut self, drain: &mut Drain, reply: TableReply, now: Instant) {
         let Some(lease) = &mut self.lease else { return };
-        let outcome = match lease.replied(drain, &self.admission, reply, now) {
+        let replied = lease.replied(drain, &mut self.admission.back_pressure(), reply, now);
+        let outcome = match replied {
             Ok(outcome) => outcome,
             Err(fatal) => return self.errors.stop_claiming(fatal),
         };
         self.admission.close_breaker_if_off();
+        // The first start is reckoned by the rate in force.
+        self.admission.follow(&self.situation(now));
         if let Some(wait) = outcome.first_start_in {
             self.admission.start_nothing_before(now + Duration::from_millis(wait));
         }
         if outcome.was_woken {
-            drain.busy_until = drain.busy_until.max(now);
-            self.polling.pollers.listen_through_open_polls();
+            self.woken(drain, now);
         }
-        if let Some(end) = lease.work_ends() {
+        self.follow_lease_end();
+    }
+
+    /// A wake-up was turned away, and counts on this worker to listen.
+    pub(super) fn woken(&mut self, drain: &mut Drain, now: Instant) {
+        drain.busy_until = drain.busy_until.max(now);
+        self.polling.pollers.listen_through_open_polls();
+    }
+
+    pub(super) fn stop_claiming(&mut self, error: Error) {
+        self.errors.stop_claiming(error);
+    }
+
+    /// Takes up how its named limit's lease stands, and when the activities under that limit stop polling.
+    pub(super) fn follow_limit(&mut self, drain: &Drain, limit_lease: LimitLease, last_poll: Option<Instant>) {
+        self.limit_lease = limit_lease;
+        self.admission.budget = self.admission.budget.with_shared_last_poll(last_poll);
+        if let Some(lease) = &mut self.lease {
+            lease.follow_budget(drain, self.admission.budget);
+        }
+        self.follow_lease_end();
+    }
+
+    fn follow_lease_end(&self) {
+        let own = self.lease.as_ref().and_then(LeaseKeeper::work_ends);
+        if let Some(end) = earliest([own, self.limit_lease.work_ends]) {
             self.runner.scope.deadlines.set_lease_end(end);
+        }
+    }
+
+    pub(super) fn spec(&self) -> &ActivitySpec {
+        &self.spec
+    }
+
+    pub(super) fn budget_unless_failed(&self) -> Option<Budget> {
+        self.errors.fatal().is_none().then_some(self.admission.budget)
+    }
+
+    /// A poll that can't be released may stay open for a minute, which no other activity should wait for.
+    pub(super) fn expects_a_start(&self) -> bool {
+        let in_use = self.admission.in_use();
+        in_use.waiting > 0 || (in_use.polls > 0 && self.spec.poll_mode == PollMode::Release)
+    }
+
+    fn ending<'a>(&'a self, drain: &'a Drain, now: Instant) -> Ending<'a> {
+        let is_turned_away = self.lease.as_ref().is_some_and(|keeper| keeper.lease.is_turned_away());
+        Ending {
+            drain,
+            spec: &self.spec,
+            admission: &self.admission,
+            pollers: &self.polling.pollers,
+            is_turned_away: is_turned_away || self.limit_lease.role == LimitRole::TurnedAway,
+            blocked_until: self.long_wait.map(|wait| wait.until),
+            now,
         }
     }
 
     /// Whether the drain may end, as far as this activity goes.
     pub(super) fn is_done(&self, drain: &Drain, now: Instant) -> bool {
-        if self.admission.in_use().tasks > 0 {
-            return false;
-        }
-        if self.errors.fatal().is_some() || self.is_turned_away() {
-            return true;
-        }
-        if let Some(pause) = self.admission.pause() {
-            return self.admission.has_reached_max_tasks() || self.is_too_long_to_sit_out(drain, pause, now);
-        }
-        if self.waits_past_next_tick(drain, now) {
-            return true;
-        }
-        let has_no_more_polls = self.is_idle(drain, now) || self.is_exhausted(now);
-        has_no_more_polls && self.rate_gap_end().is_none_or(|at| at <= now)
-    }
-
-    fn is_too_long_to_sit_out(&self, drain: &Drain, pause: Blocked, now: Instant) -> bool {
-        let is_too_long = |end: Instant| end - now > MAX_SIT_OUT || !self.admission.budget.allows_poll(end);
-        drain.host.lifetime != Lifetime::LongRunning && pause.until.is_some_and(is_too_long)
-    }
-
-    /// With a table, the next tick knows as much as this one, so a long wait for a start or a slot is not billed.
-    fn waits_past_next_tick(&self, drain: &Drain, now: Instant) -> bool {
-        if self.lease.is_none() || drain.host.lifetime == Lifetime::LongRunning || self.polling.pollers.open() > 0 {
-            return false;
-        }
-        let Some(LongWait { until, .. }) = self.long_wait else { return false };
-        until - now > TICK || (until > now && !self.admission.budget.allows_poll(until))
-    }
-
-    /// When it will have listened in vain for long enough. A long-running worker never has.
-    fn idle_at(&self, drain: &Drain) -> Option<Instant> {
-        if drain.host.lifetime == Lifetime::LongRunning {
-            return None;
-        }
-        let listening_since = self.polling.pollers.listening_since()?;
-        Some(listening_since.max(drain.busy_until) + self.spec.poll_time)
-    }
-
-    fn is_idle(&self, drain: &Drain, now: Instant) -> bool {
-        self.idle_at(drain).is_some_and(|at| at <= now)
-    }
-
-    /// Whether it has no poll open and can never open another.
-    fn is_exhausted(&self, now: Instant) -> bool {
-        self.polling.pollers.open() == 0 && self.admission.is_spent(now)
-    }
-
-    /// Without a table the next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
-    fn rate_gap_end(&self) -> Option<Instant> {
-        if self.lease.is_some() || self.spec.tasks_per_second.is_none() || self.admission.has_reached_max_tasks() {
-            return None;
-        }
-        Some(self.admission.next_start().min(self.admission.budget.last_receipt()?))
-    }
-
-    fn is_turned_away(&self) -> bool {
-        self.lease.as_ref().is_some_and(|keeper| keeper.lease.is_turned_away())
+        self.admission.in_use().tasks == 0
+            && (self.errors.fatal().is_some() || self.ending(drain, now).has_nothing_to_wait_for())
     }
 
     /// Whether it has told the table all that it has to.
@@ -435,7 +450,7 @@ impl ActivityDrain {
     pub(super) fn finish(mut self, drain: &Drain, now: Instant) -> Finished {
         self.tally.metrics.flush();
         // A short budget must not hide a broken set-up.
-        if !self.is_idle(drain, now)
+        if !self.ending(drain, now).is_idle()
             && !drain.host.stop.is_signalled()
             && let Some(error) = self.polling.only_errors()
         {
@@ -445,7 +460,7 @@ impl ActivityDrain {
             self.errors.stop_claiming(error);
         }
         self.log_last_holdup(drain, now);
-        let mut stopped = self.why_it_stopped(drain, now);
+        let mut stopped = self.ending(drain, now).why(self.tally.summary.polls);
         let error = self.errors.into_error();
         let Tally { summary, blocked_handlers, .. } = self.tally;
         if error.is_some() || blocked_handlers > 0 {
@@ -456,31 +471,15 @@ impl ActivityDrain {
 
     /// A drain that returns at once has had no time to say why.
     fn log_last_holdup(&mut self, drain: &Drain, now: Instant) {
+        let ending = self.ending(drain, now);
         let (reason, situation) = match self.long_wait {
-            Some(wait) if self.waits_past_next_tick(drain, now) => (wait.reason, wait.situation),
-            _ if self.is_turned_away() && !drain.options.is_wake_up => (Reason::NotHolder, self.situation(now)),
+            Some(wait) if ending.waits_past_next_tick() => (wait.reason, wait.situation),
+            _ if ending.is_turned_away && !drain.options.is_wake_up => (Reason::NotHolder, self.situation(now)),
             _ => return,
         };
         self.holdups.finish(reason, || explain(reason, &situation, &self.admission, self.lease.as_ref()), now);
     }
 
-    fn why_it_stopped(&self, drain: &Drain, now: Instant) -> Stopped {
-        if drain.host.stop.is_signalled() {
-            Stopped::Shutdown
-        } else if self.admission.has_reached_max_tasks() {
-            Stopped::MaxTasks
-        } else if self.admission.pause().is_some() {
-            Stopped::Paused
-        } else if self.waits_past_next_tick(drain, now) {
-            Stopped::Budget
-        } else if self.lease.is_some() && self.tally.summary.polls == 0 {
-            Stopped::AlreadyAwake
-        } else if self.is_idle(drain, now) || self.is_turned_away() {
-            Stopped::Idle
-        } else {
-            Stopped::Budget
-        }
-    }
 }
 
 fn explain(reason: Reason, situation: &Situation, admission: &Admission, lease: Option<&LeaseKeeper>) -> String {

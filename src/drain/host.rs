@@ -42,12 +42,16 @@ pub(crate) struct Served {
     pub(super) refused_in_a_row: Arc<AtomicU32>,
     /// Used only without a table.
     pub(crate) back_pressure: Arc<Mutex<BackPressure>>,
+    /// The same for its named limit, whose activities share it.
+    pub(crate) shared_back_pressure: Arc<Mutex<BackPressure>>,
     warned_of_gaps: Arc<Once>,
 }
 
 impl Served {
-    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks) -> Self {
+    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks, others: &[Self]) -> Self {
+        let fellow = others.iter().find(|other| other.spec.limit == spec.limit);
         Self {
+            shared_back_pressure: fellow.map(|it| it.shared_back_pressure.clone()).unwrap_or_default(),
             spec: Arc::new(spec),
             handler,
             hooks,

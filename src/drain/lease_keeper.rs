@@ -1,4 +1,4 @@
-//! An activity's calls to the table: when to make one, and what to do while they fail.
+//! The calls to the table for one lease, an activity's or a named limit's: when to make one, and what to do while they fail.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -9,10 +9,9 @@ use tracing::warn;
 
 use super::work::{Event, TableReply};
 use super::{Drain, earliest};
-use crate::admission::{Admission, Budget, POLL_TIMEOUT, Rate};
-use crate::config::ActivitySpec;
+use crate::admission::{Budget, Holdings, POLL_TIMEOUT};
 use crate::lease::{
-    Clock, Holdup, Lease, Needs, Outcome, Request, SlotsElsewhere, Standing, Step, Table, Tenure, Terms, millis,
+    BackPressure, Clock, Holding, Holdup, Lease, Needs, Outcome, Request, SlotsElsewhere, Standing, Step, Table, Tenure, Terms, millis,
 };
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, before};
 use crate::service::{Outage, ServiceError, within};
@@ -26,7 +25,9 @@ const SHORT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct LeaseKeeper {
     index: usize,
-    spec: Arc<ActivitySpec>,
+    /// For the log.
+    name: String,
+    id: Arc<str>,
     table: Arc<dyn Table>,
     clock: Clock,
     pub(super) lease: Lease,
@@ -36,6 +37,16 @@ pub(super) struct LeaseKeeper {
     failed_action: &'static str,
     /// Since when it has had nothing left to do but free the lease.
     leaving_since: Option<Instant>,
+}
+
+/// What the lease is needed for just now.
+pub(super) struct Demand<'a> {
+    /// It would poll, now or later.
+    pub(super) wants_polls: bool,
+    /// A start may still come, so the lease can't be handed over.
+    pub(super) is_claiming: bool,
+    pub(super) holdings: Holdings,
+    pub(super) holdup: Option<&'a Holdup>,
 }
 
 /// One call is open at a time.
@@ -48,19 +59,21 @@ enum Calls {
 
 impl LeaseKeeper {
     /// Without a table there is no lease to keep.
-    pub(super) fn new(index: usize, spec: &Arc<ActivitySpec>, drain: &Drain, budget: Budget) -> Option<Self> {
+    pub(super) fn new(index: usize, name: &str, id: &str, drain: &Drain, budget: Budget) -> Option<Self> {
         let table = drain.host.table.clone()?;
         let terms = Terms {
             // Lambda repeats a request id when it retries an event, and one process may invoke twice at once.
             owner: format!("{}#{:08x}", drain.host.id, RandomState::new().hash_one(()) as u32),
             tenure: tenure(drain, budget),
-            slots: spec.concurrency,
-            start_interval: millis(Rate::of(spec).interval),
+            // These two follow the limits in force, before each call.
+            slots: 0,
+            start_interval: 0,
             after_receipt: millis(budget.after_receipt()),
         };
         Some(Self {
             index,
-            spec: spec.clone(),
+            name: name.to_owned(),
+            id: id.into(),
             table,
             clock: drain.host.clock,
             lease: Lease::new(terms),
@@ -72,7 +85,7 @@ impl LeaseKeeper {
         })
     }
 
-    /// The handler has said how long a task needs.
+    /// A handler has said how long a task needs, or a named limit when polls end.
     pub(super) fn follow_budget(&mut self, drain: &Drain, budget: Budget) {
         self.lease.terms.tenure = tenure(drain, budget);
         self.lease.terms.after_receipt = millis(budget.after_receipt());
@@ -84,6 +97,7 @@ impl LeaseKeeper {
         if is_blind || !self.lease.covers_poll(reading, millis(POLL_TIMEOUT)) {
             return Standing::NotHolder;
         }
+        let Some((until, renewed_slots)) = self.lease.holding() else { return Standing::NotHolder };
         let mut elsewhere = SlotsElsewhere::default();
         for claim in self.lease.others_finishing(reading) {
             let slots = claim.slots.unwrap_or(0);
@@ -93,7 +107,7 @@ impl LeaseKeeper {
                 elsewhere.lapsed_until = earliest([elsewhere.lapsed_until, Some(self.clock.moment_of(claim.expires))]);
             }
         }
-        Standing::Holder(elsewhere)
+        Standing::Holder(Holding { elsewhere, renewed_slots, until: self.clock.moment_of(until) })
     }
 
     /// Why it may not poll, in words.
@@ -114,13 +128,11 @@ impl LeaseKeeper {
     pub(super) fn advance(
         &mut self,
         drain: &mut Drain,
-        admission: &Admission,
-        wants_polls: bool,
-        holdup: Option<&Holdup>,
+        Demand { wants_polls, is_claiming, holdings, holdup }: Demand,
+        back_pressure: &mut BackPressure,
         now: Instant,
     ) -> Option<Instant> {
-        let in_use = admission.in_use();
-        if wants_polls || in_use.slots() > 0 {
+        if wants_polls || holdings.slots > 0 {
             self.leaving_since = None;
         } else {
             self.leaving_since.get_or_insert(now);
@@ -143,16 +155,17 @@ impl LeaseKeeper {
             return Some(until.min(now + timeout));
         }
         self.calls = Calls::None;
-        let next_start = admission.next_start();
+        self.lease.terms.slots = holdings.most_slots.max(holdings.slots);
+        self.lease.terms.start_interval = millis(holdings.start_interval);
         let needs = Needs {
             wants_polls,
-            is_claiming: in_use.polls > 0 || in_use.waiting > 0,
-            slots: in_use.slots(),
-            next_start: (in_use.received > 0 && next_start > now).then(|| self.clock.reading_at(next_start)),
+            is_claiming,
+            slots: holdings.slots,
+            next_start: holdings.next_start.filter(|at| *at > now).map(|at| self.clock.reading_at(at)),
             holdup: holdup.cloned(),
         };
         let has_read = self.lease.has_current_item();
-        let step = self.lease.next(self.clock.now(), &needs, &mut admission.back_pressure());
+        let step = self.lease.next(self.clock.now(), &needs, back_pressure);
         // A read ends an outage only if it leaves nothing to write, since writes may be what fails.
         if has_read && !matches!(step, Step::Call(Request::Write(_))) {
             self.outage = None;
@@ -168,9 +181,9 @@ impl LeaseKeeper {
     fn call(&mut self, drain: &mut Drain, request: Request, timeout: Duration) {
         self.calls = Calls::Open;
         let table = self.table.clone();
-        let id = self.spec.arn.clone();
+        let id = self.id.clone();
         drain.work.spawn(self.index, async move {
-            let item = within(timeout, request.send(&*table, id.as_str())).await;
+            let item = within(timeout, request.send(&*table, &id)).await;
             Event::TableReplied(Box::new(TableReply { request, item }))
         });
     }
@@ -191,7 +204,7 @@ impl LeaseKeeper {
     pub(super) fn replied(
         &mut self,
         drain: &Drain,
-        admission: &Admission,
+        back_pressure: &mut BackPressure,
         TableReply { request, item }: TableReply,
         now: Instant,
     ) -> Result<Outcome, Error> {
@@ -203,7 +216,7 @@ impl LeaseKeeper {
                 if request != Request::Read {
                     self.outage = None;
                 }
-                outcome = self.lease.received(self.clock.now(), &request, item, &mut admission.back_pressure());
+                outcome = self.lease.received(self.clock.now(), &request, item, back_pressure);
             }
             // A write came second, so the next call is a read.
             Ok(None) => {}
@@ -221,7 +234,7 @@ impl LeaseKeeper {
             return Err(lease_error(drain, action, &error));
         }
         if outage.is_due_a_warning(now) {
-            warn!(activity = self.spec.name, %error, "{action} failed, and is retried. Nothing is polled while that lasts");
+            warn!(activity = self.name, %error, "{action} failed, and is retried. Nothing is polled while that lasts");
         }
         Ok(())
     }

@@ -7,11 +7,13 @@
 //! back, and hands that to its activity.
 
 mod activity;
+mod ending;
 mod errors;
 mod handler_start;
 mod holdups;
 mod host;
 mod lease_keeper;
+mod named_limit;
 mod notices;
 mod pollers;
 mod polling;
@@ -31,6 +33,7 @@ use activity::{ActivityDrain, Finished};
 pub(crate) use host::{Host, Served};
 #[cfg(all(test, feature = "cli"))]
 pub(crate) use release::marker;
+use named_limit::LimitDrain;
 use work::{Event, Work};
 
 /// A holder whose polls or whose handler's start have failed for this long makes way for another worker.
@@ -45,7 +48,7 @@ pub(crate) struct DrainOptions {
     /// No poll starts after this, whatever time is left.
     pub(crate) last_poll: Option<Instant>,
     pub(crate) is_wake_up: bool,
-    /// The index of the only activity to poll, if a wake-up names one.
+    /// The index of the activity that a wake-up names. Only it is polled, and those that share a limit with it.
     pub(crate) only: Option<usize>,
     /// No watched machine was running, so a task that was waiting comes from one that is not listed.
     pub(crate) expects_no_backlog: bool,
@@ -91,18 +94,33 @@ pub(crate) async fn drain(
         options,
     };
     let (error_sender, mut task_errors) = mpsc::unbounded_channel();
+    let polled = Vec::from_iter(served.iter().filter(|it| drain.options.only.is_none_or(|only| goes_with(it, &served[only]))));
+    // In the set of work, the limits' indexes follow the activities'.
+    let mut limits = Vec::new();
+    for spec in &config.limits {
+        if let Some(member) = polled.iter().find(|served| spec.covers(&served.spec)) {
+            limits.push(LimitDrain::new(polled.len() + limits.len(), spec, member, &drain));
+        }
+    }
     let mut activities = Vec::new();
-    let polled = drain.options.only.map_or(served, |only| &served[only..=only]);
     for (index, served) in polled.iter().enumerate() {
-        activities.push(ActivityDrain::new(index, served, &drain, error_sender.clone()));
+        let named = limits.iter().map(|it| it.limit.clone()).find(|limit| limit.spec.covers(&served.spec));
+        activities.push(ActivityDrain::new(index, served, named, &drain, error_sender.clone()));
     }
     loop {
         let changed = changes.next();
         let is_stopping = host.stop.is_signalled();
+        limits.iter_mut().for_each(|limit| limit.tell(&drain, &mut activities, now));
         let phase = if is_stopping { Phase::Closing } else { phase_of(&activities, &drain, now) };
-        let wake = activities.iter_mut().filter_map(|activity| activity.advance(&mut drain, phase, now)).min();
+        let for_activities = activities.iter_mut().filter_map(|it| it.advance(&mut drain, phase, now)).min();
+        let for_limits = limits.iter_mut().filter_map(|it| it.advance(&mut drain, &mut activities, phase, now)).min();
+        let wake = earliest([for_activities, for_limits]);
+        // A limit may have found just now that another worker has its lease.
+        limits.iter_mut().for_each(|limit| limit.tell(&drain, &mut activities, now));
+        let has_settled = || activities.iter().all(ActivityDrain::has_settled) && limits.iter().all(LimitDrain::has_settled);
         match phase {
-            Phase::Closing if drain.work.is_empty() && activities.iter().all(ActivityDrain::has_settled) => {
+            Phase::Closing if drain.work.is_empty() && has_settled() => {
+                limits.iter().for_each(|limit| limit.finish(&drain, &mut activities));
                 return finish(activities, &drain, now);
             }
             // That step ended the last activity, so now all must close.
@@ -119,10 +137,19 @@ pub(crate) async fn drain(
             () = sleep_until_some(wake) => None,
         };
         now = Instant::now();
-        if let Some((index, event)) = next {
-            activities[index].apply(&mut drain, event, now);
+        match next {
+            Some((index, Event::TableReplied(reply))) if index >= activities.len() => {
+                limits[index - activities.len()].table_replied(&mut drain, &mut activities, *reply, now);
+            }
+            Some((index, event)) => activities[index].apply(&mut drain, event, now),
+            None => {}
         }
     }
+}
+
+/// Whether a wake-up for `named` polls this activity. It takes a named limit's lease for all its activities.
+fn goes_with(activity: &Served, named: &Served) -> bool {
+    activity.spec.arn == named.spec.arn || (named.spec.limit.is_some() && activity.spec.limit == named.spec.limit)
 }
 
 fn phase_of(activities: &[ActivityDrain], drain: &Drain, now: Instant) -> Phase {

@@ -42,16 +42,14 @@ impl Notices {
         now: Instant,
     ) -> Option<Instant> {
         let activity = &self.activity;
-        let pause = admission.pause().and_then(|_| admission.back_pressure().pause_at(clock.now()).cloned());
-        let Some(pause) = pause else {
+        let Some(pause) = admission.pause_in_force() else {
             if self.pause.take().is_some() {
                 info!(activity, "the pause is over");
             }
             return None;
         };
         let left = pause.end().saturating_sub(clock.now());
-        let is_operators = admission.back_pressure().operator_pause.as_ref() == Some(&pause);
-        let is_alarming = is_operators || pause.is_breakers() || left >= SHORTEST_ALARMING_WAIT;
+        let is_alarming = pause.is_operators() || pause.is_breakers() || left >= SHORTEST_ALARMING_WAIT;
         if self.pause.as_ref().is_none_or(|logged| logged.cause != pause.cause) {
             let seconds = pause.until.map(|_| (left as f64 / 1_000.0).round());
             warn!(activity, seconds, cause = pause.cause, "paused: no task is claimed");

@@ -39,7 +39,7 @@ pub(super) struct TableReply {
     pub(super) item: Result<Option<Item>, ServiceError>,
 }
 
-/// Each piece is tagged with its activity's index.
+/// Each piece is tagged with the index of its activity or its named limit.
 #[derive(Default)]
 pub(super) struct Work(JoinSet<(usize, Event)>);
 

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::{Failure, names};
+use super::{BoxFuture, Failure, names};
 use crate::config::ActivitySpec;
-use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext};
+use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext, sleep_until_some};
 use crate::service::Backends;
 use crate::telemetry::{CustomMetric, Unit};
 
@@ -71,10 +71,14 @@ pub(crate) trait PendingStart: Send {
     fn next(&mut self, now: Instant, latest: Option<Instant>) -> Next;
 }
 
+/// What a call keeps until its tasks have ended, such as a named limit's slot.
+pub(crate) type Hold = Arc<dyn Send + Sync>;
+
 pub(crate) enum Next {
-    Go,
+    Go(Option<Hold>),
     /// And then ask again.
     WaitUntil(Instant),
+    WaitForChange { changed: BoxFuture<()>, until: Option<Instant> },
     Refuse(Failure),
 }
 
@@ -84,6 +88,9 @@ pub(crate) enum Next {
 pub(crate) struct Notes {
     pub(crate) span: Option<Span>,
     pub(crate) pending_start: Option<Box<dyn PendingStart>>,
+    pub(crate) hold: Option<Hold>,
+    /// What its output says that it has cost.
+    pub(crate) units: Option<f64>,
     /// Another task of its batch stands for their call before the breaker.
     pub(crate) is_one_of_many: bool,
     pub(crate) metrics: Vec<CustomMetric>,
@@ -152,10 +159,12 @@ impl Context {
                 return Err(Failure::new(names::SHUTDOWN, "the task was cancelled before its start"));
             }
             let now = Instant::now();
-            match pending.as_mut().map_or(Next::Go, |pending| pending.next(now, self.latest_start())) {
+            match pending.as_mut().map_or(Next::Go(None), |pending| pending.next(now, self.latest_start())) {
                 Next::WaitUntil(at) => self.sleep_until(at).await,
+                Next::WaitForChange { changed, until } => self.wait_for_change(changed, until).await,
                 Next::Refuse(failure) => return Err(failure),
-                Next::Go => {
+                Next::Go(hold) => {
+                    self.notes().hold = hold;
                     self.mark_started(now);
                     return Ok(());
                 }
@@ -168,14 +177,19 @@ impl Context {
         self.0.scope.deadlines.latest_start(self.0.received)
     }
 
-    /// Ends early if the task is cancelled, or as the worker is told to stop, which leaves less time for waiting.
     pub(crate) async fn sleep_until(&self, at: Instant) {
+        self.wait_for_change(std::future::pending(), Some(at)).await;
+    }
+
+    /// Ends early if the task is cancelled, or as the worker is told to stop, which leaves less time for waiting.
+    pub(crate) async fn wait_for_change(&self, changed: impl Future<Output = ()>, until: Option<Instant>) {
         let stop = &self.0.scope.deadlines.stop;
         let is_stopping = stop.is_signalled();
-        // All three only wait.
+        // All of these only wait.
         tokio::select! {
             biased;
-            () = tokio::time::sleep_until(at) => {}
+            () = changed => {}
+            () = sleep_until_some(until) => {}
             () = self.0.cancellation.cancelled() => {}
             () = stop.signalled(), if !is_stopping => {}
         }

@@ -8,12 +8,10 @@ use tracing::instrument::WithSubscriber;
 use tracing::warn;
 
 use super::wake::Gate;
-use crate::config::settings::{CONCURRENCY, MAX_POLLERS};
-use crate::config::{ActivitySpec, Config, refuse};
+use crate::config::{Config, refuse};
 use crate::drain::{Host, Served};
 use crate::handler::BoxFuture;
 use crate::model::{Changes, Error, Summary, before, sleep_until_some};
-use crate::service::MAX_CALLS_IN_FLIGHT;
 
 /// What a hook must leave of the deadline, for the logs and the reply.
 const FOR_THE_REPLY: Duration = Duration::from_millis(300);
@@ -52,24 +50,8 @@ impl Plan {
         self.served.iter().for_each(|served| served.handler.shut_down());
     }
 
-    /// Refuses settings that could run a Lambda function out of file descriptors.
     pub(crate) fn require_fit_in_lambda(&self) -> Result<(), Error> {
-        const LIMIT: usize = 1_024;
-        const FOR_THE_PROCESS: usize = 64;
-        let polls: usize = self.config.activities.iter().map(|spec| spec.max_pollers.min(spec.concurrency)).sum();
-        let calls_function = |spec: &&ActivitySpec| spec.function().is_some();
-        let calls: usize = self.config.activities.iter().filter(calls_function).map(|spec| spec.concurrency).sum();
-        // Commands and runtimes start no process that there are no descriptors for.
-        let needed = FOR_THE_PROCESS + MAX_CALLS_IN_FLIGHT + polls + calls;
-        if needed <= LIMIT {
-            return Ok(());
-        }
-        let setting = if calls > polls { CONCURRENCY.variable() } else { MAX_POLLERS.variable() };
-        refuse(&[format!(
-            "the activities may have {polls} polls and {calls} function calls open, which can take {needed} file descriptors, and Lambda \
-             allows {LIMIT}; lower {setting} by {} in all, or serve fewer activities from one function",
-            needed - LIMIT
-        )])
+        self.config.require_fit_in_lambda().or_else(|problem| refuse(&[problem]))
     }
 }
 

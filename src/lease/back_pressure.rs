@@ -1,8 +1,13 @@
-//! Why an activity claims less than its settings allow. This is stored data, at the top of the activity's item.
+//! Why an activity or a named limit lets less through than its settings say. This is stored data, at the top of its item.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::Millis;
+use crate::config::Limits;
+
+const OPERATORS_CAUSE: &str = "an operator paused it";
 
 /// Without a table, the process keeps it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -25,6 +30,37 @@ pub(crate) struct BackPressure {
     pub(crate) throttle_wait: Option<Millis>,
     /// While the handler can't be called: the length of the latest wait.
     pub(crate) handler_wait: Option<Millis>,
+    pub(crate) limit_override: Option<LimitOverride>,
+    pub(crate) units: UnitsAccount,
+    /// Of an activity: what one of its tasks costs.
+    pub(crate) mean_units: Option<Mean>,
+    /// Of a named limit: how far each activity is ahead of its share, by name.
+    pub(crate) leads: BTreeMap<String, f64>,
+}
+
+/// What an operator has set with `limit`, in place of the deployed values.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct LimitOverride {
+    #[serde(flatten)]
+    pub(crate) limits: Limits,
+    /// Without one, it lasts until it is reset.
+    pub(crate) until: Option<Millis>,
+}
+
+/// The debt is the difference. Both are totals, so that the charges of two workers can be added up.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(crate) struct UnitsAccount {
+    pub(crate) spent: f64,
+    /// What the limit has allowed of that, up to `as_of`.
+    pub(crate) paid: f64,
+    pub(crate) as_of: Millis,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Mean {
+    pub(crate) units: f64,
+    /// How many tasks it stands for, up to a bound.
+    pub(crate) tasks: u32,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -56,7 +92,11 @@ pub(crate) struct Burst {
 impl Pause {
     #[cfg(feature = "stand-in")]
     pub(crate) fn by_operator(until: Option<Millis>) -> Self {
-        Self { until, cause: "an operator paused it".to_owned() }
+        Self { until, cause: OPERATORS_CAUSE.to_owned() }
+    }
+
+    pub(crate) fn is_operators(&self) -> bool {
+        self.cause == OPERATORS_CAUSE
     }
 
     pub(crate) fn end(&self) -> Millis {
@@ -73,6 +113,17 @@ impl BackPressure {
     /// The pause in force that ends last.
     pub(crate) fn pause_at(&self, now: Millis) -> Option<&Pause> {
         self.pause.iter().chain(&self.operator_pause).filter(|pause| pause.end() > now).max_by_key(|pause| pause.end())
+    }
+
+    pub(crate) fn override_at(&self, now: Millis) -> Option<LimitOverride> {
+        self.limit_override.filter(|it| it.until.is_none_or(|until| until > now))
+    }
+
+    /// Ends every pause, and forgets what failures and throttles have taught. The limits and their accounts stay.
+    #[cfg(feature = "stand-in")]
+    pub(crate) fn resume(&mut self) {
+        let Self { limit_override, units, mean_units, leads, .. } = std::mem::take(self);
+        *self = Self { limit_override, units, mean_units, leads, ..Self::default() };
     }
 
     pub(crate) fn extend_pause(&mut self, pause: Pause) {
@@ -94,7 +145,7 @@ impl BackPressure {
     pub(super) fn is_nearly(&self, other: &Self) -> bool {
         let last_throttle = |state: &Self| state.pace.as_ref().map(|pace| pace.throttled_at);
         let rest =
-            Self { failures: other.failures, pace: other.pace.clone(), burst: other.burst.clone(), ..self.clone() };
+            Self { failures: other.failures, pace: other.pace.clone(), burst: other.burst.clone(), units: other.units, mean_units: other.mean_units, leads: other.leads.clone(), ..self.clone() };
         last_throttle(self) == last_throttle(other) && rest == *other
     }
 
@@ -107,7 +158,11 @@ impl BackPressure {
         follow(&mut self.burst, &base.burst, &theirs.burst);
         follow(&mut self.throttle_wait, &base.throttle_wait, &theirs.throttle_wait);
         follow(&mut self.handler_wait, &base.handler_wait, &theirs.handler_wait);
+        follow(&mut self.mean_units, &base.mean_units, &theirs.mean_units);
+        follow(&mut self.leads, &base.leads, &theirs.leads);
         self.operator_pause.clone_from(&theirs.operator_pause);
+        self.limit_override = theirs.limit_override;
+        self.units.merge(base.units, theirs.units);
 
         follow(&mut self.pause, &base.pause, &theirs.pause);
         if let Some(pause) = &theirs.pause
@@ -125,6 +180,18 @@ impl BackPressure {
         if was_forgotten || (their != known && their > own) {
             self.pace.clone_from(&theirs.pace);
         }
+    }
+}
+
+impl UnitsAccount {
+    /// After a write whose reply was lost, this counts its charges twice, which errs on the vendor's side.
+    fn merge(&mut self, base: Self, theirs: Self) {
+        if theirs == base {
+            return;
+        }
+        self.spent += theirs.spent - base.spent;
+        self.paid = self.paid.max(theirs.paid);
+        self.as_of = self.as_of.max(theirs.as_of);
     }
 }
 

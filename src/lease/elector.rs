@@ -258,6 +258,12 @@ impl Lease {
         poll_ends + CLOCK_MARGIN <= renewal.lapses && task_ends + CLOCK_MARGIN <= claim.expires
     }
 
+    /// If it is the holder: until when it surely stays so, and the slots that its renewal names.
+    pub(crate) fn holding(&self) -> Option<(Millis, usize)> {
+        let renewal = self.item.holders_renewal()?;
+        (self.role == Role::Holder).then(|| (renewal.lapses - CLOCK_MARGIN, renewal.slots))
+    }
+
     /// When its tasks must have ended, if it has a claim.
     pub(crate) fn work_ends(&self) -> Option<Millis> {
         self.own_claim().map(|claim| claim.expires - CLOCK_MARGIN)

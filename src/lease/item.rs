@@ -1,4 +1,4 @@
-//! An activity's item in the table. This is stored data: docs/limits.md describes the format.
+//! The item of an activity or a named limit in the table. This is stored data: docs/limits.md describes the format.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

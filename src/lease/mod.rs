@@ -15,7 +15,9 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use crate::service::Call;
-pub(crate) use back_pressure::{BackPressure, Burst, Pace, Pause};
+pub(crate) use back_pressure::{BackPressure, Burst, Mean, Pace, Pause, UnitsAccount};
+#[cfg(feature = "cli")]
+pub(crate) use back_pressure::LimitOverride;
 pub(crate) use clock::{Clock, Millis, millis, time_of};
 pub(crate) use edits::STANDBY_WINDOW;
 pub(crate) use elector::{Lease, Needs, Outcome, Step};
@@ -26,8 +28,17 @@ pub(crate) use terms::{Tenure, Terms};
 #[derive(Clone, Copy)]
 pub(crate) enum Standing {
     NoTable,
-    Holder(SlotsElsewhere),
+    Holder(Holding),
     NotHolder,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Holding {
+    pub(crate) elsewhere: SlotsElsewhere,
+    /// The most slots that it has told the table of, and that a successor would leave to it.
+    pub(crate) renewed_slots: usize,
+    /// Unless it renews, another worker may hold the lease from then on.
+    pub(crate) until: Instant,
 }
 
 /// The slots that earlier holders still have.
@@ -42,7 +53,7 @@ pub(crate) struct SlotsElsewhere {
 impl Standing {
     pub(crate) fn slots_elsewhere(self) -> SlotsElsewhere {
         match self {
-            Self::Holder(elsewhere) => elsewhere,
+            Self::Holder(holding) => holding.elsewhere,
             Self::NoTable | Self::NotHolder => SlotsElsewhere::default(),
         }
     }

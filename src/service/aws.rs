@@ -8,8 +8,8 @@ use aws_sdk_sfn::config::Builder;
 use aws_sdk_sfn::types::ExecutionStatus;
 use tokio::sync::Semaphore;
 
-use super::{Call, Clients, MAX_CALLS_IN_FLIGHT, Report, Sdk, Service, Task};
-use crate::model::{Arn, TaskToken};
+use super::{Call, Clients, Report, Sdk, Service, Task};
+use crate::model::{Arn, MAX_CALLS_IN_FLIGHT, TaskToken};
 
 pub(crate) struct Aws {
     pub(super) clients: Clients<Client>,

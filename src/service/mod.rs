@@ -34,9 +34,6 @@ pub(crate) use sdk::{Clients, Sdk};
 /// The bound on one attempt at any call but a poll.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Heartbeats, reports and releases past this many wait their turn, so that any concurrency fits
-/// Lambda's file descriptors.
-pub(crate) const MAX_CALLS_IN_FLIGHT: usize = 256;
 
 pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError>> + Send + 'a>>;
 

@@ -146,13 +146,16 @@ impl TaskRunner {
     }
 
     fn settle(&self, permit: &Permit, context: &Context, failure: Option<&Failure>, is_revoked: bool) -> Verdict {
+        let notes = context.notes();
         let result = CallResult {
             failure,
             is_revoked,
             started: context.started(),
             task_time: self.scope.task_time,
-            stands_for_call: !context.notes().is_one_of_many,
+            stands_for_call: !notes.is_one_of_many,
+            units: notes.units,
         };
+        drop(notes);
         permit.settle(result, Instant::now())
     }
 

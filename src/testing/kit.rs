@@ -177,7 +177,7 @@ impl TestKit {
     }
 
     /// The calls a second that the worker has learned from the throttles of the activity with this
-    /// name or ARN. There is none before the first.
+    /// name or ARN, or of the named limit. There is none before the first.
     ///
     /// # Panics
     ///
@@ -186,7 +186,7 @@ impl TestKit {
         self.with_back_pressure(activity, |state| Some(state.pace.as_ref()?.per_second))
     }
 
-    /// Pauses the activity with this name or ARN until [`resume`](Self::resume), as an operator's `pause` does.
+    /// Pauses the activity or the named limit with this name until [`resume`](Self::resume), as an operator's `pause` does.
     ///
     /// # Panics
     ///
@@ -201,24 +201,31 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn resume(&self, activity: &str) {
-        self.with_back_pressure(activity, |state| *state = BackPressure::default());
+        self.with_back_pressure(activity, BackPressure::resume);
     }
 
     /// It is in the table if there is one, and otherwise in the worker.
     fn with_back_pressure<T>(&self, activity: &str, edit: impl FnOnce(&mut BackPressure) -> T) -> T {
-        let served = &self.plan.served[self.index_of(activity)];
+        let named = self.plan.config.limits.iter().find(|limit| limit.name.eq_ignore_ascii_case(activity));
+        let member = named.and_then(|limit| self.plan.served.iter().find(|served| limit.covers(&served.spec)));
+        let (id, in_process) = match named.zip(member) {
+            Some((limit, member)) => (limit.id(), &member.shared_back_pressure),
+            None => {
+                let served = &self.plan.served[self.index_of(activity)];
+                (served.spec.arn.to_string(), &served.back_pressure)
+            }
+        };
         if self.plan.config.table.is_none() {
-            let result = edit(&mut served.back_pressure.lock());
+            let result = edit(&mut in_process.lock());
             self.plan.changes.announce();
             return result;
         }
         self.stand_in.with(|model, _| {
-            let id = served.spec.arn.as_str();
-            let mut item = Item::read(model.table.get(id)).expect("only this worker writes the kit's table");
+            let mut item = Item::read(model.table.get(&id)).expect("only this worker writes the kit's table");
             let before = item.back_pressure.clone();
             let result = edit(&mut item.back_pressure);
             if item.back_pressure != before {
-                model.table.update(id, item.revision, item.next_revision());
+                model.table.update(&id, item.revision, item.next_revision());
             }
             result
         })

@@ -110,7 +110,7 @@ impl Network {
     fn carry<'a, T: Reply>(&'a self, op: Op, about: About<'_>, call: Call<'static, T>) -> Call<'a, T> {
         let (resource, token) = match about {
             About::Resource(arn) => (Some(arn.clone()), None),
-            About::Payload => (None, None),
+            About::Other => (None, None),
             About::Task(token) => (None, Some(token.clone())),
         };
         Box::pin(async move {
@@ -170,7 +170,7 @@ impl Network {
 enum About<'a> {
     Resource(&'a Arn),
     Task(&'a TaskToken),
-    Payload,
+    Other,
 }
 
 pub(super) struct OnDrop<F: FnMut()>(pub(super) F);
@@ -237,39 +237,35 @@ impl Service for Network {
     }
 }
 
+impl Network {
+    fn carry_to_table<'a, T: Reply>(&'a self, op: Op, id: &str, call: Call<'static, T>) -> Call<'a, T> {
+        // A named limit's item has no ARN.
+        let activity = Arn::parse(id, Resource::Activity);
+        self.carry(op, activity.as_ref().map_or(About::Other, About::Resource), call)
+    }
+}
+
 impl Table for Network {
     fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
-        let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
-        self.carry(
-            Op::TableRead,
-            About::Resource(&own.clone()),
-            Box::pin(async move { Table::get(&table, own.as_str()).await }),
-        )
+        let (table, own) = (self.stand_in.clone(), id.to_owned());
+        self.carry_to_table(Op::TableRead, id, Box::pin(async move { Table::get(&table, &own).await }))
     }
 
     fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>> {
-        let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
-        self.carry(
-            Op::TableWrite,
-            About::Resource(&own.clone()),
-            Box::pin(async move { table.update(own.as_str(), revision, set).await }),
-        )
+        let (table, own) = (self.stand_in.clone(), id.to_owned());
+        self.carry_to_table(Op::TableWrite, id, Box::pin(async move { table.update(&own, revision, set).await }))
     }
 
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
-        let (table, own) = (self.stand_in.clone(), Arn::parse(id, Resource::Activity).unwrap());
-        self.carry(
-            Op::TableWrite,
-            About::Resource(&own.clone()),
-            Box::pin(async move { table.count_wake_up(own.as_str()).await }),
-        )
+        let (table, own) = (self.stand_in.clone(), id.to_owned());
+        self.carry_to_table(Op::TableWrite, id, Box::pin(async move { table.count_wake_up(&own).await }))
     }
 }
 
 impl Store for Network {
     fn head<'a>(&'a self, object: Object<'a>) -> Call<'a, ObjectInfo> {
         Box::pin(async move {
-            self.carry(Op::Describe, About::Payload, Box::pin(async { Ok(()) })).await?;
+            self.carry(Op::Describe, About::Other, Box::pin(async { Ok(()) })).await?;
             self.stand_in.head(object).await
         })
     }
@@ -277,13 +273,13 @@ impl Store for Network {
     fn get<'a>(&'a self, object: Object<'a>, max_bytes: usize) -> Call<'a, Vec<u8>> {
         Box::pin(async move {
             let found = Store::get(&self.stand_in, object, max_bytes).await;
-            self.carry(Op::Download, About::Payload, Box::pin(async { found })).await
+            self.carry(Op::Download, About::Other, Box::pin(async { found })).await
         })
     }
 
     fn put<'a>(&'a self, object: Object<'a>, json: bytes::Bytes) -> Call<'a, ()> {
         Box::pin(async move {
-            self.carry(Op::Upload, About::Payload, Box::pin(async { Ok(()) })).await?;
+            self.carry(Op::Upload, About::Other, Box::pin(async { Ok(()) })).await?;
             self.stand_in.put(object, json).await
         })
     }

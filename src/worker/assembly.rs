@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Builder;
-use crate::builtin::{batch, from_setting, layers, payload};
+use crate::builtin::{batch, from_setting, layers, payload, units};
 use crate::config::settings::{ACTIVITIES, ACTIVITY_ARN, BATCH_SIZE, COMMAND, ECHO, FUNCTION, PROCESSES, RUNTIME};
 use crate::config::{ActivitySpec, Config, ProgramKind, no_activity, refuse};
 use crate::drain::Served;
@@ -28,7 +28,7 @@ impl Builder {
         for spec in &config.activities {
             let handler = self.handler_of(spec, &config, &memory, &changes, &mut warnings);
             match handler.and_then(|handler| self.wrap(handler, spec, &memory, &changes)) {
-                Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone())),
+                Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone(), &served)),
                 Err(problem) => problems.push(problem),
             }
         }
@@ -84,6 +84,9 @@ impl Builder {
         }
         if !all_layers.is_empty() {
             handler = layers::wrap(handler, &all_layers);
+        }
+        if let Some(pointer) = &spec.units_key {
+            handler = units::wrap(handler, pointer);
         }
         if let Some(bucket) = &spec.payload_bucket {
             handler = payload::wrap(handler, bucket.clone(), memory.clone());

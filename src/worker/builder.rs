@@ -115,6 +115,13 @@ impl Builder {
         self.set(settings::ACTIVITIES, list.into())
     }
 
+    /// `WORKER_LIMITS`: a JSON object of named limits, like `{"vendor": {"concurrency": 3}}`. Each may have
+    /// `concurrency`, `tasks_per_second` and `units_per_minute`, which hold over all activities that
+    /// [name it](Self::limit).
+    pub fn limits_json(self, limits: impl Into<String>) -> Self {
+        self.set(settings::LIMITS, limits.into())
+    }
+
     /// Your own credentials, endpoint or HTTP client, in place of the SDK's defaults.
     ///
     /// The region still comes from each ARN. Retries and every timeout but the one for connecting

@@ -51,6 +51,28 @@ macro_rules! activity_setters {
             self.set(settings::TASKS_PER_SECOND, rate)
         }
 
+        /// `WORKER_UNITS_PER_MINUTE`: a limit on what calls cost, such as tokens. It needs
+        /// [`units_key`](Self::units_key). No limit by default.
+        pub fn units_per_minute(self, units: f64) -> Self {
+            self.set(settings::UNITS_PER_MINUTE, units)
+        }
+
+        /// `WORKER_UNITS_KEY`: a JSON pointer, like `/usage/total_tokens`, to what a task has cost in its output.
+        pub fn units_key(self, pointer: impl Into<String>) -> Self {
+            self.set(settings::UNITS_KEY, pointer.into())
+        }
+
+        /// `WORKER_LIMIT`: the [named limit](crate::Builder::limits_json) to share with other activities. It needs
+        /// [`requeue`](Self::requeue).
+        pub fn limit(self, name: impl Into<String>) -> Self {
+            self.set(settings::LIMIT, name.into())
+        }
+
+        /// `WORKER_WEIGHT`: the activity's part of its named limit, while others are busy too. 1 by default.
+        pub fn weight(self, weight: u32) -> Self {
+            self.set(settings::WEIGHT, weight)
+        }
+
         /// `WORKER_LOG_KEY`: a JSON pointer, like `/idempotency_key`, to the one value of a task's input
         /// that its log lines carry as `key`.
         pub fn log_key(self, pointer: impl Into<String>) -> Self {

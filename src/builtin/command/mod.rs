@@ -15,7 +15,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
-use super::process::{Groups, Program, Slots, new_folder, no_folder, remove_leftovers, require_folders};
+use super::process::{Ceiling, Groups, Program, Slots, new_folder, no_folder, remove_leftovers, require_folders};
 use crate::config::ActivitySpec;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Scope, Starting};
 use crate::model::{Changes, Error, ErrorKind};
@@ -33,7 +33,7 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes)
     }
     require_folders()?;
     let groups = Groups::new();
-    let slots = Slots::new(&spec.name, spec.concurrency, groups.clone(), changes);
+    let slots = Slots::new(&spec.name, Ceiling::Concurrency(spec.concurrency), groups.clone(), changes);
     let launcher = Launcher {
         program,
         groups,

@@ -18,7 +18,7 @@ pub(super) use group::{Group, Groups};
 #[cfg(feature = "runtimes")]
 pub(super) use growth::Growth;
 pub(super) use program::Program;
-pub(super) use slots::Slots;
+pub(super) use slots::{Ceiling, Slots};
 #[cfg(feature = "cli")]
 pub(crate) use system::adopt_orphans;
 pub(super) use too_large::answer_too_large;

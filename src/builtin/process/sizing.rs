@@ -1,7 +1,7 @@
 //! How many processes fit the machine. It starts with one, and adds more while memory and CPU have room.
 //! It is pure: the caller brings the samples.
 
-use crate::service::MAX_CALLS_IN_FLIGHT;
+use crate::model::MAX_CALLS_IN_FLIGHT;
 
 /// The rest is for what a sample misses: a spike, and the kernel's own use.
 const USABLE_PERCENT: u64 = 85;

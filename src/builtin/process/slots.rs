@@ -33,7 +33,17 @@ pub(super) struct Followers {
     pub(super) zombies: usize,
 }
 
+/// The most processes that a handler may have.
+#[derive(Clone, Copy)]
+pub(crate) enum Ceiling {
+    #[cfg_attr(not(feature = "runtimes"), expect(dead_code))]
+    Fixed(usize),
+    /// As it was deployed. An operator may raise it.
+    Concurrency(usize),
+}
+
 pub(crate) struct Slots {
+    ceiling: Ceiling,
     activity: String,
     groups: Arc<Groups>,
     changes: Changes,
@@ -68,9 +78,10 @@ enum Sampler {
 }
 
 impl Slots {
-    pub(crate) fn new(activity: &str, ceiling: usize, groups: Arc<Groups>, changes: Changes) -> Arc<Self> {
+    pub(crate) fn new(activity: &str, ceiling: Ceiling, groups: Arc<Groups>, changes: Changes) -> Arc<Self> {
+        let (Ceiling::Fixed(most) | Ceiling::Concurrency(most)) = ceiling;
         let mut state = State {
-            sizing: Sizing::new(ceiling),
+            sizing: Sizing::new(most),
             runtime: None,
             sampler: Sampler::Resting { until: Instant::now() },
             interval: SAMPLE_INTERVALS[0],
@@ -82,10 +93,9 @@ impl Slots {
             logged: None,
         };
         if !system::CAN_BE_SAMPLED {
-            state.sizing.limit = ceiling;
             state.sampler = Sampler::Off;
         }
-        Arc::new(Self { activity: activity.to_owned(), groups, changes, state: Mutex::new(state) })
+        Arc::new(Self { ceiling, activity: activity.to_owned(), groups, changes, state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -117,6 +127,13 @@ impl Slots {
     /// The limit, for a caller that would like one slot more than it has `claimed`.
     pub(crate) fn limit_for(self: &Arc<Self>, claimed: usize) -> usize {
         let mut state = self.state();
+        // The concurrency is asked first, so it must have been raised.
+        if matches!(self.ceiling, Ceiling::Concurrency(_)) && claimed >= state.sizing.ceiling {
+            state.sizing.ceiling = claimed * 2;
+        }
+        if matches!(state.sampler, Sampler::Off) {
+            state.sizing.limit = state.sizing.ceiling;
+        }
         let limit = state.sizing.limit;
         state.wants_more = claimed >= limit;
         self.schedule_sample(state);
@@ -208,7 +225,7 @@ mod tests {
 
     #[test]
     fn a_sample_that_fails_adds_no_slot_and_the_next_is_still_taken() {
-        let slots = Slots::new("test", 64, Groups::new(), Changes::default());
+        let slots = Slots::new("test", Ceiling::Concurrency(64), Groups::new(), Changes::default());
         assert_eq!(slots.limit_for(1), 1);
         slots.state().take(None, "test");
         assert_eq!(slots.limit(), 1);

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
 use tracing::{Span, warn};
 
-use super::process::{Groups, Program, Slots, remove_leftovers};
+use super::process::{Ceiling, Groups, Program, Slots, remove_leftovers};
 use crate::config::ActivitySpec;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Nature, Scope, Starting};
 use crate::model::{Changes, Error, ErrorKind};
@@ -29,7 +29,11 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes)
         remove_leftovers();
     }
     let groups = Groups::new();
-    let ceiling = spec.processes.unwrap_or(spec.concurrency).min(spec.concurrency);
+    let ceiling = match spec.processes {
+        None if spec.shares_by_default() => Ceiling::Concurrency(spec.concurrency),
+        // Processes that were deployed to share nothing must not begin to when the concurrency is raised.
+        processes => Ceiling::Fixed(processes.unwrap_or(1)),
+    };
     Ok(Arc::new(Runtime(Arc::new(Pool {
         program: Program::find(command_line)?,
         spec: spec.clone(),

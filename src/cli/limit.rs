@@ -1,0 +1,104 @@
+//! `limit`: other limits for running workers, without a deploy.
+
+use std::time::Duration;
+
+use super::fleet::{Fleet, Target, Unnamed};
+use super::pause::Activities;
+use super::{CliResult, print, seconds};
+use crate::config::settings::UNITS_KEY;
+use crate::config::{Config, Limits};
+use crate::lease::{Clock, Item, LimitOverride, millis, time_of};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(super) struct Options {
+    #[command(flatten)]
+    activities: Activities,
+    /// Tasks in hand at once
+    #[arg(long, value_name = "N")]
+    concurrency: Option<String>,
+    /// Handler starts per second
+    #[arg(long, value_name = "N")]
+    tasks_per_second: Option<String>,
+    /// Units, such as tokens, per minute
+    #[arg(long, value_name = "N")]
+    units_per_minute: Option<String>,
+    /// Go back to the deployed limits after this long
+    #[arg(long, value_name = "N", value_parser = seconds)]
+    seconds: Option<Duration>,
+    /// Go back to the deployed limits now
+    #[arg(long, conflicts_with_all = ["concurrency", "tasks_per_second", "units_per_minute", "seconds"])]
+    reset: bool,
+}
+
+pub(super) async fn run(options: &Options) -> CliResult {
+    let wanted = wanted(options)?;
+    let fleet = Fleet::find(&options.activities.source).await?;
+    let unnamed = if options.reset { Unnamed::ActivitiesAndLimits } else { Unnamed::Activities };
+    let targets = fleet.choose(options.activities.name.as_deref(), unnamed)?;
+    require_usable(wanted, &targets, &fleet.config).map_err(|fix| format!("{fix}. Nothing was changed"))?;
+    for target in targets {
+        let edit = |item: &mut Item| if options.reset { reset(item) } else { set(item, wanted, options.seconds, target) };
+        print(format_args!("{}: {}", target.name(), fleet.edit(target, edit).await?))?;
+    }
+    Ok(())
+}
+
+fn wanted(options: &Options) -> CliResult<Limits> {
+    let mut limits = Limits::default();
+    for (key, text) in [
+        ("concurrency", &options.concurrency),
+        ("tasks_per_second", &options.tasks_per_second),
+        ("units_per_minute", &options.units_per_minute),
+    ] {
+        if let Some(text) = text {
+            limits.set(key, text).map_err(|fix| format!("--{} is {text:?}: {fix}", key.replace('_', "-")))?;
+        }
+    }
+    if limits == Limits::default() && !options.reset {
+        return Err("give --concurrency, --tasks-per-second or --units-per-minute, or else --reset".into());
+    }
+    Ok(limits)
+}
+
+/// Refuses what the worker would refuse as a setting.
+fn require_usable(wanted: Limits, targets: &[Target], config: &Config) -> Result<(), String> {
+    let mut changed = config.clone();
+    for activity in &mut changed.activities {
+        let name = &activity.name;
+        let is_own = targets.iter().any(|target| matches!(target, Target::Activity(it) if it.arn == activity.arn));
+        let is_shared = targets.iter().any(|target| matches!(target, Target::Limit(it) if it.covers(activity)));
+        if (is_own || is_shared) && wanted.units_per_minute.is_some() && activity.units_key.is_none() {
+            return Err(format!("{name} counts no units: deploy it with {UNITS_KEY} first"));
+        }
+        if is_own && let Some(concurrency) = wanted.concurrency {
+            let batch_size = activity.tasks_per_call();
+            if concurrency < batch_size {
+                return Err(format!("concurrency counts tasks, and a batch of {name} has {batch_size}: give that or more"));
+            }
+            activity.concurrency = concurrency;
+        }
+    }
+    // Settings that never did fit are those of a worker outside Lambda.
+    match (config.require_fit_in_lambda(), changed.require_fit_in_lambda()) {
+        (Ok(()), Err(problem)) => Err(problem),
+        _ => Ok(()),
+    }
+}
+
+/// What an earlier `limit` has set and this one doesn't name stays.
+fn set(item: &mut Item, wanted: Limits, time: Option<Duration>, target: Target) -> String {
+    let now = Clock::System.now();
+    let earlier = item.back_pressure.override_at(now).map(|it| it.limits).unwrap_or_default();
+    let limits = wanted.or(earlier);
+    let until = time.map(|time| now.saturating_add(millis(time)));
+    item.back_pressure.limit_override = Some(LimitOverride { limits, until });
+    let end = until.map_or("`limit --reset`".to_owned(), time_of);
+    format!("{}, until {end}. Workers follow within 10 s, and cancel no task", limits.beside(target.deployed()))
+}
+
+fn reset(item: &mut Item) -> String {
+    let was_set = item.back_pressure.override_at(Clock::System.now()).is_some();
+    item.back_pressure.limit_override = None;
+    if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits applied already" }.to_owned()
+}
