@@ -10,7 +10,9 @@ Metadata:
       - Label: { default: Handler }
         Parameters: [Function, Command, Runtime, Processes, TaskTimeoutSeconds, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
       - Label: { default: Limits }
-        Parameters: [Concurrency, TasksPerSecond, SharedLimits, Requeue, ThrottleErrors, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
+        Parameters: [Concurrency, TasksPerSecond, UnitsPerMinute, UnitsKey, SharedLimits, Requeue, ThrottleErrors, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
+      - Label: { default: A named limit }
+        Parameters: [NamedLimits, Limit, Weight]
       - Label: { default: Batches and large payloads }
         Parameters: [BatchSize, BatchSeconds, LargePayloads, PayloadRetentionDays]
       - Label: { default: Polling }
@@ -77,6 +79,32 @@ Parameters:
     AllowedPattern: "(|[0-9]*[.]?[0-9]+)"
     ConstraintDescription: must be empty or a number, like 10 or 0.5
     Description: Handler starts per second, from 0.0001 to 100000. Empty sets no limit.
+  UnitsPerMinute:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|[0-9]*[.]?[0-9]+)"
+    ConstraintDescription: must be empty or a number, like 30000
+    Description: Units, such as tokens, per minute. It needs UnitsKey. Empty sets no limit.
+  UnitsKey:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|/.*)"
+    ConstraintDescription: must be empty or a JSON pointer, like /usage/total_tokens
+    Description: Where a task's output says how many units it has cost.
+  NamedLimits:
+    Type: String
+    Default: ""
+    Description: WORKER_LIMITS, a JSON object of limits that activities can share.
+  Limit:
+    Type: String
+    Default: ""
+    Description: The name in NamedLimits that the activity is under. It needs Requeue.
+  Weight:
+    Type: Number
+    Default: 1
+    MinValue: 1
+    MaxValue: 1000000
+    Description: The activity's part of that limit.
   SharedLimits:
     Type: String
     Default: "false"
@@ -407,6 +435,11 @@ Resources:
           WORKER_TASK_SECONDS: !If [TaskTimeFollowsTimeout, "", !Ref TaskSeconds]
           WORKER_TASK_TIMEOUT_SECONDS: !Ref TaskTimeoutSeconds
           WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
+          WORKER_UNITS_PER_MINUTE: !Ref UnitsPerMinute
+          WORKER_UNITS_KEY: !Ref UnitsKey
+          WORKER_LIMITS: !Ref NamedLimits
+          WORKER_LIMIT: !Ref Limit
+          WORKER_WEIGHT: !Ref Weight
           WORKER_TABLE: !If [HasTable, !Ref Table, ""]
           WORKER_REQUEUE: !Ref Requeue
           WORKER_THROTTLE_ERRORS: !Ref ThrottleErrors

@@ -347,3 +347,13 @@ fn with_requeue_a_state_needs_its_rule_before_any_that_catches_all_and_its_machi
     ours.arg("deploy/terraform/examples/python/machine.asl.json");
     assert_eq!(findings(ours.env("WORKER_REQUEUE", "true"), ""), [""; 0]);
 }
+
+#[test]
+fn under_a_named_limit_a_states_timeout_must_leave_time_for_the_turn() {
+    let shared = [("WORKER_LIMITS", r#"{"vendor": {}}"#), ("WORKER_LIMIT", "vendor"), ("WORKER_REQUEUE", "true")];
+    for (seconds, is_found) in [(89, true), (90, false)] {
+        let definition = machine(task(json!({"TimeoutSeconds": seconds})));
+        let found = findings(stdin().envs(shared), &definition);
+        assert_eq!(found.iter().any(|finding| finding == "error no-time-for-turn A"), is_found, "{found:?}");
+    }
+}

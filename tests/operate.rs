@@ -119,3 +119,62 @@ fn status_shows_the_vendors_pace_and_resume_forgets_it() {
     operate(&local, &["resume"]).assert_prints(&["ended the pause, forgot the vendor's pace"]);
     assert!(operate(&local, &["status", "--json"]).summary()["activities"][0]["pace"].is_null());
 }
+
+const SHARED: [(&str, &str); 4] = [
+    ("WORKER_TABLE", "limits"),
+    ("WORKER_LIMITS", r#"{"vendor": {"concurrency": 3}}"#),
+    ("WORKER_LIMIT", "vendor"),
+    ("WORKER_REQUEUE", "true"),
+];
+
+#[test]
+fn a_limit_shows_beside_the_deployed_value_outlasts_resume_and_ends_with_reset() {
+    let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
+    operate(&local, &["limit", "--concurrency", " 2 "]).assert_prints(&["sample: concurrency 2 (deployed: 64)"]);
+    let both = "concurrency 2 (deployed: 64), tasks_per_second 50 (deployed: none), until";
+    operate(&local, &["limit", "sample", "--tasks-per-second", "50", "--seconds", "600"]).assert_prints(&[both]);
+    operate(&local, &["resume"]);
+    operate(&local, &["status"]).assert_prints(&[&format!("limit:   {both} 2")]);
+    let drained = operate(&local, &["invoke", "-"]);
+    assert!(
+        drained.summary()["received"] == 6 && drained.stderr.contains("concurrency 2 (deployed: 64)"),
+        "{drained:?}"
+    );
+    let status = || operate(&local, &["status", "--json"]).summary()["activities"][0].take();
+    assert_eq!([&status()["overridden"]["concurrency"], &status()["deployed"]["concurrency"]], [2, 64]);
+    operate(&local, &["limit", "--reset"]).assert_prints(&["apply again"]);
+    assert_eq!(status()["overridden"], json!(null));
+}
+
+#[test]
+fn a_bad_limit_is_refused_with_its_fix_and_changes_nothing() {
+    let local = Local::start(&[]);
+    for (arguments, setting, parts) in [
+        ("--concurrency -1", None, ["--concurrency is \"-1\"", "from 1 to"]),
+        ("--concurrency 2 --tasks-per-second fast", None, ["--tasks-per-second is \"fast\"", "a number from"]),
+        ("--tasks-per-second NaN", None, ["\"NaN\"", "a number from"]),
+        ("other --concurrency 2", None, ["no activity \"other\"", "It has sample"]),
+        ("--seconds 5", None, ["give --concurrency", "--reset"]),
+        ("--concurrency 2 --units-per-minute 5", None, ["counts no units", "WORKER_UNITS_KEY"]),
+        ("--concurrency 2", Some(("WORKER_BATCH_SIZE", "10")), ["a batch of sample has 10", "Nothing was changed"]),
+        ("--concurrency 900", Some(("WORKER_FUNCTION", "theirs")), ["file descriptors", "Nothing was changed"]),
+        ("--concurrency 2", Some(("WORKER_TABLE", "")), ["WORKER_TABLE is not set", "SharedLimits"]),
+    ] {
+        let mut command = local.worker(&["limit"]);
+        run(command.args(arguments.split(' ')).env("WORKER_TABLE", "limits").envs(setting), "").assert_fails(&parts);
+    }
+    assert_eq!(operate(&local, &["status", "--json"]).summary()["activities"][0]["overridden"], json!(null));
+}
+
+#[test]
+fn limit_pause_and_resume_take_a_named_limit() {
+    let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
+    let operate = |arguments: &[&str]| run(local.worker(arguments).envs(SHARED), "{}");
+    operate(&["limit", "Vendor", "--concurrency", "1"]).assert_prints(&["vendor: concurrency 1 (deployed: 3)"]);
+    operate(&["pause", "vendor"]).assert_prints(&["vendor: paused"]);
+    assert_eq!(operate(&["invoke", "-"]).summary()["stopped"], "paused");
+    operate(&["status"]).assert_prints(&["blocked: paused", "vendor, a named limit", "concurrency 1 (deployed: 3)"]);
+    operate(&["resume"]).assert_prints(&["vendor: resumed"]);
+    assert_eq!(operate(&["invoke", "-"]).summary()["received"], 6);
+    operate(&["pause", "other"]).assert_fails(&["no activity or limit", "It has sample, vendor"]);
+}

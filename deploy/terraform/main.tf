@@ -110,6 +110,7 @@ resource "aws_lambda_function" "this" {
     variables = merge(
       { WORKER_ACTIVITIES = jsonencode(local.entries), WORKER_ECHO = "false", WORKER_METRICS_NAMESPACE = var.metrics_namespace },
       var.shared_limits ? { WORKER_TABLE = aws_dynamodb_table.this[0].name } : {},
+      length(var.limits) > 0 ? { WORKER_LIMITS = jsonencode(var.limits) } : {},
       local.watches ? { WORKER_WATCH_ARNS = join(",", var.watch_arns) } : {},
       local.has_gate ? { WORKER_WAKE_GATE_ARN = aws_sfn_state_machine.gate[0].arn } : {},
       { for bucket in aws_s3_bucket.payloads : "WORKER_PAYLOAD_BUCKET" => "s3://${bucket.id}" },

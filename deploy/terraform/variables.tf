@@ -13,6 +13,16 @@ variable "function_zip" {
   type        = string
 }
 
+variable "limits" {
+  description = "Limits that activities share, by name. An activity names one as its limit."
+  type = map(object({
+    concurrency      = optional(number)
+    tasks_per_second = optional(number)
+    units_per_minute = optional(number)
+  }))
+  default = {}
+}
+
 variable "activities" {
   description = "The activities by name. Each is created unless it has an arn. The other attributes are keys of WORKER_ACTIVITIES."
   type = map(object({
@@ -23,7 +33,11 @@ variable "activities" {
     processes            = optional(number)
     concurrency          = optional(number)
     tasks_per_second     = optional(number)
-    task_seconds         = optional(number)
+    units_per_minute = optional(number)
+    units_key = optional(string)
+    limit = optional(string)
+    weight = optional(number)
+    task_seconds = optional(number)
     task_timeout_seconds = optional(number)
     heartbeat_seconds    = optional(number)
     requeue              = optional(bool)
@@ -59,6 +73,16 @@ variable "activities" {
   validation {
     condition     = alltrue([for it in var.activities : it.function == null || it.task_timeout_seconds == null])
     error_message = "A function has a timeout of its own, so give function without task_timeout_seconds."
+  }
+
+  validation {
+    condition     = alltrue([for it in var.activities : it.limit == null ? true : contains(keys(var.limits), it.limit) && it.requeue == true])
+    error_message = "An activity's limit is a name in var.limits, and needs requeue = true."
+  }
+
+  validation {
+    condition     = alltrue([for it in var.activities : it.units_key != null || (it.units_per_minute == null && try(var.limits[it.limit].units_per_minute, null) == null)])
+    error_message = "A limit on units needs units_key, like /usage/total_tokens."
   }
 
   validation {

@@ -143,7 +143,15 @@ mod tests {
 
     fn budget(deadline: Option<Instant>) -> Budget {
         let [longest_wait, task_time, reserve] = [1, 30, 5].map(Duration::from_secs);
-        Budget { deadline, no_poll_after: None, shared_last_poll: None, hang_up_after: None, longest_wait, task_time, reserve }
+        Budget {
+            deadline,
+            no_poll_after: None,
+            shared_last_poll: None,
+            hang_up_after: None,
+            longest_wait,
+            task_time,
+            reserve,
+        }
     }
 
     #[test]

@@ -98,7 +98,8 @@ impl Admission {
     pub(crate) fn follow(&self, situation: &Situation) {
         let books = &mut *self.ledger.books();
         let clock = self.ledger.clock;
-        let mut is_new = books.limits.follow(&self.back_pressure(), &mut books.rate, &mut books.pacer, clock, situation.now);
+        let mut is_new =
+            books.limits.follow(&self.back_pressure(), &mut books.rate, &mut books.pacer, clock, situation.now);
         if let Standing::Holder(holding) = situation.lease {
             is_new |= books.slots_elsewhere != holding.elsewhere.all;
             books.slots_elsewhere = holding.elsewhere.all;

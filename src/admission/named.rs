@@ -43,6 +43,8 @@ struct Books {
     /// Each from its start until its task is reported.
     calls: usize,
     last_start: Option<Instant>,
+    /// Its activities have stopped polling, and the lease is due to the next invocation.
+    is_handing_over: bool,
 }
 
 impl NamedLimit {
@@ -63,6 +65,7 @@ impl NamedLimit {
             lease: Standing::NotHolder,
             calls: 0,
             last_start: None,
+            is_handing_over: false,
         };
         Arc::new(Self { spec: spec.clone(), clock, changes, books: Mutex::new(books), back_pressure })
     }
@@ -79,6 +82,12 @@ impl NamedLimit {
         books.lease = lease;
         let is_new = books.limits.follow(&self.back_pressure(), &mut books.rate, &mut books.pacer, self.clock, now);
         if is_new || slots(books) != slots_before {
+            self.changes.announce();
+        }
+    }
+
+    pub(crate) fn begin_hand_over(&self) {
+        if !std::mem::replace(&mut self.books.lock().is_handing_over, true) {
             self.changes.announce();
         }
     }
@@ -130,6 +139,10 @@ impl NamedLimit {
             Standing::NoTable => {}
             Standing::Holder(holding) if now <= holding.until => {}
             Standing::Holder(_) | Standing::NotHolder => return Err(Blocked::by(Reason::NotHolder)),
+        }
+        // No queue is polled any more, so this call could pass a task that has the better right.
+        if books.is_handing_over && !books.turns.is_first_of_all(activity, &state.leads) {
+            return Err(Blocked::by(Reason::NotHolder));
         }
         books.turns.get_in_line(activity, now);
         books.check_start(state, self.clock, now)?;

@@ -84,7 +84,13 @@ impl Waiting {
         self.stage = stage;
     }
 
-    fn wait_at_gate(&mut self, books: &mut Books, state: &mut BackPressure, now: Instant, latest: Option<Instant>) -> Next {
+    fn wait_at_gate(
+        &mut self,
+        books: &mut Books,
+        state: &mut BackPressure,
+        now: Instant,
+        latest: Option<Instant>,
+    ) -> Next {
         let changed = Box::pin(self.ledger.changes.next_owned());
         let ticket = *self.ticket.get_or_insert_with(|| {
             books.tickets += 1;
@@ -107,10 +113,12 @@ impl Waiting {
         let out_of_time = latest.map(|latest| latest + Rate::of(spec).longest_wait());
         let out_of_patience = spec.requeues.then_some(self.arrived + LONGEST_WAIT_FOR_TURN);
         let give_up = out_of_time.into_iter().chain(out_of_patience).min();
-        if blocked.reason == Reason::NotHolder || give_up.is_some_and(|at| at <= blocked.until.unwrap_or(now)) {
+        // What the drain last saw of the lease may be out of date, and it announces the next that it sees.
+        let until = blocked.until.filter(|at| *at > now);
+        if blocked.reason == Reason::NotHolder || give_up.is_some_and(|at| at <= until.unwrap_or(now)) {
             return Next::Refuse(Failure::not_started("its turn under the limits did not come in time"));
         }
-        Next::WaitForChange { changed, until: blocked.until.or(give_up) }
+        Next::WaitForChange { changed, until: until.or(give_up) }
     }
 }
 

@@ -27,15 +27,22 @@ struct Member {
 
 #[derive(Clone, Copy)]
 enum Stage {
+    /// No queue has had a task in this drain yet.
+    Unknown,
     Absent,
     /// It has a call that only the named limit holds back. It is busy if that came promptly after its last start.
-    Ready { is_busy: bool },
-    Started { at: Instant, is_busy: bool },
+    Ready {
+        is_busy: bool,
+    },
+    Started {
+        at: Instant,
+        is_busy: bool,
+    },
 }
 
 impl Turns {
     pub(super) fn new(weights: impl Iterator<Item = (String, usize)>) -> Self {
-        Self(weights.map(|(name, weight)| (name, Member { weight: weight as f64, stage: Stage::Absent })).collect())
+        Self(weights.map(|(name, weight)| (name, Member { weight: weight as f64, stage: Stage::Unknown })).collect())
     }
 
     fn member(&mut self, name: &str) -> &mut Member {
@@ -43,9 +50,13 @@ impl Turns {
     }
 
     pub(super) fn get_in_line(&mut self, name: &str, now: Instant) {
+        // The first polls open together, so the other queues' tasks may be just behind this one.
+        for other in self.0.values_mut().filter(|member| matches!(member.stage, Stage::Unknown)) {
+            other.stage = Stage::Started { at: now, is_busy: true };
+        }
         let member = self.member(name);
         member.stage = match member.stage {
-            Stage::Absent => Stage::Ready { is_busy: false },
+            Stage::Unknown | Stage::Absent => Stage::Ready { is_busy: false },
             Stage::Started { at, .. } => Stage::Ready { is_busy: now - at <= TIME_FOR_NEXT_TASK },
             ready @ Stage::Ready { .. } => ready,
         };
@@ -53,19 +64,33 @@ impl Turns {
 
     /// It has no call ready and will have none soon. True if that is news.
     pub(super) fn leave_line(&mut self, name: &str) -> bool {
-        !matches!(std::mem::replace(&mut self.member(name).stage, Stage::Absent), Stage::Absent)
+        let member = self.member(name);
+        let was_in_line = !matches!(member.stage, Stage::Unknown | Stage::Absent);
+        if was_in_line {
+            member.stage = Stage::Absent;
+        }
+        was_in_line
+    }
+
+    /// Those that would go before it. Of two with the same lead, that is the heavier.
+    fn before(&self, name: &str, leads: &Leads) -> impl Iterator<Item = &Member> {
+        let rank = |name: &str| (leads.get(name).copied().unwrap_or(0.0), -self.0[name].weight);
+        let own = rank(name);
+        self.0.iter().filter(move |(other, _)| rank(other) < own).map(|(_, member)| member)
+    }
+
+    pub(super) fn is_first_of_all(&self, name: &str, leads: &Leads) -> bool {
+        self.before(name, leads).next().is_none()
     }
 
     pub(super) fn check(&self, name: &str, leads: &Leads, now: Instant) -> Result<(), Blocked> {
-        // Of two with the same lead, the heavier goes first.
-        let rank = |name: &str| (leads.get(name).copied().unwrap_or(0.0), -self.0[name].weight);
-        for (_, before) in self.0.iter().filter(|(other, _)| rank(other) < rank(name)) {
+        for before in self.before(name, leads) {
             match before.stage {
                 Stage::Ready { .. } => return Err(Blocked::by(Reason::NamedLimit)),
                 Stage::Started { at, is_busy: true } if now < at + TIME_FOR_NEXT_TASK => {
                     return Err(Blocked::until(Reason::NamedLimit, at + TIME_FOR_NEXT_TASK));
                 }
-                Stage::Started { .. } | Stage::Absent => {}
+                Stage::Started { .. } | Stage::Unknown | Stage::Absent => {}
             }
         }
         Ok(())

@@ -62,7 +62,14 @@ impl Units {
     }
 
     /// A poll may open if its task would soon start, even if all open polls brought one at once.
-    pub(super) fn check(self, account: UnitsAccount, mean: f64, in_use: &InUse, tasks_per_call: usize, now: Instant) -> Result<(), Blocked> {
+    pub(super) fn check(
+        self,
+        account: UnitsAccount,
+        mean: f64,
+        in_use: &InUse,
+        tasks_per_call: usize,
+        now: Instant,
+    ) -> Result<(), Blocked> {
         let calls_ahead = (in_use.polls + in_use.waiting) / tasks_per_call;
         let ahead = (calls_ahead * tasks_per_call) as f64 * mean;
         if ahead > self.allowed_in(CLAIM_AHEAD) {

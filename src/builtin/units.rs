@@ -53,7 +53,10 @@ impl Meter {
         let mut warned = self.warned.lock();
         if units.is_none() && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
             *warned = Some(Instant::now());
-            warn!(pointer = self.pointer, "the output has no number from 0 up at {UNITS_KEY}, so the task is charged the mean");
+            warn!(
+                pointer = self.pointer,
+                "the output has no number from 0 up at {UNITS_KEY}, so the task is charged the mean"
+            );
         }
         units
     }

@@ -115,7 +115,9 @@ impl Fleet {
         if chosen.is_empty() {
             let names = Vec::from_iter(self.targets().into_iter().map(Target::name)).join(", ");
             let kind = if self.config.limits.is_empty() { "activity" } else { "activity or limit" };
-            return Err(format!("the worker has no {kind} {:?}. It has {names}", name.unwrap_or_default().trim()).into());
+            return Err(
+                format!("the worker has no {kind} {:?}. It has {names}", name.unwrap_or_default().trim()).into()
+            );
         }
         Ok(chosen)
     }
@@ -134,7 +136,11 @@ impl Fleet {
 
     /// The item afterwards, or nothing if a write came second.
     pub(super) async fn call(&self, target: Target<'_>, request: &Request) -> CliResult<Option<Item>> {
-        let missing = || format!("{TABLE} is not set, and a pause or a changed limit is kept in the table. Deploy with SharedLimits=true");
+        let missing = || {
+            format!(
+                "{TABLE} is not set, and a pause or a changed limit is kept in the table. Deploy with SharedLimits=true"
+            )
+        };
         let table = self.table.as_deref().ok_or_else(missing)?;
         let id = target.id();
         retry_briefly(request.action(), || request.send(table, &id)).await.map_err(failed)

@@ -38,7 +38,8 @@ pub(super) async fn run(options: &Options) -> CliResult {
     let targets = fleet.choose(options.activities.name.as_deref(), unnamed)?;
     require_usable(wanted, &targets, &fleet.config).map_err(|fix| format!("{fix}. Nothing was changed"))?;
     for target in targets {
-        let edit = |item: &mut Item| if options.reset { reset(item) } else { set(item, wanted, options.seconds, target) };
+        let edit =
+            |item: &mut Item| if options.reset { reset(item) } else { set(item, wanted, options.seconds, target) };
         print(format_args!("{}: {}", target.name(), fleet.edit(target, edit).await?))?;
     }
     Ok(())
@@ -74,7 +75,9 @@ fn require_usable(wanted: Limits, targets: &[Target], config: &Config) -> Result
         if is_own && let Some(concurrency) = wanted.concurrency {
             let batch_size = activity.tasks_per_call();
             if concurrency < batch_size {
-                return Err(format!("concurrency counts tasks, and a batch of {name} has {batch_size}: give that or more"));
+                return Err(format!(
+                    "concurrency counts tasks, and a batch of {name} has {batch_size}: give that or more"
+                ));
             }
             activity.concurrency = concurrency;
         }
@@ -100,5 +103,6 @@ fn set(item: &mut Item, wanted: Limits, time: Option<Duration>, target: Target) 
 fn reset(item: &mut Item) -> String {
     let was_set = item.back_pressure.override_at(Clock::System.now()).is_some();
     item.back_pressure.limit_override = None;
-    if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits applied already" }.to_owned()
+    if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits applied already" }
+        .to_owned()
 }

@@ -63,7 +63,11 @@ struct LimitValues {
 impl LimitValues {
     fn of(deployed: Limits, item: &Item, now: Millis) -> Self {
         let current = item.back_pressure.override_at(now);
-        Self { deployed, overridden: current.map(|it| it.limits), overridden_until: current.and_then(|it| it.until).map(time_of) }
+        Self {
+            deployed,
+            overridden: current.map(|it| it.limits),
+            overridden_until: current.and_then(|it| it.until).map(time_of),
+        }
     }
 
     /// Nothing without an override.
@@ -131,7 +135,13 @@ fn pause_of(item: &Item, now: Millis) -> Option<Until> {
 }
 
 /// `shared` is the item of its named limit.
-fn status<'a>(spec: &'a ActivitySpec, item: Option<Item>, shared: Option<&Item>, backlog: Option<&Backlog>, now: Millis) -> Status<'a> {
+fn status<'a>(
+    spec: &'a ActivitySpec,
+    item: Option<Item>,
+    shared: Option<&Item>,
+    backlog: Option<&Backlog>,
+    now: Millis,
+) -> Status<'a> {
     let shared_limits = item.is_some();
     let mut item = item.unwrap_or_default();
     if spec.breaker_failures.is_none() {

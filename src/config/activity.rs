@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Limits, PollMode};
 use super::entries::Entry;
 use super::kinds::Text;
 use super::reader::Reader;
 use super::settings::*;
+use super::{Limits, PollMode};
 use crate::model::{Arn, Bucket, class_name};
 
 #[derive(Clone, Debug, PartialEq)]

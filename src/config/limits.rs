@@ -128,7 +128,9 @@ pub(super) fn check_activity(reader: &mut Reader, activity: &ActivitySpec, all: 
     let shared = all.iter().find(|limit| limit.covers(activity));
     match (&activity.limit, shared) {
         (Some(wanted), None) => {
-            reader.report(format!("{LIMIT} of {name} is {wanted:?}, and {LIMITS} has no such name: add it, as in {EXAMPLE}"));
+            reader.report(format!(
+                "{LIMIT} of {name} is {wanted:?}, and {LIMITS} has no such name: add it, as in {EXAMPLE}"
+            ));
         }
         (Some(_), Some(_)) if !activity.requeues => reader.report(format!(
             "{name} is under a named limit, which requeues a task whose turn doesn't come: set {REQUEUE}=true"

@@ -479,7 +479,6 @@ impl ActivityDrain {
         };
         self.holdups.finish(reason, || explain(reason, &situation, &self.admission, self.lease.as_ref()), now);
     }
-
 }
 
 fn explain(reason: Reason, situation: &Situation, admission: &Admission, lease: Option<&LeaseKeeper>) -> String {

@@ -11,7 +11,8 @@ use super::work::{Event, TableReply};
 use super::{Drain, earliest};
 use crate::admission::{Budget, Holdings, POLL_TIMEOUT};
 use crate::lease::{
-    BackPressure, Clock, Holding, Holdup, Lease, Needs, Outcome, Request, SlotsElsewhere, Standing, Step, Table, Tenure, Terms, millis,
+    BackPressure, Clock, Holding, Holdup, Lease, Needs, Outcome, Request, SlotsElsewhere, Standing, Step, Table,
+    Tenure, Terms, millis,
 };
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, before};
 use crate::service::{Outage, ServiceError, within};

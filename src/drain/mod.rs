@@ -31,9 +31,9 @@ use crate::config::Config;
 use crate::model::{Changes, Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stopped, Summary, cut, sleep_until_some};
 use activity::{ActivityDrain, Finished};
 pub(crate) use host::{Host, Served};
+use named_limit::LimitDrain;
 #[cfg(all(test, feature = "cli"))]
 pub(crate) use release::marker;
-use named_limit::LimitDrain;
 use work::{Event, Work};
 
 /// A holder whose polls or whose handler's start have failed for this long makes way for another worker.
@@ -94,7 +94,8 @@ pub(crate) async fn drain(
         options,
     };
     let (error_sender, mut task_errors) = mpsc::unbounded_channel();
-    let polled = Vec::from_iter(served.iter().filter(|it| drain.options.only.is_none_or(|only| goes_with(it, &served[only]))));
+    let polled =
+        Vec::from_iter(served.iter().filter(|it| drain.options.only.is_none_or(|only| goes_with(it, &served[only]))));
     // In the set of work, the limits' indexes follow the activities'.
     let mut limits = Vec::new();
     for spec in &config.limits {
@@ -117,7 +118,8 @@ pub(crate) async fn drain(
         let wake = earliest([for_activities, for_limits]);
         // A limit may have found just now that another worker has its lease.
         limits.iter_mut().for_each(|limit| limit.tell(&drain, &mut activities, now));
-        let has_settled = || activities.iter().all(ActivityDrain::has_settled) && limits.iter().all(LimitDrain::has_settled);
+        let has_settled =
+            || activities.iter().all(ActivityDrain::has_settled) && limits.iter().all(LimitDrain::has_settled);
         match phase {
             Phase::Closing if drain.work.is_empty() && has_settled() => {
                 limits.iter().for_each(|limit| limit.finish(&drain, &mut activities));

@@ -70,6 +70,9 @@ impl LimitDrain {
         if let Some(longest) = budgets.into_iter().max_by_key(|budget| budget.after_receipt()) {
             keeper.follow_budget(drain, longest.with_shared_last_poll(last_poll));
         }
+        if last_poll.is_some_and(|at| at < now) {
+            self.limit.begin_hand_over();
+        }
         for member in members {
             member.follow_limit(drain, LimitLease { role, work_ends: keeper.work_ends() }, last_poll);
         }

@@ -78,7 +78,10 @@ pub(crate) enum Next {
     Go(Option<Hold>),
     /// And then ask again.
     WaitUntil(Instant),
-    WaitForChange { changed: BoxFuture<()>, until: Option<Instant> },
+    WaitForChange {
+        changed: BoxFuture<()>,
+        until: Option<Instant>,
+    },
     Refuse(Failure),
 }
 

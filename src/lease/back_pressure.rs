@@ -144,8 +144,15 @@ impl BackPressure {
     /// Whether the two differ only in what changes with every task, and so can wait for the next write.
     pub(super) fn is_nearly(&self, other: &Self) -> bool {
         let last_throttle = |state: &Self| state.pace.as_ref().map(|pace| pace.throttled_at);
-        let rest =
-            Self { failures: other.failures, pace: other.pace.clone(), burst: other.burst.clone(), units: other.units, mean_units: other.mean_units, leads: other.leads.clone(), ..self.clone() };
+        let rest = Self {
+            failures: other.failures,
+            pace: other.pace.clone(),
+            burst: other.burst.clone(),
+            units: other.units,
+            mean_units: other.mean_units,
+            leads: other.leads.clone(),
+            ..self.clone()
+        };
         last_throttle(self) == last_throttle(other) && rest == *other
     }
 

@@ -188,6 +188,7 @@ mod tests {
             include_str!("../../tests/stored/f683321/lease-run-holder-breaker-open.json"),
             include_str!("../../tests/stored/f683321/lease-free-and-paused.json"),
             include_str!("../../tests/stored/lease-item-1-renewed.json"),
+            include_str!("../../tests/stored/lease-item-1-named-limit.json"),
         ] {
             assert_written_back_whole(serde_json::from_str(text).unwrap());
         }

@@ -15,9 +15,9 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use crate::service::Call;
-pub(crate) use back_pressure::{BackPressure, Burst, Mean, Pace, Pause, UnitsAccount};
 #[cfg(feature = "cli")]
 pub(crate) use back_pressure::LimitOverride;
+pub(crate) use back_pressure::{BackPressure, Burst, Mean, Pace, Pause, UnitsAccount};
 pub(crate) use clock::{Clock, Millis, millis, time_of};
 pub(crate) use edits::STANDBY_WINDOW;
 pub(crate) use elector::{Lease, Needs, Outcome, Step};

@@ -28,7 +28,8 @@ pub(crate) use error::{chain, class_name};
 pub(crate) use json::Fields;
 pub use limits::MAX_PAYLOAD_BYTES;
 pub(crate) use limits::{
-MAX_CALLS_IN_FLIGHT,     MAX_BATCH_BYTES, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_STORED_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, cut,
+    MAX_BATCH_BYTES, MAX_CALLS_IN_FLIGHT, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_STORED_BYTES, MAX_TOKEN_BYTES,
+    MAX_WORKER_NAME_BYTES, cut,
 };
 pub(crate) use memory::{Memory, Reservation};
 pub use summary::{Stopped, Summary, TaskOutcome};

@@ -34,7 +34,6 @@ pub(crate) use sdk::{Clients, Sdk};
 /// The bound on one attempt at any call but a poll.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
-
 pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError>> + Send + 'a>>;
 
 /// What handlers call besides Step Functions, on connections of one invocation's own.

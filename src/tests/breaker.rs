@@ -23,7 +23,8 @@ async fn picky(input: Value, _: Context) -> Result<(), Failure> {
 
 async fn assert_survives_bad_release(hangs: bool, minutes: u32) {
     for (executions, slots) in [(40, 3), (40, 64), (1_000, 3), (1_000, 64)] {
-        for machine in [STARTER, SAMPLE] {
+        // Ten hours take long to simulate, and the two machines have the same rules.
+        for machine in if minutes > 10 { &[STARTER][..] } else { &[STARTER, SAMPLE] } {
             let backlog = Backlog::on(machine, vec![json!({}); executions]);
             let rolled_back = Instant::now() + secs(minutes * 60);
             let worker = backlog.worker().concurrency(slots).handler(move |_: Value, _| async move {

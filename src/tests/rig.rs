@@ -15,7 +15,7 @@ use crate::builtin::echo;
 use crate::cli::local::Stack;
 use crate::drain::Host;
 use crate::invocation::Plan;
-use crate::lease::Clock;
+use crate::lease::{Clock, Item};
 use crate::model::{Arn, Error, Lifetime, Resource, Stop, Summary};
 use crate::stand_in::arn;
 use crate::stand_in::execution::{Ending, Step};
@@ -196,6 +196,15 @@ impl Rig {
         let time =
             crate::model::timestamp::format(std::time::UNIX_EPOCH + Duration::from_secs(self.elapsed().as_secs()));
         json!({"source": "aws.states", "time": time})
+    }
+
+    /// Changes an item in the table, as an operator's command does.
+    pub(super) fn edit_item(&self, id: &str, edit: impl FnOnce(&mut Item)) {
+        self.stack.stand_in.with(|model, _| {
+            let mut item = Item::read(model.table.get(id)).unwrap();
+            edit(&mut item);
+            model.table.update(id, item.revision, item.next_revision()).unwrap();
+        });
     }
 
     pub(super) fn ending(&self, id: usize) -> Option<Ending> {

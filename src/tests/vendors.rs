@@ -60,7 +60,7 @@ impl Remote {
         Ok(())
     }
 
-    fn serve(self: &Arc<Self>, worker: Builder) -> Builder {
+    pub(super) fn serve(self: &Arc<Self>, worker: Builder) -> Builder {
         let remote = self.clone();
         worker.throttle_errors("RateLimitError").handler(move |_: Value, _| remote.clone().call())
     }

@@ -1,3 +1,3 @@
 export * from "./activity";
-export { type ActivityOptions } from "./options";
+export { type ActivityOptions, type NamedLimit } from "./options";
 export * from "./worker";

@@ -1,5 +1,21 @@
 import { Duration, aws_lambda as lambda, aws_stepfunctions as sfn } from "aws-cdk-lib";
 
+/** A limit that several activities share. */
+export interface NamedLimit {
+  /**
+   * Calls at once.
+   * @default - no limit
+   */
+  readonly concurrency?: number;
+  /** @default - no limit */
+  readonly tasksPerSecond?: number;
+  /**
+   * Each of its activities then needs a `unitsKey`.
+   * @default - no limit
+   */
+  readonly unitsPerMinute?: number;
+}
+
 /** One activity's handler and limits. */
 export interface ActivityOptions {
   /**
@@ -16,6 +32,26 @@ export interface ActivityOptions {
   readonly concurrency?: number;
   /** @default - no limit */
   readonly tasksPerSecond?: number;
+  /**
+   * A limit on what calls cost, such as tokens. It needs `unitsKey`.
+   * @default - no limit
+   */
+  readonly unitsPerMinute?: number;
+  /**
+   * A JSON pointer to what a task has cost in its output, like `/usage/total_tokens`.
+   * @default - none
+   */
+  readonly unitsKey?: string;
+  /**
+   * The name of the worker's limit that it shares with other activities. It needs `requeue`.
+   * @default - none
+   */
+  readonly limit?: string;
+  /**
+   * Its part of that limit, while the others are busy too.
+   * @default 1
+   */
+  readonly weight?: number;
   /**
    * The time that every task is guaranteed.
    * @default - the handler's timeout or `taskTimeout`, or else 30 seconds
@@ -117,6 +153,10 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     pass_token: options.passToken,
     concurrency: options.concurrency,
     tasks_per_second: options.tasksPerSecond,
+    units_per_minute: options.unitsPerMinute,
+    units_key: options.unitsKey,
+    limit: options.limit,
+    weight: options.weight,
     task_seconds: options.taskTime?.toSeconds(),
     task_timeout_seconds: seconds(options.taskTimeout),
     requeue: options.requeue,
@@ -133,6 +173,15 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     log_key: options.logKey,
     trace_key: options.traceKey,
   };
+}
+
+/** The value of `WORKER_LIMITS`. */
+export function limitsOf(limits: Record<string, NamedLimit>): Record<string, unknown> {
+  const entries = Object.entries(limits).map(([name, { concurrency, tasksPerSecond, unitsPerMinute }]) => [
+    name,
+    { concurrency, tasks_per_second: tasksPerSecond, units_per_minute: unitsPerMinute },
+  ]);
+  return Object.fromEntries(entries);
 }
 
 function seconds(time: Duration | undefined): number | undefined {

@@ -19,7 +19,7 @@ import {
 } from "aws-cdk-lib";
 import { Construct } from "constructs";
 import { WorkerActivity } from "./activity";
-import { ActivityOptions, settingsOf } from "./options";
+import { ActivityOptions, NamedLimit, limitsOf, settingsOf } from "./options";
 
 /** A rule's pattern holds 2,048 characters, which is room for ten of the longest ARNs. */
 const ARNS_PER_RULE = 10;
@@ -35,6 +35,11 @@ export interface ActivityWorkerProps {
    * @default true
    */
   readonly sharedLimits?: boolean;
+  /**
+   * Limits that activities share, by name. An activity names one as its `limit`.
+   * @default - none
+   */
+  readonly limits?: { [name: string]: NamedLimit };
   /**
    * What happens to new activities, the table and the bucket when they leave the stack.
    * @default RemovalPolicy.RETAIN
@@ -122,6 +127,9 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       },
     });
     this.allow(["logs:CreateLogStream", "logs:PutLogEvents"], [logGroup.logGroupArn]);
+    if (props.limits) {
+      this.lambdaFunction.addEnvironment("WORKER_LIMITS", Stack.of(this).toJsonString(limitsOf(props.limits)));
+    }
     if (props.sharedLimits ?? true) {
       this.table = new dynamodb.Table(this, "Table", {
         partitionKey: { name: "id", type: dynamodb.AttributeType.STRING },
@@ -155,6 +163,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       throw new Error(`the handler of ${name} has a timeout of its own: leave out taskTimeout`);
     }
     this.requireTimeFor(name, options.taskTime ?? options.taskTimeout ?? functionTimeout ?? Duration.seconds(30));
+    this.requireUsableLimits(name, options);
     if ((options.batchSize ?? 0) > (options.concurrency ?? 64)) {
       throw new Error(`concurrency counts tasks, so that of ${name} must be at least its batchSize`);
     }
@@ -187,6 +196,16 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       new cloudwatch.Metric({ namespace, metricName: "Paused", dimensionsMap, statistic: "Sum" }),
     );
     return new WorkerActivity(activity, options.breakerIgnore);
+  }
+
+  private requireUsableLimits(name: string, options: ActivityOptions): void {
+    const shared = options.limit === undefined ? undefined : this.props.limits?.[options.limit];
+    if (options.limit !== undefined && !(shared && options.requeue)) {
+      throw new Error(`the limit of ${name} must be a name in the worker's limits, and needs requeue: true`);
+    }
+    if ((options.unitsPerMinute ?? shared?.unitsPerMinute) !== undefined && !options.unitsKey) {
+      throw new Error(`${name} is under a limit on units: give it a unitsKey, like /usage/total_tokens`);
+    }
   }
 
   private requireTimeFor(name: string, taskTime: Duration): void {

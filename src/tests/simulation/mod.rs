@@ -7,6 +7,7 @@ mod incidents;
 mod losses;
 mod sabotage;
 mod scenario;
+mod sharing;
 mod stalls;
 mod world;
 
@@ -105,6 +106,30 @@ fn it_catches_the_executions_that_are_lost_without_requeue() {
     let loses =
         |seed| on_paused_clock(seed, losses::run(seed, false)).is_err_and(|why| why.contains("did not succeed"));
     assert!((0..2_000).any(loses));
+}
+
+#[test]
+fn a_named_limit_is_never_passed() {
+    let [calls, failed] = for_all_seeds(|seed| match on_paused_clock(seed, sharing::run(seed, true)) {
+        Ok(calls) => [calls, 0],
+        Err(why) => {
+            println!(
+                "seed {seed}: {why}\nReplay it with: SIMULATION_SEEDS={seed} cargo test --lib a_named_limit_is_never"
+            );
+            [0, 1]
+        }
+    });
+    println!("seeds {:?}: {calls} calls", seeds());
+    assert!(failed == 0, "{failed} seed(s) failed: see above");
+    assert!(calls > 0, "no seed was run");
+}
+
+#[test]
+fn it_catches_a_named_limit_that_each_invocation_keeps_by_itself() {
+    for complaint in ["passed the concurrency", "passed the rate"] {
+        let fails = |seed| on_paused_clock(seed, sharing::run(seed, false)).is_err_and(|why| why.contains(complaint));
+        assert!((0..2_000).any(fails), "no seed said {complaint:?}");
+    }
 }
 
 #[test]

@@ -187,7 +187,7 @@ impl Scenario {
     }
 }
 
-fn transient_fault(random: &mut Rng, op: Op) -> Effect {
+pub(super) fn transient_fault(random: &mut Rng, op: Op) -> Effect {
     // The service asks clients to allow a poll 5 s more than it holds one.
     let slow = Effect::Slow(up_to(random, secs(if op == Op::Poll { 4 } else { 12 })));
     let particular = match op {
