@@ -101,20 +101,23 @@ def baseline() -> None:
 
 def handlers() -> None:
     ours, count = COMMANDS[OURS], 10_000
-    node = [TOOLS / "node/bin/node", TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs", "node_handler.handler"]
+    node: list[str | Path] = [TOOLS / "node/bin/node", TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs", "node_handler.handler"]
     runtimes = {"Python": f"{PYTHON} -m awslambdaric handler.handler", "Node.js": " ".join(map(str, node))}
-    stefuna = [PYTHON, "-m", "stefuna.stefuna", "--config", "stefuna_worker.config"]
+    stefuna: list[str | Path] = [PYTHON, "-m", "stefuna.stefuna", "--config", "stefuna_worker.config"]
 
     def turn() -> dict[str, float]:
         figures = {"Rust": drain(ours, SMALL, count).microseconds}
+        # A runtime's one process takes tasks in turn, and the worker sleeps meanwhile. This does the same in Rust.
+        waiting = drain(ours, {**SMALL, "delay_ms": 1}, 2_000, WORKER_CONCURRENCY="1")
+        figures["Rust, in turn"] = waiting.microseconds
         for language, runtime in runtimes.items():
             drained = drain(ours, SMALL, count, WORKER_RUNTIME=runtime, WORKER_PROCESSES="1")
             figures[language] = drained.microseconds
             figures[f"the worker's own beside {language}"] = drained.own_microseconds
             figures[f"{language}, processes unset"] = drain(ours, SMALL, count, WORKER_RUNTIME=runtime).microseconds
-        figures["Node.js's floor"] = client_microseconds([*node], SMALL, count)
+        figures["Node.js's floor"] = client_microseconds(node, SMALL, count)
         figures[NODE] = drain(COMMANDS[NODE], SMALL, count).microseconds
-        figures["stefuna"] = drain([*stefuna], SMALL, count).microseconds
+        figures["stefuna"] = drain(stefuna, SMALL, count).microseconds
         figures["Python as a command"] = drain(ours, SMALL, 10, WORKER_COMMAND=f"{PYTHON} handler.py").microseconds
         return figures
 
@@ -124,6 +127,7 @@ def handlers() -> None:
     for one, other in [
         ("the worker's own beside Python", "Rust"),
         ("the worker's own beside Node.js", "Rust"),
+        ("the worker's own beside Python", "Rust, in turn"),
         ("Python", "stefuna"),
         ("Python, processes unset", "stefuna"),
         ("Node.js", NODE),

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::{Instrument, error, error_span, warn};
 
+use crate::config::ActivitySpec;
 use crate::handler::LambdaInvocation;
 use crate::model::{Error, ErrorKind, Lifetime, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
 use crate::service::aws::Aws;
@@ -33,7 +34,9 @@ pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
         // Lambda's init phase has a whole CPU, where an invocation at 128 MB has a fourteenth.
         worker.warn_once();
         let config = worker.config();
-        if config.table.is_none() && config.activities.iter().any(|spec| spec.tasks_per_second.is_some()) {
+        let has_rate =
+            |spec: &ActivitySpec| spec.tasks_per_second.or(spec.units_per_minute).is_some() || spec.limit.is_some();
+        if config.table.is_none() && config.activities.iter().any(has_rate) {
             warn!("the rate limit holds for each invocation, and invocations overlap. Set WORKER_TABLE to share it");
         }
         Aws::new(worker.sdk().await).warm_up(worker.region());
