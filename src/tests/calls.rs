@@ -7,15 +7,17 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
+use super::network::OnDrop;
 use super::rig::secs;
 use super::simulation::most_at_once;
+use crate::handler::Context;
 use crate::worker::Builder;
 
 #[derive(Clone, Debug)]
 pub(super) struct Call {
     pub(super) input: Value,
     pub(super) began: Duration,
-    /// As planned, since a vendor goes on with a call whose worker has died.
+    /// As planned unless it is cancelled, since a vendor goes on with a call whose worker has died.
     pub(super) ended: Duration,
 }
 
@@ -33,9 +35,16 @@ impl Calls {
     /// Each call takes its input's `seconds`, and answers with its input.
     pub(super) fn serve(&self, worker: Builder) -> Builder {
         let calls = self.clone();
-        worker.handler(move |input: Value, _| {
+        worker.handler(move |input: Value, context: Context| {
             let time = calls.record(&input);
+            let (calls, index) = (calls.clone(), calls.all.lock().unwrap().len() - 1);
             async move {
+                let _cancelled = OnDrop(|| {
+                    if context.has_been_cancelled() {
+                        let call = &mut calls.all.lock().unwrap()[index];
+                        call.ended = call.ended.min(calls.began.elapsed());
+                    }
+                });
                 sleep(time).await;
                 Ok(input)
             }

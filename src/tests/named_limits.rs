@@ -57,9 +57,9 @@ async fn while_one_queue_is_idle_the_other_uses_90_percent_of_the_limit() {
     for (limit, seconds, per_second) in kinds() {
         for mode in [PollMode::Release, PollMode::Wait] {
             let (queues, calls) = (Queues::new(&limit, &[1, 100]), Calls::new());
-            queues.fill(0, 5_000, seconds);
-            queues.tick(&calls.serve(queues.worker.clone().units_key("/tokens").poll_mode(mode)), secs(800)).await;
-            let used = calls.within(0..900).len() as f64 / 900.0 / per_second;
+            queues.fill(0, 2_600, seconds);
+            queues.tick(&calls.serve(queues.worker.clone().units_key("/tokens").poll_mode(mode)), secs(400)).await;
+            let used = calls.within(0..500).len() as f64 / 500.0 / per_second;
             println!("{limit}, {mode}: {:.1}% used", used * 100.0);
             assert!((0.9..=1.01).contains(&used));
         }

@@ -86,6 +86,12 @@ async fn measure(backlog: &Backlog, remote: &Arc<Remote>) -> Measured {
     Measured { rejected_share: 1.0 - accepted / calls.len() as f64, accepted, from, to }
 }
 
+/// The vendors' calls a second. Ten minutes at 50 take long to simulate, so `SIMULATION_RATES=1,5,50` asks for that.
+fn rates() -> Vec<usize> {
+    let text = std::env::var("SIMULATION_RATES").unwrap_or("1,5".to_owned());
+    text.split(',').map(|rate| rate.trim().parse().expect("SIMULATION_RATES should be like 1,5,50")).collect()
+}
+
 fn backlog_for(rate: usize) -> Backlog {
     Backlog::of((rate * 600).max(1_000))
 }
@@ -93,7 +99,7 @@ fn backlog_for(rate: usize) -> Backlog {
 /// Prints a row for each rate and signal, and requires this share of the vendor's pace.
 async fn assert_pace(name: &str, least_used: f64, limit: impl Fn(usize) -> Limit) {
     let mut misses = Vec::new();
-    for rate in [1, 5, 50] {
+    for rate in rates() {
         for signal in [Signal::RetryAfter, Signal::ErrorName] {
             let backlog = backlog_for(rate);
             let remote = Remote::new(limit(rate), signal, secs(1));
@@ -149,7 +155,7 @@ async fn a_cap_on_concurrency() {
 #[tokio::test(start_paused = true)]
 async fn a_limit_that_halves_for_three_minutes() {
     let mut misses = Vec::new();
-    for rate in [1, 5, 50] {
+    for rate in rates() {
         for signal in [Signal::RetryAfter, Signal::ErrorName] {
             let backlog = backlog_for(rate);
             let limit = |share: f64| Limit::TokenBucket { per_second: rate as f64 * share };

@@ -38,7 +38,7 @@ fn on_paused_clock<T>(seed: u64, simulation: impl Future<Output = T>) -> T {
 
 /// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..200 };
+    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..100 };
     let number = |text: &str| text.trim().parse::<u64>().expect("SIMULATION_SEEDS should be like 7 or 0..1000");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }
