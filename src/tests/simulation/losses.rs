@@ -12,6 +12,7 @@ use super::checks::{Checked, ROUNDING, most_at_once, require};
 use super::scenario::{pick, up_to};
 use crate::config::PollMode;
 use crate::handler::{Context, Failure, Nature};
+use crate::stand_in::execution::Step;
 use crate::stand_in::vendor::Limit;
 use crate::tests::backlog::{Backlog, SAMPLE, STARTER};
 use crate::tests::network::OnDrop;
@@ -142,6 +143,9 @@ pub(super) async fn run(seed: u64, requeues: bool) -> Result<[usize; 2], String>
 
     let check = || -> Checked {
         limits_hold(&scenario, &calls.lock().unwrap())?;
+        if is_left_alone(&scenario, &backlog) {
+            return Ok(());
+        }
         for execution in &good {
             let history = || backlog.rig.stack.stand_in.with(|model, _| model.executions[*execution].history.clone());
             let steps = || Vec::from_iter(history().into_iter().map(|(at, step)| (at - backlog.rig.began, step)));
@@ -151,6 +155,19 @@ pub(super) async fn run(seed: u64, requeues: bool) -> Result<[usize; 2], String>
     };
     check().map_err(|broken| format!("{broken}\n{scenario:?}"))?;
     Ok([scenario.inputs.len(), backlog.requeues().1])
+}
+
+/// Whether a bad release met so few executions that their retries can run out before the breaker opens. Those look
+/// like bad inputs, as the docs say. Each has two retries, and the breaker needs ten failed calls.
+fn is_left_alone(scenario: &Scenario, backlog: &Backlog) -> bool {
+    let rolled_back = backlog.rig.began + scenario.during.end;
+    let had_succeeded = |execution: &&usize| {
+        let is_early_success = |(at, step): &(Instant, Step)| *step == Step::Succeeded && *at <= rolled_back;
+        backlog.rig.stack.stand_in.with(|model, _| model.executions[**execution].history.iter().any(is_early_success))
+    };
+    let left = backlog.executions.len() - backlog.executions.iter().filter(had_succeeded).count();
+    matches!(scenario.trouble, Trouble::Throws | Trouble::Hangs)
+        && (1..5).contains(&left.div_ceil(scenario.batch_size.max(1)))
 }
 
 fn limits_hold(scenario: &Scenario, calls: &[(Instant, Instant, usize)]) -> Checked {
