@@ -101,7 +101,11 @@ def baseline() -> None:
 
 def handlers() -> None:
     ours, count = COMMANDS[OURS], 10_000
-    node: list[str | Path] = [TOOLS / "node/bin/node", TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs", "node_handler.handler"]
+    node: list[str | Path] = [
+        TOOLS / "node/bin/node",
+        TOOLS / "node/ric/node_modules/aws-lambda-ric/index.mjs",
+        "node_handler.handler",
+    ]
     runtimes = {"Python": f"{PYTHON} -m awslambdaric handler.handler", "Node.js": " ".join(map(str, node))}
     stefuna: list[str | Path] = [PYTHON, "-m", "stefuna.stefuna", "--config", "stefuna_worker.config"]
 
