@@ -62,13 +62,8 @@ async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> Cl
         let accepted = vendor.accepted() - accepted_before;
         let rejected = vendor.rejected() - rejected_before;
         let queue = count(stack, |stage| !matches!(stage, Stage::Ended { .. }));
-        let pace = worker.plan().served[0]
-            .back_pressure
-            .lock()
-            .pace
-            .as_ref()
-            .map(|pace| pace.per_second)
-            .map_or("-".to_owned(), |pace| format!("{pace:.1}"));
+        let pace = worker.plan().served[0].back_pressure.lock().pace.clone();
+        let pace = pace.map_or("-".to_owned(), |pace| format!("{:.1}", pace.per_second));
         print(format_args!("{number:>6}  {limit:>14}  {pace:>13}  {accepted:>8}  {rejected:>8}  {queue:>5}"))?;
         if queue == 0 {
             break;

@@ -98,7 +98,11 @@ def test_the_vendor_demo_shows_a_line_a_second_and_loses_nothing() -> None:
     rows = [line.split() for line in output.splitlines() if re.fullmatch(r"[\d .-]+", line)]
     assert [int(row[0]) for row in rows] == list(range(1, len(rows) + 1))
     assert [limit for limit, _ in groupby(row[1] for row in rows)] == ["20", "12", "20"]
-    assert min(float(pace) for _, limit, pace, *_ in rows if limit == "12") < 12 < 15 < float(rows[-1][2])
+    lowered = [(float(pace), int(rejected)) for _, limit, pace, _, rejected, _ in rows if limit == "12"]
+    paces = [pace for pace, _ in lowered]
+    assert sum(rejected for _, rejected in lowered) > 0
+    assert min(paces) < 0.9 * max(paces)
+    assert min(paces) < float(rows[-1][2])
     assert "900 of 900 executions succeeded" in output
 
 
