@@ -312,8 +312,21 @@ fn executions_end(history: &History) -> Checked {
             own.batch_size <= 1 && scenario.mode != PollMode::HangUp && execution.began - history.began >= calm;
         if must_succeed && serde_json::from_str(&execution.input).is_ok_and(fits) {
             let at_first_try = steps.len() == 3 && matches!(execution.ending(), Some(Ending::Succeeded { .. }));
-            require!(at_first_try, "{name} met no fault, and yet: {steps:?}");
+            // A task may wait for the vendor's pace, and without heartbeats its state gives up on it meanwhile.
+            let timed_out_waiting = own.heartbeat.is_zero()
+                && matches!(steps.get(2), Some((at, Step::TimedOut)) if was_throttled_before(history, *at));
+            require!(at_first_try || timed_out_waiting, "{name} met no fault, and yet: {steps:?}");
         }
     }
     Ok(())
+}
+
+/// Within the hour for which a pace is kept.
+fn was_throttled_before(history: &History, moment: Instant) -> bool {
+    let mut steps = history.model.executions.iter().flat_map(|execution| &execution.history);
+    steps.any(|(at, step)| {
+        matches!(step, Step::Failed { cause, .. } if cause == "asked to wait")
+            && *at <= moment
+            && moment - *at <= secs(3_600)
+    })
 }

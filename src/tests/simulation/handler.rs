@@ -152,7 +152,7 @@ async fn work(runs: Runs, stand_in: StandIn, input: String, context: Context, is
     match behaviour {
         Behaviour::Fail => Err(Failure::new("Mine", "as asked")),
         Behaviour::AskForRetry => Err(Failure::retryable("as asked")),
-        Behaviour::AskToWait => Err(Failure::retry_after(length.min(secs(20)), "as asked")),
+        Behaviour::AskToWait => Err(Failure::retry_after(length.min(secs(20)), "asked to wait")),
         // Unlike `panic!`, this prints nothing.
         Behaviour::Panic => std::panic::resume_unwind(Box::new("as asked")),
         Behaviour::PrintTooMuch => Ok(Reply::Now("1".repeat(MAX_PAYLOAD_BYTES + 1))),
