@@ -49,6 +49,8 @@ mod invocation;
 
 mod drain;
 
+mod jobs;
+
 mod task;
 
 mod admission;

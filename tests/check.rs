@@ -357,3 +357,61 @@ fn under_a_named_limit_a_states_timeout_must_leave_time_for_the_turn() {
         assert_eq!(found.iter().any(|finding| finding == "error no-time-for-turn A"), is_found, "{found:?}");
     }
 }
+
+fn input(name: &str) -> Command {
+    binary(&["check", &format!("tests/inputs/{name}")])
+}
+
+#[test]
+fn a_task_is_checked_with_its_own_activitys_settings_though_a_file_gives_only_its_name() {
+    let entry =
+        |name: &str, seconds: u32| json!({"arn": ACTIVITY.replace("sample", name), "heartbeat_seconds": seconds});
+    let activities = json!([entry("store", 10), entry("quote", 60)]).to_string();
+    let too_short = |state: &str| [format!("error heartbeat-too-short {state}")];
+    assert_eq!(
+        findings(input("own-heartbeat.template.yaml").env("WORKER_ACTIVITIES", &activities), ""),
+        too_short("Price")
+    );
+    for (name, is_too_short) in [("quote", true), ("${self:custom.${opt:stage}}ote", true), ("store", false)] {
+        let resource = format!("arn:aws:states:${{aws:region}}:${{aws:accountId}}:activity:{name}");
+        let found =
+            findings(stdin().env("WORKER_ACTIVITIES", &activities), machine(task(json!({"Resource": resource}))));
+        assert_eq!(found == too_short("A"), is_too_short, "{name}: {found:?}");
+    }
+}
+
+#[test]
+fn what_a_variable_or_a_service_stands_for_is_no_error() {
+    let with_variable = findings(input("retry-from-a-variable.asl.json.tpl").env("WORKER_REQUEUE", "true"), "");
+    assert_eq!(with_variable, ["warning short-timeout", "warning retry-unknown Weigh"]);
+    assert_finds(json!({"Retry": ["${first_rule}"]}), &["warning retry-unknown A"]);
+    assert_eq!(findings(&mut input("service-arn.template.yaml"), ""), ["warning no-activity"]);
+}
+
+#[test]
+fn a_state_from_a_file_a_repeated_key_and_a_definition_that_a_transform_writes_are_checked() {
+    for (name, expected) in [
+        ("state-from-a-file/serverless.yml", "error no-heartbeat Weigh"),
+        ("repeated-key.template.yaml", "error no-heartbeat Pack"),
+        ("repeated-key.template.yaml", "warning repeated-key"),
+        ("to-json-string.template.yaml", "error no-heartbeat Pack"),
+    ] {
+        let found = findings(&mut input(name), "");
+        assert!(found.iter().any(|finding| finding == expected), "{name}: {found:?}");
+    }
+}
+
+#[test]
+fn a_jobs_state_needs_a_timeout_and_rare_heartbeats_or_none() {
+    let job_machine = ("WORKER_STATE_MACHINE", "arn:aws:states:us-east-1:123456789012:stateMachine:job");
+    let no_timeout_retry = json!([{"ErrorEquals": ["States.TaskFailed"]}]);
+    for (setting, changes, expected) in [
+        (job_machine, json!({"HeartbeatSeconds": 599}), &["error job-heartbeat A"][..]),
+        (job_machine, json!({"HeartbeatSeconds": 600}), &[]),
+        (job_machine, json!({"HeartbeatSeconds": null, "TimeoutSeconds": null}), &["error job-timeout A"]),
+        (("WORKER_COUNT_DEFERRED", "true"), json!({"HeartbeatSeconds": 600, "Retry": no_timeout_retry}), &[]),
+        (("WORKER_COUNT_DEFERRED", "true"), json!({}), &["error job-heartbeat A", "warning deferred-retry A"]),
+    ] {
+        assert_eq!(findings(stdin().envs([setting, ("WORKER_TABLE", "limits")]), machine(task(changes))), expected);
+    }
+}

@@ -126,6 +126,7 @@ fn init_writes_a_short_template_says_what_comes_next_and_overwrites_nothing() {
         init().assert_prints(&["cd 'my project'", next]);
         let template = std::fs::read_to_string(file("template.yaml")).unwrap();
         assert!(template.lines().count() <= 80 && !template.contains('@'));
+        assert!(std::fs::read_to_string(file("README.md")).unwrap().contains("--stack-name my-project "));
         std::fs::write(file("README.md"), "mine").unwrap();
         std::fs::remove_file(file("tasks.jsonl")).unwrap();
         init().assert_fails(&["README.md", "nothing was written"]);
@@ -144,4 +145,12 @@ fn local_runs_the_sample_machine_with_its_key_and_its_catch() {
     let key = format!(r#"{{"idempotency_key":"{}/"#, good["executionArn"].as_str().unwrap());
     assert!(local.describe(&good)["output"].as_str().unwrap().starts_with(&key));
     assert_eq!(local.describe(&bad)["error"], "Payment.Declined");
+}
+
+#[test]
+fn the_demo_runs_a_machines_jobs_to_their_ends() {
+    let mut demo = binary(&["demo", "-"]);
+    demo.env("WORKER_STATE_MACHINE", "arn:aws:states:eu-west-1:123456789012:stateMachine:restore");
+    let finished = run(demo.env("WORKER_CONCURRENCY", "1"), "\"a\"\n\"b\"");
+    finished.assert_prints(&["-> \"a\"", "-> \"b\"", "invocations took"]);
 }

@@ -222,3 +222,33 @@ async fn a_task_timeout_ends_each_task_and_is_the_deadline_that_its_handler_sees
         "{cause}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_test_ends_a_machines_jobs_and_sees_the_limit_hold_over_them() {
+    let machine = "arn:aws:states:eu-west-1:123456789012:stateMachine:restore";
+    let kit = TestKit::new(Worker::builder().state_machine(machine).concurrency(2)).unwrap();
+    let executions = ["a", "b", "c"].map(|database| kit.start(database));
+    kit.tick().await.unwrap();
+    assert_eq!(Vec::from_iter(kit.jobs().iter().map(|job| job.input())), ["a", "b"]);
+
+    kit.jobs()[0].succeed(1);
+    executions[1].stop();
+    assert_eq!(kit.tick().await.unwrap().jobs_ended, 2);
+    assert_eq!((executions[0].outcome(), kit.jobs()[1].outcome()), (Outcome::Succeeded(json!(1)), Outcome::Stopped));
+    kit.jobs()[2].fail("Restore.Failed", "no snapshot");
+    kit.tick().await.unwrap();
+    assert_eq!(executions[2].outcome().error(), Some("Restore.Failed"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deferred_task_that_is_counted_holds_the_next_back() {
+    let defer = |_: u8, _: Context| async { Ok(sfn_activity_worker::Reply::<()>::Deferred) };
+    let kit = TestKit::new(Worker::builder().handler(defer).count_deferred(true).concurrency(1)).unwrap();
+    let [first, second] = [1, 2].map(|input| kit.start(input));
+    for _ in 0..3 {
+        kit.tick().await.unwrap();
+    }
+    assert!(second.attempts().is_empty());
+    first.stop();
+    assert_eq!((kit.tick().await.unwrap().deferred, second.attempts().len()), (1, 1));
+}

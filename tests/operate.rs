@@ -178,3 +178,52 @@ fn limit_pause_and_resume_take_a_named_limit() {
     assert_eq!(operate(&["invoke", "-"]).summary()["received"], 6);
     operate(&["pause", "other"]).assert_fails(&["no activity or limit", "It has sample, vendor"]);
 }
+
+#[test]
+fn status_lists_open_jobs_without_their_tokens_and_their_number_bounds_a_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = folder.path().join("job.asl.json");
+    std::fs::write(&job, r#"{"StartAt": "A", "States": {"A": {"Type": "Wait", "Seconds": 900, "End": true}}}"#)
+        .unwrap();
+    let local = Local::start(&["--tasks", "events/tasks.jsonl", "--job", job.to_str().unwrap()]);
+    let operate = |arguments: &[&str]| run(local.worker(arguments).env("WORKER_CONCURRENCY", "2"), "{}");
+    let drained = operate(&["invoke", "-"]);
+    assert_eq!([&drained.summary()["stopped"], &drained.summary()["deferred"]], [&json!("jobs_running"), &json!(2)]);
+    let [text, as_json] = [operate(&["status"]), operate(&["status", "--json"])];
+    text.assert_prints(&["2 open jobs have all the slots", "jobs:    2 open", ":execution:job:"]);
+    assert_eq!(as_json.summary()["activities"][0]["jobs"].as_array().unwrap().len(), 2);
+    assert!(!format!("{drained:?}{text:?}{as_json:?}").contains("AAAA"));
+    operate(&["limit", "--concurrency", "1001"]).assert_fails(&["1000 open jobs", "Nothing was changed"]);
+}
+
+#[test]
+fn status_shows_the_lease_and_the_pause_and_says_what_it_could_not_read() {
+    let local = Local::start(&[]);
+    operate(&local, &["pause"]);
+    let gone = format!("{}-gone", local.settings["STATE_MACHINE_ARN"]);
+    let status = run(local.worker(&["status"]).env("WORKER_TABLE", "limits").env("WORKER_WATCH_ARNS", gone), "");
+    status.assert_fails(&["states:ListExecutions"]);
+    for part in ["lease:   free", "an operator paused it", "waiting: not known", "can't read what waits in sample-gone"]
+    {
+        assert!(status.stdout.contains(part), "{part} in {status:?}");
+    }
+}
+
+#[test]
+fn settings_that_lie_in_a_machine_are_read_and_a_variable_comes_first() {
+    let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
+    let entry = json!({"arn": local.settings["WORKER_ACTIVITY_ARN"], "name": "stored", "concurrency": 7});
+    let variables = json!({"WORKER_ACTIVITIES": [entry], "WORKER_TABLE": "limits", "WORKER_POLL_SECONDS": "bad"});
+    let definition =
+        json!({"StartAt": "Settings", "States": {"Settings": {"Type": "Pass", "Result": variables, "End": true}}});
+    let created = local.call("CreateStateMachine", json!({"name": "settings", "definition": definition.to_string()}));
+    let with = |machine: &str, arguments: &[&str]| {
+        run(local.worker(arguments).env("WORKER_ACTIVITY_ARN", "").env("WORKER_SETTINGS_ARN", machine), "{}")
+    };
+    let machine = created["stateMachineArn"].as_str().unwrap();
+    assert_eq!(with(machine, &["invoke", "-"]).summary()["activities"]["stored"]["received"], 6);
+    assert_eq!(with(machine, &["status", "--json"]).summary()["activities"][0]["deployed"]["concurrency"], 7);
+    with(&local.settings["STATE_MACHINE_ARN"], &["invoke", "-"])
+        .assert_fails(&["WORKER_SETTINGS_ARN", "named Settings"]);
+    with("settings", &["status"]).assert_fails(&["WORKER_SETTINGS_ARN", "stateMachine:NAME"]);
+}

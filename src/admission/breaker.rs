@@ -14,9 +14,9 @@ use super::{Blocked, InUse, Reason};
 use crate::config::ActivitySpec;
 use crate::lease::{BackPressure, Clock, Millis, Pause};
 
-const FIRST_PAUSE: Millis = 5_000;
-const LONGEST_PAUSE: Millis = 300_000;
-const LARGEST_ROUND: usize = 256;
+pub(super) const FIRST_PAUSE: Millis = 5_000;
+pub(super) const LONGEST_PAUSE: Millis = 300_000;
+pub(super) const LARGEST_ROUND: usize = 256;
 /// A requeued task is back after 10 s, so a longer round could take the tasks of a short queue too many times.
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 /// A round that gets no further task for this long has tried all that there are.
@@ -125,7 +125,7 @@ impl Breaker {
         self.in_a_row.forget_all();
         self.round = None;
         let cause = format!("{threshold} failures in a row opened the breaker, the last as {}", self.last_error);
-        self.pause(state, FIRST_PAUSE, 1, cause, clock);
+        pause(state, FIRST_PAUSE, 1, &self.last_error, cause, clock.now());
     }
 
     /// Call it while no probe is in hand. Says when to ask again. `gap` is the rate's, between two starts.
@@ -153,15 +153,23 @@ impl Breaker {
             _ => size,
         };
         let cause = format!("the breaker's probe failed as {}", self.last_error);
-        self.pause(state, (last_pause * 2).min(LONGEST_PAUSE), next_size, cause, clock);
+        pause(state, (last_pause * 2).min(LONGEST_PAUSE), next_size, &self.last_error, cause, clock.now());
         None
     }
+}
 
-    fn pause(&self, state: &mut BackPressure, length: Millis, next_round: usize, cause: String, clock: Clock) {
-        state.failures = 0;
-        state.breaker_pause = Some(length);
-        state.breaker_error = Some(self.last_error.clone());
-        state.probes = next_round;
-        state.extend_pause(Pause { until: Some(clock.now() + length), cause });
-    }
+/// Opens the breaker, or keeps it open, after this error.
+pub(super) fn pause(
+    state: &mut BackPressure,
+    length: Millis,
+    next_round: usize,
+    error: &str,
+    cause: String,
+    now: Millis,
+) {
+    state.failures = 0;
+    state.breaker_pause = Some(length);
+    state.breaker_error = Some(error.to_owned());
+    state.probes = next_round;
+    state.extend_pause(Pause { until: Some(now + length), cause });
 }

@@ -18,6 +18,7 @@ mod handler;
 mod holder;
 mod in_a_row;
 mod in_force;
+mod jobs;
 mod ledger;
 mod max_tasks;
 mod named;
@@ -43,6 +44,7 @@ use crate::model::Changes;
 pub(crate) use blocked::{Blocked, Reason};
 pub(crate) use budget::{Budget, POLL_TIMEOUT};
 pub(crate) use handler::Readiness;
+pub(crate) use jobs::settle_job;
 pub(crate) use ledger::InUse;
 use ledger::Ledger;
 use max_tasks::MaxTasks;
@@ -58,6 +60,8 @@ pub(crate) struct Situation {
     pub(crate) now: Instant,
     pub(crate) lease: Standing,
     pub(crate) handler: Readiness,
+    /// Those whose tasks are no longer in hand.
+    pub(crate) open_jobs: usize,
 }
 
 /// What a lease has to cover.
@@ -142,6 +146,8 @@ impl Admission {
         books.breaker.check(&state, in_use, now)?;
         trial::check(&state, in_use, now)?;
         books.concurrency().check(in_use, situation.lease)?;
+        let slots = books.concurrency().available(situation.lease);
+        jobs::check(&self.ledger.spec, &state, situation.open_jobs, in_use, slots)?;
         books.rate.check(in_use, now)?;
         books.pacer.check(&state, in_use, now)?;
         let tasks_per_call = self.ledger.spec.tasks_per_call();
@@ -160,9 +166,12 @@ impl Admission {
         match reason {
             Reason::Paused | Reason::Breaker => match self.pause_in_force() {
                 Some(pause) => pause.cause,
-                None => "the tasks in hand are probes, and show whether the work can go on".to_owned(),
+                None => "the tasks or jobs under way are probes, and show whether the work can go on".to_owned(),
             },
             Reason::NotHolder => "this worker doesn't hold the lease".to_owned(),
+            Reason::Concurrency if self.is_held_by_jobs(situation.open_jobs) => {
+                format!("{} open jobs have all the slots", situation.open_jobs)
+            }
             Reason::Concurrency => self.ledger.books().concurrency().explain(situation.lease, self.ledger.clock),
             Reason::Rate => pace::explain(&self.back_pressure()),
             Reason::Units if self.back_pressure().mean_units.is_none() => {
@@ -219,6 +228,12 @@ impl Admission {
     pub(crate) fn pace(&self) -> Option<f64> {
         let state = self.ledger.named.as_ref().map_or_else(|| self.back_pressure(), |named| named.back_pressure());
         Some(state.pace.as_ref()?.per_second)
+    }
+
+    /// Whether no task can be claimed before one of these jobs has ended.
+    pub(crate) fn is_held_by_jobs(&self, open_jobs: usize) -> bool {
+        let slots = self.ledger.books().concurrency().0;
+        jobs::check(&self.ledger.spec, &self.back_pressure(), open_jobs, &InUse::default(), slots).is_err()
     }
 
     /// Whether the event's `max_tasks` is used up.

@@ -56,6 +56,8 @@ enum Meaning<'a> {
     Throttled(Option<Duration>),
     NotCalled,
     NotStarted,
+    /// Only its end will tell more.
+    JobStarted,
     Nothing,
 }
 
@@ -64,7 +66,9 @@ fn meaning<'a>(spec: &ActivitySpec, result: &CallResult<'a>, now: Instant) -> Me
         let is_overdue = result.started.is_some_and(|started| now - started > result.task_time);
         return if is_overdue { Meaning::Hangs } else { Meaning::Nothing };
     }
-    let Some(failure) = result.failure else { return Meaning::Works };
+    let Some(failure) = result.failure else {
+        return if spec.job_machine.is_some() { Meaning::JobStarted } else { Meaning::Works };
+    };
     let name = failure.error();
     match failure.nature {
         Nature::NotStarted | Nature::Requeued => Meaning::NotStarted,
@@ -107,6 +111,7 @@ pub(super) fn settle(ledger: &Ledger, claimed: Claimed, result: &CallResult, now
             trial::handler_ran(state);
             ledger.with_pacer(books, state, |pacer, state| pacer.throttled(state, started, wait, clock, now));
         }
+        (Meaning::JobStarted, _) => trial::handler_ran(state),
         (Meaning::NotCalled, Some(failure)) => trial::handler_unavailable(state, failure, clock.now()),
         _ => {}
     }
@@ -121,7 +126,7 @@ pub(super) fn settle(ledger: &Ledger, claimed: Claimed, result: &CallResult, now
         // A probe is cancelled early, which is no fault of its own even if another has closed the breaker since.
         Meaning::Fails(names::DEADLINE_EXCEEDED) if claimed.is_breakers_probe => true,
         Meaning::Fails(_) => books.breaker.is_open(state),
-        Meaning::Works | Meaning::Hangs | Meaning::Nothing => false,
+        Meaning::Works | Meaning::Hangs | Meaning::JobStarted | Meaning::Nothing => false,
     };
     if is_blameless && ledger.spec.requeues { Verdict::Requeue } else { Verdict::AsItIs }
 }

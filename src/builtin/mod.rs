@@ -12,6 +12,7 @@ mod invoke_errors;
 #[cfg(any(feature = "functions", all(feature = "runtimes", unix)))]
 mod lambda;
 pub(crate) mod layers;
+mod machine;
 pub(crate) mod payload;
 #[cfg(all(feature = "commands", unix))]
 pub(crate) mod process;
@@ -34,6 +35,7 @@ pub(crate) fn from_setting(
     changes: &Changes,
 ) -> Result<Arc<dyn Handler>, String> {
     match program.kind {
+        ProgramKind::StateMachine => machine::handler(spec),
         #[cfg(all(feature = "commands", unix))]
         ProgramKind::Command => command::handler(&program.value, spec, changes.clone()),
         #[cfg(feature = "functions")]

@@ -27,8 +27,19 @@ pub(super) fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)>
 
 /// A function's name without `Fn::`, as its YAML tag has it, and its argument.
 pub(super) fn intrinsic(value: &Value) -> Option<(&str, &Value)> {
-    const FUNCTIONS: [&str; 10] =
-        ["Ref", "GetAtt", "Sub", "Join", "If", "ImportValue", "FindInMap", "Select", "Split", "Transform"];
+    const FUNCTIONS: [&str; 11] = [
+        "Ref",
+        "GetAtt",
+        "Sub",
+        "Join",
+        "If",
+        "ImportValue",
+        "FindInMap",
+        "Select",
+        "Split",
+        "Transform",
+        "ToJsonString",
+    ];
     let (name, argument) = value.as_object().filter(|fields| fields.len() == 1)?.iter().next()?;
     // A machine's only state may have such a name.
     let is_tag = FUNCTIONS.contains(&name.as_str()) && argument.get("Type").is_none();
@@ -46,7 +57,10 @@ impl<'a> Names<'a> {
         }
         for (name, resource) in entries(&template["Resources"]) {
             match resource["Type"].as_str().unwrap_or_default() {
-                "AWS::StepFunctions::Activity" => values.insert(name.clone(), activity_arn(name)),
+                "AWS::StepFunctions::Activity" => {
+                    let own_name = resource["Properties"]["Name"].as_str().unwrap_or(name);
+                    values.insert(name.clone(), activity_arn(own_name))
+                }
                 kind if kind.starts_with("AWS::Lambda::") || kind == "AWS::Serverless::Function" => {
                     values.insert(name.clone(), other_arn(name))
                 }
@@ -119,6 +133,7 @@ impl<'a> Names<'a> {
                 self.reader.spend(separator.len().saturating_mul(parts.len()))?;
                 parts.join(&separator)
             }
+            ("ToJsonString", _) => self.resolve(argument)?.to_string(),
             ("Sub", _) => {
                 let own = |name: &str| argument[1].get(name).map(|value| self.text(value)).transpose();
                 let text = argument.as_str().or(argument[0].as_str()).unwrap_or("${Unknown}");

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 /// What substitutions may add to one file's text, and the files that it may draw in, all together.
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
@@ -15,16 +16,29 @@ pub(crate) struct Reader<'a> {
     values: &'a [(String, String)],
     used: RefCell<BTreeSet<String>>,
     room: Cell<usize>,
+    /// A sentence for each file that has a key twice.
+    repeated_keys: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(read_text: &'a dyn Fn(&Path) -> Result<String, String>, values: &'a [(String, String)]) -> Self {
-        Self { read_text, values, used: RefCell::default(), room: Cell::new(MAX_EXPANDED_BYTES) }
+        Self {
+            read_text,
+            values,
+            used: RefCell::default(),
+            room: Cell::new(MAX_EXPANDED_BYTES),
+            repeated_keys: RefCell::default(),
+        }
     }
 
     /// The names given with `--set` that no file has.
     pub(crate) fn unused_names(&self) -> impl Iterator<Item = &str> {
         self.values.iter().map(|(name, _)| name.as_str()).filter(|name| !self.used.borrow().contains(*name))
+    }
+
+    /// What the files that were read since the last call repeat.
+    pub(crate) fn take_repeated_keys(&self) -> BTreeSet<String> {
+        self.repeated_keys.take()
     }
 
     pub(super) fn begin_file(&self) {
@@ -85,7 +99,20 @@ impl<'a> Reader<'a> {
         let text = self.substitute(&text, lookup)?;
         let is_yaml =
             extension == "yaml" || extension == "yml" || (extension != "json" && !text.trim_start().starts_with('{'));
-        if is_yaml { yaml(&text) } else { json(&text) }
+        if !is_yaml {
+            return json(&text);
+        }
+        // The library's default messages advise a programmer to call it differently.
+        let explain = |error: &serde_saphyr::Error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        let parsed = match yaml(&text, DuplicateKeyPolicy::Error) {
+            // SAM takes the last of the two.
+            Err(error) if matches!(*error, serde_saphyr::Error::DuplicateMappingKey { .. }) => {
+                self.repeated_keys.borrow_mut().insert(format!("{path:?}: {}", explain(&error)));
+                yaml(&text, DuplicateKeyPolicy::LastWins)
+            }
+            parsed => parsed,
+        };
+        parsed.map_err(|error| format!("it can't be read as YAML: {}", explain(&error)))
     }
 }
 
@@ -94,14 +121,12 @@ pub(super) fn json(text: &str) -> Result<Value, String> {
 }
 
 /// A tag such as `!Ref Name` reads as `{"Ref": "Name"}`. The library bounds depth, aliases and their expansion.
-fn yaml(text: &str) -> Result<Value, String> {
+fn yaml(text: &str, repeated_keys: DuplicateKeyPolicy) -> Result<Value, Box<serde_saphyr::Error>> {
     let budget = serde_saphyr::budget! { max_depth: 128, max_total_scalar_bytes: MAX_EXPANDED_BYTES, enforce_alias_anchor_ratio: false };
-    let options =
-        serde_saphyr::options! { budget: budget, local_tags_as_maps: true, strict_booleans: true, with_snippet: false };
-    // The library's default messages advise a programmer to call it differently.
-    let explain = |error: serde_saphyr::Error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| format!("it can't be read as YAML: {}", explain(error)))
+    let options = serde_saphyr::options! {
+        budget: budget, duplicate_keys: repeated_keys, local_tags_as_maps: true, strict_booleans: true, with_snippet: false
+    };
+    serde_saphyr::from_str_with_options(text, options).map_err(Box::new)
 }
 
 /// Makes a string of each `${…}` that stands for a number or another bare value.

@@ -9,7 +9,7 @@ use super::cloudformation::{Names, entries, intrinsic};
 use super::{Reader, document, serverless};
 use crate::model::{Arn, Resource};
 use crate::service::aws::Aws;
-use crate::service::{Sdk, retry_briefly};
+use crate::service::{Executions, MachineDescription, Sdk, retry_briefly};
 
 const MAX_NESTING: usize = 5;
 const MACHINE_TYPES: [&str; 2] = ["AWS::StepFunctions::StateMachine", "AWS::Serverless::StateMachine"];
@@ -35,6 +35,10 @@ impl Machine {
         let is_express = kind.as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("EXPRESS"));
         let (name, definition) = (name.map(str::to_owned), definition.and_then(has_states));
         Self { name, definition, arn: None, is_express, is_remote_template: false }
+    }
+
+    pub(crate) fn deployed(arn: Arn, definition: &str, is_express: bool) -> Self {
+        Self { arn: Some(arn), is_express, ..Self::new(None, document::json(definition), &Value::Null) }
     }
 
     fn unreadable(name: Option<&str>, why: impl Into<String>) -> Self {
@@ -74,10 +78,10 @@ async fn describe(source: &str) -> Result<Machine, String> {
     let arn =
         Arn::parse(source, Resource::StateMachine).ok_or(format!("it is not {form}, with no version or alias"))?;
     let service = Aws::new(Sdk::load(arn.region()).await);
-    let described = retry_briefly("states:DescribeStateMachine", || service.describe(&arn)).await;
-    let (definition, is_express) =
+    let described = retry_briefly("states:DescribeStateMachine", || service.describe_machine(&arn)).await;
+    let MachineDescription { definition, is_express } =
         described.map_err(|(action, error)| format!("{action} failed: {error}. {}", error.advice(action)))?;
-    Ok(Machine { arn: Some(arn), is_express, ..Machine::new(None, document::json(&definition), &Value::Null) })
+    Ok(Machine::deployed(arn, &definition, is_express))
 }
 
 fn in_file(path: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
@@ -217,7 +221,7 @@ fn in_serverless(file: &Value, folder: &Path, reader: &Reader) -> Result<Vec<Mac
     let mut machines = in_template(&service.template, folder, &service.names, 0)?;
     for (name, machine) in &service.machines {
         let written = serverless::included(&machine["definition"], folder, reader);
-        let definition = written.and_then(|definition| service.names.resolve(&definition));
+        let definition = written.and_then(|it| service.names.resolve(&serverless::with_files(it, folder, reader)));
         machines.push(Machine::new(Some(name), definition, &machine["type"]));
     }
     Ok(machines)

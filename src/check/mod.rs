@@ -2,6 +2,8 @@
 
 mod cloudformation;
 mod document;
+pub(crate) mod finding;
+mod jobs;
 pub(crate) mod machines;
 pub(crate) mod rules;
 mod serverless;

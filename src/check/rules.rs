@@ -1,8 +1,11 @@
 //! What a state machine needs in order to lose no task, given the worker's settings.
 
-use serde::Serialize;
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
+use super::finding::{Finding, error, warning};
+use super::jobs;
 use super::machines::Machine;
 use super::tasks::{Kind, Task, first_rule, number, retries};
 use crate::config::settings::{ACTIVITY_ARN, HEARTBEAT_SECONDS, REQUEUE, WATCH_ARNS};
@@ -16,76 +19,19 @@ const HEARTBEAT_TIMEOUT: &str = "States.HeartbeatTimeout";
 /// The longest that a vendor can pause a queue, and an hour to drain it.
 const LONGEST_QUEUE_SECONDS: f64 = 26.0 * 3_600.0;
 
-/// In a state's `Comment`, these declare what the state is for.
-const DEFERRED_MARK: &str = "sfn-activity-worker:deferred";
-const RELEASE_MARK: &str = "sfn-activity-worker:release";
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Severity {
-    Error,
-    Warning,
-}
-
-#[derive(Serialize)]
-pub(crate) struct Finding {
-    pub(crate) severity: Severity,
-    /// Programs match on it, so it never changes.
-    pub(crate) code: &'static str,
-    pub(crate) state: Option<String>,
-    pub(crate) problem: String,
-    pub(crate) fix: String,
-}
-
-fn error(code: &'static str, problem: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { severity: Severity::Error, code, state: None, problem: problem.into(), fix: fix.into() }
-}
-
-fn warning(code: &'static str, problem: impl Into<String>, fix: impl Into<String>) -> Finding {
-    error(code, problem, fix).only_warning_if(true)
-}
-
-impl Finding {
-    pub(crate) fn unreadable(cause: &str) -> Self {
-        error(
-            "unreadable",
-            cause,
-            "give a definition, a template or a plan, or the ARN of a machine that you may describe",
-        )
-    }
-
-    pub(crate) fn remote_template(cause: &str) -> Self {
-        warning("remote-template", cause, "check that template's own file, or its deployed machines by their ARNs")
-    }
-
-    pub(crate) fn no_activity() -> Self {
-        warning("no-activity", "no Task runs an activity", "name a substituted activity with --set NAME=ARN")
-    }
-
-    pub(crate) fn unused_value(name: &str) -> Self {
-        warning(
-            "unused-set",
-            format!("--set {name:?} matches nothing"),
-            "write the name as the file does, in its letter case",
-        )
-    }
-
-    fn only_warning_if(self, is_minor: bool) -> Self {
-        Self { severity: if is_minor { Severity::Warning } else { self.severity }, ..self }
-    }
-}
-
 pub(crate) struct Rules<'a> {
     pub(crate) config: &'a Config,
     /// For a Task whose activity has no entry, or is not known.
     pub(crate) defaults: &'a ActivitySpec,
     pub(crate) deferred: &'a [String],
+    /// The definitions of the machines that are handlers, as far as they are known.
+    pub(crate) job_machines: &'a BTreeMap<Arn, Value>,
 }
 
 impl Rules<'_> {
     pub(crate) fn check(&self, machine: &Machine, definition: &Value, tasks: &[Task]) -> Vec<Finding> {
         let is_release = |task: &Task| {
-            task.is_marked(RELEASE_MARK)
+            task.is_release()
                 || machine.arn.as_ref().is_some_and(|arn| self.config.own_machines().any(|own| own == arn))
         };
         let has = |kind| tasks.iter().any(|task| task.kind == kind);
@@ -141,15 +87,34 @@ impl Rules<'_> {
         if is_release {
             return release_state(task);
         }
-        let mut findings = Vec::from_iter(task_timeout(task));
-        if self.spec_of(task).requeues {
+        let spec = self.spec_of(task);
+        let is_deferred = task.is_deferred() || self.deferred.iter().any(|name| name == task.name);
+        let job_machine = spec.job_machine.as_ref().and_then(|machine| self.job_machines.get(machine));
+        let mut findings = Vec::from_iter(match spec.has_jobs() {
+            true => jobs::timeout(task, job_machine).or_else(|| task_timeout(task)),
+            false => task_timeout(task),
+        });
+        if task.has_unknown_retry() {
+            let problem = "a variable stands for its Retry or a part of it, so the rules are not checked";
+            findings.push(warning(
+                "retry-unknown",
+                problem,
+                "give it with --set NAME=VALUE, or check the deployed machine",
+            ));
+        } else if spec.requeues {
             findings.extend(requeue_retry(task));
         }
-        findings.extend(time_for_turn(task, self.spec_of(task)));
-        if task.is_marked(DEFERRED_MARK) || self.deferred.iter().any(|name| name == task.name) {
-            findings.extend(deferred_state(task));
-        } else {
-            findings.extend(self.heartbeat(task).into_iter().chain(missing_retries(task)));
+        findings.extend(time_for_turn(task, spec));
+        findings.extend(match (spec.has_jobs(), is_deferred) {
+            (true, _) => jobs::heartbeat(task),
+            (false, true) => deferred_heartbeat(task),
+            (false, false) => self.heartbeat(task),
+        });
+        // A job's execution is stopped when its task times out. Nothing can call a token back.
+        if spec.job_machine.is_none() && (is_deferred || spec.has_jobs()) {
+            findings.extend(deferred_retry(task));
+        } else if !task.has_unknown_retry() {
+            findings.extend(missing_retries(task));
         }
         findings
     }
@@ -161,9 +126,19 @@ impl Rules<'_> {
             || Arn::parse(task.resource, Resource::Activity).is_none_or(|arn| served.iter().any(|spec| spec.arn == arn))
     }
 
+    /// Where the file gives only a part of the ARN, that part must fit one activity alone.
     fn spec_of(&self, task: &Task) -> &ActivitySpec {
-        let own = self.config.activities.iter().find(|spec| spec.arn.as_str() == task.resource);
-        own.unwrap_or(self.defaults)
+        let served = &self.config.activities;
+        if let Some(spec) = served.iter().find(|spec| spec.arn.as_str() == task.resource) {
+            return spec;
+        }
+        let pattern = task.activity_name().unwrap_or_else(|| "*".to_owned());
+        let has_that_name = |spec: &&ActivitySpec| fits(&pattern, spec.arn.name()) || fits(&pattern, &spec.name);
+        match (&Vec::from_iter(served.iter().filter(has_that_name))[..], &served[..]) {
+            ([only], _) => only,
+            (_, [only]) => only,
+            _ => self.defaults,
+        }
     }
 
     fn heartbeat(&self, task: &Task) -> Option<Finding> {
@@ -201,6 +176,15 @@ impl Rules<'_> {
     }
 }
 
+/// Whether `name` has the pattern's start and end, whatever lies between its stars. A logical id differs in case.
+fn fits(pattern: &str, name: &str) -> bool {
+    let [pattern, name] = [pattern, name].map(str::to_lowercase);
+    match pattern.split_once('*').zip(pattern.rsplit_once('*')) {
+        Some(((start, _), (_, end))) => name.starts_with(start) && name.ends_with(end),
+        None => pattern == name,
+    }
+}
+
 fn unknown_resource(task: &Task) -> Option<Finding> {
     let name = task.resource.split("${").nth(1).and_then(|rest| rest.split('}').next()).unwrap_or("NAME");
     let fix = format!("say what it is with --set {name}=ARN, or check the template that holds this definition");
@@ -217,7 +201,7 @@ fn unknown_resource(task: &Task) -> Option<Finding> {
     Some(warning("unknown-resource", problem, fix))
 }
 
-fn has_heartbeat(task: &Task) -> bool {
+pub(super) fn has_heartbeat(task: &Task) -> bool {
     ["HeartbeatSeconds", "HeartbeatSecondsPath"].iter().any(|field| !task.state[field].is_null())
 }
 
@@ -296,16 +280,16 @@ fn requeue_retry(task: &Task) -> Option<Finding> {
     Some(error("no-requeue-retry", problem, format!("add {} at the start of its \"Retry\"", names::requeue_rule())))
 }
 
-fn deferred_state(task: &Task) -> Vec<Finding> {
-    let heartbeat = has_heartbeat(task).then(|| {
-        let problem = "it is deferred and has HeartbeatSeconds, and the worker sends no heartbeats for it";
-        warning("deferred-heartbeat", problem, "remove that, unless the token's holder sends them")
-    });
-    let retry = retries(task.state, &[TIMEOUT]).then(|| {
-        let problem = "it is deferred and retries States.Timeout, so its token may be sent out twice";
-        warning("deferred-retry", problem, "catch the timeout instead, unless a second request is what you want")
-    });
-    heartbeat.into_iter().chain(retry).collect()
+fn deferred_heartbeat(task: &Task) -> Option<Finding> {
+    let problem = "it is deferred and has HeartbeatSeconds, and the worker sends no heartbeats for it";
+    has_heartbeat(task)
+        .then(|| warning("deferred-heartbeat", problem, "remove that, unless the token's holder sends them"))
+}
+
+fn deferred_retry(task: &Task) -> Option<Finding> {
+    let problem = "it is deferred and retries States.Timeout, so its token may be sent out twice";
+    let fix = "catch the timeout instead, unless a second request is what you want";
+    retries(task.state, &[TIMEOUT]).then(|| warning("deferred-retry", problem, fix))
 }
 
 fn release_state(task: &Task) -> Vec<Finding> {

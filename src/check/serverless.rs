@@ -8,6 +8,9 @@ use serde_json::{Map, Value, json};
 use super::Reader;
 use super::cloudformation::{Names, activity_arn, entries, other_arn};
 
+/// A file may draw itself in.
+const MAX_FILE_DEPTH: usize = 5;
+
 pub(super) struct Service<'a> {
     /// Its resources, as one CloudFormation template.
     pub(super) template: Value,
@@ -62,6 +65,26 @@ pub(super) fn included(value: &Value, folder: &Path, reader: &Reader) -> Result<
         .ok_or_else(|| format!("only Serverless can work out {text:?}. Check the output of `serverless print`"))?;
     let file = reader.read(&folder.join(path.trim_matches(['\'', '"'])), &|_| Ok(None))?;
     Ok(keys.split([':', '.']).filter(|key| !key.is_empty()).fold(&file, |value, key| &value[key]).clone())
+}
+
+/// A definition with what it draws in at any depth. What only Serverless can work out stays as it is.
+pub(super) fn with_files(mut definition: Value, folder: &Path, reader: &Reader) -> Value {
+    draw_in(&mut definition, folder, reader, MAX_FILE_DEPTH);
+    definition
+}
+
+fn draw_in(value: &mut Value, folder: &Path, reader: &Reader, files_left: usize) {
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(|inner| draw_in(inner, folder, reader, files_left)),
+        Value::Array(items) => items.iter_mut().for_each(|inner| draw_in(inner, folder, reader, files_left)),
+        Value::String(text) if files_left > 0 && text.starts_with("${file(") => {
+            if let Ok(content) = included(value, folder, reader) {
+                *value = content;
+                draw_in(value, folder, reader, files_left - 1);
+            }
+        }
+        _ => {}
+    }
 }
 
 fn logical_id(name: &str, suffix: &str) -> String {

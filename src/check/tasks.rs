@@ -4,6 +4,10 @@ use serde_json::Value;
 
 use crate::model::states::name_matches;
 
+/// In a state's `Comment`, these declare what the state is for.
+const DEFERRED_MARK: &str = "sfn-activity-worker:deferred";
+const RELEASE_MARK: &str = "sfn-activity-worker:release";
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Activity,
@@ -25,7 +29,29 @@ pub(crate) struct Task<'a> {
 }
 
 impl Task<'_> {
-    pub(crate) fn is_marked(&self, mark: &str) -> bool {
+    pub(crate) fn is_release(&self) -> bool {
+        self.is_marked(RELEASE_MARK)
+    }
+
+    pub(super) fn is_deferred(&self) -> bool {
+        self.is_marked(DEFERRED_MARK)
+    }
+
+    /// Whether a variable stands for its `Retry`, for one of the rules, or for the errors of one.
+    pub(super) fn has_unknown_retry(&self) -> bool {
+        let is_variable = |value: &Value| value.as_str().is_some_and(|text| text.contains("${"));
+        let is_unknown = |rule: &Value| {
+            is_variable(rule) || is_variable(&rule["ErrorEquals"]) || items(&rule["ErrorEquals"]).any(is_variable)
+        };
+        is_variable(&self.state["Retry"]) || items(&self.state["Retry"]).any(is_unknown)
+    }
+
+    /// The activity's name, if the file gives that much of its ARN. Each variable in it is a `*`.
+    pub(super) fn activity_name(&self) -> Option<String> {
+        Some(with_stars(self.resource).split_once(":activity:")?.1.to_owned())
+    }
+
+    fn is_marked(&self, mark: &str) -> bool {
         self.state["Comment"].as_str().is_some_and(|comment| comment.to_lowercase().contains(mark))
     }
 
@@ -71,8 +97,13 @@ fn kind(state: &Value, resource: &str) -> Option<Kind> {
     if resource.contains(":activity:") {
         return Some(Kind::Activity);
     }
+    // After its region and account, an ARN says what it is of.
+    let is_other_resource = with_stars(resource).split(':').nth(5).is_some_and(|kind| !kind.contains('*'));
     if resource.starts_with("arn:")
-        && (resource.contains(":::") || resource.contains(":function:") || !resource.contains("${"))
+        && (is_other_resource
+            || resource.contains(":::")
+            || resource.contains(":function:")
+            || !resource.contains("${"))
     {
         return None;
     }
@@ -87,6 +118,26 @@ fn kind(state: &Value, resource: &str) -> Option<Kind> {
         }
         () => Kind::Unknown,
     })
+}
+
+/// The text with a `*` for each `${…}`, which may hold colons and further variables.
+fn with_stars(text: &str) -> String {
+    let mut plain = String::new();
+    let mut depth = 0_usize;
+    for letter in text.chars() {
+        match letter {
+            '{' if depth > 0 => depth += 1,
+            '{' if plain.ends_with('$') => {
+                plain.pop();
+                plain.push('*');
+                depth = 1;
+            }
+            '}' if depth > 0 => depth -= 1,
+            _ if depth == 0 => plain.push(letter),
+            _ => {}
+        }
+    }
+    plain
 }
 
 pub(crate) fn find(definition: &Value) -> Vec<Task<'_>> {

@@ -1,21 +1,28 @@
 //! `check`: checks state machines for settings that could lose a task. It never polls.
 
-use serde::Serialize;
-use serde_json::json;
+use std::collections::BTreeMap;
 
-use super::{CliResult, files, print};
-use crate::check::rules::{Finding, Rules, Severity};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{CliResult, files, print, search};
+use crate::check::finding::{Finding, Severity};
+use crate::check::rules::Rules;
 use crate::check::tasks::Kind;
 use crate::check::{Reader, machines, tasks};
 use crate::config::{self, Config};
+use crate::model::Arn;
+use crate::service::Sdk;
+use crate::service::aws::Aws;
 
 /// Step Functions takes 1 MiB, and a file may be indented more generously.
 const MAX_MIB: u64 = 4;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Definitions, templates, serverless.yml or Terraform's JSON (- for standard input), or state machines' ARNs
-    #[arg(value_name = "FILE_OR_ARN", required = true)]
+    /// Definitions, templates, serverless.yml or Terraform's JSON (- for standard input), or state machines' ARNs.
+    /// With --worker and none of these, every machine in the account that uses its activities
+    #[arg(value_name = "FILE_OR_ARN", required_unless_present = "worker")]
     machines: Vec<String>,
     /// A state whose handler defers its task (may be repeated)
     #[arg(long, value_name = "STATE")]
@@ -31,8 +38,8 @@ pub(super) struct Options {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
-    source: &'a str,
+struct Report {
+    source: String,
     /// What the file calls the machine, if the file can hold several.
     name: Option<String>,
     activity_tasks: Vec<String>,
@@ -44,9 +51,15 @@ pub(super) async fn run(options: Options) -> CliResult {
     let settings = options.source.settings().await?;
     let config = read(&settings)?;
     let defaults = config::default_activity(&settings);
-    let rules = Rules { config: &config, defaults: &defaults, deferred: &options.deferred };
     let read_text = |path: &std::path::Path| files::text(path, MAX_MIB).map_err(|error| error.to_string());
     let (reader, mut reports) = (Reader::new(&read_text, &options.set), Vec::new());
+    let job_machines =
+        if options.source.is_deployed() { job_machines(&config, &reader).await } else { BTreeMap::new() };
+    let rules =
+        Rules { config: &config, defaults: &defaults, deferred: &options.deferred, job_machines: &job_machines };
+    if options.machines.is_empty() {
+        reports = check_account(&rules).await?;
+    }
     for source in &options.machines {
         let mut own =
             Vec::from_iter(machines::find(source.trim(), &reader).await.iter().map(|it| report(source, it, &rules)));
@@ -54,6 +67,7 @@ pub(super) async fn run(options: Options) -> CliResult {
         if own.iter().all(|report| report.activity_tasks.is_empty() && report.findings.is_empty()) {
             own[0].findings.push(Finding::no_activity());
         }
+        own[0].findings.extend(reader.take_repeated_keys().iter().map(|place| Finding::repeated_key(place)));
         reports.extend(own);
     }
     reports[0].findings.extend(reader.unused_names().map(Finding::unused_value));
@@ -76,7 +90,34 @@ pub(super) async fn run(options: Options) -> CliResult {
     if errors > 0 { Err(format!("the check found {errors} error(s)").into()) } else { Ok(()) }
 }
 
-fn report<'a>(source: &'a str, machine: &machines::Machine, rules: &Rules) -> Report<'a> {
+/// At least one report, so that an account with no such machine has an entry that says so.
+async fn check_account(rules: &Rules<'_>) -> CliResult<Vec<Report>> {
+    let region = rules.config.activities.first().ok_or_else(config::no_activity)?.arn.region();
+    let found = search::find_users(&Aws::new(Sdk::load(region).await), rules.config).await;
+    let mut reports = Vec::from_iter(found.users.iter().map(|user| report(user.arn.as_str(), &user.machine, rules)));
+    let mut findings = Vec::from_iter(found.unread.iter().map(|what| Finding::not_searched(what)));
+    if reports.is_empty() && findings.is_empty() {
+        findings.push(Finding::no_machine());
+    }
+    if !findings.is_empty() {
+        reports.push(Report { source: "the account".to_owned(), name: None, activity_tasks: Vec::new(), findings });
+    }
+    Ok(reports)
+}
+
+/// The definitions of the machines that are the worker's handlers.
+async fn job_machines(config: &Config, reader: &Reader<'_>) -> BTreeMap<Arn, Value> {
+    let mut definitions = BTreeMap::new();
+    for arn in config.activities.iter().filter_map(|spec| spec.job_machine.as_ref()) {
+        match machines::find(arn.as_str(), reader).await.remove(0).definition {
+            Ok(definition) => drop(definitions.insert(arn.clone(), definition)),
+            Err(why) => super::print_error(format_args!("warning: the timeout of {arn} is not checked: {why}")),
+        }
+    }
+    definitions
+}
+
+fn report(source: &str, machine: &machines::Machine, rules: &Rules) -> Report {
     let (activity_tasks, findings) = match &machine.definition {
         Ok(definition) => {
             let tasks = tasks::find(definition);
@@ -86,7 +127,7 @@ fn report<'a>(source: &'a str, machine: &machines::Machine, rules: &Rules) -> Re
         Err(why) if machine.is_remote_template => (Vec::new(), vec![Finding::remote_template(why)]),
         Err(why) => (Vec::new(), vec![Finding::unreadable(why)]),
     };
-    Report { source, name: machine.name.clone(), activity_tasks, findings }
+    Report { source: source.to_owned(), name: machine.name.clone(), activity_tasks, findings }
 }
 
 /// A definition can be checked before its activity exists, so here the ARN is optional.

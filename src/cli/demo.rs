@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 use super::local::Stack;
 use super::{CliResult, files, print, print_summary};
 use crate::config::{default_activity, settings};
-use crate::model::{Error, Summary, cut};
+use crate::model::{Error, Stopped, Summary, cut};
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
 use crate::stand_in::plain_state;
@@ -16,6 +16,7 @@ use crate::telemetry::init_logging_at;
 use crate::worker::{Builder, Obey, Worker};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
+const JOB_SECONDS: u32 = 1;
 const SHOWN_INPUT_BYTES: usize = 100;
 
 pub(super) async fn run(tasks: Option<&Path>, with_vendor: bool) -> CliResult {
@@ -32,6 +33,11 @@ pub(super) async fn run(tasks: Option<&Path>, with_vendor: bool) -> CliResult {
     let builder = builder.or_set(settings::POLL_SECONDS, 0.3).or_set(settings::HEARTBEAT_SECONDS, 0.5);
     let config = default_activity(&builder.settings);
     let stack = Stack::new(plain_state(&config))?;
+    if let Some(machine) = &config.job_machine {
+        stack.stand_in.add_job_machine(machine, JOB_SECONDS)?;
+        print(format_args!("Here each job of {} takes a second, and gives its input back.", machine.name()))?;
+    }
+    let builder = if config.has_jobs() { builder.or_set(settings::TABLE, "demo") } else { builder };
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let worker = connect(builder, &stack, &server).build()?;
     worker.config().warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
@@ -43,17 +49,35 @@ pub(super) async fn run(tasks: Option<&Path>, with_vendor: bool) -> CliResult {
         server.endpoint()
     ))?;
     let began = Instant::now();
-    let result = invoke(&worker).await;
+    let mut result = invoke(&worker).await;
+    let is_unanswered = |id: &usize| {
+        stack.stand_in.with(|model, _| matches!(model.executions[*id].stage, Stage::Queued | Stage::Started { .. }))
+    };
+    // Jobs outlast an invocation, so more follow as ticks would.
+    let mut invocations = 1;
+    while config.job_machine.is_some()
+        && result.as_ref().is_ok_and(|summary| summary.stopped != Stopped::Shutdown)
+        && ids.iter().any(is_unanswered)
+    {
+        tokio::time::sleep(Duration::from_secs(JOB_SECONDS.into())).await;
+        result = invoke(&worker).await;
+        invocations += 1;
+    }
     for id in ids {
         print(stack.stand_in.with(|model, _| show(id + 1, &model.executions[id])))?;
     }
-    print(format_args!("\nThe invocation took {:.1} s. Its summary:", began.elapsed().as_secs_f64()))?;
+    let seconds = began.elapsed().as_secs_f64();
+    match invocations {
+        1 => print(format_args!("\nThe invocation took {seconds:.1} s. Its summary:"))?,
+        _ => print(format_args!("\n{invocations} invocations took {seconds:.1} s. The last one's summary:"))?,
+    }
     print_summary(result)
 }
 
 /// Points a worker at the stand-in, whatever the environment says.
 pub(super) fn connect(builder: Builder, stack: &Stack, server: &Server) -> Builder {
     let builder = builder.activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str()).activities_json("");
+    let builder = builder.set(settings::SETTINGS_ARN, "");
     builder.watch_arns("").wake_gate_arn("").metrics_namespace("off").sdk_config(server.sdk_config())
 }
 

@@ -8,10 +8,11 @@ use super::CliResult;
 use crate::config;
 use crate::config::settings::TABLE;
 use crate::config::{ActivitySpec, Config, LimitSpec, Limits, Settings};
-use crate::lease::{Item, Request, Table};
+use crate::jobs::Index;
+use crate::lease::{Item, Request, Table, stored};
 use crate::service::functions::{FunctionRef, Functions, Lambda};
 use crate::service::{Sdk, ServiceError, retry_briefly};
-use crate::worker::connect_table;
+use crate::worker::{connect_table, settings_machine};
 
 /// Where the settings come from.
 #[derive(clap::Args)]
@@ -22,7 +23,17 @@ pub(super) struct Source {
 }
 
 impl Source {
+    pub(super) fn is_deployed(&self) -> bool {
+        self.worker.is_some()
+    }
+
     pub(super) async fn settings(&self) -> CliResult<Settings> {
+        let mut settings = self.variables().await?;
+        settings_machine::load(&mut settings, None).await?;
+        Ok(settings)
+    }
+
+    async fn variables(&self) -> CliResult<Settings> {
         let Some(name) = self.worker.as_deref().map(str::trim) else { return Ok(config::from_env()) };
         let mut function = FunctionRef::new(name, "");
         if function.region.is_empty() {
@@ -88,11 +99,14 @@ pub(super) struct Fleet {
 
 impl Fleet {
     pub(super) async fn find(source: &Source) -> CliResult<Self> {
-        let (config, mut problems) = Config::read(&source.settings().await?, &[]);
+        let (mut config, mut problems) = Config::read(&source.settings().await?, &[]);
         if config.activities.is_empty() && problems.is_empty() {
             problems.push(config::no_activity());
         }
         config::refuse(&problems)?;
+        if source.is_deployed() {
+            config.fit_defaults_in_lambda();
+        }
         let sdk = Sdk::load(config.activities[0].arn.region()).await;
         Ok(Self { table: connect_table(&config, sdk.clone()), config, sdk })
     }
@@ -136,14 +150,21 @@ impl Fleet {
 
     /// The item afterwards, or nothing if a write came second.
     pub(super) async fn call(&self, target: Target<'_>, request: &Request) -> CliResult<Option<Item>> {
-        let missing = || {
-            format!(
-                "{TABLE} is not set, and a pause or a changed limit is kept in the table. Deploy with SharedLimits=true"
-            )
-        };
-        let table = self.table.as_deref().ok_or_else(missing)?;
+        let table = self.table()?;
         let id = target.id();
         retry_briefly(request.action(), || request.send(table, &id)).await.map_err(failed)
+    }
+
+    pub(super) async fn open_jobs(&self, spec: &ActivitySpec) -> CliResult<Index> {
+        let table = self.table()?;
+        let id = Index::id(&spec.arn);
+        Ok(stored::read(retry_briefly("dynamodb:GetItem", || table.get(&id)).await.map_err(failed)?)?)
+    }
+
+    fn table(&self) -> CliResult<&dyn Table> {
+        let fix = "Deploy with SharedLimits=true";
+        let missing = || format!("{TABLE} is not set, and a pause or a changed limit is kept in the table. {fix}");
+        Ok(self.table.as_deref().ok_or_else(missing)?)
     }
 }
 

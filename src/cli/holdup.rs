@@ -19,7 +19,13 @@ fn blocked(reason: Reason, detail: impl Into<String>, until: Option<Millis>) -> 
 }
 
 /// Nothing, if a worker is claiming. `shared` is the item of its named limit.
-pub(super) fn find(spec: &ActivitySpec, item: &Item, shared: Option<&Item>, now: Millis) -> Option<Blocked> {
+pub(super) fn find(
+    spec: &ActivitySpec,
+    item: &Item,
+    shared: Option<&Item>,
+    open_jobs: usize,
+    now: Millis,
+) -> Option<Blocked> {
     let both = || std::iter::once(item).chain(shared);
     if let Some(pause) = both().find_map(|item| item.back_pressure.pause_at(now)) {
         return blocked(Reason::of_pause(pause), &pause.cause, pause.until);
@@ -33,7 +39,11 @@ pub(super) fn find(spec: &ActivitySpec, item: &Item, shared: Option<&Item>, now:
         return blocked(Reason::Concurrency, detail, Some(claim.expires));
     }
     let overridden = item.back_pressure.override_at(now).map(|it| it.limits).unwrap_or_default();
-    let has_rate = overridden.or(spec.limits()).tasks_per_second.is_some();
+    let limits = overridden.or(spec.limits());
+    if limits.concurrency.is_some_and(|slots| open_jobs >= slots) {
+        return blocked(Reason::Concurrency, format!("{open_jobs} open jobs have all the slots"), None);
+    }
+    let has_rate = limits.tasks_per_second.is_some();
     let is_held = item.live_holder(now).is_some();
     match &item.holdup {
         Some(Holdup { reason, detail }) if is_held && item.holders_renewal().is_some() => {

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::{CliResult, print};
+use crate::model::cut;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -32,6 +33,8 @@ macro_rules! files {
 
 type Files = Vec<(&'static str, String)>;
 
+/// The activity gets the stack's name, and can have no longer one.
+const MAX_STACK_NAME_BYTES: usize = 80;
 const DEMO: &str = "WORKER_PROCESSES=1 WORKER_TASKS_PER_SECOND=5";
 
 pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
@@ -83,12 +86,19 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
         ".gitignore",
         "/.aws-sam\n/.venv\n/target\n/worker/function.zip\n__pycache__\nnode_modules\n".to_owned(),
     ));
-    let (needs, build) = match language {
-        Language::Rust => ("This needs the SAM CLI and cargo-lambda.", "sam build"),
-        _ => (
+    let zip = if matches!(language, Language::Rust) { None } else { installed_zip() };
+    let (needs, build) = match (language, &zip) {
+        (Language::Rust, _) => ("This needs the SAM CLI and cargo-lambda.", "sam build\n"),
+        (_, Some(_)) => (
+            "This needs the SAM CLI. Once the handler has dependencies, run `sam build` before you deploy.\n\
+             Git ignores the worker's zip, so in another copy of this project run\n\
+             `cp \"$(sfn-activity-worker-dist)/function-x86_64.zip\" worker/function.zip`.",
+            "",
+        ),
+        (_, None) => (
             "This needs the SAM CLI, and the worker's zip: `DIST` is the folder that sfn-activity-worker's `scripts/dist` has built.\n\
              Once the handler has dependencies, run `sam build` before you deploy.",
-            "cp \"$DIST/function-x86_64.zip\" worker/function.zip",
+            "cp \"$DIST/function-x86_64.zip\" worker/function.zip\n",
         ),
     };
     let values = [
@@ -96,10 +106,15 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
         ("@LOCAL@", &local),
         ("@NEEDS@", needs),
         ("@BUILD@", build),
+        ("@STACK@", &stack_name(folder)),
         ("@LIBRARY@", &library()),
     ];
     for (_, text) in &mut files {
         values.iter().for_each(|(name, value)| *text = text.replace(name, value));
+    }
+    let mut files = Vec::from_iter(files.into_iter().map(|(name, text)| (name, text.into_bytes())));
+    if let Some(zip) = zip {
+        files.push(("worker/function.zip", fs::read(&zip).map_err(|error| format!("can't read {zip:?}: {error}"))?));
     }
     write(folder, &files)?;
     let folder = folder.to_string_lossy();
@@ -133,6 +148,25 @@ fn without_build_steps(template: &str) -> String {
     String::from_iter(lines).replace("CodeUri: .\n", "CodeUri: function.zip\n")
 }
 
+/// The worker's function, if this binary came in the wheel, which puts that beside it.
+fn installed_zip() -> Option<PathBuf> {
+    let binary = std::env::current_exe().ok()?.canonicalize().ok()?;
+    let zip = binary.parent()?.parent()?.join("share/sfn-activity-worker/function-x86_64.zip");
+    zip.is_file().then_some(zip)
+}
+
+/// The folder's name, as far as CloudFormation takes it: a letter, and then letters, digits and hyphens.
+fn stack_name(folder: &Path) -> String {
+    let folder = std::path::absolute(folder).unwrap_or_default();
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut words = Vec::from_iter(words);
+    if !words.first().is_some_and(|word| word.starts_with(|letter: char| letter.is_ascii_alphabetic())) {
+        words.insert(0, "worker");
+    }
+    cut(&words.join("-"), MAX_STACK_NAME_BYTES).to_owned()
+}
+
 /// The source that this binary was built from, as long as that is still there.
 fn library() -> String {
     let source = env!("CARGO_MANIFEST_DIR");
@@ -142,7 +176,7 @@ fn library() -> String {
     }
 }
 
-fn write(folder: &Path, files: &Files) -> CliResult {
+fn write(folder: &Path, files: &[(&str, Vec<u8>)]) -> CliResult {
     let taken =
         Vec::from_iter(files.iter().map(|(name, _)| *name).filter(|name| folder.join(name).symlink_metadata().is_ok()));
     if !taken.is_empty() {
@@ -152,11 +186,10 @@ fn write(folder: &Path, files: &Files) -> CliResult {
         )
         .into());
     }
-    for (name, text) in files {
+    for (name, content) in files {
         let path = folder.join(name);
         let made = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| File::create_new(&path));
-        made.and_then(|mut file| file.write_all(text.as_bytes()))
-            .map_err(|error| format!("can't write {path:?}: {error}"))?;
+        made.and_then(|mut file| file.write_all(content)).map_err(|error| format!("can't write {path:?}: {error}"))?;
     }
     Ok(())
 }

@@ -82,6 +82,12 @@ fn require_usable(wanted: Limits, targets: &[Target], config: &Config) -> Result
             activity.concurrency = concurrency;
         }
     }
+    for shared in &mut changed.limits {
+        if targets.iter().any(|target| matches!(target, Target::Limit(it) if it.name == shared.name)) {
+            shared.limits = wanted.or(shared.limits);
+        }
+    }
+    changed.require_countable_jobs()?;
     // Settings that never did fit are those of a worker outside Lambda.
     match (config.require_fit_in_lambda(), changed.require_fit_in_lambda()) {
         (Ok(()), Err(problem)) => Err(problem),

@@ -19,6 +19,9 @@ pub(super) struct Options {
     /// Your own definition in place of the built-in machine, such as statemachines/sample.asl.json
     #[arg(long, value_name = "FILE.asl.json")]
     machine: Option<PathBuf>,
+    /// A machine for WORKER_STATE_MACHINE, made of Pass, Wait, Succeed and Fail states
+    #[arg(long, value_name = "FILE.asl.json")]
+    job: Option<PathBuf>,
     /// Tasks to queue at the start, one JSON input a line
     #[arg(long, value_name = "TASKS.jsonl")]
     tasks: Option<PathBuf>,
@@ -75,6 +78,12 @@ pub(super) async fn run(options: Options) -> CliResult {
         stack.machine =
             stack.stand_in.add_definition("sample", &definition).map_err(|error| format!("{path:?}: {error}"))?;
     }
+    let mut for_jobs = String::new();
+    if let Some(path) = &options.job {
+        let added = stack.stand_in.add_definition("job", &files::text(path, 1)?);
+        let job = added.map_err(|error| format!("{path:?}: {error}"))?;
+        for_jobs = format!("WORKER_STATE_MACHINE={job}\nWORKER_TABLE=local\n");
+    }
     let tasks = options.tasks.as_deref().map(files::tasks).transpose()?.unwrap_or_default();
     let tasks: Vec<Arc<str>> = tasks.into_iter().map(Arc::from).collect();
     let queued = tasks.len().saturating_mul(options.repeat);
@@ -92,7 +101,7 @@ pub(super) async fn run(options: Options) -> CliResult {
     print(format_args!(
         "AWS_ENDPOINT_URL={endpoint}\nAWS_ACCESS_KEY_ID=local\nAWS_SECRET_ACCESS_KEY=local\nAWS_REGION=us-east-1\n\
          AWS_DEFAULT_REGION=us-east-1\nAWS_EC2_METADATA_DISABLED=true\nWORKER_ACTIVITY_ARN={activity}\n\
-         WORKER_RELEASE_ARN={release}\nSTATE_MACHINE_ARN={machine}"
+         WORKER_RELEASE_ARN={release}\n{for_jobs}STATE_MACHINE_ARN={machine}"
     ))?;
     super::print_error(format_args!(
         "The stand-in serves {endpoint} with a queue of {queued}. Ctrl-C stops it, and nothing is kept."

@@ -10,7 +10,9 @@ mod init;
 mod limit;
 pub(crate) mod local;
 mod pause;
+mod search;
 mod status;
+mod status_text;
 
 use std::future::pending;
 use std::io::{self, Write};
@@ -148,7 +150,9 @@ async fn invoke(event: &Path, timeout: Duration) -> CliResult {
 
 async fn drain(event: String, timeout: Option<Duration>) -> CliResult {
     crate::telemetry::init_logging();
-    let result = builder().build()?.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await;
+    let mut builder = builder();
+    builder.has_lambdas_limits = timeout.is_some();
+    let result = builder.build()?.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await;
     // Standard output may be a pipe that nobody reads, and a signal must still end the process.
     let mut signals = Signals::listen(Obey::HangUpToo)?;
     let printing = tokio::task::spawn_blocking(|| print_summary(result).map_err(|error| error.to_string()));

@@ -1,13 +1,17 @@
-//! `status`: who polls each activity, what holds it up, and what waits.
+//! `status`: who polls each activity, what holds it up, and what waits. It shows whatever it can read.
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::fleet::{Fleet, Source, Target, failed};
 use super::holdup::{self, Blocked};
+use super::search::{self, Search};
+use super::status_text::{show, show_limit};
 use super::{CliResult, print};
 use crate::config::{ActivitySpec, LimitSpec, Limits};
+use crate::jobs::Index;
 use crate::lease::{Clock, Item, Millis, Request, time_of};
+use crate::model::Arn;
 use crate::service::aws::Aws;
 use crate::service::backlog::Backlog;
 
@@ -16,116 +20,179 @@ pub(super) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// With --worker, don't look through the account for machines that use its activities
+    #[arg(long)]
+    no_search: bool,
     #[command(flatten)]
     source: Source,
 }
 
 /// Programs read this, so no field ever changes.
 #[derive(Serialize)]
-struct Status<'a> {
-    name: &'a str,
+pub(super) struct Status<'a> {
+    pub(super) name: &'a str,
     arn: &'a str,
-    shared_limits: bool,
-    holder: Option<Until>,
-    pause: Option<Until>,
-    breaker_open: bool,
+    #[serde(rename = "shared_limits")]
+    pub(super) has_table: bool,
+    #[serde(skip)]
+    pub(super) has_item: bool,
+    pub(super) holder: Option<Until>,
+    pub(super) pause: Option<Until>,
+    pub(super) breaker_open: bool,
     /// The latest error that keeps it open.
-    breaker_error: Option<String>,
+    pub(super) breaker_error: Option<String>,
     /// The calls a second that the vendor's throttles have taught the worker.
-    pace: Option<f64>,
+    pub(super) pace: Option<f64>,
     #[serde(flatten)]
-    limits: LimitValues,
+    pub(super) limits: LimitValues,
     /// The named limit that it is under.
     limit: Option<&'a str>,
     /// Why no task is claimed. Unknown without a table.
-    blocked: Option<Blocked>,
-    /// Unknown without watched machines.
-    waiting: Option<Waiting>,
+    pub(super) blocked: Option<Blocked>,
+    /// Whether any machine is known whose executions could wait.
+    #[serde(skip)]
+    pub(super) has_machines: bool,
+    pub(super) waiting: Option<Waiting>,
+    /// The machines that use it and are missing from the worker's list.
+    pub(super) unwatched: Vec<String>,
+    /// Oldest first, if it has jobs.
+    pub(super) jobs: Option<Vec<Job>>,
 }
 
 #[derive(Serialize)]
-struct LimitStatus<'a> {
-    name: &'a str,
+pub(super) struct LimitStatus<'a> {
+    pub(super) name: &'a str,
     #[serde(flatten)]
-    limits: LimitValues,
+    pub(super) limits: LimitValues,
     pause: Option<Until>,
-    pace: Option<f64>,
+    pub(super) pace: Option<f64>,
 }
 
 #[derive(Serialize)]
-struct LimitValues {
-    deployed: Limits,
+pub(super) struct LimitValues {
+    pub(super) deployed: Limits,
     /// What `limit` has set.
-    overridden: Option<Limits>,
-    overridden_until: Option<String>,
-}
-
-impl LimitValues {
-    fn of(deployed: Limits, item: &Item, now: Millis) -> Self {
-        let current = item.back_pressure.override_at(now);
-        Self {
-            deployed,
-            overridden: current.map(|it| it.limits),
-            overridden_until: current.and_then(|it| it.until).map(time_of),
-        }
-    }
-
-    /// Nothing without an override.
-    fn line(&self) -> String {
-        let Some(limits) = self.overridden else { return String::new() };
-        let until = self.overridden_until.as_deref().unwrap_or("`limit --reset`");
-        format!("\n  limit:   {}, until {until}", limits.beside(self.deployed))
-    }
+    pub(super) overridden: Option<Limits>,
+    pub(super) overridden_until: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Until {
+pub(super) struct Until {
     #[serde(skip_serializing_if = "Option::is_none")]
-    name: Option<String>,
+    pub(super) name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    cause: Option<String>,
-    until: Option<String>,
+    pub(super) cause: Option<String>,
+    pub(super) until: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Waiting {
-    tasks: usize,
-    longest_seconds: u64,
-    at_least: bool,
+pub(super) struct Waiting {
+    pub(super) tasks: usize,
+    pub(super) longest_seconds: u64,
+    pub(super) at_least: bool,
+}
+
+#[derive(Serialize)]
+pub(super) struct Job {
+    pub(super) name: String,
+    /// A deferred task has none.
+    pub(super) execution: Option<String>,
+    pub(super) seconds: u64,
+}
+
+/// What is known of the machines that use the activities.
+struct Machines<'a> {
+    watched: &'a [Arn],
+    search: Search,
+    /// The watched ones, and those that were found.
+    all: Vec<Arn>,
+    backlog: Option<Backlog>,
+}
+
+/// What could not be read.
+#[derive(Default)]
+struct Unread {
+    parts: Vec<String>,
+    /// A search is an extra, and its failure is none of the command's.
+    is_error: bool,
+}
+
+impl Unread {
+    fn note<T>(&mut self, what: &str, result: CliResult<T>) -> Option<T> {
+        let error = match result {
+            Ok(value) => return Some(value),
+            Err(error) => error,
+        };
+        self.parts.push(format!("{what}: {error}"));
+        self.is_error = true;
+        None
+    }
 }
 
 pub(super) async fn run(options: Options) -> CliResult {
     let fleet = Fleet::find(&options.source).await?;
-    let watched = &fleet.config.watched;
-    let backlog = Aws::new(fleet.sdk.clone()).backlog(watched).await.map_err(failed)?;
-    let backlog = (!watched.is_empty()).then_some(&backlog);
-    let read = async |target| match fleet.config.table {
-        Some(_) => fleet.call(target, &Request::Read).await,
-        None => Ok(None),
-    };
+    let mut unread = Unread::default();
+    let machines = read_machines(&fleet, options.source.is_deployed() && !options.no_search, &mut unread).await;
     let mut shared = Vec::new();
     for spec in &fleet.config.limits {
-        shared.push((spec, read(Target::Limit(spec)).await?.unwrap_or_default()));
+        shared.push((spec, read_item(&fleet, Target::Limit(spec), &mut unread).await.unwrap_or_default()));
     }
     let mut activities = Vec::new();
     for spec in &fleet.config.activities {
+        let item = read_item(&fleet, Target::Activity(spec), &mut unread).await;
+        let jobs = match spec.has_jobs() {
+            true => unread.note(&format!("the jobs of {}", spec.name), fleet.open_jobs(spec).await),
+            false => None,
+        };
         let shared = shared.iter().find(|(limit, _)| limit.covers(spec)).map(|(_, item)| item);
-        activities.push(status(spec, read(Target::Activity(spec)).await?, shared, backlog, Clock::System.now()));
+        activities.push(status(spec, fleet.config.table.is_some(), item, shared, jobs, &machines));
     }
     let limits = Vec::from_iter(shared.iter().map(|(spec, item)| limit_status(spec, item, Clock::System.now())));
     if options.json {
-        return print(json!({"activities": activities, "limits": limits}));
+        print(json!({"activities": activities, "limits": limits, "unread": unread.parts}))?;
+    } else {
+        activities.iter().try_for_each(show)?;
+        limits.iter().try_for_each(show_limit)?;
+        unread.parts.iter().try_for_each(|part| print(format_args!("can't read {part}")))?;
     }
-    activities.iter().try_for_each(show)?;
-    limits.iter().try_for_each(show_limit)
+    if unread.is_error { Err(format!("can't read {}", unread.parts.join(", or ")).into()) } else { Ok(()) }
+}
+
+async fn read_machines<'a>(fleet: &'a Fleet, searches: bool, unread: &mut Unread) -> Machines<'a> {
+    let service = Aws::new(fleet.sdk.clone());
+    let watched = &fleet.config.watched;
+    let mut search = if searches { search::find_users(&service, &fleet.config).await } else { Search::default() };
+    unread.parts.append(&mut search.unread);
+    let mut all = watched.clone();
+    all.extend(search.users.iter().map(|user| &user.arn).filter(|arn| !watched.contains(arn)).cloned());
+    let mut backlog = service.backlog(&all).await;
+    for (machine, error) in backlog.unread.drain(..) {
+        unread.parts.push(format!("what waits in {}: {}", machine.name(), failed(error)));
+        unread.is_error |= watched.contains(&machine);
+    }
+    Machines { watched, search, all, backlog: (backlog.machines_read > 0).then_some(backlog) }
+}
+
+async fn read_item(fleet: &Fleet, target: Target<'_>, unread: &mut Unread) -> Option<Item> {
+    fleet.config.table.as_ref()?;
+    unread.note(&format!("the lease of {}", target.name()), fleet.call(target, &Request::Read).await)?
 }
 
 fn limit_status<'a>(spec: &'a LimitSpec, item: &Item, now: Millis) -> LimitStatus<'a> {
     LimitStatus {
         name: &spec.name,
-        limits: LimitValues::of(spec.limits, item, now),
+        limits: limit_values(spec.limits, item, now),
         pause: pause_of(item, now),
         pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
+    }
+}
+
+fn limit_values(deployed: Limits, item: &Item, now: Millis) -> LimitValues {
+    let current = item.back_pressure.override_at(now);
+    LimitValues {
+        deployed,
+        overridden: current.map(|it| it.limits),
+        overridden_until: current.and_then(|it| it.until).map(time_of),
     }
 }
 
@@ -137,86 +204,56 @@ fn pause_of(item: &Item, now: Millis) -> Option<Until> {
 /// `shared` is the item of its named limit.
 fn status<'a>(
     spec: &'a ActivitySpec,
+    has_table: bool,
     item: Option<Item>,
     shared: Option<&Item>,
-    backlog: Option<&Backlog>,
-    now: Millis,
+    jobs: Option<Index>,
+    machines: &Machines,
 ) -> Status<'a> {
-    let shared_limits = item.is_some();
+    let now = Clock::System.now();
+    let has_item = item.is_some();
     let mut item = item.unwrap_or_default();
     if spec.breaker_failures.is_none() {
         item.back_pressure.close_breaker();
     }
     let holder = item.live_holder(now);
-    let waiting = backlog.map(|backlog| {
-        let since = backlog.waiting.get(spec.arn.as_str()).map_or(&[][..], Vec::as_slice);
-        let longest_seconds = since.iter().map(|since| (now as f64 / 1_000.0 - since) as u64).max().unwrap_or(0);
-        Waiting { tasks: since.len(), longest_seconds, at_least: backlog.is_partial }
-    });
+    let open_jobs = jobs.as_ref().map_or(0, |index| index.jobs.len());
+    // Without a list, every tick polls.
+    let is_unwatched = |arn: &Arn| !machines.watched.is_empty() && !machines.watched.contains(arn);
+    let unwatched =
+        machines.search.users.iter().filter(|it| it.activities.contains(&spec.arn) && is_unwatched(&it.arn));
     Status {
         name: &spec.name,
         arn: spec.arn.as_str(),
-        shared_limits,
+        has_table,
+        has_item,
         holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: Some(time_of(it.expires)) }),
         pause: pause_of(&item, now).or_else(|| pause_of(shared?, now)),
         breaker_open: item.back_pressure.breaker_pause.is_some(),
         breaker_error: item.back_pressure.breaker_error.clone(),
         pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
-        limits: LimitValues::of(spec.limits(), &item, now),
+        limits: limit_values(spec.limits(), &item, now),
         limit: spec.limit.as_deref(),
-        blocked: if shared_limits { holdup::find(spec, &item, shared, now) } else { None },
-        waiting,
+        blocked: if has_item { holdup::find(spec, &item, shared, open_jobs, now) } else { None },
+        has_machines: !machines.all.is_empty(),
+        waiting: machines.backlog.as_ref().map(|backlog| waiting(spec, backlog, now)),
+        unwatched: unwatched.map(|user| user.arn.to_string()).collect(),
+        jobs: jobs.map(|index| jobs_of(spec, index, now)),
     }
 }
 
-fn show(status: &Status) -> CliResult {
-    // A cause holds an error's name, which is a user's text.
-    let text = |text: &Option<String>| text.as_deref().unwrap_or("`resume`").replace(char::is_control, " ");
-    let unknown = || "not known without WORKER_TABLE".to_owned();
-    let lease = match &status.holder {
-        Some(holder) => format!("held by {}, until {} unless it is renewed", text(&holder.name), text(&holder.until)),
-        None if status.shared_limits => "free".to_owned(),
-        None => unknown(),
-    };
-    let pause = match &status.pause {
-        Some(pause) => format!("until {}: {}", text(&pause.until), text(&pause.cause)),
-        None if status.breaker_open => {
-            let error = status.breaker_error.as_deref().unwrap_or("failures in a row").replace(char::is_control, " ");
-            format!("none, but the breaker is open after {error}, and the next task probes")
-        }
-        None if status.shared_limits => "none".to_owned(),
-        None => unknown(),
-    };
-    let waiting = match status.waiting {
-        Some(Waiting { tasks: 0, at_least: false, .. }) => "no task".to_owned(),
-        Some(Waiting { tasks, longest_seconds, at_least }) => {
-            let at_least = if at_least { "at least " } else { "" };
-            format!("{at_least}{tasks} task(s), the oldest for {at_least}{longest_seconds} s")
-        }
-        None => "not known without WORKER_WATCH_ARNS".to_owned(),
-    };
-    let blocked = match &status.blocked {
-        Some(Blocked { reason, detail, until }) => {
-            let until = until.as_ref().map(|until| format!(", until {until}")).unwrap_or_default();
-            format!("{reason}{until}: {detail}").replace(char::is_control, " ")
-        }
-        None if status.shared_limits => "no".to_owned(),
-        None => unknown(),
-    };
-    let name = status.name;
-    let limit = status.limits.line();
-    let pace = pace_line(status.pace);
-    print(format_args!(
-        "{name}\n  lease:   {lease}\n  pause:   {pause}{limit}{pace}\n  blocked: {blocked}\n  waiting: {waiting}"
-    ))
+fn waiting(spec: &ActivitySpec, backlog: &Backlog, now: Millis) -> Waiting {
+    let since = backlog.waiting.get(spec.arn.as_str()).map_or(&[][..], Vec::as_slice);
+    let longest_seconds = since.iter().map(|since| (now as f64 / 1_000.0 - since) as u64).max().unwrap_or(0);
+    Waiting { tasks: since.len(), longest_seconds, at_least: backlog.is_partial }
 }
 
-fn show_limit(LimitStatus { name, limits, pace, .. }: &LimitStatus) -> CliResult {
-    let values = limits.deployed.by_key().into_iter().filter_map(|(key, value)| Some(format!("{key} {}", value?)));
-    let deployed = Vec::from_iter(values).join(", ");
-    print(format_args!("{name}, a named limit\n  shares:  {deployed}{}{}", limits.line(), pace_line(*pace)))
-}
-
-fn pace_line(pace: Option<f64>) -> String {
-    pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles")).unwrap_or_default()
+fn jobs_of(spec: &ActivitySpec, index: Index, now: Millis) -> Vec<Job> {
+    let mut jobs = Vec::from_iter(index.jobs.into_iter().map(|(name, since)| Job {
+        execution: spec.job_machine.as_ref().map(|machine| machine.execution(&name)),
+        seconds: now.saturating_sub(since) / 1_000,
+        name,
+    }));
+    jobs.sort_by_key(|job| std::cmp::Reverse(job.seconds));
+    jobs
 }

@@ -7,7 +7,7 @@ use super::entries::Entry;
 use super::kinds::Text;
 use super::reader::Reader;
 use super::settings::*;
-use super::{Limits, PollMode};
+use super::{Limits, PollMode, jobs};
 use crate::model::{Arn, Bucket, class_name};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,6 +46,12 @@ pub(crate) struct ActivitySpec {
     pub(crate) program: Option<Program>,
     /// The most runtime processes.
     pub(crate) processes: Option<usize>,
+    /// The state machine that is its handler, if one is.
+    pub(crate) job_machine: Option<Arn>,
+    pub(super) counts_deferred: bool,
+    /// Whether these two are the defaults, which may be lowered to fit Lambda.
+    pub(super) has_default_concurrency: bool,
+    pub(super) has_default_max_pollers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,16 +77,18 @@ pub(crate) enum ProgramKind {
     Command,
     Function,
     Runtime,
+    StateMachine,
 }
 
 impl ProgramKind {
-    const ALL: [Self; 3] = [Self::Command, Self::Function, Self::Runtime];
+    const ALL: [Self; 4] = [Self::Command, Self::Function, Self::Runtime, Self::StateMachine];
 
     fn setting(self) -> &'static Setting<Text> {
         match self {
             Self::Command => &COMMAND,
             Self::Function => &FUNCTION,
             Self::Runtime => &RUNTIME,
+            Self::StateMachine => &STATE_MACHINE,
         }
     }
 }
@@ -107,6 +115,7 @@ impl ActivitySpec {
                 );
                 reader.reject(&TASK_TIMEOUT_SECONDS, fix);
             }
+            jobs::check_activity(reader, &spec);
             spec
         })
     }
@@ -117,6 +126,13 @@ impl ActivitySpec {
         let concurrency = reader.value(&CONCURRENCY);
         let task_timeout = reader.optional(&TASK_TIMEOUT_SECONDS);
         let task_time = reader.optional(&TASK_SECONDS).or(task_timeout);
+        let program = program(reader);
+        let job_machine = match program.as_ref().map(|program| program.kind) {
+            Some(ProgramKind::StateMachine) => reader.machine(&STATE_MACHINE, "give one machine"),
+            _ => None,
+        };
+        // A machine takes no more than a task does, so it gets a pointer as it is.
+        let payload_bucket = if job_machine.is_some() { None } else { reader.optional(&PAYLOAD_BUCKET) };
         Self {
             arn: Arn::default(),
             name: String::new(),
@@ -143,10 +159,14 @@ impl ActivitySpec {
             passes_token: reader.value(&PASS_TOKEN),
             environment: environment(reader),
             batch: batch(reader, concurrency),
-            payload_bucket: reader.optional(&PAYLOAD_BUCKET),
+            payload_bucket,
             trace_key: reader.optional(&TRACE_KEY),
-            program: program(reader),
+            program,
             processes: reader.optional(&PROCESSES),
+            job_machine,
+            counts_deferred: reader.value(&COUNT_DEFERRED),
+            has_default_concurrency: !reader.is_set(&CONCURRENCY),
+            has_default_max_pollers: !reader.is_set(&MAX_POLLERS),
         }
     }
 
@@ -167,6 +187,11 @@ impl ActivitySpec {
             tasks_per_second: self.tasks_per_second,
             units_per_minute: self.units_per_minute,
         }
+    }
+
+    /// Whether its tasks can keep their slots beyond an invocation.
+    pub(crate) fn has_jobs(&self) -> bool {
+        self.job_machine.is_some() || self.counts_deferred
     }
 
     /// The most tasks in one call of its handler.

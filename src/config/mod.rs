@@ -1,7 +1,9 @@
 //! The worker's settings, checked together.
 
 mod activity;
+mod descriptors;
 mod entries;
+mod jobs;
 mod kinds;
 mod limits;
 mod reader;
@@ -11,7 +13,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::model::{Arn, Error, ErrorKind, MAX_CALLS_IN_FLIGHT, Resource};
+use crate::model::{Arn, Error, ErrorKind, Resource};
 pub(crate) use activity::{ActivitySpec, Batch, Program, ProgramKind};
 pub(crate) use entries::Override;
 pub(crate) use limits::{LONGEST_WAIT_FOR_TURN, LimitSpec, Limits};
@@ -97,6 +99,9 @@ impl Config {
         for activity in &config.activities {
             limits::check_activity(&mut reader, activity, &config.limits);
         }
+        if let Err(problem) = config.require_countable_jobs() {
+            reader.report(problem);
+        }
         config.warnings = reader.unknown_names();
         let is_unused = |limit: &mut LimitSpec| !config.activities.iter().any(|activity| limit.covers(activity));
         for LimitSpec { name, .. } in config.limits.extract_if(.., is_unused) {
@@ -111,27 +116,7 @@ impl Config {
         (config, reader.into_problems())
     }
 
-    /// Refuses settings that could run a Lambda function out of file descriptors.
-    pub(crate) fn require_fit_in_lambda(&self) -> Result<(), String> {
-        const DESCRIPTORS: usize = 1_024;
-        const FOR_THE_PROCESS: usize = 64;
-        let polls: usize = self.activities.iter().map(|spec| spec.max_pollers.min(spec.concurrency)).sum();
-        let calls_function = |spec: &&ActivitySpec| spec.function().is_some();
-        let calls: usize = self.activities.iter().filter(calls_function).map(|spec| spec.concurrency).sum();
-        // Commands and runtimes start no process that there are no descriptors for.
-        let needed = FOR_THE_PROCESS + MAX_CALLS_IN_FLIGHT + polls + calls;
-        if needed <= DESCRIPTORS {
-            return Ok(());
-        }
-        let setting = if calls > polls { CONCURRENCY.variable() } else { MAX_POLLERS.variable() };
-        Err(format!(
-            "the activities may have {polls} polls and {calls} function calls open, which can take {needed} file descriptors, and Lambda \
-             allows {DESCRIPTORS}; lower {setting} by {} in all, or serve fewer activities from one function",
-            needed - DESCRIPTORS
-        ))
-    }
-
-    /// The machines that the worker starts.
+    /// The machines that the worker starts for its own ends.
     pub(crate) fn own_machines(&self) -> impl Iterator<Item = &Arn> {
         self.activities.iter().filter_map(|activity| activity.release_machine.as_ref()).chain(&self.wake_gate)
     }

@@ -29,6 +29,7 @@ macro_rules! declare {
 declare! {
     ACTIVITY_ARN: Worker, Text;
     ACTIVITIES: Worker, Text;
+    SETTINGS_ARN: Worker, Text;
     LIMITS: Worker, Text;
     TABLE: Worker, TableName;
     WATCH_ARNS: Worker, Text;
@@ -42,6 +43,8 @@ declare! {
     FUNCTION: Activity, Text;
     RUNTIME: Activity, Text;
     COMMAND: Activity, Text;
+    STATE_MACHINE: Activity, Text;
+    COUNT_DEFERRED: Activity, Flag, default "false";
     PROCESSES: Activity, Count { least: 1, most: 100_000 };
     PASS_TOKEN: Activity, Flag, default "false";
     CONCURRENCY: Activity, Count { least: 1, most: 100_000 }, default "64";

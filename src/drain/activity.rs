@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::Instant;
-use tracing::warn;
 
 use super::ending::Ending;
 use super::errors::Errors;
 use super::handler_start::HandlerStart;
 use super::holdups::Holdups;
+use super::job_count::JobCount;
 use super::lease_keeper::{Demand, LeaseKeeper};
 use super::named_limit::{LimitLease, LimitRole};
 use super::notices::Notices;
-use super::pollers::PROMPT;
 use super::polling::Polling;
 use super::tally::Tally;
 use super::work::{Event, PollReply, TableReply};
@@ -22,6 +21,7 @@ use super::{Drain, Phase, Served, earliest, release};
 use crate::admission::{Admission, Blocked, Budget, NamedLimit, Permit, Reason, Situation};
 use crate::config::{ActivitySpec, PollMode};
 use crate::handler::Scope;
+use crate::jobs::counted;
 use crate::lease::Standing;
 use crate::model::{Deadlines, Error, Stopped, Summary};
 use crate::service::{ServiceFault, Task};
@@ -37,6 +37,7 @@ pub(super) struct ActivityDrain {
     polling: Polling,
     lease: Option<LeaseKeeper>,
     limit_lease: LimitLease,
+    job_count: Option<JobCount>,
     errors: Errors,
     holdups: Holdups,
     /// The latest limit that was met, if it lasts until a known time.
@@ -83,9 +84,14 @@ impl ActivityDrain {
             backends: host.backends.clone(),
             invocation: host.invocation.clone(),
         };
+        let jobs = options.jobs.iter().find(|jobs| jobs.spec.arn == spec.arn).cloned();
+        let handler = match &jobs {
+            Some(jobs) => counted(served.handler.clone(), jobs.clone()),
+            None => served.handler.clone(),
+        };
         let runner = TaskRunner {
             scope: Arc::new(scope),
-            handler: served.handler.clone(),
+            handler,
             handler_runtime: host.handler_runtime.clone(),
             service: host.service.clone(),
             hooks: served.hooks.clone(),
@@ -113,6 +119,7 @@ impl ActivityDrain {
             polling: Polling::new(index, spec.clone(), drain.began),
             lease: LeaseKeeper::new(index, &spec.name, spec.arn.as_str(), drain, budget),
             limit_lease: LimitLease::default(),
+            job_count: jobs.map(JobCount::new),
             errors,
             served: served.clone(),
             long_wait: None,
@@ -132,6 +139,9 @@ impl ActivityDrain {
         }
         if self.lease.is_some() {
             self.admission.follow(&self.situation(now));
+        }
+        if let Some(count) = &self.job_count {
+            count.jobs.follow_limit(self.admission.holdings().most_slots);
         }
         let for_round = self.admission.end_failed_round(self.is_claiming(phase) && !self.admission.is_spent(now), now);
         // The other activities of its named limit would wait for a poll that is left open.
@@ -165,7 +175,8 @@ impl ActivityDrain {
             Some(_) if self.makes_way(now) => Standing::NotHolder,
             Some(lease) => lease.standing(now),
         };
-        Situation { now, lease, handler: self.handler.readiness() }
+        let open_jobs = self.job_count.as_ref().map_or(0, |count| count.jobs.count());
+        Situation { now, lease, handler: self.handler.readiness(), open_jobs }
     }
 
     /// A worker that can't work leaves the lease to one that may be able to.
@@ -342,12 +353,6 @@ impl ActivityDrain {
     }
 
     fn run_task(&mut self, drain: &mut Drain, permit: Permit, task: Task, began: Instant, now: Instant) {
-        if drain.options.expects_no_backlog && self.tally.summary.received == 0 && now - began <= PROMPT {
-            warn!(
-                activity = self.spec.name,
-                "a task was waiting while no watched machine ran. Add its machine to WORKER_WATCH_ARNS"
-            );
-        }
         self.polling.pollers.got_task(began, now);
         self.tally.summary.received += 1;
         let ending = self.runner.clone().run(task, permit, now);
@@ -370,6 +375,9 @@ impl ActivityDrain {
             Ok(outcome) => outcome,
             Err(fatal) => return self.errors.stop_claiming(fatal),
         };
+        if let Some(count) = &mut self.job_count {
+            count.lease_replied(lease.lease.holding().is_some(), outcome.was_woken);
+        }
         self.admission.close_breaker_if_off();
         // The first start is reckoned by the rate in force.
         self.admission.follow(&self.situation(now));
@@ -431,6 +439,7 @@ impl ActivityDrain {
             admission: &self.admission,
             pollers: &self.polling.pollers,
             is_turned_away: is_turned_away || self.limit_lease.role == LimitRole::TurnedAway,
+            waits_for_jobs: self.job_count.as_ref().is_some_and(|count| count.holds_queue(&self.admission)),
             blocked_until: self.long_wait.map(|wait| wait.until),
             now,
         }
@@ -474,6 +483,10 @@ impl ActivityDrain {
         let ending = self.ending(drain, now);
         let (reason, situation) = match self.long_wait {
             Some(wait) if ending.waits_past_next_tick() => (wait.reason, wait.situation),
+            _ if ending.waits_for_jobs && self.admission.pause().is_none() => {
+                let is_probing = self.admission.back_pressure().breaker_pause.is_some();
+                (if is_probing { Reason::Breaker } else { Reason::Concurrency }, self.situation(now))
+            }
             _ if ending.is_turned_away && !drain.options.is_wake_up => (Reason::NotHolder, self.situation(now)),
             _ => return,
         };

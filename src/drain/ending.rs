@@ -23,6 +23,8 @@ pub(super) struct Ending<'a> {
     pub(super) pollers: &'a Pollers,
     /// Another worker polls, and this one will not wait for it.
     pub(super) is_turned_away: bool,
+    /// Open jobs have all the slots that there are.
+    pub(super) waits_for_jobs: bool,
     /// When the latest limit that was met ends, if that is known.
     pub(super) blocked_until: Option<Instant>,
     pub(super) now: Instant,
@@ -45,7 +47,7 @@ impl Ending<'_> {
         if let Some(pause) = self.admission.pause() {
             return self.admission.has_reached_max_tasks() || self.is_too_long_to_sit_out(pause);
         }
-        if self.waits_past_next_tick() {
+        if self.waits_past_next_tick() || (self.waits_for_jobs && !self.is_long_running()) {
             return true;
         }
         let has_no_more_polls = self.is_idle() || self.is_exhausted();
@@ -98,6 +100,8 @@ impl Ending<'_> {
             Stopped::MaxTasks
         } else if self.admission.pause().is_some() {
             Stopped::Paused
+        } else if self.waits_for_jobs {
+            Stopped::JobsRunning
         } else if self.waits_past_next_tick() {
             Stopped::Budget
         } else if self.has_table() && polls_made == 0 {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::admission::Budget;
-use crate::config::ActivitySpec;
+use crate::config::{ActivitySpec, Config};
 use crate::handler::{Handler, LambdaInvocation};
 use crate::lease::{BackPressure, Clock, STANDBY_WINDOW, Table, millis};
 use crate::model::{Lifetime, Stop};
@@ -31,6 +31,13 @@ pub(crate) struct Host {
     pub(crate) lifetime: Lifetime,
     pub(crate) stop: Stop,
     pub(crate) metrics: MetricsSink,
+}
+
+impl Host {
+    /// The metrics' namespace and where their lines go, unless they are off.
+    pub(crate) fn metrics_output(&self, config: &Config) -> Option<(String, MetricsSink)> {
+        Some((config.metrics_namespace.clone()?, self.metrics.clone()))
+    }
 }
 
 /// An activity with its handler, and what is remembered of it from one drain to the next.

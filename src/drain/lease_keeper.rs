@@ -10,6 +10,7 @@ use tracing::warn;
 use super::work::{Event, TableReply};
 use super::{Drain, earliest};
 use crate::admission::{Budget, Holdings, POLL_TIMEOUT};
+use crate::jobs::OpenJobs;
 use crate::lease::{
     BackPressure, Clock, Holding, Holdup, Lease, Needs, Outcome, Request, SlotsElsewhere, Standing, Step, Table,
     Tenure, Terms, millis,
@@ -30,6 +31,8 @@ pub(super) struct LeaseKeeper {
     name: String,
     id: Arc<str>,
     table: Arc<dyn Table>,
+    /// Their index is read along with the lease.
+    jobs: Option<Arc<OpenJobs>>,
     clock: Clock,
     pub(super) lease: Lease,
     calls: Calls,
@@ -76,6 +79,7 @@ impl LeaseKeeper {
             name: name.to_owned(),
             id: id.into(),
             table,
+            jobs: drain.options.jobs.iter().find(|jobs| jobs.spec.arn.as_str() == id).cloned(),
             clock: drain.host.clock,
             lease: Lease::new(terms),
             calls: Calls::None,
@@ -183,8 +187,19 @@ impl LeaseKeeper {
         self.calls = Calls::Open;
         let table = self.table.clone();
         let id = self.id.clone();
+        let jobs = self.jobs.clone().map(|jobs| (jobs, self.lease.terms.owner.clone()));
         drain.work.spawn(self.index, async move {
-            let item = within(timeout, request.send(&*table, &id)).await;
+            let calls = async {
+                let item = request.send(&*table, &id).await?;
+                let holder = item.as_ref().and_then(|item| item.holder.as_ref());
+                if let Some(((jobs, owner), holder)) = jobs.as_ref().zip(holder)
+                    && holder.owner == *owner
+                {
+                    jobs.refresh().await?;
+                }
+                Ok(item)
+            };
+            let item = within(timeout, Box::pin(calls)).await;
             Event::TableReplied(Box::new(TableReply { request, item }))
         });
     }

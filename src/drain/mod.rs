@@ -12,6 +12,7 @@ mod errors;
 mod handler_start;
 mod holdups;
 mod host;
+mod job_count;
 mod lease_keeper;
 mod named_limit;
 mod notices;
@@ -28,6 +29,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::config::Config;
+use crate::jobs::OpenJobs;
 use crate::model::{Changes, Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stopped, Summary, cut, sleep_until_some};
 use activity::{ActivityDrain, Finished};
 pub(crate) use host::{Host, Served};
@@ -50,8 +52,8 @@ pub(crate) struct DrainOptions {
     pub(crate) is_wake_up: bool,
     /// The index of the activity that a wake-up names. Only it is polled, and those that share a limit with it.
     pub(crate) only: Option<usize>,
-    /// No watched machine was running, so a task that was waiting comes from one that is not listed.
-    pub(crate) expects_no_backlog: bool,
+    /// Of each activity that has jobs.
+    pub(crate) jobs: Vec<Arc<OpenJobs>>,
 }
 
 /// What the activities of one drain have in common.
@@ -164,12 +166,13 @@ fn earliest<const N: usize>(moments: [Option<Instant>; N]) -> Option<Instant> {
 }
 
 /// When activities end for different reasons, the invocation gives the first of these.
-const PRECEDENCE: [Stopped; 7] = [
+const PRECEDENCE: [Stopped; 8] = [
     Stopped::Error,
     Stopped::Shutdown,
     Stopped::MaxTasks,
     Stopped::Budget,
     Stopped::Paused,
+    Stopped::JobsRunning,
     Stopped::Idle,
     Stopped::AlreadyAwake,
 ];
@@ -197,7 +200,7 @@ fn finish(activities: Vec<ActivityDrain>, drain: &Drain, now: Instant) -> Result
     let summary = Summary::total(stopped, summaries);
     match errors.into_iter().reduce(Error::and) {
         None => Ok(summary),
-        Some(error) => Err(error.with_summary(Summary { stopped: Stopped::Error, ..summary })),
+        Some(error) => Err(error.with_summary(summary.failed())),
     }
 }
 

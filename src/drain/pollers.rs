@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::service::{Outage, ServiceError};
 
 /// A task that comes back this quickly was waiting, or the queue fills about as fast as it is polled.
-pub(super) const PROMPT: Duration = Duration::from_secs(1);
+const PROMPT: Duration = Duration::from_secs(1);
 /// A backlog is more prompt tasks in a row than this. One poller clears a shorter queue in a
 /// fraction of a second, and each further poller costs a release.
 const SHORT_QUEUE: u32 = 4;

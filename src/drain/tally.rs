@@ -4,7 +4,7 @@ use tokio::time::Instant;
 
 use super::Drain;
 use crate::config::ActivitySpec;
-use crate::model::{Stopped, Summary};
+use crate::model::{Stopped, Summary, TaskOutcome};
 use crate::task::Ended;
 use crate::telemetry::Metrics;
 
@@ -13,13 +13,19 @@ pub(super) struct Tally {
     pub(super) metrics: Metrics,
     /// Handlers that were cancelled and did not stop.
     pub(super) blocked_handlers: usize,
+    /// A task that has started a machine's job counts in the metrics when that ends.
+    starts_jobs: bool,
 }
 
 impl Tally {
     pub(super) fn new(drain: &Drain, spec: &ActivitySpec) -> Self {
-        let output = drain.config.metrics_namespace.clone().map(|namespace| (namespace, drain.host.metrics.clone()));
-        let metrics = Metrics::new(output, spec.arn.clone());
-        Self { summary: Summary::empty(Stopped::Idle), metrics, blocked_handlers: 0 }
+        let metrics = Metrics::new(drain.host.metrics_output(drain.config), spec.arn.clone());
+        Self {
+            summary: Summary::empty(Stopped::Idle),
+            metrics,
+            blocked_handlers: 0,
+            starts_jobs: spec.job_machine.is_some(),
+        }
     }
 
     pub(super) fn task_ended(&mut self, ended: &mut Ended, now: Instant) {
@@ -27,7 +33,9 @@ impl Tally {
             self.metrics.record(metric, now);
         }
         let is_requeued = ended.delivery.is_requeued();
-        self.metrics.task_ended(ended.delivery.outcome, is_requeued, ended.duration, now);
+        if !(self.starts_jobs && ended.delivery.outcome == TaskOutcome::Deferred) {
+            self.metrics.task_ended(ended.delivery.outcome, is_requeued, ended.duration, now);
+        }
         self.summary.requeued += u64::from(is_requeued);
         self.summary.count(ended.delivery.outcome);
         self.summary.unconfirmed += u64::from(ended.delivery.is_unconfirmed);

@@ -85,6 +85,16 @@ pub(crate) enum Next {
     Refuse(Failure),
 }
 
+/// The slot that the table holds for a task's job.
+#[derive(Clone)]
+pub(crate) struct JobSlot {
+    pub(crate) name: String,
+    /// No start may be sent after this, since the slot is given up if none has arrived some minutes later.
+    pub(crate) start_by: Instant,
+    /// A start has been sent, and has not been refused. The slot then stays, whatever the task's answer is.
+    pub(crate) may_be_running: bool,
+}
+
 /// What the worker and the handler note on a task while it runs. The task's end takes it away, so
 /// that a context which is kept holds no span open.
 #[derive(Default)]
@@ -92,6 +102,7 @@ pub(crate) struct Notes {
     pub(crate) span: Option<Span>,
     pub(crate) pending_start: Option<Box<dyn PendingStart>>,
     pub(crate) hold: Option<Hold>,
+    pub(crate) job: Option<JobSlot>,
     /// What its output says that it has cost.
     pub(crate) units: Option<f64>,
     /// Another task of its batch stands for their call before the breaker.

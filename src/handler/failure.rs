@@ -22,6 +22,9 @@ pub(crate) mod names {
     pub(crate) const SHUTDOWN: &str = "Worker.Shutdown";
     pub(crate) const RETRYABLE: &str = "Worker.Retryable";
     pub(crate) const REQUEUED: &str = "Worker.Requeued";
+    pub(crate) const JOB_FAILED: &str = "Job.Failed";
+    pub(crate) const JOB_TIMED_OUT: &str = "Job.TimedOut";
+    pub(crate) const JOB_ABORTED: &str = "Job.Aborted";
 
     /// The `Retry` rule that brings a requeued task back.
     #[cfg(feature = "stand-in")]

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use crate::model::Error;
 pub(crate) use batch::{BatchAnswer, Shape, for_each_task, typed_batch_handler};
 pub use context::Context;
-pub(crate) use context::{Hold, LambdaInvocation, Next, PendingStart, Scope};
+pub(crate) use context::{Hold, JobSlot, LambdaInvocation, Next, PendingStart, Scope};
 pub use failure::Failure;
 pub(crate) use failure::{Nature, interrupted, names, panicked, too_large};
 pub use reply::{Output, Reply};

@@ -24,8 +24,8 @@ use super::{Answer, encode};
 pub enum Reply<T = ()> {
     /// The task succeeds with this output.
     Now(T),
-    /// The worker sends no report and no more heartbeats, and frees the task's slot. Whoever holds
-    /// the [token](crate::Context::token) answers, through [`Callbacks`](crate::Callbacks) or any AWS SDK.
+    /// The worker sends no report and no more heartbeats, and frees the task's slot, unless it
+    /// [counts deferred tasks](crate::Builder::count_deferred). Whoever holds the [token](crate::Context::token) answers, through [`Callbacks`](crate::Callbacks) or any AWS SDK.
     Deferred,
 }
 

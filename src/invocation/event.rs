@@ -21,6 +21,8 @@ pub(crate) struct Event {
     pub(crate) woken_at: Option<i64>,
     /// For an event from Step Functions: the machine that it is about.
     pub(crate) woken_by: Option<String>,
+    /// For the same: its execution's name.
+    pub(crate) execution: Option<String>,
     /// For an event from a state that is about to schedule a task: its activity.
     pub(crate) woken_for: Option<String>,
 }
@@ -60,6 +62,7 @@ impl Event {
             is_wake_up,
             woken_at: wake_up.and_then(|fields| timestamp::epoch_seconds(&fields.text("time")?)),
             woken_by: detail("stateMachineArn"),
+            execution: detail("name"),
             woken_for: detail("activity"),
         })
     }

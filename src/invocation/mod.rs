@@ -1,7 +1,9 @@
 //! One invocation, from its event to its summary, on any host and against any service.
 
 mod event;
+mod jobs;
 mod plan;
+mod unwatched;
 mod wake;
 mod watch;
 
@@ -11,7 +13,9 @@ use tokio::time::Instant;
 use tracing::info;
 
 use crate::admission::Budget;
+use crate::config::ActivitySpec;
 use crate::drain::{DrainOptions, Host, drain};
+use crate::jobs::Sweeper;
 use crate::model::{Error, Lifetime, Stopped, Summary};
 use event::Event;
 pub(crate) use plan::{Plan, ReplyHook};
@@ -20,7 +24,7 @@ enum Decision {
     Skip(Stopped),
     Drain,
     /// Drain though no watched machine runs.
-    Sweep,
+    DrainUnwatched,
     /// Drain on behalf of all the executions that start within this time.
     DrainWoken(Duration),
 }
@@ -28,19 +32,26 @@ enum Decision {
 impl Plan {
     /// `event` is JSON text.
     pub(crate) async fn invoke(&self, host: &Host, event: &str) -> Result<Summary, Error> {
-        let result = self.drain_or_skip(host, event).await;
+        let result = self.visit_and_drain(host, event).await;
         if let Some(summary) = result.as_ref().map_or_else(Error::summary, Some) {
             summary.log();
         }
         result
     }
 
-    async fn drain_or_skip(&self, host: &Host, event: &str) -> Result<Summary, Error> {
+    async fn visit_and_drain(&self, host: &Host, event: &str) -> Result<Summary, Error> {
         let event = Event::read(event)?;
+        let Some(sweeper) = self.sweeper(host) else { return self.drain_or_skip(host, &event, None).await };
+        self.visit_jobs(&sweeper, host, &event).await;
+        let result = self.drain_or_skip(host, &event, Some(&sweeper)).await;
+        sweeper.add_to(result)
+    }
+
+    async fn drain_or_skip(&self, host: &Host, event: &Event, sweeper: Option<&Sweeper>) -> Result<Summary, Error> {
         // First, so that a timeout that is too short shows before there is any work.
         let (call_timeout, too_short) = self.check_budgets(host);
         let decision = match call_timeout {
-            Some(timeout) => self.decide(host, &event, timeout).await?,
+            Some(timeout) => self.decide(host, event, timeout).await?,
             None => Decision::Skip(Stopped::Budget),
         };
         let window = match decision {
@@ -48,7 +59,7 @@ impl Plan {
                 let each = self.config.activities.iter().map(|spec| (spec.name.clone(), Summary::empty(stopped)));
                 return too_short.map_or_else(|| Ok(Summary::total(stopped, each)), Err);
             }
-            Decision::Drain | Decision::Sweep => None,
+            Decision::Drain | Decision::DrainUnwatched => None,
             Decision::DrainWoken(window) => Some(window),
         };
         if host.lifetime == Lifetime::LongRunning {
@@ -61,12 +72,17 @@ impl Plan {
             max_tasks: event.max_tasks,
             is_wake_up: event.is_wake_up,
             // The gate lets one wake-up through for all activities.
-            only: if window.is_some() { None } else { self.named_activity(&event) },
-            expects_no_backlog: matches!(decision, Decision::Sweep),
+            only: if window.is_some() { None } else { self.named_activity(event) },
+            jobs: sweeper.map(|sweeper| sweeper.activities.clone()).unwrap_or_default(),
             busy_until: now + window.unwrap_or_default(),
             last_poll: window.map(|_| now + wake::CLAIMING_TIME),
         };
-        drain(&self.config, &self.served, &self.changes, host, options).await
+        let result =
+            jobs::sweeping_beside(sweeper, drain(&self.config, &self.served, &self.changes, host, options)).await;
+        if let (Decision::DrainUnwatched, Ok(summary)) = (decision, &result) {
+            self.unwatched.drained(&self.config, host, summary, now).await;
+        }
+        result
     }
 
     /// How long a call before the drain may take, unless no activity has time for a poll. And the
@@ -92,14 +108,23 @@ impl Plan {
 
     /// The index of the activity that a wake-up is for, if it names one of this worker's.
     fn named_activity(&self, event: &Event) -> Option<usize> {
-        let named = event.woken_for.as_deref()?;
-        self.config.activities.iter().position(|spec| spec.arn.as_str() == named)
+        let is_named = |spec: &ActivitySpec| {
+            Some(spec.arn.as_str()) == event.woken_for.as_deref() || jobs::ended_job(event, spec).is_some()
+        };
+        let mut named = self.config.activities.iter().enumerate().filter(|(_, spec)| is_named(spec));
+        // Two activities may have the same machine as their handler.
+        match (named.next(), named.next()) {
+            (Some((index, _)), None) => Some(index),
+            _ => None,
+        }
     }
 
     async fn decide(&self, host: &Host, event: &Event, timeout: Duration) -> Result<Decision, Error> {
         let config = &self.config;
         // A rule that matches every machine would have the worker wake itself for ever.
-        if config.own_machines().any(|machine| Some(machine.as_str()) == event.woken_by.as_deref()) {
+        if config.own_machines().any(|machine| Some(machine.as_str()) == event.woken_by.as_deref())
+            || self.is_about_anothers_job(event)
+        {
             return Ok(Decision::Skip(Stopped::AlreadyAwake));
         }
         // A lease bounds a burst by itself, and must hear of every wake-up.
@@ -108,10 +133,12 @@ impl Plan {
             return Ok(window.map_or(Decision::Skip(Stopped::AlreadyAwake), Decision::DrainWoken));
         }
         let asks = host.lifetime != Lifetime::LongRunning && !event.is_wake_up;
-        Ok(match asks && watch::nothing_runs(&host.service, &config.watched, timeout).await {
-            true if event.always_poll => Decision::Sweep,
-            true => Decision::Skip(Stopped::NothingRunning),
-            false => Decision::Drain,
-        })
+        if !asks || !watch::nothing_runs(&host.service, &config.watched, timeout).await {
+            return Ok(Decision::Drain);
+        }
+        if event.always_poll || self.unwatched.keeps_ticks_polling(config, host, timeout).await {
+            return Ok(Decision::DrainUnwatched);
+        }
+        Ok(Decision::Skip(Stopped::NothingRunning))
     }
 }

@@ -7,6 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::warn;
 
+use super::unwatched::Unwatched;
 use super::wake::Gate;
 use crate::config::{Config, refuse};
 use crate::drain::{Host, Served};
@@ -25,11 +26,12 @@ pub(crate) struct Plan {
     pub(crate) changes: Changes,
     reply_hooks: Vec<ReplyHook>,
     pub(super) gate: Gate,
+    pub(super) unwatched: Unwatched,
 }
 
 impl Plan {
     pub(crate) fn new(config: Config, served: Vec<Served>, changes: Changes, reply_hooks: Vec<ReplyHook>) -> Self {
-        Self { config, served, changes, reply_hooks, gate: Gate::default() }
+        Self { config, served, changes, reply_hooks, gate: Gate::default(), unwatched: Unwatched::default() }
     }
 
     /// Awaits the program's hooks, where handlers run.

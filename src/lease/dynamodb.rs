@@ -68,6 +68,12 @@ impl Table for DynamoDb {
             async move { Ok(to_json(self.clients.check(request.send().await).await?.attributes.unwrap_or_default())) },
         )
     }
+
+    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
+        let request = self.clients.get(&self.region).delete_item().table_name(&self.table);
+        let request = request.key("id", AttributeValue::S(id.to_owned()));
+        Box::pin(async move { self.clients.check(request.send().await.map(drop)).await })
+    }
 }
 
 fn from_json(value: Value) -> AttributeValue {

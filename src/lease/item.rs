@@ -1,13 +1,9 @@
-//! The item of an activity or a named limit in the table. This is stored data: docs/limits.md describes the format.
+//! The item of an activity or a named limit in the table. This is stored data: docs/contributing.md describes the format.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use super::{Attributes, BackPressure, Millis};
-use crate::service::{ServiceError, ServiceFault};
-
-/// A later release may add attributes at the top without changing this, since a write keeps them.
-const FORMAT: u64 = 1;
+use super::{Attributes, BackPressure, Millis, stored};
+use crate::service::ServiceError;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -77,27 +73,12 @@ impl Claim {
 
 impl Item {
     pub(crate) fn read(attributes: Attributes) -> Result<Self, ServiceError> {
-        let unreadable = |why: String| ServiceError::new(ServiceFault::Rejected, format!("the table's item {why}"));
-        match attributes.get("format") {
-            // A wake-up may have made the item, with nothing but its count.
-            None if !attributes.contains_key("revision") => {}
-            Some(format) if *format == FORMAT => {}
-            format => {
-                let format = format.unwrap_or(&Value::Null);
-                return Err(unreadable(format!(
-                    "has format {format}, and this release reads {FORMAT}; upgrade this worker"
-                )));
-            }
-        }
-        serde_path_to_error::deserialize(Value::Object(attributes))
-            .map_err(|error| unreadable(format!("is damaged at {}; stop the workers and delete it", error.path())))
+        stored::read(attributes)
     }
 
     /// What a write of this item sets.
     pub(crate) fn next_revision(&self) -> Attributes {
-        let Value::Object(mut attributes) = json!(self) else { unreachable!("a struct is an object") };
-        attributes.extend([("format".to_owned(), json!(FORMAT)), ("revision".to_owned(), json!(self.revision + 1))]);
-        attributes
+        stored::after(self.revision, self)
     }
 
     /// Whether the two differ only in what can wait for the next write.
@@ -154,6 +135,8 @@ impl Item {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn stored() -> Attributes {

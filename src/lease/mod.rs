@@ -7,6 +7,7 @@ pub(crate) mod dynamodb;
 mod edits;
 mod elector;
 mod item;
+pub(crate) mod stored;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -62,7 +63,7 @@ impl Standing {
 /// A DynamoDB item as plain JSON.
 pub(crate) type Attributes = Map<String, Value>;
 
-/// The narrow view of DynamoDB that the lease needs. Each call is one attempt with no timeout.
+/// The narrow view of DynamoDB that leases and jobs need. Each call is one attempt with no timeout.
 pub(crate) trait Table: Send + Sync {
     /// A consistent read. An item that doesn't exist has no attributes.
     fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes>;
@@ -73,6 +74,9 @@ pub(crate) trait Table: Send + Sync {
 
     /// Adds one to `wake_ups`, and returns the whole new item.
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes>;
+
+    /// An item that doesn't exist is no error.
+    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()>;
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -56,6 +56,11 @@ impl Arn {
         self.0.rsplit(':').next().unwrap_or_default()
     }
 
+    /// Of a state machine: the ARN of its execution with this name.
+    pub(crate) fn execution(&self, name: &str) -> String {
+        format!("{}:{name}", self.0.replacen(":stateMachine:", ":execution:", 1))
+    }
+
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
         name_or_arn == self.name() || name_or_arn == self.as_str()
     }

@@ -40,7 +40,7 @@ pub struct Summary {
     pub revoked: u64,
     /// Tasks whose report could not be delivered. The invocation fails if there are any.
     pub unreported: u64,
-    /// Tasks left for whoever holds their token to answer.
+    /// Tasks left for whoever holds their token to answer, or for their job.
     pub deferred: u64,
     /// Executions of a release machine that were started to end polls.
     pub releases: u64,
@@ -51,6 +51,8 @@ pub struct Summary {
     pub requeued: u64,
     /// Polls whose reply was lost. Each may have carried a task, which waits for its timeout.
     pub lost_polls: u64,
+    /// Jobs that gave their slots up. Each was counted as `deferred` by the invocation that began it.
+    pub jobs_ended: u64,
     /// The same figures for each activity, by name. In those, this field is empty.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub activities: BTreeMap<String, Summary>,
@@ -78,6 +80,8 @@ pub enum Stopped {
     Error,
     /// An activity is paused: by an operator, by its breaker, or because its handler was told to wait.
     Paused,
+    /// Open jobs have all of an activity's slots. The end of one, or a tick, lets the queue go on.
+    JobsRunning,
 }
 
 impl Summary {
@@ -95,6 +99,7 @@ impl Summary {
             unconfirmed: 0,
             requeued: 0,
             lost_polls: 0,
+            jobs_ended: 0,
             activities: BTreeMap::new(),
         }
     }
@@ -115,8 +120,22 @@ impl Summary {
             unconfirmed: sum(|it| it.unconfirmed),
             requeued: sum(|it| it.requeued),
             lost_polls: sum(|it| it.lost_polls),
+            jobs_ended: sum(|it| it.jobs_ended),
             activities,
         }
+    }
+
+    /// `ended` has a count for each activity's name.
+    pub(crate) fn with_jobs_ended(mut self, ended: &BTreeMap<String, u64>) -> Self {
+        for (name, own) in &mut self.activities {
+            own.jobs_ended = ended.get(name).copied().unwrap_or(0);
+        }
+        Self::total(self.stopped, self.activities)
+    }
+
+    /// As it stands inside an error.
+    pub(crate) fn failed(self) -> Self {
+        Self { stopped: Stopped::Error, ..self }
     }
 
     pub(crate) fn count(&mut self, outcome: TaskOutcome) {
@@ -131,7 +150,7 @@ impl Summary {
 
     pub(crate) fn log(&self) {
         let Self { polls, received, succeeded, failed, revoked, unreported, deferred, releases, .. } = self;
-        let Self { unconfirmed, requeued, lost_polls, .. } = self;
+        let Self { unconfirmed, requeued, lost_polls, jobs_ended, .. } = self;
         let stopped = serde_json::json!(self.stopped);
         // One activity would only repeat the totals.
         let activities =
@@ -149,6 +168,7 @@ impl Summary {
             unconfirmed,
             requeued,
             lost_polls,
+            jobs_ended,
             fields = activities.map(tracing::field::display),
             "summary"
         );

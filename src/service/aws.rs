@@ -29,16 +29,6 @@ impl Aws {
         // If it fails, so will the first call, with a better message.
         let _ = aws_lc_rs::rand::fill(&mut [0]);
     }
-
-    /// A machine's definition, and whether it is an Express machine.
-    #[cfg(feature = "cli")]
-    pub(crate) fn describe<'a>(&'a self, machine: &'a Arn) -> Call<'a, (String, bool)> {
-        Box::pin(async move {
-            let request = self.clients.get(machine.region()).describe_state_machine();
-            let reply = self.clients.check(request.state_machine_arn(machine.as_str()).send().await).await?;
-            Ok((reply.definition, reply.r#type == aws_sdk_sfn::types::StateMachineType::Express))
-        })
-    }
 }
 
 fn client(sdk: &SdkConfig) -> Client {

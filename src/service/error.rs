@@ -96,7 +96,7 @@ impl ServiceError {
             "TaskTimedOut" | "TaskDoesNotExist" => ServiceFault::TaskGone,
             "InvalidToken" => ServiceFault::InvalidToken,
             "ConditionalCheckFailedException" | "ExecutionAlreadyExists" => ServiceFault::Conflict,
-            "InvalidOutput" | "NoSuchKey" | "ValidationException" => ServiceFault::Rejected,
+            "InvalidExecutionInput" | "InvalidOutput" | "NoSuchKey" | "ValidationException" => ServiceFault::Rejected,
             "KmsAccessDeniedException" | "KmsInvalidStateException" => ServiceFault::KeyUnusable,
             "AccessDenied"
             | "AccessDeniedException"
@@ -161,6 +161,11 @@ impl ServiceError {
             ServiceFault::KeyUnusable if action.starts_with("states:SendTask") => {
                 "A report is encrypted with the state machine's KMS key, under the machine's role. Check that \
                  this key is enabled, and allows that role kms:Decrypt and kms:GenerateDataKey"
+                    .into()
+            }
+            ServiceFault::KeyUnusable if action.ends_with("Execution") || action.ends_with("StateMachine") => {
+                "Check that the state machine's KMS key is enabled, and allows the worker kms:Decrypt and \
+                 kms:GenerateDataKey"
                     .into()
             }
             ServiceFault::KeyUnusable => {

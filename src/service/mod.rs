@@ -4,12 +4,15 @@ pub(crate) mod aws;
 #[cfg(feature = "cli")]
 pub(crate) mod backlog;
 mod error;
+mod executions;
 #[cfg(feature = "functions")]
 pub(crate) mod functions;
 #[cfg(feature = "functions")]
 mod invoke_client;
 #[cfg(feature = "cli")]
 mod lean;
+#[cfg(feature = "cli")]
+pub(crate) mod machines;
 mod outage;
 mod retry;
 #[cfg(feature = "s3")]
@@ -25,10 +28,9 @@ use bytes::Bytes;
 
 use crate::model::{Arn, TaskToken};
 pub(crate) use error::{ServiceError, ServiceFault};
+pub(crate) use executions::{Executions, MachineDescription, Progress};
 pub(crate) use outage::Outage;
-#[cfg(feature = "cli")]
-pub(crate) use retry::retry_briefly;
-pub(crate) use retry::{GaveUp, retry, within};
+pub(crate) use retry::{GaveUp, retry, retry_briefly, within};
 pub(crate) use sdk::{Clients, Sdk};
 
 /// The bound on one attempt at any call but a poll.
@@ -36,9 +38,10 @@ pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError>> + Send + 'a>>;
 
-/// What handlers call besides Step Functions, on connections of one invocation's own.
+/// What handlers call, on connections of one invocation's own.
 #[derive(Clone, Default)]
 pub(crate) struct Backends {
+    pub(crate) executions: Option<Arc<dyn Executions>>,
     pub(crate) store: Option<Arc<dyn Store>>,
     #[cfg(feature = "functions")]
     pub(crate) functions: Option<Arc<dyn functions::Functions>>,
@@ -46,8 +49,9 @@ pub(crate) struct Backends {
 
 impl Backends {
     /// Makes no client yet.
-    pub(crate) fn connect(#[allow(unused_variables, reason = "without the features")] sdk: &Arc<Sdk>) -> Self {
+    pub(crate) fn connect(sdk: &Arc<Sdk>) -> Self {
         Self {
+            executions: Some(Arc::new(aws::Aws::new(sdk.clone()))),
             #[cfg(feature = "s3")]
             store: Some(Arc::new(s3::S3::new(sdk.clone()))),
             #[cfg(not(feature = "s3"))]

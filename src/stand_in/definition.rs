@@ -16,7 +16,7 @@ use crate::model::{Arn, Resource};
 
 pub(crate) struct Definition {
     pub(crate) timeout: Option<Duration>,
-    /// A machine of one Succeed state has none.
+    /// A gate has none, and neither has a job that only waits.
     pub(crate) task: Option<TaskState>,
     pub(super) start_at: String,
     pub(super) flow: Flow,
@@ -86,6 +86,7 @@ fn known_fields(kind: &str) -> Option<&'static [&'static str]> {
         "Task" => &["Resource", "TimeoutSeconds", "HeartbeatSeconds", "Retry", "Catch", "ResultPath", "Next", "End"],
         "Pass" => &["InputPath", "Parameters", "Result", "ResultPath", "Next", "End"],
         "Fail" => &["Error", "ErrorPath", "Cause", "CausePath"],
+        "Wait" => &["Seconds", "SecondsPath", "Next", "End"],
         "Succeed" => &[],
         _ => return None,
     })
@@ -94,7 +95,7 @@ fn known_fields(kind: &str) -> Option<&'static [&'static str]> {
 impl Definition {
     pub(crate) fn parse(text: &str) -> Result<Self, Refusal> {
         let refuse = |problem: &dyn std::fmt::Display| {
-            let scope = "The stand-in runs one activity Task, with Pass, Succeed and Fail states around it; use LocalStack for more";
+            let scope = "The stand-in runs one activity Task, with Pass, Succeed and Fail states around it, or Wait states in place of the Task; use LocalStack for more";
             Refusal::new("InvalidDefinition", format!("{problem}. {scope}"))
         };
         let machine: WrittenMachine = serde_json::from_str(text).map_err(|error| refuse(&error))?;
@@ -118,6 +119,9 @@ impl Definition {
                 let (timeout, heartbeat) = (seconds(written.timeout_seconds), seconds(written.heartbeat_seconds));
                 task = Some(TaskState { activity, timeout, heartbeat, retry: written.retry, written: state.clone() });
             }
+        }
+        if task.is_some() && machine.states.values().any(|state| state["Type"] == "Wait") {
+            return Err(refuse(&"it has both a Task and a Wait"));
         }
         if !machine.states.contains_key(&machine.start_at) {
             return Err(refuse(&"StartAt names no state"));

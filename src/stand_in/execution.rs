@@ -36,9 +36,19 @@ pub(crate) enum Step {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
     Queued,
-    Started { at: Instant, last_heartbeat: Instant },
+    Started {
+        at: Instant,
+        last_heartbeat: Instant,
+    },
     AwaitingRetry,
-    Ended { at: Instant, ending: Ending },
+    /// In a Wait state, after which it will end so.
+    Waiting {
+        ending: Ending,
+    },
+    Ended {
+        at: Instant,
+        ending: Ending,
+    },
 }
 
 pub(crate) struct Execution {
@@ -103,7 +113,7 @@ impl Execution {
         }
     }
 
-    pub(super) fn end(&mut self, now: Instant, ending: Ending) {
+    pub(crate) fn end(&mut self, now: Instant, ending: Ending) {
         if self.ending().is_none() {
             self.stage = Stage::Ended { at: now, ending };
         }

@@ -1,6 +1,7 @@
-//! The states around a machine's one Task: Pass, Succeed and Fail, with simple paths.
+//! The states around a machine's one Task: Pass, Wait, Succeed and Fail, with simple paths.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -10,7 +11,8 @@ use super::execution::Ending;
 pub(super) enum Reached {
     /// With this input.
     Task(String),
-    End(Ending),
+    /// Once its Wait states are over.
+    End { ending: Ending, after: Duration },
 }
 
 /// Each state as it is written. A step's error is a sentence for `States.Runtime`.
@@ -21,7 +23,8 @@ type Step<T> = Result<T, String>;
 impl Flow {
     /// From the state `name` on. JSON that no state touches stays byte for byte.
     pub(super) fn run(&self, name: &str, data: &str, execution: &str) -> Reached {
-        self.follow(name, data.to_owned(), execution).unwrap_or_else(|cause| Reached::End(runtime_error(cause)))
+        self.follow(name, data.to_owned(), execution)
+            .unwrap_or_else(|cause| Reached::End { ending: runtime_error(cause), after: Duration::ZERO })
     }
 
     /// What follows the Task, whose `rule` is the state itself after a success, or a `Catch` rule.
@@ -34,13 +37,14 @@ impl Flow {
             (Err(cause), _) => runtime_error(cause),
             (Ok(output), None) => Ending::Succeeded { output },
             (Ok(output), Some(next)) => match self.run(next, &output, execution) {
-                Reached::End(ending) => ending,
+                Reached::End { ending, .. } => ending,
                 Reached::Task(_) => runtime_error("the stand-in doesn't loop back to the Task".to_owned()),
             },
         }
     }
 
     fn follow<'a>(&'a self, mut name: &'a str, mut data: String, execution: &str) -> Step<Reached> {
+        let mut after = Duration::ZERO;
         // Without a Choice, a machine that visits a state twice never ends.
         for step in 0..=self.0.len() {
             let state = self.0.get(name).ok_or_else(|| format!("there is no state {name:?}"))?;
@@ -53,7 +57,8 @@ impl Flow {
                         Some(path) => scope.evaluate(path).map(|value| plain(&value)),
                         None => Ok(state[field].as_str().unwrap_or_default().to_owned()),
                     };
-                    return Ok(Reached::End(Ending::Failed { error: text("Error")?, cause: text("Cause")? }));
+                    let ending = Ending::Failed { error: text("Error")?, cause: text("Cause")? };
+                    return Ok(Reached::End { ending, after });
                 }
                 Some("Pass") => {
                     let whole = parse(&data)?;
@@ -65,10 +70,18 @@ impl Flow {
                         .or_else(|| state.get("Parameters").map(|it| scope.fill(it)));
                     data = place(whole, state.get("ResultPath"), result.unwrap_or(Ok(scope.input))?)?.to_string();
                 }
+                Some("Wait") => {
+                    let seconds = match state["SecondsPath"].as_str() {
+                        Some(path) => scope(parse(&data)?).evaluate(path)?,
+                        None => state["Seconds"].clone(),
+                    };
+                    let seconds = seconds.as_u64().and_then(|seconds| u32::try_from(seconds).ok());
+                    after += Duration::from_secs(seconds.ok_or("a Wait needs a whole number of seconds")?.into());
+                }
                 _ => {}
             }
             let Some(next) = state["Next"].as_str() else {
-                return Ok(Reached::End(Ending::Succeeded { output: data }));
+                return Ok(Reached::End { ending: Ending::Succeeded { output: data }, after });
             };
             name = next;
         }

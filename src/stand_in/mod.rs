@@ -5,6 +5,7 @@
 
 pub(crate) mod definition;
 pub(crate) mod execution;
+mod executions;
 mod flow;
 #[cfg(feature = "cli")]
 pub(crate) mod http;
@@ -72,6 +73,13 @@ impl StandIn {
     pub(crate) fn add_release_machine(&self, name: &str, activity: &Arn) -> Result<Arn, Refusal> {
         let definition = include_str!("../../statemachines/release.asl.json");
         self.add_definition(name, &definition.replace("${ActivityArn}", activity.as_str()))
+    }
+
+    /// Adds a machine for jobs, each of which waits this long and then gives its input back.
+    pub(crate) fn add_job_machine(&self, machine: &Arn, seconds: u32) -> Result<(), Refusal> {
+        let definition =
+            json!({"StartAt": "Job", "States": {"Job": {"Type": "Wait", "Seconds": seconds, "End": true}}});
+        self.with(|model, _| model.create_machine(machine, &definition.to_string()))
     }
 
     pub(crate) fn add_definition(&self, name: &str, definition: &str) -> Result<Arn, Refusal> {

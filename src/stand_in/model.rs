@@ -56,6 +56,7 @@ enum Timer {
     Task(usize),
     Retry(usize),
     Execution(usize),
+    Wait(usize),
 }
 
 impl Model {
@@ -74,6 +75,11 @@ impl Model {
                 }
                 Timer::Retry(id) if self.executions[id].stage == Stage::AwaitingRetry => self.schedule(at, id),
                 Timer::Execution(id) => self.executions[id].end(at, Ending::TimedOut),
+                Timer::Wait(id) => {
+                    if let Stage::Waiting { ending } = self.executions[id].stage.clone() {
+                        self.executions[id].end(at, ending);
+                    }
+                }
                 Timer::Task(_) | Timer::Retry(_) => {}
             }
         }
@@ -131,7 +137,7 @@ impl Model {
         if !is_name(&name) {
             return Err(Refusal::new("InvalidName", format!("{name:?} is not a valid name")));
         }
-        let arn = format!("{}:{name}", machine.arn.as_str().replacen(":stateMachine:", ":execution:", 1));
+        let arn = machine.arn.execution(&name);
         if let Ok(id) = self.execution_id(&arn) {
             let is_repeat = self.executions[id].ending().is_none() && self.executions[id].input == input;
             return if is_repeat { Ok(id) } else { Err(Refusal::new("ExecutionAlreadyExists", arn)) };
@@ -143,7 +149,7 @@ impl Model {
         let (task_input, ending) = match machine.definition.flow.run(&machine.definition.start_at, &input, &arn) {
             // A long queue holds one input many times.
             Reached::Task(changed) => (if *changed == *input { input.clone() } else { changed.into() }, None),
-            Reached::End(ending) => (input.clone(), Some(ending)),
+            Reached::End { ending, after } => (input.clone(), Some((ending, after))),
         };
         self.executions.push(Execution {
             arn,
@@ -158,7 +164,11 @@ impl Model {
             retries,
         });
         match ending {
-            Some(ending) => self.executions[id].end(now, ending),
+            Some((ending, Duration::ZERO)) => self.executions[id].end(now, ending),
+            Some((ending, after)) => {
+                self.executions[id].stage = Stage::Waiting { ending };
+                self.set_timer(Some(now + after), Timer::Wait(id));
+            }
             None => self.schedule(now, id),
         }
         Ok(id)

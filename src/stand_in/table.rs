@@ -47,4 +47,11 @@ impl Table for StandIn {
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
         Box::pin(async move { Ok(self.with(|model, _| model.table.add_one(id, "wake_ups"))) })
     }
+
+    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
+        Box::pin(async move {
+            self.with(|model, _| model.table.0.remove(id));
+            Ok(())
+        })
+    }
 }

@@ -1,4 +1,4 @@
-//! The DynamoDB operations that the HTTP front serves: GetItem, and the worker's own two updates.
+//! The DynamoDB operations that the HTTP front serves: GetItem, DeleteItem, and the worker's own two updates.
 
 use serde_json::{Value, json};
 
@@ -13,6 +13,10 @@ pub(super) fn call(items: &mut Items, operation: &str, request: &Value) -> Resul
         decode(&json!({"M": request["ExpressionAttributeValues"]})).as_object().cloned().unwrap_or_default();
     let (field, item) = match (operation, request["UpdateExpression"].as_str().and_then(|text| text.split_once(' '))) {
         ("GetItem", _) => ("Item", items.get(id)),
+        ("DeleteItem", _) => {
+            items.0.remove(id);
+            return Ok(json!({}));
+        }
         ("UpdateItem", Some(("ADD", "wake_ups :one"))) => ("Attributes", items.add_one(id, "wake_ups")),
         ("UpdateItem", Some(("SET", _))) => {
             let revision = match request["ConditionExpression"].as_str() {

@@ -56,7 +56,7 @@ impl TaskRunner {
         let spec = &self.scope.spec;
         let start = permit.receive(task.input.len(), now);
         let (span, trace) = span::new(spec, &task, &self.hooks);
-        if spec.payload_bucket.is_none() {
+        if spec.payload_bucket.is_none() && spec.job_machine.is_none() {
             span.in_scope(|| payload::warn_of_pointers(&task.input));
         }
         let context = Context::new(self.scope.clone(), task.token, now, self.time_limit(&permit), trace);

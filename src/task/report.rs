@@ -41,7 +41,7 @@ impl Delivery {
         self.outcome == TaskOutcome::Failed && self.failure.as_ref().is_some_and(|it| it.requeued_for().is_some())
     }
 
-    pub(super) fn new(outcome: TaskOutcome) -> Self {
+    pub(crate) fn new(outcome: TaskOutcome) -> Self {
         Self { outcome, failure: None, is_unconfirmed: false, problem: None }
     }
 }

@@ -12,7 +12,7 @@ use crate::model::{Arn, Stopped, Summary, TaskOutcome, timestamp};
 
 /// The format's limit on one array.
 const MAX_VALUES: usize = 100;
-/// A line may declare 100, and the worker has ten of its own.
+/// A line may declare 100, and the worker has at most ten of its own in one.
 const MAX_CUSTOM_METRICS: usize = 90;
 /// CloudWatch's resolution, and so the longest that a count is held back.
 const PERIOD: Duration = Duration::from_secs(60);
@@ -28,6 +28,7 @@ pub(crate) struct Metrics {
     milliseconds: Vec<f64>,
     custom: BTreeMap<String, (Unit, Vec<f64>)>,
     pauses: u64,
+    unwatched: u64,
     /// Of the latest pause that was counted.
     pause_cause: Option<String>,
     pace: Option<f64>,
@@ -45,6 +46,7 @@ impl Metrics {
             milliseconds: Vec::new(),
             custom: BTreeMap::new(),
             pauses: 0,
+            unwatched: 0,
             pause_cause: None,
             pace: None,
             has_had_task: false,
@@ -85,6 +87,12 @@ impl Metrics {
         self.due = Some(now);
     }
 
+    /// A machine that is not watched uses the activity.
+    pub(crate) fn unwatched(&mut self, now: Instant) {
+        self.unwatched += 1;
+        self.due = Some(now);
+    }
+
     /// The vendor's pace as a task ends.
     pub(crate) fn pace(&mut self, per_second: f64) {
         self.pace = Some(per_second);
@@ -105,6 +113,7 @@ impl Metrics {
         let releases = if self.has_had_task { 0 } else { self.counts.releases };
         self.counts = Summary { releases, ..Summary::empty(Stopped::Idle) };
         self.pauses = 0;
+        self.unwatched = 0;
         self.pause_cause = None;
         self.pace = None;
         self.milliseconds.clear();
@@ -124,6 +133,7 @@ impl Metrics {
             ("Deferred", deferred),
             ("Releases", if self.has_had_task { releases } else { 0 }),
             ("Paused", self.pauses),
+            ("Unwatched", self.unwatched),
         ];
         // CloudWatch bills a metric for each hour in which it gets a value, even a zero.
         let counts =

@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::blocking::Watched;
-use super::{Execution, Outcome, state};
+use super::{Execution, Job, Outcome, state};
 use crate::config::{PollMode, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
@@ -43,7 +43,7 @@ pub struct TestKit {
 
 impl TestKit {
     /// Takes the builder that your `main` uses. It needs no ARN: activities are made for its
-    /// handlers. The kit sets release mode and, unless you set one, an idle bound of 10 ms.
+    /// handlers. The kit sets release mode and, unless you set one, an idle bound of 10 ms, and a table for any jobs.
     ///
     /// # Errors
     ///
@@ -72,6 +72,12 @@ impl TestKit {
             let release = stand_in.add_release_machine(&format!("release-{index}"), &spec.arn).map_err(refused)?;
             let activity = Activity::new(spec.arn.as_str()).release_arn(release.as_str());
             builder = builder.activity(activity.poll_mode(PollMode::Release));
+            if spec.has_jobs() {
+                builder = builder.or_set(settings::TABLE, "test-kit");
+            }
+            if let Some(machine) = &spec.job_machine {
+                stand_in.add_job_machine(machine, u32::MAX).map_err(refused)?;
+            }
         }
         let (mut plan, has_blocked) = (builder.plan()?, Arc::<AtomicBool>::default());
         for served in &mut plan.served {
@@ -296,6 +302,25 @@ impl TestKit {
         self.plan.config.activities.iter().find_map(|spec| spec.payload_bucket.as_ref())
     }
 
+    /// Every execution that the worker has started on its [state machines](Builder::state_machine), oldest first.
+    pub fn jobs(&self) -> Vec<Job> {
+        let is_for_jobs = |arn: &Arn| self.plan.config.activities.iter().any(|it| it.job_machine.as_ref() == Some(arn));
+        self.stand_in.with(|model, _| {
+            let jobs = model.executions.iter().enumerate().filter(|(_, it)| is_for_jobs(&it.machine.arn));
+            jobs.map(|(id, _)| Job(Execution { stand_in: self.stand_in.clone(), id })).collect()
+        })
+    }
+
+    /// Lets a minute pass and runs an invocation, as the schedule does. A tick finds the jobs that have ended.
+    ///
+    /// # Errors
+    ///
+    /// Whatever would fail the invocation.
+    pub async fn tick(&self) -> Result<Summary, Error> {
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        self.invoke(json!({}), self.timeout()).await
+    }
+
     /// Answers the tasks that a handler has deferred.
     pub fn callbacks(&self) -> Callbacks {
         Callbacks::with_service(Arc::new(self.stand_in.clone()), self.plan.config.activities[0].arn.region())
@@ -344,6 +369,7 @@ impl TestKit {
             stop: Stop::default(),
             metrics: Arc::new(move |line| metric_lines.lock().push(line.to_owned())),
         };
+        host.backends.executions = Some(stand_in.clone());
         host.backends.store = Some(stand_in);
         let mut draining = std::pin::pin!(self.plan.invoke(&host, &event));
         // The drain is only borrowed.

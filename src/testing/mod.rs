@@ -24,11 +24,13 @@
 mod blocking;
 mod context;
 mod execution;
+mod job;
 mod kit;
 mod state;
 mod vendor;
 
 pub use context::TestContext;
 pub use execution::{Attempt, Execution, Outcome};
+pub use job::Job;
 pub use kit::TestKit;
 pub use vendor::Vendor;

@@ -12,6 +12,8 @@ use super::network::Op;
 use super::rig::{Rig, secs};
 use crate::cli::local::sample_state;
 use crate::config::PollMode;
+use crate::invocation::Plan;
+use crate::model::Arn;
 use crate::stand_in::execution::Step;
 use crate::worker::Builder;
 
@@ -38,28 +40,53 @@ const IDLE: Load = Load { title: "Idle: no task", mean_gap_seconds: None, hours:
 const TRICKLING: Load = Load { title: "Trickling: a task every 10 minutes", mean_gap_seconds: Some(600.0), hours: 72 };
 const BUSY: Load = Load { title: "Busy: a task a second", mean_gap_seconds: Some(1.0), hours: 2 };
 
-struct Month {
+/// For a month.
+pub(super) struct Bill {
     /// Lambda's requests, the table's, and the transitions that the worker causes.
     fixed_dollars: f64,
     logs_dollars: f64,
-    metric_lines: usize,
     function_seconds: f64,
+}
+
+impl Bill {
+    /// From these hours, in which there were these invocations and this many retries of stranded tasks.
+    pub(super) fn of(rig: &Rig, invocations: &[Duration], stranded_tries: usize, hours: u32) -> Self {
+        let scale = HOURS_A_MONTH / f64::from(hours);
+        let calls = |op| rig.network.calls(op).len() as f64;
+        let table = calls(Op::TableRead) * TABLE_READ + (calls(Op::TableWrite) + calls(Op::TableDelete)) * TABLE_WRITE;
+        let is_own = |machine: &Arn| *machine == rig.stack.release || machine.name() == "gate";
+        let own =
+            rig.stack.stand_in.with(|model, _| model.executions.iter().filter(|it| is_own(&it.machine.arn)).count());
+        let transitions = 2 * own + stranded_tries;
+        Self {
+            fixed_dollars: scale * (invocations.len() as f64 * REQUEST + transitions as f64 * TRANSITION + table),
+            logs_dollars: scale * invocations.len() as f64 * LOGS,
+            function_seconds: scale * invocations.iter().sum::<Duration>().as_secs_f64(),
+        }
+    }
+
+    pub(super) fn dollars(&self, gigabytes: f64) -> f64 {
+        self.fixed_dollars + self.function_seconds * gigabytes * GB_SECOND
+    }
+}
+
+struct Month {
+    bill: Bill,
+    metric_lines: usize,
     /// From each execution's start to the start of its last try, shortest first.
     waits: Vec<Duration>,
     stranded: usize,
 }
 
-impl Month {
-    fn dollars(&self, gigabytes: f64) -> f64 {
-        self.fixed_dollars + self.function_seconds * gigabytes * GB_SECOND
-    }
+/// Invokes a new process after this delay, and returns the time that Lambda would bill.
+pub(super) async fn billed(rig: Arc<Rig>, worker: Builder, event: Value, delay: Duration) -> Duration {
+    billed_in(Arc::new(worker.plan().unwrap()), rig, event, delay).await
 }
 
-/// Returns the time that Lambda would bill.
-async fn invoke(rig: Arc<Rig>, worker: Builder, event: Value, delay: Duration) -> Duration {
+async fn billed_in(process: Arc<Plan>, rig: Arc<Rig>, event: Value, delay: Duration) -> Duration {
     sleep(delay).await;
     let began = Instant::now();
-    rig.invoke_with(worker, event, Some(secs(300))).await.unwrap();
+    rig.invoke_plan(&process, &event, Some(secs(300))).await.unwrap();
     began.elapsed() + OVERHEAD
 }
 
@@ -80,6 +107,7 @@ async fn simulate(load: &Load, mode: PollMode, watching: bool, shared: bool) -> 
     let rig = Arc::new(Rig::with_state(sample_state().unwrap()));
     let worker = if watching { rig.watching_worker() } else { rig.worker() }.poll_mode(mode);
     let worker = worker.table(if shared { "limits" } else { "" });
+    let warm = Arc::new(worker.clone().plan().unwrap());
     let mut invocations = JoinSet::new();
     for (at, tick) in timetable(load, watching) {
         sleep_until(rig.began + at).await;
@@ -90,32 +118,31 @@ async fn simulate(load: &Load, mode: PollMode, watching: bool, shared: bool) -> 
                 (watching.then(|| rig.wake_event()), WAKE_DELAY)
             }
         };
-        invocations.extend(event.map(|event| invoke(rig.clone(), worker.clone(), event, delay)));
+        let Some(event) = event else { continue };
+        // A tick finds a warm process. A wake-up's is new, since it often overlaps another invocation.
+        match delay {
+            Duration::ZERO => invocations.spawn(billed_in(warm.clone(), rig.clone(), event, delay)),
+            _ => invocations.spawn(billed(rig.clone(), worker.clone(), event, delay)),
+        };
     }
-    let billed = invocations.join_all().await;
-    let scale = HOURS_A_MONTH / f64::from(load.hours);
-    let table = rig.network.calls(Op::TableRead).len() as f64 * TABLE_READ
-        + rig.network.calls(Op::TableWrite).len() as f64 * TABLE_WRITE;
-    rig.stack.stand_in.with(|model, _| {
-        let (tasks, own): (Vec<_>, Vec<_>) =
-            model.executions.iter().partition(|it| it.machine.arn == rig.stack.machine);
+    let invocations = invocations.join_all().await;
+    let (timeouts, waits) = rig.stack.stand_in.with(|model, _| {
+        let tasks = Vec::from_iter(model.executions.iter().filter(|it| it.machine.arn == rig.stack.machine));
         let timeouts = Vec::from_iter(
             tasks.iter().map(|task| task.history.iter().filter(|(_, step)| *step == Step::TimedOut).count()),
         );
-        let transitions = 2 * own.len() + timeouts.iter().sum::<usize>();
         let mut waits = Vec::from_iter(tasks.iter().filter_map(|task| {
             Some(task.history.iter().rfind(|(_, step)| matches!(step, Step::Started { .. }))?.0 - task.began)
         }));
         waits.sort();
-        Month {
-            fixed_dollars: scale * (billed.len() as f64 * REQUEST + transitions as f64 * TRANSITION + table),
-            logs_dollars: scale * billed.len() as f64 * LOGS,
-            metric_lines: rig.metrics.lock().unwrap().len(),
-            function_seconds: scale * billed.iter().sum::<Duration>().as_secs_f64(),
-            waits,
-            stranded: timeouts.iter().filter(|count| **count > 0).count(),
-        }
-    })
+        (timeouts, waits)
+    });
+    Month {
+        bill: Bill::of(&rig, &invocations, timeouts.iter().sum(), load.hours),
+        metric_lines: rig.metrics.lock().unwrap().len(),
+        waits,
+        stranded: timeouts.iter().filter(|count| **count > 0).count(),
+    }
 }
 
 async fn assert_documented(load: Load) {
@@ -132,7 +159,13 @@ async fn assert_documented(load: Load) {
             with_table.into_iter().chain([(true, false, "yes | no"), (false, false, "no | no")])
         {
             let month = simulate(&load, mode, watching, shared).await;
-            write!(table, "| `{mode}` | {word} | ${:.2} | ${:.2} |", month.dollars(0.125), month.dollars(2.0)).unwrap();
+            write!(
+                table,
+                "| `{mode}` | {word} | ${:.2} | ${:.2} |",
+                month.bill.dollars(0.125),
+                month.bill.dollars(2.0)
+            )
+            .unwrap();
             if let count @ 1.. = month.waits.len() {
                 let mean = month.waits.iter().sum::<Duration>().as_secs_f64() / count as f64;
                 let (slow, stranded) =
@@ -151,15 +184,15 @@ async fn assert_documented(load: Load) {
 async fn a_quiet_deployment_costs_under_ten_cents_a_month() {
     for shared in [false, true] {
         let month = simulate(&IDLE, PollMode::Release, true, shared).await;
-        println!("with logs: ${:.3}", month.dollars(0.125) + month.logs_dollars);
-        assert!(month.dollars(0.125) + month.logs_dollars <= 0.10 && month.metric_lines == 0);
+        println!("with logs: ${:.3}", month.bill.dollars(0.125) + month.bill.logs_dollars);
+        assert!(month.bill.dollars(0.125) + month.bill.logs_dollars <= 0.10 && month.metric_lines == 0);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_task_a_second_with_shared_limits_costs_at_most_11_dollars_or_140_at_2_gb() {
     let month = simulate(&BUSY, PollMode::Release, true, true).await;
-    assert!(month.dollars(0.125) <= 11.0 && month.dollars(2.0) <= 140.0);
+    assert!(month.bill.dollars(0.125) <= 11.0 && month.bill.dollars(2.0) <= 140.0);
 }
 
 #[tokio::test(start_paused = true)]

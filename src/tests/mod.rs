@@ -16,6 +16,8 @@ mod faults;
 mod fleet;
 mod function;
 mod hooks;
+mod job_rig;
+mod jobs;
 mod metrics;
 mod named_limits;
 mod network;

@@ -7,7 +7,10 @@ use tokio::time::{Instant, sleep};
 
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, Resource, TaskToken};
-use crate::service::{Call, Object, ObjectInfo, Report, Service, ServiceError, ServiceFault, Store, Task};
+use crate::service::{
+    Call, Executions, MachineDescription, Object, ObjectInfo, Progress, Report, Service, ServiceError, ServiceFault,
+    Store, Task,
+};
 use crate::stand_in::StandIn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +26,11 @@ pub(super) enum Op {
     Describe,
     Download,
     Upload,
+    TableDelete,
+    DescribeMachine,
+    StartJob,
+    DescribeJob,
+    StopJob,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,6 +199,10 @@ impl Reply for () {}
 
 impl Reply for bool {}
 
+impl Reply for Progress {}
+
+impl Reply for Option<Duration> {}
+
 impl Reply for Vec<u8> {}
 
 impl Reply for Attributes {}
@@ -259,6 +271,49 @@ impl Table for Network {
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
         let (table, own) = (self.stand_in.clone(), id.to_owned());
         self.carry_to_table(Op::TableWrite, id, Box::pin(async move { table.count_wake_up(&own).await }))
+    }
+
+    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
+        let (table, own) = (self.stand_in.clone(), id.to_owned());
+        self.carry_to_table(Op::TableDelete, id, Box::pin(async move { table.delete(&own).await }))
+    }
+}
+
+impl Executions for Network {
+    fn describe_machine<'a>(&'a self, machine: &'a Arn) -> Call<'a, MachineDescription> {
+        Box::pin(async move {
+            self.carry(Op::DescribeMachine, About::Resource(machine), Box::pin(async { Ok(()) })).await?;
+            self.stand_in.describe_machine(machine).await
+        })
+    }
+
+    fn start<'a>(&'a self, machine: &'a Arn, name: &'a str, input: &'a str) -> Call<'a, ()> {
+        let (service, own, name, input) = (self.stand_in.clone(), machine.clone(), name.to_owned(), input.to_owned());
+        let call = async move { service.start(&own, &name, &input).await };
+        self.carry(Op::StartJob, About::Resource(machine), Box::pin(call))
+    }
+
+    fn describe<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, Progress> {
+        let (service, own, name) = (self.stand_in.clone(), machine.clone(), name.to_owned());
+        self.carry(
+            Op::DescribeJob,
+            About::Resource(machine),
+            Box::pin(async move { service.describe(&own, &name).await }),
+        )
+    }
+
+    fn stop<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, ()> {
+        let (service, own, name) = (self.stand_in.clone(), machine.clone(), name.to_owned());
+        self.carry(Op::StopJob, About::Resource(machine), Box::pin(async move { service.stop(&own, &name).await }))
+    }
+
+    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+        let (service, own) = (self.stand_in.clone(), machine.clone());
+        self.carry(
+            Op::List,
+            About::Resource(machine),
+            Box::pin(async move { service.time_since_last_start(&own).await }),
+        )
     }
 }
 

@@ -163,6 +163,7 @@ impl Rig {
         let table = plan.config.table.as_ref().map(|_| self.network.clone() as _);
         let mut host = Host { table, ..self.host(timeout) };
         host.backends.store = Some(self.network.clone());
+        host.backends.executions = Some(self.network.clone());
         plan.invoke(&host, &event.to_string()).await
     }
 

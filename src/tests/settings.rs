@@ -103,3 +103,24 @@ fn watching_and_metrics_settings_are_checked() {
         assert_mentions(read(&[("WORKER_METRICS_NAMESPACE", bad)]).unwrap_err(), &["use off, or up to 255"]);
     }
 }
+
+#[test]
+fn in_lambda_the_defaults_of_many_activities_shrink_to_fit_and_what_is_set_stays() {
+    let config = |count: usize, first_concurrency: Option<usize>, has_lambdas_limits| {
+        let arn = |number| format!("arn:aws:states:us-east-1:123456789012:activity:a{number}");
+        let entry =
+            |number| serde_json::json!({"arn": arn(number), "concurrency": first_concurrency.filter(|_| number == 0)});
+        let list = serde_json::Value::from_iter((0..count).map(entry));
+        let mut builder = crate::worker::Worker::builder().activities_json(list.to_string()).function("theirs");
+        builder.has_lambdas_limits = has_lambdas_limits;
+        builder.config().0
+    };
+    let slots = |config: crate::config::Config| {
+        config.require_fit_in_lambda().ok().map(|()| [0, 1].map(|index| config.activities[index].concurrency))
+    };
+    assert_eq!(slots(config(8, None, true)), Some([64, 64]));
+    assert_eq!(slots(config(9, None, true)), Some([62, 62]));
+    assert_eq!(slots(config(25, Some(300), true)), Some([300, 12]));
+    assert_eq!(slots(config(25, Some(700), true)), None);
+    assert_eq!(config(25, None, false).activities[1].concurrency, 64);
+}

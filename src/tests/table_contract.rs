@@ -37,6 +37,12 @@ async fn keeps_the_contract(table: Arc<dyn Table>) {
     assert_eq!(write.send(&*table, "a").await.unwrap(), None);
     assert_eq!(table.get("a").await.unwrap()["from_a_later_release"], stored["from_a_later_release"]);
 
+    table.update("gone", 0, attributes(json!({"revision": 1}))).await.unwrap().unwrap();
+    for _ in 0..2 {
+        table.delete("gone").await.unwrap();
+        assert!(table.get("gone").await.unwrap().is_empty());
+    }
+
     // Of five invocations that race for the lease, one polls, and it frees the lease afterwards.
     let rig = Rig::new();
     rig.start(json!({"delay_ms": 3_000}));

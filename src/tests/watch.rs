@@ -151,12 +151,26 @@ async fn the_release_machine_never_wakes_the_worker() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_hourly_poll_warns_of_a_task_from_a_machine_that_is_not_listed() {
+async fn once_the_hourly_poll_has_met_an_unlisted_machines_task_ticks_poll_and_raise_the_alarm() {
     let (rig, logs) = (Rig::new(), Logs::capture());
     let unlisted = rig.stack.stand_in.add_machine("unlisted", &rig.stack.activity, json!({})).unwrap();
-    for (machine, warnings) in [(&rig.stack.machine, 0), (&unlisted, 1)] {
-        rig.start_on(machine, "{}");
-        let summary = invoke(&rig, rig.watching_worker(), json!({"worker": {"always_poll": true}})).await.unwrap();
-        assert_eq!((summary.succeeded, logs.with("Add its machine to WORKER_WATCH_ARNS").len()), (1, warnings));
-    }
+    let worker = rig.watching_worker().table("limits");
+    let hourly = || invoke(&rig, worker.clone(), json!({"worker": {"always_poll": true}}));
+    let tick = async |worker: &Builder| invoke(&rig, worker.clone(), json!({})).await.unwrap().stopped;
+    let alarms = || rig.metrics.lock().unwrap().iter().filter(|(_, line)| line.contains(r#""Unwatched":1"#)).count();
+
+    // This one starts just after the worker has asked what runs.
+    assert_eq!(tokio::join!(hourly(), rig.start_after(0.015, json!({}))).0.unwrap().succeeded, 1);
+    assert_eq!((tick(&worker).await, alarms()), (Stopped::NothingRunning, 0));
+
+    sleep(secs(3_600)).await;
+    rig.start_on(&unlisted, "{}");
+    assert_eq!(hourly().await.unwrap().succeeded, 1);
+    assert_eq!((logs.with("Add its machine to WORKER_WATCH_ARNS").len(), alarms()), (1, 1));
+    assert_eq!((tick(&worker).await, alarms()), (Stopped::Idle, 2));
+
+    let with_both = worker.clone().watch_arns(format!("{},{unlisted}", rig.stack.machine));
+    assert_eq!(tick(&with_both).await, Stopped::NothingRunning);
+    sleep(secs(24 * 3_600)).await;
+    assert_eq!((tick(&worker).await, alarms()), (Stopped::NothingRunning, 2));
 }

@@ -13,7 +13,12 @@ use crate::model::{Changes, Error, Memory};
 
 impl Builder {
     pub(crate) fn config(&self) -> (Config, Vec<String>) {
-        Config::read(&self.settings, &Vec::from_iter(self.activities.iter().map(|activity| activity.given.clone())))
+        let overrides = Vec::from_iter(self.activities.iter().map(|activity| activity.given.clone()));
+        let (mut config, problems) = Config::read(&self.settings, &overrides);
+        if self.has_lambdas_limits {
+            config.fit_defaults_in_lambda();
+        }
+        (config, problems)
     }
 
     pub(crate) fn plan(self) -> Result<Plan, Error> {

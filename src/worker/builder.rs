@@ -8,7 +8,7 @@ use aws_config::SdkConfig;
 use serde::de::DeserializeOwned;
 
 use super::setters::activity_setters;
-use super::{Activity, Worker};
+use super::{Activity, Worker, settings_machine};
 use crate::builtin::layers::BoxLayer;
 use crate::config::{Settings, refuse, settings};
 use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
@@ -25,6 +25,8 @@ pub struct Builder {
     pub(crate) settings: Settings,
     /// `WORKER_COMMAND` as the environment had it, which a Rust handler overrides.
     pub(super) inherited_command: Option<String>,
+    /// It runs in Lambda, or stands for a function there.
+    pub(crate) has_lambdas_limits: bool,
     pub(crate) default_handler: Option<Arc<dyn Handler>>,
     /// What the binary answers with when nothing else is set.
     pub(crate) echo: Option<Arc<dyn Handler>>,
@@ -177,13 +179,15 @@ impl Builder {
         self.set(settings::METRICS_NAMESPACE, namespace.into())
     }
 
-    /// Checks the settings and handlers together.
+    /// Checks the settings and handlers together. If `WORKER_SETTINGS_ARN` is set, it first reads the settings
+    /// from there, and blocks meanwhile.
     ///
     /// # Errors
     ///
     /// One error that names each bad setting, its value and the fix.
     pub fn build(mut self) -> Result<Worker, Error> {
         let sdk = self.sdk.take();
+        settings_machine::load_blocking(&mut self.settings, sdk.clone())?;
         let plan = self.plan()?;
         if plan.config.table.is_some() && cfg!(not(feature = "dynamodb")) {
             refuse(&[format!("{} is set: turn on the crate's `dynamodb` feature, or unset it", settings::TABLE)])?;

@@ -8,6 +8,7 @@ mod hooks;
 mod io_thread;
 mod lambda;
 mod setters;
+pub(crate) mod settings_machine;
 pub(crate) mod signals;
 
 use std::fmt;
@@ -29,7 +30,7 @@ use crate::lease::{Clock, Table};
 use crate::model::{Error, Lifetime, Stop, Summary};
 use crate::service::aws::Aws;
 use crate::service::{Backends, Sdk};
-use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, write_line};
+use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, inside_lambda, write_line};
 pub use activity::Activity;
 pub use builder::Builder;
 pub use callbacks::Callbacks;
@@ -54,6 +55,7 @@ impl Worker {
     pub fn from_env() -> Builder {
         let mut builder = Builder::default();
         builder.settings = config::from_env();
+        builder.has_lambdas_limits = inside_lambda();
         builder.inherited_command = builder.settings.get(settings::COMMAND.variable()).cloned();
         builder
     }

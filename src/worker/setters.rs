@@ -141,6 +141,18 @@ macro_rules! activity_setters {
             self.set(settings::RUNTIME, command_line.into())
         }
 
+        /// `WORKER_STATE_MACHINE`: the ARN of a Standard state machine to start for each task, in place of a Rust
+        /// handler. The task keeps its slot until that execution has ended. It needs a [table](crate::Builder::table).
+        pub fn state_machine(self, arn: impl Into<String>) -> Self {
+            self.set(settings::STATE_MACHINE, arn.into())
+        }
+
+        /// `WORKER_COUNT_DEFERRED`: whether a [deferred](crate::Reply::Deferred) task keeps its slot until it is
+        /// answered. It needs a [table](crate::Builder::table). Off by default.
+        pub fn count_deferred(self, count: bool) -> Self {
+            self.set(settings::COUNT_DEFERRED, count)
+        }
+
         /// `WORKER_PROCESSES`: the most processes of a [runtime](Self::runtime). They share `/tmp`, so only 1
         /// gives every handler the result that it gives in Lambda.
         pub fn processes(self, processes: usize) -> Self {

@@ -4,6 +4,7 @@ mod checks;
 mod fleet;
 mod handler;
 mod incidents;
+mod jobs;
 mod losses;
 mod sabotage;
 mod scenario;
@@ -129,6 +130,33 @@ fn it_catches_a_named_limit_that_each_invocation_keeps_by_itself() {
     for complaint in ["passed the concurrency", "passed the rate"] {
         let fails = |seed| on_paused_clock(seed, sharing::run(seed, false)).is_err_and(|why| why.contains(complaint));
         assert!((0..2_000).any(fails), "no seed said {complaint:?}");
+    }
+}
+
+#[test]
+fn a_limit_holds_over_jobs() {
+    let [jobs, kills, failed] = for_all_seeds(|seed| match on_paused_clock(seed, jobs::run(seed, None)) {
+        Ok([jobs, kills]) => [jobs, kills, 0],
+        Err(why) => {
+            println!("seed {seed}: {why}\nReplay it with: SIMULATION_SEEDS={seed} cargo test --lib holds_over_jobs");
+            [0, 0, 1]
+        }
+    });
+    println!("seeds {:?}: {jobs} jobs, {kills} kills", seeds());
+    assert!(failed == 0, "{failed} seed(s) failed: see above");
+    assert!(jobs > 0, "no seed was run");
+}
+
+#[test]
+fn it_catches_jobs_that_are_forgotten_kept_or_renamed() {
+    for (sabotage, complaint) in [
+        (Sabotage::ForgetJobs, "more jobs ran than the limit"),
+        (Sabotage::KeepJobs, "a slot stayed taken"),
+        (Sabotage::RenameJobs, "a task started two jobs"),
+    ] {
+        let fails =
+            |seed| on_paused_clock(seed, jobs::run(seed, Some(sabotage))).is_err_and(|why| why.contains(complaint));
+        assert!((0..500).any(fails), "no seed said {complaint:?}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! Bugs put in on purpose, to show that the checks notice them.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::json;
@@ -12,7 +13,7 @@ use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, TaskToken};
-use crate::service::{Call, Report, Service, Task};
+use crate::service::{Call, Executions, MachineDescription, Progress, Report, Service, Task};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sabotage {
@@ -30,6 +31,12 @@ pub(super) enum Sabotage {
     HoldForLong,
     /// A holder that has stopped renewing is taken to use no slots.
     ForgetSlots,
+    /// A read of the table shows no open job.
+    ForgetJobs,
+    /// A job's item is never deleted, so its slot is never freed.
+    KeepJobs,
+    /// A start that is repeated has a new name.
+    RenameJobs,
 }
 
 impl Sabotage {
@@ -50,6 +57,9 @@ impl Sabotage {
         if let Some(table) = &mut invocation.table {
             *table = Arc::new(Tampering { sabotage: self, inner: table.clone() });
         }
+        if let (Self::RenameJobs, Some(executions)) = (self, &mut invocation.backends.executions) {
+            *executions = Arc::new(Renaming { inner: executions.clone(), starts: Mutex::default() });
+        }
         invocation.service =
             Arc::new(Saboteur { sabotage: self, inner: invocation.service.clone(), began: Instant::now() });
     }
@@ -68,6 +78,7 @@ impl Table for Tampering {
             match self.sabotage {
                 Sabotage::HideHolder => drop(item.remove("holder")),
                 Sabotage::HideFinishing => drop(item.remove("finishing")),
+                Sabotage::ForgetJobs => drop(item.remove("jobs")),
                 Sabotage::ForgetSlots if has_renewal => item["renewal"]["slots"] = json!(0),
                 Sabotage::HoldForLong if has_renewal => {
                     item["renewal"]["lapses"] = json!(item["renewal"]["lapses"].as_u64().unwrap() + 600_000);
@@ -84,6 +95,39 @@ impl Table for Tampering {
 
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
         self.inner.count_wake_up(id)
+    }
+
+    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
+        if self.sabotage == Sabotage::KeepJobs { Box::pin(std::future::pending()) } else { self.inner.delete(id) }
+    }
+}
+
+struct Renaming {
+    inner: Arc<dyn Executions>,
+    starts: Mutex<BTreeSet<String>>,
+}
+
+impl Executions for Renaming {
+    fn describe_machine<'a>(&'a self, machine: &'a Arn) -> Call<'a, MachineDescription> {
+        self.inner.describe_machine(machine)
+    }
+
+    fn start<'a>(&'a self, machine: &'a Arn, name: &'a str, input: &'a str) -> Call<'a, ()> {
+        let is_first = self.starts.lock().unwrap().insert(name.to_owned());
+        let name = if is_first { name.to_owned() } else { format!("{name}-again") };
+        Box::pin(async move { self.inner.start(machine, &name, input).await })
+    }
+
+    fn describe<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, Progress> {
+        self.inner.describe(machine, name)
+    }
+
+    fn stop<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, ()> {
+        self.inner.stop(machine, name)
+    }
+
+    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+        self.inner.time_since_last_start(machine)
     }
 }
 

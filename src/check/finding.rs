@@ -1,0 +1,71 @@
+//! What `check` has to say about a machine or one of its states.
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Severity {
+    Error,
+    Warning,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Finding {
+    pub(crate) severity: Severity,
+    /// Programs match on it, so it never changes.
+    pub(crate) code: &'static str,
+    pub(crate) state: Option<String>,
+    pub(crate) problem: String,
+    pub(crate) fix: String,
+}
+
+pub(super) fn error(code: &'static str, problem: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { severity: Severity::Error, code, state: None, problem: problem.into(), fix: fix.into() }
+}
+
+pub(super) fn warning(code: &'static str, problem: impl Into<String>, fix: impl Into<String>) -> Finding {
+    error(code, problem, fix).only_warning_if(true)
+}
+
+impl Finding {
+    pub(crate) fn unreadable(cause: &str) -> Self {
+        error(
+            "unreadable",
+            cause,
+            "give a definition, a template or a plan, or the ARN of a machine that you may describe",
+        )
+    }
+
+    pub(crate) fn remote_template(cause: &str) -> Self {
+        warning("remote-template", cause, "check that template's own file, or its deployed machines by their ARNs")
+    }
+
+    pub(crate) fn no_activity() -> Self {
+        warning("no-activity", "no Task runs an activity", "name a substituted activity with --set NAME=ARN")
+    }
+
+    pub(crate) fn unused_value(name: &str) -> Self {
+        warning(
+            "unused-set",
+            format!("--set {name:?} matches nothing"),
+            "write the name as the file does, in its letter case",
+        )
+    }
+
+    pub(crate) fn repeated_key(place: &str) -> Self {
+        warning("repeated-key", format!("{place}, and the last one is checked"), "remove one of the two")
+    }
+
+    pub(crate) fn not_searched(what: &str) -> Self {
+        error("unreadable", format!("can't read {what}"), "allow that, or name the machines to check by their ARNs")
+    }
+
+    pub(crate) fn no_machine() -> Self {
+        let problem = "no state machine in the account and region uses the worker's activities";
+        warning("no-activity", problem, "put an activity's ARN in the Resource of a Task state")
+    }
+
+    pub(super) fn only_warning_if(self, is_minor: bool) -> Self {
+        Self { severity: if is_minor { Severity::Warning } else { self.severity }, ..self }
+    }
+}

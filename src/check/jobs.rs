@@ -1,0 +1,38 @@
+//! What a state needs if its task stays open for a job.
+
+use serde_json::Value;
+
+use super::finding::{Finding, error, warning};
+use super::rules::has_heartbeat;
+use super::tasks::{Task, number};
+
+/// Room for five minutes without the worker, and for the ticks before and after.
+const LEAST_HEARTBEAT_SECONDS: f64 = 600.0;
+
+pub(super) fn heartbeat(task: &Task) -> Option<Finding> {
+    if !has_heartbeat(task) {
+        return None;
+    }
+    let fix = format!("set \"HeartbeatSeconds\" to {LEAST_HEARTBEAT_SECONDS} or more, or remove it");
+    let Some(seconds) = number(&task.state["HeartbeatSeconds"]) else {
+        return Some(warning("heartbeat-unknown", "its HeartbeatSeconds is not known until later", fix));
+    };
+    let problem = format!(
+        "HeartbeatSeconds is {seconds}, and a job's heartbeats come a tick apart, so a sound job would time out"
+    );
+    (seconds < LEAST_HEARTBEAT_SECONDS).then(|| error("job-heartbeat", problem, fix))
+}
+
+/// `job_machine` is the handler's definition, if that is known.
+pub(super) fn timeout(task: &Task, job_machine: Option<&Value>) -> Option<Finding> {
+    if task.state["TimeoutSeconds"].is_null() && task.state["TimeoutSecondsPath"].is_null() {
+        let problem = "it has no TimeoutSeconds, so a job that never ends keeps its slot for a year";
+        return Some(error("job-timeout", problem, "add \"TimeoutSeconds\", above the time that the job may take"));
+    }
+    let own = number(&task.state["TimeoutSeconds"])?;
+    let jobs = number(&job_machine?["TimeoutSeconds"])?;
+    let problem =
+        format!("TimeoutSeconds is {own} and that of the job's machine {jobs}, so a sound job could be stopped");
+    let fix = format!("set \"TimeoutSeconds\" to {} or more", jobs + LEAST_HEARTBEAT_SECONDS);
+    (own <= jobs).then(|| error("job-timeout", problem, fix))
+}

@@ -1,0 +1,62 @@
+//! Looking through the account for the state machines that use a worker's activities.
+
+use std::collections::BTreeSet;
+
+use super::fleet::failed;
+use super::print_error;
+use crate::check::machines::Machine;
+use crate::check::tasks;
+use crate::config::Config;
+use crate::model::Arn;
+use crate::service::aws::Aws;
+use crate::service::machines::time_to_describe;
+
+#[derive(Default)]
+pub(super) struct Search {
+    pub(super) users: Vec<User>,
+    /// What could not be read, so that there may be more.
+    pub(super) unread: Vec<String>,
+}
+
+/// A machine that has a Task on one of the activities. A release machine doesn't count.
+pub(super) struct User {
+    pub(super) arn: Arn,
+    pub(super) machine: Machine,
+    pub(super) activities: BTreeSet<Arn>,
+}
+
+pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
+    let mut search = Search::default();
+    let mut machines = Vec::new();
+    for region in BTreeSet::from_iter(config.activities.iter().map(|spec| spec.arn.region())) {
+        match service.standard_machines(region).await {
+            Ok(listed) => machines.extend(listed),
+            Err(error) => search.unread.push(format!("the machines of {region}: {}", failed(error))),
+        }
+    }
+    machines.retain(|machine| config.own_machines().all(|own| own != machine));
+    if let seconds @ 1.. = time_to_describe(machines.len()).as_secs() {
+        print_error(format_args!("Reading {} state machines within the quota takes {seconds} s.", machines.len()));
+    }
+    let mut errors = Vec::new();
+    for read in service.read_definitions(&machines, |arn, definition| as_user(arn, definition, config)).await {
+        match read {
+            Ok(user) => search.users.extend(user),
+            Err((_, error)) if error.code.as_deref() == Some("StateMachineDoesNotExist") => {}
+            Err(error) => errors.push(error),
+        }
+    }
+    let count = errors.len();
+    search.unread.extend(errors.pop().map(|error| format!("{count} machine(s): {}", failed(error))));
+    search
+}
+
+fn as_user(arn: &Arn, definition: &str, config: &Config) -> Option<User> {
+    let machine = Machine::deployed(arn.clone(), definition, false);
+    let mut activities = BTreeSet::new();
+    for task in tasks::find(machine.definition.as_ref().ok()?).iter().filter(|task| !task.is_release()) {
+        activities
+            .extend(config.activities.iter().map(|spec| &spec.arn).find(|it| it.as_str() == task.resource).cloned());
+    }
+    (!activities.is_empty()).then(|| User { arn: arn.clone(), machine, activities })
+}

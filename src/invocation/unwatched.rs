@@ -1,0 +1,151 @@
+//! A task that came while no watched machine ran shows that one which nobody listed uses the activity.
+//!
+//! From then on ticks poll all the same, and count a metric for the alarm. That lasts until the list changes,
+//! or for a day after the last such task. With a table, the other processes of the fleet learn of it too.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+use tracing::warn;
+
+use crate::config::Config;
+use crate::config::settings::WATCH_ARNS;
+use crate::drain::Host;
+use crate::lease::{Millis, Table, stored};
+use crate::model::{Lifetime, Summary, before};
+use crate::service::{CALL_TIMEOUT, Call, within};
+use crate::telemetry::Metrics;
+
+const LASTS: Millis = 24 * 3_600_000;
+/// A process reads the table's mark this seldom, so that an idle tick stays cheap.
+const READ_INTERVAL: Millis = 300_000;
+/// ListExecutions is eventually consistent, so it may have missed an execution that started this long before.
+const LIST_LAG: Duration = Duration::from_secs(60);
+const BEFORE_DEADLINE: Duration = Duration::from_secs(1);
+
+/// This is stored data: docs/contributing.md describes it.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+struct Mark {
+    revision: u64,
+    until: Millis,
+    /// The machines that were watched then.
+    watched: Vec<String>,
+    /// The names of the activities that had such a task.
+    activities: Vec<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Unwatched {
+    mark: Mutex<Mark>,
+    next_read: Mutex<Millis>,
+}
+
+impl Unwatched {
+    /// Whether a tick is to poll though no watched machine runs.
+    pub(super) async fn keeps_ticks_polling(&self, config: &Config, host: &Host, timeout: Duration) -> bool {
+        let now = host.clock.now();
+        if let Some(table) = &host.table
+            && *self.next_read.lock() <= now
+        {
+            // If the table fails, the hourly poll will say so.
+            if let Ok(stored) = within(timeout, read(&**table, &mark_id(config))).await {
+                *self.next_read.lock() = now + READ_INTERVAL;
+                let mut own = self.mark.lock();
+                if stored.until > own.until {
+                    *own = stored;
+                }
+            }
+        }
+        let mark = self.mark.lock().clone();
+        let is_in_force = mark.until > now && mark.watched == watched(config);
+        if is_in_force {
+            count_metric(config, host, &mark.activities);
+        }
+        is_in_force
+    }
+
+    /// Takes the summary of a drain that `began` though no watched machine ran.
+    pub(super) async fn drained(&self, config: &Config, host: &Host, summary: &Summary, began: Instant) {
+        if summary.received == 0 || may_have_started(config, host, began).await {
+            return;
+        }
+        let with_tasks = summary.activities.iter().filter(|(_, own)| own.received > 0);
+        let activities = Vec::from_iter(with_tasks.map(|(name, _)| name.clone()));
+        for activity in &activities {
+            warn!(
+                activity,
+                "a task came while no watched machine ran, so ticks poll from now on. Add its machine to \
+                 {WATCH_ARNS}: `check --worker` finds it"
+            );
+        }
+        count_metric(config, host, &activities);
+        let mark = Mark { revision: 0, until: host.clock.now() + LASTS, watched: watched(config), activities };
+        *self.mark.lock() = mark.clone();
+        if let Some(table) = &host.table
+            && let Err(error) = within(time_for_call(host.lifetime), write(&**table, &mark_id(config), &mark)).await
+        {
+            warn!(%error, "the table could not be told, so only this process's ticks poll");
+        }
+    }
+}
+
+/// Whether a watched machine may have started the tasks after all. In doubt it has, so that no alarm is false.
+async fn may_have_started(config: &Config, host: &Host, began: Instant) -> bool {
+    let Some(executions) = &host.backends.executions else { return true };
+    let timeout = time_for_call(host.lifetime);
+    let asked = config.watched.iter().map(|machine| within(timeout, executions.time_since_last_start(machine)));
+    let is_recent = |age: Duration| age <= began.elapsed() + LIST_LAG;
+    join_all(asked).await.into_iter().any(|answer| answer.map_or(true, |age| age.is_some_and(is_recent)))
+}
+
+fn time_for_call(lifetime: Lifetime) -> Duration {
+    let left = lifetime.deadline().map(|deadline| before(deadline, BEFORE_DEADLINE) - Instant::now());
+    left.map_or(CALL_TIMEOUT, |left| left.min(CALL_TIMEOUT))
+}
+
+fn count_metric(config: &Config, host: &Host, activities: &[String]) {
+    for spec in config.activities.iter().filter(|spec| activities.contains(&spec.name)) {
+        let mut metrics = Metrics::new(host.metrics_output(config), spec.arn.clone());
+        metrics.unwatched(Instant::now());
+        metrics.flush();
+    }
+}
+
+fn watched(config: &Config) -> Vec<String> {
+    config.watched.iter().map(ToString::to_string).collect()
+}
+
+/// One mark serves all of a worker's activities, as a tick does.
+fn mark_id(config: &Config) -> String {
+    format!("unwatched:{}", config.activities[0].arn)
+}
+
+fn read<'a>(table: &'a dyn Table, id: &'a str) -> Call<'a, Mark> {
+    Box::pin(async move { stored::read(table.get(id).await?) })
+}
+
+/// If this write comes second, the first has said much the same.
+fn write<'a>(table: &'a dyn Table, id: &'a str, mark: &'a Mark) -> Call<'a, ()> {
+    Box::pin(async move {
+        let revision = read(table, id).await?.revision;
+        table.update(id, revision, stored::after(revision, mark)).await.map(drop)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lease::Attributes;
+
+    #[test]
+    fn the_stored_mark_opens_whole() {
+        let mut sample: Attributes = serde_json::from_str(include_str!("../../tests/stored/unwatched-1.json")).unwrap();
+        let mark: Mark = stored::read(sample.clone()).unwrap();
+        sample.remove("id");
+        assert_eq!(stored::after(mark.revision - 1, &mark), sample);
+    }
+}

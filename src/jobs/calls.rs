@@ -1,0 +1,65 @@
+//! Calls that share one end in time, and the error of one that failed.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::model::{Error, ErrorKind, Lifetime};
+use crate::service::{CALL_TIMEOUT, Call, ServiceError, retry, within};
+
+/// So that one call which keeps failing leaves time for the others.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub(super) struct Calls {
+    pub(super) lifetime: Lifetime,
+    pub(super) end: Instant,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{action} failed: {error}. {}", error.advice(action))]
+pub(super) struct CallFailed {
+    pub(super) action: &'static str,
+    pub(super) error: ServiceError,
+}
+
+impl Calls {
+    pub(super) fn is_over(self) -> bool {
+        Instant::now() >= self.end
+    }
+
+    /// Repeats a call through errors that may pass.
+    pub(super) async fn retry<'a, T>(
+        self,
+        action: &'static str,
+        call: impl Fn() -> Call<'a, T>,
+    ) -> Result<T, CallFailed> {
+        self.require_time(action)?;
+        let end = self.end.min(Instant::now() + LONGEST_RETRY);
+        let result = retry(action, self.lifetime, || Some(end), call).await;
+        result.map_err(|gave_up| CallFailed { action, error: gave_up.error })
+    }
+
+    /// For a call whose quota is small. The next sweep is its retry.
+    pub(super) async fn once<T>(self, action: &'static str, call: Call<'_, T>) -> Result<T, CallFailed> {
+        self.require_time(action)?;
+        let timeout = CALL_TIMEOUT.min(self.end - Instant::now());
+        within(timeout, call).await.map_err(|error| CallFailed { action, error })
+    }
+
+    fn require_time(self, action: &'static str) -> Result<(), CallFailed> {
+        if self.is_over() {
+            return Err(CallFailed { action, error: ServiceError::no_reply("there was no time left for it") });
+        }
+        Ok(())
+    }
+}
+
+impl CallFailed {
+    /// `subject` names what the call was for.
+    pub(super) fn into_error(self, subject: &str) -> Error {
+        let kind = if self.action.starts_with("dynamodb:") { ErrorKind::LeaseFailed } else { ErrorKind::ReportFailed };
+        let error = Error::new(kind, format!("for {subject}, {self}"));
+        if self.error.is_transient() { error.passing() } else { error }
+    }
+}

@@ -1,0 +1,104 @@
+//! A handler whose tasks each get a slot in the table before they run, and keep it if they are deferred.
+//!
+//! The slot comes first because nobody knows beforehand whether a handler will defer, and the worker may die
+//! just after it has.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::instrument::WithSubscriber;
+use tracing::{Instrument, warn};
+
+use super::OpenJobs;
+use super::calls::Calls;
+use super::items::{Job, START_WINDOW, job_name};
+use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, JobSlot, Nature, Reply, interrupted};
+use crate::model::before;
+
+const TIME_TO_OPEN: Duration = Duration::from_secs(15);
+/// An answer waits for this, so it is short.
+const TIME_TO_CLOSE: Duration = Duration::from_secs(3);
+const BEFORE_CUTOFF: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+struct Counted {
+    inner: Arc<dyn Handler>,
+    jobs: Arc<OpenJobs>,
+    /// The lease uses the table's connections too, so they must not depend on the handlers' threads.
+    io_runtime: Handle,
+}
+
+/// Call it on the I/O thread.
+pub(crate) fn counted(inner: Arc<dyn Handler>, jobs: Arc<OpenJobs>) -> Arc<dyn Handler> {
+    Arc::new(Counted { inner, jobs, io_runtime: Handle::current() })
+}
+
+impl Handler for Counted {
+    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
+        Box::pin(self.clone().run(input, context))
+    }
+
+    fn inner(&self) -> Option<&dyn Handler> {
+        Some(&*self.inner)
+    }
+}
+
+impl Counted {
+    async fn run(self, input: String, context: Context) -> Answer {
+        let name = job_name(context.token());
+        let _in_hand = self.jobs.take_in_hand(&name);
+        let slot = self.on_io_thread(open(self.jobs.clone(), name.clone(), context.clone())).await??;
+        let answer = if Instant::now() < slot.start_by {
+            context.notes().job = Some(slot);
+            self.inner.call(input, context.clone()).await
+        } else {
+            Err(Failure::not_started("storing its job took too long"))
+        };
+        let may_be_running = context.notes().job.take().is_some_and(|slot| slot.may_be_running);
+        if !may_be_running && !matches!(answer, Ok(Reply::Deferred)) {
+            self.on_io_thread(close(self.jobs.clone(), name, context)).await?;
+        }
+        answer
+    }
+
+    async fn on_io_thread<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let running = self.io_runtime.spawn(work.in_current_span().with_current_subscriber());
+        AbortOnDropHandle::new(running).await.map_err(interrupted)
+    }
+}
+
+async fn open(jobs: Arc<OpenJobs>, name: String, context: Context) -> Result<JobSlot, Failure> {
+    let job = Job {
+        activity: jobs.spec.arn.to_string(),
+        token: context.token().clone(),
+        machine: jobs.spec.job_machine.as_ref().map(ToString::to_string),
+    };
+    match jobs.open(calls_for(&context, TIME_TO_OPEN), &name, &job).await {
+        Ok(Some(since)) => {
+            Ok(JobSlot { name, start_by: jobs.clock.moment_of(since + START_WINDOW), may_be_running: false })
+        }
+        // The limit was lowered while its poll was open.
+        Ok(None) => Err(Failure::not_started("open jobs have all the slots")),
+        Err(failed) => {
+            Err(Failure::retryable(format!("its job can't be stored: {failed}")).of_nature(Nature::NotCalled))
+        }
+    }
+}
+
+async fn close(jobs: Arc<OpenJobs>, name: String, context: Context) {
+    if let Err(failed) = jobs.close(calls_for(&context, TIME_TO_CLOSE), &name).await {
+        warn!(job = name, "its slot stays taken until a sweep frees it, because {failed}");
+    }
+}
+
+fn calls_for(context: &Context, time: Duration) -> Calls {
+    let end = Instant::now() + time;
+    let end = context.cutoff().map_or(end, |(cutoff, _)| end.min(before(cutoff, BEFORE_CUTOFF)));
+    Calls { lifetime: context.scope().deadlines.lifetime, end }
+}

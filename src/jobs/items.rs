@@ -1,0 +1,87 @@
+//! The index of an activity's open jobs, and one job's item. This is stored data: docs/contributing.md describes it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::lease::Millis;
+use crate::model::{Arn, TaskToken};
+
+/// After its slot was taken, a job's start may be sent for this long.
+pub(super) const START_WINDOW: Millis = 30_000;
+/// AWS refuses a request that was signed five minutes ago. So a job that has not appeared by then never will.
+pub(super) const GIVEN_UP_AFTER: Millis = START_WINDOW + 305_000;
+const NAME_BYTES: usize = 16;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Index {
+    pub(super) revision: u64,
+    /// When each took its slot, by name.
+    pub(crate) jobs: BTreeMap<String, Millis>,
+    /// No sweep begins before this, so that the whole fleet keeps to the quotas.
+    pub(super) next_sweep: Millis,
+    /// Who claimed the last sweep.
+    pub(super) swept_by: String,
+    /// The last job whose execution was read. The next sweep goes on after it.
+    pub(super) swept_to: String,
+}
+
+impl Index {
+    pub(crate) fn id(activity: &Arn) -> String {
+        format!("jobs:{activity}")
+    }
+}
+
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
+pub(super) struct Job {
+    pub(super) activity: String,
+    pub(super) token: TaskToken,
+    /// The job is this machine's execution of the same name. A deferred task has none.
+    pub(super) machine: Option<String>,
+}
+
+impl Job {
+    pub(super) fn id(name: &str) -> String {
+        format!("job:{name}")
+    }
+}
+
+/// The start of the token's SHA-256, which says nothing of use about the token.
+pub(super) fn job_name(token: &TaskToken) -> String {
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token.as_str().as_bytes());
+    hash.as_ref()[..NAME_BYTES].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Others may start the job's machine too.
+pub(crate) fn is_job_name(name: &str) -> bool {
+    name.len() == 2 * NAME_BYTES && name.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::lease::{Attributes, stored};
+
+    #[test]
+    fn the_stored_job_and_its_index_open_whole_and_belong_together() {
+        let [job_item, index_item]: [Attributes; 2] =
+            [include_str!("../../tests/stored/job-1.json"), include_str!("../../tests/stored/job-index-1.json")]
+                .map(|text| serde_json::from_str(text).unwrap());
+        let job: Job = stored::read(job_item.clone()).unwrap();
+        let index: Index = stored::read(index_item.clone()).unwrap();
+        let name = job_name(&job.token);
+        assert!(index.jobs.contains_key(&name) && is_job_name(&name), "{name}");
+
+        let index_id = Index::id(&Arn::parse(&job.activity, crate::model::Resource::Activity).unwrap());
+        for (id, mut written, sample) in [
+            (Job::id(&name), stored::after(0, &job), job_item),
+            (index_id, stored::after(index.revision - 1, &index), index_item),
+        ] {
+            written.insert("id".to_owned(), json!(id));
+            assert_eq!(written, sample);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! One look at one open job: a heartbeat for its task, and steps 4 to 6 if it has ended.
+
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::calls::{CallFailed, Calls};
+use super::items::{GIVEN_UP_AFTER, Job};
+use super::open::{GET, UPDATE};
+use super::{OpenJobs, Surroundings};
+use crate::admission::{Verdict, settle_job};
+use crate::handler::{Failure, names};
+use crate::lease::{Millis, Request};
+use crate::model::{Arn, Error, Resource, TaskOutcome};
+use crate::service::{Progress, ServiceFault};
+use crate::task::report::{Delivery, Recipient, ReportError, deliver};
+
+pub(super) struct Visit<'a> {
+    pub(super) surroundings: &'a Surroundings,
+    pub(super) jobs: &'a OpenJobs,
+    pub(super) calls: Calls,
+    pub(super) name: &'a str,
+    /// When it took its slot.
+    pub(super) since: Millis,
+    /// Whether the quotas leave room to read its execution, and to stop it.
+    pub(super) may_describe: bool,
+    pub(super) may_stop: bool,
+}
+
+pub(super) enum Found {
+    StillOpen,
+    /// It is over, and had no result for the worker to report.
+    Closed,
+    Ended {
+        delivery: Delivery,
+        duration: Duration,
+    },
+}
+
+/// What a heartbeat says of a task.
+#[derive(PartialEq)]
+enum TaskState {
+    Open,
+    Closed,
+    /// The service doesn't know the token. LocalStack says that of a live task too.
+    Unknown,
+}
+
+impl Visit<'_> {
+    pub(super) async fn make(&self) -> Result<Found, Error> {
+        let Some(job) = self.jobs.read_job(self.calls, self.name).await.map_err(|it| self.error(it))? else {
+            return if self.is_overdue() { self.close(Found::Closed).await } else { Ok(Found::StillOpen) };
+        };
+        let task = self.heartbeat(&job).await;
+        let Some(machine) = job.machine.as_ref().and_then(|arn| Arn::parse(arn, Resource::StateMachine)) else {
+            return if task? == TaskState::Open { Ok(Found::StillOpen) } else { self.close(Found::Closed).await };
+        };
+        // A job that has ended gives its slot up, whatever became of the heartbeat and the stop.
+        let is_closed = task.as_ref().is_ok_and(|task| *task == TaskState::Closed);
+        let stopped = if is_closed && self.may_stop { self.stop(&machine).await } else { Ok(()) };
+        let Some(result) = self.result(&machine).await? else { return task.and(stopped).map(|()| Found::StillOpen) };
+        let delivery = if is_closed { Delivery::new(TaskOutcome::Revoked) } else { self.report(&job, result).await? };
+        let duration = Duration::from_millis(self.jobs.clock.now().saturating_sub(self.since));
+        self.close(Found::Ended { delivery, duration }).await
+    }
+
+    /// Whether it is too late for its start to arrive.
+    fn is_overdue(&self) -> bool {
+        self.jobs.clock.now() >= self.since + GIVEN_UP_AFTER
+    }
+
+    async fn heartbeat(&self, job: &Job) -> Result<TaskState, Error> {
+        let send = || self.surroundings.service.heartbeat(self.jobs.spec.arn.region(), &job.token);
+        match self.calls.retry("states:SendTaskHeartbeat", send).await {
+            Ok(()) => Ok(TaskState::Open),
+            Err(failed) if failed.error.fault == ServiceFault::TaskGone => Ok(TaskState::Closed),
+            Err(failed) if failed.error.fault == ServiceFault::InvalidToken => Ok(TaskState::Unknown),
+            Err(failed) => Err(self.error(failed)),
+        }
+    }
+
+    async fn stop(&self, machine: &Arn) -> Result<(), Error> {
+        let stop = self.surroundings.executions.stop(machine, self.name);
+        match self.calls.once("states:StopExecution", stop).await {
+            Ok(()) => warn!(activity = self.jobs.spec.name, job = self.name, "a job is stopped, as its task is closed"),
+            // It has not started yet, or never will.
+            Err(failed) if failed.error.code.as_deref() == Some("ExecutionDoesNotExist") => {}
+            Err(failed) => return Err(self.error(failed)),
+        }
+        Ok(())
+    }
+
+    /// What its task is to be answered with, if the job is known to be over.
+    async fn result(&self, machine: &Arn) -> Result<Option<Result<String, Failure>>, Error> {
+        if !self.may_describe {
+            return Ok(None);
+        }
+        // A start could still arrive between an early read and a late look at the clock.
+        let is_overdue = self.is_overdue();
+        let describe = self.surroundings.executions.describe(machine, self.name);
+        let progress = self.calls.once("states:DescribeExecution", describe).await.map_err(|it| self.error(it))?;
+        let execution = machine.execution(self.name);
+        let failure = match progress {
+            Progress::Missing if is_overdue => Failure::not_started("the worker stopped before it had started the job"),
+            Progress::Missing | Progress::Running => return Ok(None),
+            Progress::Succeeded { output } => return Ok(Some(Ok(output))),
+            Progress::Failed { error, cause } if error.is_empty() => Failure::new(names::JOB_FAILED, cause),
+            Progress::Aborted { error, .. } if error.is_empty() => {
+                Failure::new(names::JOB_ABORTED, format!("{execution} was stopped"))
+            }
+            Progress::Failed { error, cause } | Progress::Aborted { error, cause } => {
+                Failure::thrown(&error, &cause, &cause)
+            }
+            Progress::TimedOut => Failure::new(names::JOB_TIMED_OUT, format!("{execution} timed out")),
+        };
+        Ok(Some(Err(failure)))
+    }
+
+    async fn report(&self, job: &Job, result: Result<String, Failure>) -> Result<Delivery, Error> {
+        let verdict = self.tell_breaker(result.as_ref().err()).await.map_err(|it| self.error(it))?;
+        let result = result.map_err(|failure| if verdict == Verdict::Requeue { failure.requeued() } else { failure });
+        let to = Recipient {
+            service: &*self.surroundings.service,
+            region: self.jobs.spec.arn.region(),
+            token: &job.token,
+            lifetime: self.calls.lifetime,
+        };
+        match deliver(to, result, || Some(self.calls.end)).await {
+            // The job keeps its result, so the next sweep tries again.
+            Delivery {
+                outcome: TaskOutcome::Unreported,
+                problem: Some(ReportError::Everyone(error) | ReportError::ThisTask(error)),
+                ..
+            } => Err(error),
+            delivery => Ok(delivery),
+        }
+    }
+
+    /// The breaker's state is in the lease's item, where the holder will find the change.
+    async fn tell_breaker(&self, failure: Option<&Failure>) -> Result<Verdict, CallFailed> {
+        let OpenJobs { spec, table, clock, .. } = self.jobs;
+        if failure.is_none() && spec.breaker_failures.is_none() {
+            return Ok(Verdict::AsItIs);
+        }
+        loop {
+            let read = self.calls.retry(GET, || Request::Read.send(&**table, spec.arn.as_str())).await?;
+            let mut item = read.unwrap_or_default();
+            let before = item.back_pressure.clone();
+            let verdict = settle_job(spec, &mut item.back_pressure, failure, clock.now());
+            if item.back_pressure == before {
+                return Ok(verdict);
+            }
+            let write = Request::Write(Box::new(item));
+            if self.calls.retry(UPDATE, || write.send(&**table, spec.arn.as_str())).await?.is_some() {
+                return Ok(verdict);
+            }
+        }
+    }
+
+    async fn close(&self, found: Found) -> Result<Found, Error> {
+        self.jobs.close(self.calls, self.name).await.map_err(|it| self.error(it))?;
+        let activity = &self.jobs.spec.name;
+        match &found {
+            Found::Ended { delivery: Delivery { failure: Some(failure), .. }, .. } => {
+                let error = failure.requeued_for().unwrap_or(failure.error());
+                warn!(activity, job = self.name, error, requeued = failure.requeued_for().is_some(), "a job failed");
+            }
+            _ => info!(activity, job = self.name, "a job has ended"),
+        }
+        Ok(found)
+    }
+
+    fn error(&self, failed: CallFailed) -> Error {
+        failed.into_error(&format!("the job {} of {}", self.name, self.jobs.spec.name))
+    }
+}

@@ -1,0 +1,107 @@
+//! The view of other machines' executions that jobs and watching need, and its adapter for the SDK.
+
+use std::time::{Duration, SystemTime};
+
+use aws_sdk_sfn::operation::describe_execution::DescribeExecutionOutput;
+use aws_sdk_sfn::types::{ExecutionStatus, StateMachineType};
+
+use super::aws::Aws;
+use super::{Call, Service};
+use crate::model::Arn;
+
+const STOP_ERROR: &str = "Worker.TaskClosed";
+const STOP_CAUSE: &str = "the task that started this execution timed out, or its own execution was stopped";
+
+pub(crate) struct MachineDescription {
+    pub(crate) definition: String,
+    pub(crate) is_express: bool,
+}
+
+/// How far an execution has got.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum Progress {
+    /// The service knows no such execution. Just after a start, that may be out of date.
+    #[default]
+    Missing,
+    Running,
+    Succeeded {
+        output: String,
+    },
+    /// Both texts may be empty.
+    Failed {
+        error: String,
+        cause: String,
+    },
+    TimedOut,
+    Aborted {
+        error: String,
+        cause: String,
+    },
+}
+
+/// Each call is one attempt with no timeout. An execution is given by its machine and its name.
+pub(crate) trait Executions: Send + Sync {
+    fn describe_machine<'a>(&'a self, machine: &'a Arn) -> Call<'a, MachineDescription>;
+    fn start<'a>(&'a self, machine: &'a Arn, name: &'a str, input: &'a str) -> Call<'a, ()>;
+    fn describe<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, Progress>;
+    fn stop<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, ()>;
+    /// How long ago the machine's newest execution started, if it has one.
+    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>>;
+}
+
+impl Executions for Aws {
+    fn describe_machine<'a>(&'a self, machine: &'a Arn) -> Call<'a, MachineDescription> {
+        Box::pin(async move {
+            let request = self.clients.get(machine.region()).describe_state_machine();
+            let reply = self.clients.check(request.state_machine_arn(machine.as_str()).send().await).await?;
+            Ok(MachineDescription {
+                is_express: reply.r#type == StateMachineType::Express,
+                definition: reply.definition,
+            })
+        })
+    }
+
+    fn start<'a>(&'a self, machine: &'a Arn, name: &'a str, input: &'a str) -> Call<'a, ()> {
+        self.start_execution(machine, Some(name), input)
+    }
+
+    fn describe<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, Progress> {
+        Box::pin(async move {
+            let request = self.clients.get(machine.region()).describe_execution();
+            match self.clients.check(request.execution_arn(machine.execution(name)).send().await).await {
+                Ok(reply) => Ok(progress(reply)),
+                Err(error) if error.code.as_deref() == Some("ExecutionDoesNotExist") => Ok(Progress::Missing),
+                Err(error) => Err(error),
+            }
+        })
+    }
+
+    fn stop<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, ()> {
+        Box::pin(async move {
+            let request = self.clients.get(machine.region()).stop_execution().execution_arn(machine.execution(name));
+            self.clients.check(request.error(STOP_ERROR).cause(STOP_CAUSE).send().await.map(drop)).await
+        })
+    }
+
+    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+        Box::pin(async move {
+            let request = self.clients.get(machine.region()).list_executions().state_machine_arn(machine.as_str());
+            let page = self.clients.check(request.max_results(1).send().await).await?;
+            let started = page.executions.first().and_then(|newest| SystemTime::try_from(newest.start_date).ok());
+            Ok(started.map(|at| at.elapsed().unwrap_or_default()))
+        })
+    }
+}
+
+fn progress(reply: DescribeExecutionOutput) -> Progress {
+    let error = reply.error.unwrap_or_default();
+    let cause = reply.cause.unwrap_or_default();
+    match reply.status {
+        ExecutionStatus::Succeeded => Progress::Succeeded { output: reply.output.unwrap_or_else(|| "null".to_owned()) },
+        ExecutionStatus::Failed => Progress::Failed { error, cause },
+        ExecutionStatus::TimedOut => Progress::TimedOut,
+        ExecutionStatus::Aborted => Progress::Aborted { error, cause },
+        // A status that is new to this release keeps its slot.
+        _ => Progress::Running,
+    }
+}
