@@ -9,6 +9,8 @@ Metadata:
         Parameters: [ActivityArn, ActivityKmsKeyArn, WatchArns, Sample]
       - Label: { default: Handler }
         Parameters: [Function, Command, Runtime, Processes, TaskTimeoutSeconds, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
+      - Label: { default: Long jobs }
+        Parameters: [StateMachine, CountDeferred]
       - Label: { default: Limits }
         Parameters: [Concurrency, TasksPerSecond, UnitsPerMinute, UnitsKey, SharedLimits, Requeue, ThrottleErrors, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
       - Label: { default: A named limit }
@@ -145,6 +147,19 @@ Parameters:
     Type: String
     Default: ""
     Description: A Lambda runtime client in commands/bin to keep warm, with its arguments.
+  StateMachine:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+)"
+    ConstraintDescription: must be empty or a state machine's ARN, with no version or alias
+    Description: >-
+      A Standard machine in this account and region to start for each task, which keeps its slot until that
+      execution has ended. It needs SharedLimits, and a Concurrency of at most 1000.
+  CountDeferred:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: A deferred task keeps its slot until it is answered. It needs the same as StateMachine.
   Processes:
     Type: String
     Default: ""
@@ -291,7 +306,7 @@ Parameters:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Adds alarms for failed invocations, no invocations, timed-out tasks, long waits, failing tasks and pauses.
+    Description: Adds the alarms that docs/runbook.md explains.
   AlarmTopicArn:
     Type: String
     Default: ""
@@ -330,6 +345,18 @@ Rules:
         AssertDescription: An activity has one handler, so set Runtime without Function and Command.
       - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref TaskTimeoutSeconds, ""]]
         AssertDescription: A function has a timeout of its own, so set Function without TaskTimeoutSeconds.
+  JobsNeedTheTable:
+    RuleCondition: !Equals [!Ref SharedLimits, "false"]
+    Assertions:
+      - Assert: !And [!Equals [!Ref StateMachine, ""], !Equals [!Ref CountDeferred, "false"]]
+        AssertDescription: Open jobs are kept in the table, so set SharedLimits to true.
+  MachineIsTheOnlyHandler:
+    RuleCondition: !Not [!Equals [!Ref StateMachine, ""]]
+    Assertions:
+      - Assert: !And [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""], !Equals [!Ref Runtime, ""]]
+        AssertDescription: An activity has one handler, so set StateMachine without Function, Command and Runtime.
+      - Assert: !And [!Equals [!Ref BatchSize, "0"], !Equals [!Ref TaskTimeoutSeconds, ""], !Equals [!Ref UnitsKey, ""]]
+        AssertDescription: Each task starts a job of its own, so set StateMachine without BatchSize, TaskTimeoutSeconds and UnitsKey.
   # A rule can't compare numbers, so it lists the timeouts that are too short for any task.
   TimeForOnePoll:
     RuleCondition: !Not [!Equals [!Ref PollMode, hang-up]]
@@ -356,6 +383,10 @@ Conditions:
     - !Equals [!Ref PollEveryTick, "false"]
     - !Or [!Condition HasWatchArns, !And [!Condition CreatesActivity, !Condition HasSample]]
   HasSample: !Equals [!Ref Sample, "true"]
+  HasJobMachine: !Not [!Equals [!Ref StateMachine, ""]]
+  HasJobs: !Or [!Condition HasJobMachine, !Equals [!Ref CountDeferred, "true"]]
+  HasJobSample: !And [!Condition HasSample, !Condition HasJobs]
+  HasTaskSample: !And [!Condition HasSample, !Not [!Condition HasJobs]]
   HasTable: !Equals [!Ref SharedLimits, "true"]
   HasBucket: !Equals [!Ref LargePayloads, "true"]
   HasGate: !And [!Condition Watches, !Not [!Condition HasTable]]
@@ -374,10 +405,11 @@ Conditions:
 
 Resources:
   # An update that turns a condition off would delete these three, and what they hold with them.
+  # Only a create that fails takes them back, since the activity's name would block the next try.
   Activity:
     Type: AWS::StepFunctions::Activity
     Condition: CreatesActivity
-    DeletionPolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
       Name: !Ref AWS::StackName
@@ -385,7 +417,7 @@ Resources:
   Table:
     Type: AWS::DynamoDB::Table
     Condition: HasTable
-    DeletionPolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
       BillingMode: PAY_PER_REQUEST
@@ -395,7 +427,7 @@ Resources:
   Payloads:
     Type: AWS::S3::Bucket
     Condition: HasBucket
-    DeletionPolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
       LifecycleConfiguration:
@@ -448,6 +480,8 @@ Resources:
           WORKER_FUNCTION: !Ref Function
           WORKER_COMMAND: !Ref Command
           WORKER_RUNTIME: !Ref Runtime
+          WORKER_STATE_MACHINE: !Ref StateMachine
+          WORKER_COUNT_DEFERRED: !Ref CountDeferred
           WORKER_PROCESSES: !Ref Processes
           WORKER_ECHO: !If [AutoEcho, !If [CreatesActivity, "", "false"], !Ref Echo]
           WORKER_BATCH_SIZE: !Ref BatchSize
@@ -457,7 +491,10 @@ Resources:
           WORKER_TRACE_KEY: !Ref TraceKey
           WORKER_PASS_TOKEN: !Ref PassToken
           WORKER_ENVIRONMENT: !Ref HandlerEnvironment
-          WORKER_WATCH_ARNS: !If [Watches, !If [HasWatchArns, !Join [",", !Ref WatchArns], !Ref SampleMachine], ""]
+          WORKER_WATCH_ARNS: !If
+            - Watches
+            - !If [HasWatchArns, !Join [",", !Ref WatchArns], !If [HasJobs, !Ref JobSampleMachine, !Ref SampleMachine]]
+            - ""
           WORKER_WAKE_GATE_ARN: !If [HasGate, !Ref GateMachine, ""]
           WORKER_METRICS_NAMESPACE: !Ref MetricsNamespace
       # The next tick does the same work, so a tick that failed or was throttled must not pile up.
@@ -483,7 +520,7 @@ Resources:
         detail-type: [Step Functions Execution Status Change]
         detail:
           status: [RUNNING]
-          stateMachineArn: !If [HasWatchArns, !Ref WatchArns, [!Ref SampleMachine]]
+          stateMachineArn: !If [HasWatchArns, !Ref WatchArns, [!If [HasJobs, !Ref JobSampleMachine, !Ref SampleMachine]]]
       Targets:
         - Id: Worker
           Arn: !GetAtt Worker.Arn
@@ -501,6 +538,34 @@ Resources:
       Action: lambda:InvokeFunction
       Principal: events.amazonaws.com
       SourceArn: !GetAtt Wake.Arn
+
+  JobEnded:
+    Type: AWS::Events::Rule
+    Condition: HasJobMachine
+    Properties:
+      Description: Wakes the worker when a job has ended.
+      EventPattern:
+        source: [aws.states]
+        detail-type: [Step Functions Execution Status Change]
+        detail:
+          status: [SUCCEEDED, FAILED, TIMED_OUT, ABORTED]
+          stateMachineArn: [!Ref StateMachine]
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          InputTransformer:
+            InputPathsMap: { machine: $.detail.stateMachineArn, name: $.detail.name }
+            InputTemplate: '{"source": "aws.states", "detail": {"stateMachineArn": "<machine>", "name": "<name>"}}'
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  JobEndedPermission:
+    Type: AWS::Lambda::Permission
+    Condition: HasJobMachine
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt JobEnded.Arn
 
   TaskScheduled:
     Type: AWS::Events::Rule
@@ -597,7 +662,7 @@ Resources:
                 - Watches
                 - Effect: Allow
                   Action: states:ListExecutions
-                  Resource: !If [HasWatchArns, !Ref WatchArns, !Ref SampleMachine]
+                  Resource: !If [HasWatchArns, !Ref WatchArns, !If [HasJobs, !Ref JobSampleMachine, !Ref SampleMachine]]
                 - !Ref AWS::NoValue
               - !If
                 - HasGate
@@ -608,8 +673,20 @@ Resources:
               - !If
                 - HasTable
                 - Effect: Allow
-                  Action: [dynamodb:GetItem, dynamodb:UpdateItem]
+                  Action: [dynamodb:GetItem, dynamodb:UpdateItem, !If [HasJobs, dynamodb:DeleteItem, !Ref AWS::NoValue]]
                   Resource: !GetAtt Table.Arn
+                - !Ref AWS::NoValue
+              - !If
+                - HasJobMachine
+                - Effect: Allow
+                  Action: [states:DescribeStateMachine, states:StartExecution]
+                  Resource: !Ref StateMachine
+                - !Ref AWS::NoValue
+              - !If
+                - HasJobMachine
+                - Effect: Allow
+                  Action: [states:DescribeExecution, states:StopExecution]
+                  Resource: !Join [":execution:", !Split [":stateMachine:", !Sub "${StateMachine}:*"]]
                 - !Ref AWS::NoValue
               - !If
                 - HasFunction
@@ -696,9 +773,19 @@ Resources:
 
   SampleMachine:
     Type: AWS::Serverless::StateMachine
-    Condition: HasSample
+    Condition: HasTaskSample
     Properties:
       DefinitionUri: statemachines/sample.asl.json
+      DefinitionSubstitutions:
+        ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+      Role: !GetAtt SampleMachineRole.Arn
+
+  # A job's heartbeats come a tick apart, which the other sample would take for a crash.
+  JobSampleMachine:
+    Type: AWS::Serverless::StateMachine
+    Condition: HasJobSample
+    Properties:
+      DefinitionUri: statemachines/job.asl.json
       DefinitionSubstitutions:
         ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
       Role: !GetAtt SampleMachineRole.Arn
@@ -755,7 +842,7 @@ Outputs:
   SampleMachineArn:
     Condition: HasSample
     Description: Start an execution of this machine to try the worker.
-    Value: !Ref SampleMachine
+    Value: !If [HasJobs, !Ref JobSampleMachine, !Ref SampleMachine]
   ReleaseMachineArn:
     Description: WORKER_RELEASE_ARN for other workers of this activity.
     Value: !Ref ReleaseMachine

@@ -22,7 +22,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: An invocation of the worker failed. Its ERROR line gives the cause and the fix.
+      AlarmDescription: An invocation of the worker failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker.
       Namespace: AWS/Lambda
       MetricName: Errors
       Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
@@ -41,7 +41,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: The worker is not being invoked. Check its schedule, and whether it is throttled.
+      AlarmDescription: The worker is not being invoked. See 'No invocations' in docs/runbook.md of sfn-activity-worker.
       Namespace: AWS/Lambda
       MetricName: Invocations
       Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
@@ -59,7 +59,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: A task passed its TimeoutSeconds or HeartbeatSeconds.
+      AlarmDescription: A task passed its TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: tasks, Label: Timed-out tasks, Expression: "FILL(timeouts, 0) + FILL(heartbeats, 0)" }
         - Id: timeouts
@@ -92,7 +92,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: A task waited too long for a worker. Its machine may be missing from WatchArns.
+      AlarmDescription: A task waited too long for a worker. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: seconds, Label: Longest wait in seconds, Expression: waited / 1000 }
         - Id: waited
@@ -116,7 +116,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: For five minutes, tasks failed and none succeeded. The log names each error.
+      AlarmDescription: For five minutes, tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: only, Label: Failures without a success, Expression: "IF(FILL(succeeded, 0) + FILL(deferred, 0) == 0, FILL(failed, 0), 0)" }
         - Id: failed
@@ -157,11 +157,26 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: >-
-        The breaker is open, an operator has paused the activity, or a wait lasts for minutes. The status command
-        names the error, and so does PauseCause in the log line of this metric.
+      AlarmDescription: The breaker, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.
       Namespace: !Ref MetricsNamespace
       MetricName: Paused
+      Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  UnwatchedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: A state machine that is not watched uses the activity. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker.
+      Namespace: !Ref MetricsNamespace
+      MetricName: Unwatched
       Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
       Statistic: Sum
       Period: 300

@@ -1,29 +1,114 @@
+# The same alarms as deploy/sam/monitoring.yaml has, which gives the reasons for their shapes.
 locals {
-  alarms = merge(
-    { failed-invocations = { namespace = "AWS/Lambda", metric = "Errors", dimensions = tomap({ FunctionName = var.name }) } },
-    { for name, arn in local.activity_arns : "${name}-paused" => {
-      namespace = var.metrics_namespace, metric = "Paused", dimensions = tomap({ Activity = split(":", arn)[6] })
-    } },
-  )
+  plain_alarm = {
+    period     = 300
+    periods    = 1
+    datapoints = null
+    comparison = "GreaterThanThreshold"
+    threshold  = 0
+    missing    = "notBreaching"
+    statistic  = "Sum"
+    # With an expression, each of the metrics goes by its key.
+    expression = null
+    label      = null
+  }
+  of_function = { namespace = "AWS/Lambda", dimensions = { FunctionName = var.name }, period = 60, periods = var.longest_silence_minutes }
+  of_activity = { for name, arn in local.activity_arns : name => { namespace = "AWS/States", dimensions = { ActivityArn = arn } } }
+  of_worker   = { for name, arn in local.activity_arns : name => { namespace = var.metrics_namespace, dimensions = { Activity = split(":", arn)[6] } } }
+
+  function_alarms = {
+    failed-invocations = merge(local.of_function, {
+      description = "An invocation of the worker failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { only = "Errors" }
+      datapoints  = 1
+    })
+    no-invocations = merge(local.of_function, {
+      description = "The worker is not being invoked. See 'No invocations' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { only = "Invocations" }
+      comparison  = "LessThanThreshold"
+      threshold   = 1
+      missing     = "breaching"
+    })
+  }
+  activity_alarms = [for name in keys(var.activities) : {
+    "${name}-timed-out-tasks" = merge(local.of_activity[name], {
+      description = "A task passed its TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { timeouts = "ActivitiesTimedOut", heartbeats = "ActivitiesHeartbeatTimedOut" }
+      expression  = "FILL(timeouts, 0) + FILL(heartbeats, 0)"
+      label       = "Timed-out tasks"
+    })
+    "${name}-long-waits" = merge(local.of_activity[name], {
+      description = "A task waited too long for a worker. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { waited = "ActivityScheduleTime" }
+      statistic   = "Maximum"
+      expression  = "waited / 1000"
+      label       = "Longest wait in seconds"
+      threshold   = var.longest_wait_seconds
+    })
+    "${name}-every-task-fails" = merge(local.of_worker[name], {
+      description = "For five minutes, tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { failed = "Failed", succeeded = "Succeeded", deferred = "Deferred" }
+      expression  = "IF(FILL(succeeded, 0) + FILL(deferred, 0) == 0, FILL(failed, 0), 0)"
+      label       = "Failures without a success"
+      comparison  = "GreaterThanOrEqualToThreshold"
+      threshold   = 3
+    })
+    "${name}-paused" = merge(local.of_worker[name], {
+      description = "The breaker, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { only = "Paused" }
+    })
+    "${name}-unwatched" = merge(local.of_worker[name], {
+      description = "A state machine that is not watched uses the activity. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { only = "Unwatched" }
+    })
+  }]
+  alarms = { for name, alarm in merge(local.function_alarms, local.activity_alarms...) : name => merge(local.plain_alarm, alarm) }
 }
 
 resource "aws_cloudwatch_metric_alarm" "this" {
   for_each = { for name, alarm in local.alarms : name => alarm if var.alarm_actions != null }
 
-  alarm_name        = "${var.name}-${each.key}"
-  alarm_description = "The worker's log gives the cause."
-  namespace         = each.value.namespace
-  metric_name       = each.value.metric
-  dimensions        = each.value.dimensions
-  statistic         = "Sum"
-  # Lambda dates an error by its invocation's start, so the alarm looks back past the longest timeout.
-  period              = 300
-  evaluation_periods  = 4
-  datapoints_to_alarm = 1
-  comparison_operator = "GreaterThanThreshold"
-  threshold           = 0
-  treat_missing_data  = "notBreaching"
+  alarm_name          = "${var.name}-${each.key}"
+  alarm_description   = each.value.description
+  evaluation_periods  = each.value.periods
+  datapoints_to_alarm = each.value.datapoints
+  comparison_operator = each.value.comparison
+  threshold           = each.value.threshold
+  treat_missing_data  = each.value.missing
   alarm_actions       = var.alarm_actions
   ok_actions          = var.alarm_actions
   tags                = var.tags
+
+  namespace   = each.value.expression == null ? each.value.namespace : null
+  metric_name = each.value.expression == null ? values(each.value.metrics)[0] : null
+  dimensions  = each.value.expression == null ? each.value.dimensions : null
+  statistic   = each.value.expression == null ? each.value.statistic : null
+  period      = each.value.expression == null ? each.value.period : null
+
+  dynamic "metric_query" {
+    for_each = each.value.expression[*]
+
+    content {
+      id          = "result"
+      expression  = metric_query.value
+      label       = each.value.label
+      return_data = true
+    }
+  }
+
+  dynamic "metric_query" {
+    for_each = { for id, metric in each.value.metrics : id => metric if each.value.expression != null }
+
+    content {
+      id = metric_query.key
+
+      metric {
+        namespace   = each.value.namespace
+        metric_name = metric_query.value
+        dimensions  = each.value.dimensions
+        stat        = each.value.statistic
+        period      = each.value.period
+      }
+    }
+  }
 }

@@ -14,12 +14,23 @@ locals {
       detail      = { activity = chunklist(values(local.activity_arns), 10)[index] }
     })
   } }
+  job_rules = { for index, names in chunklist(local.with_job_machine, 10) : "job-${index}" => {
+    pattern = jsonencode({
+      source      = ["aws.states"]
+      detail-type = ["Step Functions Execution Status Change"]
+      detail = {
+        status          = ["SUCCEEDED", "FAILED", "TIMED_OUT", "ABORTED"]
+        stateMachineArn = distinct([for name in names : coalesce(local.activities[name].state_machine, "none")])
+      }
+    })
+  } }
   rules = merge(
     { tick = { schedule = var.schedule } },
     # Polls once an hour, for the machines that nobody listed.
     local.watches ? { sweep = { schedule = "rate(1 hour)", input = jsonencode({ worker = { always_poll = true } }) } } : {},
     local.wake_rules,
     local.task_rules,
+    local.job_rules,
   )
 }
 
@@ -47,6 +58,15 @@ resource "aws_cloudwatch_event_target" "this" {
     content {
       input_paths    = { time = "$.time", machine = "$.detail.stateMachineArn" }
       input_template = "{\"source\": \"aws.states\", \"time\": \"<time>\", \"detail\": {\"stateMachineArn\": \"<machine>\"}}"
+    }
+  }
+
+  dynamic "input_transformer" {
+    for_each = startswith(each.key, "job-") ? [1] : []
+
+    content {
+      input_paths    = { machine = "$.detail.stateMachineArn", name = "$.detail.name" }
+      input_template = "{\"source\": \"aws.states\", \"detail\": {\"stateMachineArn\": \"<machine>\", \"name\": \"<name>\"}}"
     }
   }
 

@@ -3,19 +3,39 @@ data "aws_partition" "current" {}
 data "aws_caller_identity" "current" {}
 
 locals {
-  grants = [
-    { Action = ["logs:CreateLogStream", "logs:PutLogEvents"], Resource = ["${aws_cloudwatch_log_group.this.arn}:*"] },
+  # A role's own policy holds 10,240 characters and a managed one 6,144. That is room for eight activities in each.
+  groups       = chunklist(keys(var.activities), 8)
+  job_machines = [for names in local.groups : compact([for name in names : local.activities[name].state_machine])]
+  group_grants = [for index, names in local.groups : [
     {
       Action   = ["states:GetActivityTask", "states:SendTaskHeartbeat", "states:SendTaskSuccess", "states:SendTaskFailure"]
-      Resource = values(local.activity_arns)
+      Resource = [for name in names : local.activity_arns[name]]
     },
-    { Action = ["states:StartExecution"], Resource = concat(values(aws_sfn_state_machine.release)[*].arn, aws_sfn_state_machine.gate[*].arn) },
+    { Action = ["states:StartExecution"], Resource = [for name, it in aws_sfn_state_machine.release : it.arn if contains(names, name)] },
+    { Action = ["lambda:InvokeFunction", "lambda:GetFunctionConfiguration"], Resource = compact([for name in names : local.activities[name].function]) },
+    { Action = ["states:DescribeStateMachine", "states:StartExecution"], Resource = local.job_machines[index] },
+    {
+      Action   = ["states:DescribeExecution", "states:StopExecution"]
+      Resource = [for arn in local.job_machines[index] : "${replace(arn, ":stateMachine:", ":execution:")}:*"]
+    },
+  ]]
+  worker_grants = [
+    { Action = ["logs:CreateLogStream", "logs:PutLogEvents"], Resource = ["${aws_cloudwatch_log_group.this.arn}:*"] },
+    { Action = ["states:StartExecution"], Resource = aws_sfn_state_machine.gate[*].arn },
+    { Action = ["states:DescribeStateMachine"], Resource = aws_sfn_state_machine.settings[*].arn },
     { Action = ["states:ListExecutions"], Resource = var.watch_arns },
     { Action = ["dynamodb:GetItem", "dynamodb:UpdateItem"], Resource = aws_dynamodb_table.this[*].arn },
+    { Action = ["dynamodb:DeleteItem"], Resource = [for it in aws_dynamodb_table.this : it.arn if anytrue(values(local.has_jobs))] },
     # Without ListBucket, S3 answers a missing object as it does a missing permission.
     { Action = ["s3:GetObject", "s3:PutObject", "s3:ListBucket"], Resource = flatten([for it in aws_s3_bucket.payloads : [it.arn, "${it.arn}/*"]]) },
-    { Action = ["lambda:InvokeFunction", "lambda:GetFunctionConfiguration"], Resource = compact(values(var.activities)[*].function) },
   ]
+  policies = [for index, grants in local.group_grants : jsonencode({
+    Version = "2012-10-17"
+    Statement = [
+      for grant in concat(grants, [for it in local.worker_grants : it if index == 0]) :
+      merge(grant, { Effect = "Allow" }) if length(grant.Resource) > 0
+    ]
+  })]
 }
 
 resource "aws_iam_role" "worker" {
@@ -29,12 +49,24 @@ resource "aws_iam_role" "worker" {
 }
 
 resource "aws_iam_role_policy" "worker" {
-  name = "worker"
-  role = aws_iam_role.worker.id
-  policy = jsonencode({
-    Version   = "2012-10-17"
-    Statement = [for grant in local.grants : merge(grant, { Effect = "Allow" }) if length(grant.Resource) > 0]
-  })
+  name   = "worker"
+  role   = aws_iam_role.worker.id
+  policy = local.policies[0]
+}
+
+resource "aws_iam_policy" "activities" {
+  count = length(local.groups) - 1
+
+  name   = "${var.name}-activities-${count.index + 1}"
+  policy = local.policies[count.index + 1]
+  tags   = var.tags
+}
+
+resource "aws_iam_role_policy_attachment" "activities" {
+  count = length(aws_iam_policy.activities)
+
+  role       = aws_iam_role.worker.name
+  policy_arn = aws_iam_policy.activities[count.index].arn
 }
 
 resource "aws_iam_role_policy_attachment" "handler" {

@@ -1,43 +1,50 @@
 data "aws_region" "current" {}
 
 locals {
-  # An ARN made from its parts is known at plan time, and with it each definition that `check` is to read.
-  arn_start     = "arn:${data.aws_partition.current.partition}:states:${data.aws_region.current.region}:${data.aws_caller_identity.current.account_id}"
-  activity_arns = { for name, it in var.activities : name => it.arn != null ? it.arn : "${local.arn_start}:activity:${aws_sfn_activity.this[name].name}" }
-  released      = { for name, it in var.activities : name => it if it.poll_mode == "release" }
-  watches       = length(var.watch_arns) > 0
-  has_gate      = local.watches && !var.shared_limits
+  watches  = length(var.watch_arns) > 0
+  has_gate = local.watches && !var.shared_limits
 
-  # A function's variables may hold 4 KB in all, so unset keys are left out.
-  entries = [for name, it in var.activities : {
+  entries = [for name, it in local.activities : {
     for key, value in merge(it, {
       name        = name
       arn         = local.activity_arns[name]
       release_arn = try(aws_sfn_state_machine.release[name].arn, null)
     }) : key => value if value != null
   }]
+  lists = merge(
+    { WORKER_ACTIVITIES = jsonencode(local.entries) },
+    length(var.limits) > 0 ? { WORKER_LIMITS = jsonencode(local.limits) } : {},
+    local.watches ? { WORKER_WATCH_ARNS = join(",", var.watch_arns) } : {},
+  )
+
+  # The ARNs in those lists are not known at plan time, so their size is estimated from what is.
+  estimated_bytes = sum(concat(
+    [for name, it in var.activities : 290 + 2 * length("${var.name}${name}") + 25 * length(keys(it))],
+    [110 * length(var.watch_arns), 100 * length(var.limits), 50 * length(var.environment)],
+  ))
+  has_settings_machine = coalesce(var.settings_in_machine, local.estimated_bytes > 3600)
+
+  environment = merge(
+    { WORKER_ECHO = "false", WORKER_METRICS_NAMESPACE = var.metrics_namespace },
+    { for name, value in local.lists : name => value if !local.has_settings_machine },
+    { for machine in aws_sfn_state_machine.settings : "WORKER_SETTINGS_ARN" => machine.arn },
+    # The worker reads that machine as it starts, and a change of any variable starts it again.
+    local.has_settings_machine ? { SETTINGS_REVISION = sha1(jsonencode(local.lists)) } : {},
+    var.shared_limits ? { WORKER_TABLE = aws_dynamodb_table.this[0].name } : {},
+    local.has_gate ? { WORKER_WAKE_GATE_ARN = aws_sfn_state_machine.gate[0].arn } : {},
+    { for bucket in aws_s3_bucket.payloads : "WORKER_PAYLOAD_BUCKET" => "s3://${bucket.id}" },
+    var.environment,
+  )
 }
 
-resource "aws_sfn_activity" "this" {
-  for_each = { for name, it in var.activities : name => it if it.arn == null }
+# It never runs. Its definition holds what would not fit the function's 4 KB of variables.
+resource "aws_sfn_state_machine" "settings" {
+  count = local.has_settings_machine ? 1 : 0
 
-  name = "${var.name}-${each.key}"
-  tags = var.tags
-}
-
-resource "aws_sfn_state_machine" "release" {
-  for_each = local.released
-
-  name     = "${var.name}-${each.key}-release"
-  role_arn = aws_iam_role.machines.arn
-  tags     = var.tags
-  definition = jsonencode({
-    StartAt        = "Release"
-    TimeoutSeconds = 15
-    States = {
-      Release = { Type = "Task", Comment = "sfn-activity-worker:release", Resource = local.activity_arns[each.key], End = true }
-    }
-  })
+  name       = "${var.name}-settings"
+  role_arn   = aws_iam_role.machines.arn
+  definition = jsonencode({ StartAt = "Settings", States = { Settings = { Type = "Pass", Result = local.lists, End = true } } })
+  tags       = var.tags
 }
 
 resource "aws_sfn_state_machine" "gate" {
@@ -67,6 +74,7 @@ resource "aws_s3_bucket" "payloads" {
   count = var.payload_retention_days == null ? 0 : 1
 
   bucket_prefix = "${substr(lower(replace(var.name, "_", "-")), 0, 30)}-"
+  force_destroy = var.force_destroy
   tags          = var.tags
 }
 
@@ -107,15 +115,7 @@ resource "aws_lambda_function" "this" {
   tags             = var.tags
 
   environment {
-    variables = merge(
-      { WORKER_ACTIVITIES = jsonencode(local.entries), WORKER_ECHO = "false", WORKER_METRICS_NAMESPACE = var.metrics_namespace },
-      var.shared_limits ? { WORKER_TABLE = aws_dynamodb_table.this[0].name } : {},
-      length(var.limits) > 0 ? { WORKER_LIMITS = jsonencode(var.limits) } : {},
-      local.watches ? { WORKER_WATCH_ARNS = join(",", var.watch_arns) } : {},
-      local.has_gate ? { WORKER_WAKE_GATE_ARN = aws_sfn_state_machine.gate[0].arn } : {},
-      { for bucket in aws_s3_bucket.payloads : "WORKER_PAYLOAD_BUCKET" => "s3://${bucket.id}" },
-      var.environment,
-    )
+    variables = local.environment
   }
 
   logging_config {
@@ -132,7 +132,19 @@ resource "aws_lambda_function" "this" {
     }
   }
 
-  depends_on = [aws_iam_role_policy.worker, aws_iam_role_policy_attachment.vpc]
+  lifecycle {
+    precondition {
+      condition     = length(join("", concat(keys(local.environment), values(local.environment)))) <= 4096
+      error_message = "The function's variables pass Lambda's 4 KB: set settings_in_machine = true."
+    }
+  }
+
+  depends_on = [
+    terraform_data.checks,
+    aws_iam_role_policy.worker,
+    aws_iam_role_policy_attachment.activities,
+    aws_iam_role_policy_attachment.vpc,
+  ]
 }
 
 # The next tick does the same work, so a tick that failed or was throttled must not pile up.

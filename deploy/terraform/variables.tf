@@ -13,47 +13,21 @@ variable "function_zip" {
   type        = string
 }
 
+# These two have no type, because Terraform would drop an attribute that a type doesn't list.
 variable "limits" {
-  description = "Limits that activities share, by name. An activity names one as its limit."
-  type = map(object({
-    concurrency      = optional(number)
-    tasks_per_second = optional(number)
-    units_per_minute = optional(number)
-  }))
-  default = {}
+  description = "Limits that activities share, by name: concurrency, tasks_per_second and units_per_minute."
+  type        = any
+  default     = {}
+
+  validation {
+    condition     = alltrue([for it in var.limits : length(setsubtract(keys(it), keys(local.unset_limit))) == 0])
+    error_message = "A limit has an unknown key. The keys are ${join(", ", keys(local.unset_limit))}."
+  }
 }
 
 variable "activities" {
-  description = "The activities by name. Each is created unless it has an arn. The other attributes are keys of WORKER_ACTIVITIES."
-  type = map(object({
-    arn                  = optional(string)
-    function             = optional(string)
-    command              = optional(string)
-    runtime              = optional(string)
-    processes            = optional(number)
-    concurrency          = optional(number)
-    tasks_per_second     = optional(number)
-    units_per_minute     = optional(number)
-    units_key            = optional(string)
-    limit                = optional(string)
-    weight               = optional(number)
-    task_seconds         = optional(number)
-    task_timeout_seconds = optional(number)
-    heartbeat_seconds    = optional(number)
-    requeue              = optional(bool)
-    throttle_errors      = optional(list(string))
-    breaker_failures     = optional(number, 10)
-    breaker_ignore       = optional(list(string))
-    pass_token           = optional(bool)
-    batch_size           = optional(number)
-    batch_seconds        = optional(number)
-    trace_key            = optional(string)
-    log_key              = optional(string)
-    poll_mode            = optional(string, "release")
-    poll_seconds         = optional(number)
-    min_pollers          = optional(number)
-    max_pollers          = optional(number)
-  }))
+  description = "The activities by name, with the keys that activities.tf lists. Each is created unless it has an arn."
+  type        = any
 
   validation {
     condition     = length(var.activities) > 0 && alltrue([for name in keys(var.activities) : can(regex("^[a-zA-Z0-9_-]{1,30}$", name))])
@@ -61,48 +35,17 @@ variable "activities" {
   }
 
   validation {
-    condition     = alltrue([for it in var.activities : length(compact([it.function == null ? "" : "function", it.command, it.runtime])) <= 1])
-    error_message = "An activity has one handler: give only one of function, command and runtime."
+    condition     = length(var.activities) <= 50
+    error_message = "One worker's role has room for 50 activities: use the module once more for the others."
   }
 
   validation {
-    condition     = alltrue([for it in var.activities : it.function == null || can(regex("^arn:[a-z-]+:lambda:", it.function))])
-    error_message = "Give function as an ARN, since the worker's role must name it."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : it.function == null || it.task_timeout_seconds == null])
-    error_message = "A function has a timeout of its own, so give function without task_timeout_seconds."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : it.limit == null ? true : contains(keys(var.limits), it.limit) && it.requeue == true])
-    error_message = "An activity's limit is a name in var.limits, and needs requeue = true."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : it.units_key != null || (it.units_per_minute == null && try(var.limits[it.limit].units_per_minute, null) == null)])
-    error_message = "A limit on units needs units_key, like /usage/total_tokens."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : coalesce(it.concurrency, 1) >= 1 && coalesce(it.concurrency, 1) % 1 == 0 && coalesce(it.tasks_per_second, 1) >= 0.0001])
-    error_message = "concurrency is a whole number from 1, and tasks_per_second at least 0.0001."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : contains(["release", "wait", "hang-up"], it.poll_mode)])
-    error_message = "poll_mode is release, wait or hang-up."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : coalesce(it.batch_size, 0) <= coalesce(it.concurrency, 64)])
-    error_message = "concurrency counts tasks, so it must be at least batch_size."
-  }
-
-  validation {
-    condition     = alltrue([for it in var.activities : it.poll_mode == "hang-up" || coalesce(it.task_seconds, it.task_timeout_seconds, 30) + 71 < var.timeout])
-    error_message = "One poll and its task need task_seconds + 71 seconds: raise timeout."
+    condition = alltrue([for it in var.activities : length(setsubtract(keys(it), keys(local.unset_activity))) == 0])
+    error_message = format(
+      "An activity has the unknown key %s. The keys are %s.",
+      join(", ", setsubtract(flatten([for it in var.activities : keys(it)]), keys(local.unset_activity))),
+      join(", ", keys(local.unset_activity)),
+    )
   }
 }
 
@@ -126,6 +69,18 @@ variable "shared_limits" {
 variable "payload_retention_days" {
   description = "Adds an S3 bucket for inputs and outputs past 256 KiB, whose objects expire after this long. Null adds none."
   type        = number
+  default     = null
+}
+
+variable "force_destroy" {
+  description = "Whether destroying that bucket deletes its objects too. Otherwise it fails while there are any."
+  type        = bool
+  default     = true
+}
+
+variable "settings_in_machine" {
+  description = "Whether the list of activities lies in a state machine and not in the function's 4 KB of variables. Null goes by its size."
+  type        = bool
   default     = null
 }
 
@@ -188,6 +143,11 @@ variable "environment" {
   description = "Further variables: for a handler, or other WORKER_* settings."
   type        = map(string)
   default     = {}
+
+  validation {
+    condition     = length(join("", concat(keys(var.environment), values(var.environment)))) <= 4096
+    error_message = "Lambda allows 4 KB of variables in all: keep the longest elsewhere."
+  }
 }
 
 variable "layers" {
@@ -215,9 +175,31 @@ variable "vpc" {
 }
 
 variable "alarm_actions" {
-  description = "Adds alarms for failed invocations and for pauses, with these actions. Null adds none."
+  description = "Adds the alarms that docs/runbook.md explains, with these actions. Null adds none."
   type        = list(string)
   default     = null
+}
+
+variable "longest_wait_seconds" {
+  description = "A task that waited longer than this for a worker raises an alarm."
+  type        = number
+  default     = 300
+
+  validation {
+    condition     = var.longest_wait_seconds >= 20
+    error_message = "Use 20 or more, since a release marker may wait for 15 s."
+  }
+}
+
+variable "longest_silence_minutes" {
+  description = "No invocation for this long raises an alarm. Keep it above the schedule's period plus the timeout."
+  type        = number
+  default     = 20
+
+  validation {
+    condition     = var.longest_silence_minutes >= 2 && var.longest_silence_minutes <= 1440
+    error_message = "Use 2 to 1440."
+  }
 }
 
 variable "log_retention_days" {

@@ -40,7 +40,7 @@ impl Calls {
         result.map_err(|gave_up| CallFailed { action, error: gave_up.error })
     }
 
-    /// For a call whose quota is small. The next sweep is its retry.
+    /// For a call whose quota is small, or which is not safe to repeat.
     pub(super) async fn once<T>(self, action: &'static str, call: Call<'_, T>) -> Result<T, CallFailed> {
         self.require_time(action)?;
         let timeout = CALL_TIMEOUT.min(self.end - Instant::now());

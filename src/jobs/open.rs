@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -15,6 +16,7 @@ use crate::service::Call;
 pub(super) const GET: &str = "dynamodb:GetItem";
 pub(super) const UPDATE: &str = "dynamodb:UpdateItem";
 const DELETE: &str = "dynamodb:DeleteItem";
+const AFTER_A_REFUSAL: Duration = Duration::from_millis(500);
 
 pub(crate) struct OpenJobs {
     pub(crate) spec: Arc<ActivitySpec>,
@@ -140,10 +142,24 @@ impl OpenJobs {
         let added = self.edit_index(calls, |index| since(index).map(Some), add).await;
         self.known.lock().in_hand.entry(name.to_owned()).and_modify(|slot| *slot = Slot::Settled);
         let Some(since) = added? else { return Ok(None) };
-        // If the condition fails, an earlier attempt has stored the same.
-        let id = Job::id(name);
-        calls.retry(UPDATE, || self.table.update(&id, 0, stored::after(0, job))).await?;
+        self.store(calls, name, job).await?;
         Ok(Some(since))
+    }
+
+    /// A write with no clear reply is not repeated, or it could arrive after the item's deletion and leave a token behind.
+    async fn store(&self, calls: Calls, name: &str, job: &Job) -> Result<(), CallFailed> {
+        let id = Job::id(name);
+        loop {
+            // If the condition fails, a layer has called the handler again, and the same item is there.
+            match calls.once(UPDATE, self.table.update(&id, 0, stored::after(0, job))).await {
+                Ok(_) => return Ok(()),
+                Err(failed) if failed.error.may_have_landed() => {
+                    return self.read_job(calls, name).await?.map(drop).ok_or(failed);
+                }
+                Err(failed) if failed.error.is_transient() => tokio::time::sleep(AFTER_A_REFUSAL).await,
+                Err(failed) => return Err(failed),
+            }
+        }
     }
 
     /// Tasks that arrive together share one write, which is billed by the index's size.

@@ -85,6 +85,8 @@ impl Visit<'_> {
             Ok(()) => warn!(activity = self.jobs.spec.name, job = self.name, "a job is stopped, as its task is closed"),
             // It has not started yet, or never will.
             Err(failed) if failed.error.code.as_deref() == Some("ExecutionDoesNotExist") => {}
+            // It has ended by itself.
+            Err(failed) if failed.error.fault == ServiceFault::Rejected => {}
             Err(failed) => return Err(self.error(failed)),
         }
         Ok(())

@@ -46,12 +46,12 @@ fn every_setting_of_an_activity_is_reachable_from_each_deployment() {
     assert_each_activity_setting(is_in_sam, "add a parameter and its variable to template.yaml");
 
     // A deployment sets what it creates itself, such as the bucket, for the whole worker.
-    let terraform = read("deploy/terraform/variables.tf") + &read("deploy/terraform/main.tf");
+    let terraform = read("deploy/terraform/activities.tf") + &read("deploy/terraform/main.tf");
     let is_in_terraform = |setting: &Declared| {
         let is_attribute = |line: &str| line.split_once('=').is_some_and(|(name, _)| name.trim() == setting.key());
         terraform.lines().any(is_attribute) || terraform.contains(setting.variable)
     };
-    assert_each_activity_setting(is_in_terraform, "add an attribute to `activities` in deploy/terraform/variables.tf");
+    assert_each_activity_setting(is_in_terraform, "add a key to `unset_activity` in deploy/terraform/activities.tf");
 
     let cdk = read("deploy/cdk/src/options.ts") + &read("deploy/cdk/src/worker.ts");
     let is_in_cdk =

@@ -24,6 +24,14 @@ from ministack_stack import Ministack
 from template import Template
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Tests that share something which is slow to set up go to the same process."""
+    for item in items:
+        for fixture in {"sfn", "cdk_packages"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(fixture))
+
+
 @pytest.fixture(scope="session")
 def sfn(tmp_path_factory: pytest.TempPathFactory) -> Iterator[StepFunctions]:
     port, log = free_port(), tmp_path_factory.mktemp("localstack") / "log"

@@ -31,6 +31,8 @@ ACTIONS = {
     "states:SendTaskSuccess",
     "states:StartExecution",
 }
+JOB_ACTIONS = {"dynamodb:DeleteItem", "states:DescribeExecution", "states:DescribeStateMachine", "states:StopExecution"}
+RESOURCE_FIELDS = ["activityArn", "stateMachineArn", "executionArn", "TableName"]
 TIMED_HANDLER = """
 import time
 
@@ -74,7 +76,7 @@ class Ministack(StepFunctions):
             service, _, operation = call["headers"].get("x-amz-target", "").partition(".")
             if operation:
                 fields = json.loads(call["body"])
-                resource = fields.get("activityArn") or fields.get("stateMachineArn") or fields.get("TableName")
+                resource = next(filter(None, map(fields.get, RESOURCE_FIELDS)), None)
                 action = {"AWSStepFunctions": "states", "DynamoDB_20120810": "dynamodb"}[service] + ":" + operation
             elif "/s3/aws4_request" in call["headers"]["authorization"]:
                 action = "s3:PutObject" if call["method"] == "PUT" else "s3:GetObject"
@@ -119,7 +121,6 @@ class Ministack(StepFunctions):
         return self.functions.get_function_configuration(FunctionName=worker)["Environment"]["Variables"]
 
     def pass_large_payloads(self, machine: str, worker: str) -> None:
-        """Leaves the bucket empty, since S3 deletes no other."""
         s3, url = self.connect("s3"), self.settings(worker)["WORKER_PAYLOAD_BUCKET"]
         bucket = url.removeprefix("s3://")
         s3.put_object(Bucket=bucket, Key="items", Body=b"2", ContentType="application/json")
@@ -128,8 +129,52 @@ class Ministack(StepFunctions):
         key = pointer["@middy-store"].removeprefix(f"{url}/")
         result = json.load(s3.get_object(Bucket=bucket, Key=key)["Body"])
         assert (result["cents"], len(result["terms"])) == (500, 300_000)
-        for name in ["items", key]:
-            s3.delete_object(Bucket=bucket, Key=name)
+
+    def empty_buckets(self) -> None:
+        """CloudFormation deletes no other."""
+        s3 = self.connect("s3")
+        for bucket in (it["Name"] for it in s3.list_buckets()["Buckets"] if "payloads" in it["Name"]):
+            for stored in s3.list_objects_v2(Bucket=bucket).get("Contents", []):
+                s3.delete_object(Bucket=bucket, Key=stored["Key"])
+
+    def assert_granted(self, worker: str, granted: set[str], used: set[str]) -> None:
+        """Its role allows just the `granted` actions, it has made the `used` ones, and each call was allowed."""
+        grants = self.grants(worker)
+        assert grants.keys() == granted
+        made = {(action, resource) for _, action, resource in self.worker_calls()}
+        assert used <= {action for action, _ in made}
+        for action, resource in made:
+            allowed = (resource is None or arn.endswith(resource) or fnmatch(resource, arn) for arn in grants[action])
+            assert any(allowed), (action, resource, grants)
+        assert "*" not in [arn for arns in grants.values() for arn in arns]
+
+    def assert_update_keeps_data(self, machine: str, worker: str, update: Callable[[], Any]) -> None:
+        """For a stack with one activity, a table and a bucket."""
+        before = self.settings(worker)
+        s3, bucket = self.connect("s3"), before["WORKER_PAYLOAD_BUCKET"].removeprefix("s3://")
+        s3.put_object(Bucket=bucket, Key="kept", Body=b"1")
+        self.operate("pause", "--worker", worker)
+        queued = self.start(machine, {"items": 2})
+        activities = self.client.list_activities()["activities"]
+
+        update()
+        assert self.client.list_activities()["activities"] == activities
+        kept = ["WORKER_TABLE", "WORKER_PAYLOAD_BUCKET"]
+        assert [self.settings(worker)[name] for name in kept] == [before[name] for name in kept]
+        assert "requeue" in json.dumps(self.settings(worker)).lower()
+        assert s3.get_object(Bucket=bucket, Key="kept")["Body"].read() == b"1"
+        assert "ended the pause" in self.operate("resume", "--worker", worker)
+        assert isinstance(self.drain(worker, [queued])[0], dict)
+
+    def play_many_activities(self, machine: str, worker: str) -> None:
+        """The machine runs 24 activities that call a function side by side, and one whose handler is a machine."""
+        assert len(json.dumps(self.settings(worker))) < 4096
+        [results] = self.drain(worker, [self.start(machine, {"items": 2})])
+        assert [result["cents"] for result in results] == [500] * 24 + [1]
+        report = json.loads(self.operate("check", "--json", "--worker", worker))
+        assert (report["errors"], [len(it["activity_tasks"]) for it in report["machines"]]) == (0, [25]), report
+        no_bucket = {action for action in ACTIONS if not action.startswith("s3:")}
+        self.assert_granted(worker, no_bucket | JOB_ACTIONS, JOB_ACTIONS - {"states:StopExecution"})
 
     def play_scenario(self, machine: str, worker: str, update: Callable[[], Any], destroy: Callable[[], Any]) -> None:
         """`update` lowers the concurrency from 3 to 1, and adds the bucket for large payloads."""
@@ -154,18 +199,8 @@ class Ministack(StepFunctions):
         assert most_at_once([result["span"] for result in results]) == 1
         self.pass_large_payloads(machine, worker)
 
-        granted = self.grants(worker)
-        assert granted.keys() == ACTIONS
-        made = {(action, resource) for _, action, resource in self.worker_calls()}
-        assert {"lambda:InvokeFunction", "dynamodb:UpdateItem", "s3:PutObject", "states:StartExecution"} <= {
-            action for action, _ in made
-        }
-        for action, resource in made:
-            assert any(resource is None or fnmatch(arn, f"*{resource}") for arn in granted[action]), (
-                action,
-                resource,
-                granted,
-            )
+        used = {"lambda:InvokeFunction", "dynamodb:UpdateItem", "s3:PutObject", "states:StartExecution"}
+        self.assert_granted(worker, ACTIONS, used)
 
         destroy()
         assert not self.functions.list_functions()["Functions"]

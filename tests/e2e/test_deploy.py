@@ -1,66 +1,54 @@
-"""SAM, Terraform and the CDK, really deployed. ministack's CloudFormation has no activities, so its API makes them."""
+"""The wheel, SAM and cargo-lambda, really deployed."""
 
 import json
 import os
 import re
 import shutil
-import zipfile
+import subprocess
 from pathlib import Path
-from typing import Any
 
 import pytest
+from deploying import DIST, RELEASED, assert_checks_clean, delete, unzipped_template, wait_for, without_rust
 from harness import WORKER, StepFunctions, run, shell_blocks, wait_until
-from ministack_stack import TIMED_HANDLER, Ministack, zipped
+from ministack_stack import TIMED_HANDLER, Ministack
 from samcli.yamlhelper import yaml_parse
 from template import ROOT, Template
 
-DIST = ROOT / "dist"
 RELEASED_TEMPLATE = ROOT / "tests/stored/template-0.1.0.yaml"
-
-
-def with_activities_made(stack: Ministack, template: dict[str, Any]) -> str:
-    resources = template["Resources"]
-    activities = [name for name, resource in resources.items() if resource["Type"] == "AWS::StepFunctions::Activity"]
-    text = json.dumps({**template, "Resources": {name: it for name, it in resources.items() if name not in activities}})
-    for name in activities:
-        arn = stack.client.create_activity(name=name)["activityArn"]
-        text = text.replace(json.dumps({"Ref": name}), json.dumps(arn))
-    return text
 
 
 def as_a_user(shell: dict[str, str], folder: Path) -> dict[str, str]:
     """The binary is installed, and there is no Rust on PATH."""
     (folder / "bin").mkdir()
     shutil.copy(WORKER, folder / "bin/sfn-activity-worker")
-    paths = [path for path in shell["PATH"].split(":") if not Path(path, "cargo").exists()]
-    return {**shell, "PATH": ":".join([str(folder / "bin"), *paths]), "DIST": str(DIST)}
+    user = without_rust(shell)
+    return {**user, "PATH": f"{folder / 'bin'}:{user['PATH']}"}
 
 
-def assert_checks_clean(file: Path, env: dict[str, str]) -> None:
-    report = json.loads(run([WORKER, "check", "--json", file], env))
-    assert (report["errors"], report["warnings"]) == (0, 0), report
-    assert any(machine["activity_tasks"] for machine in report["machines"])
-
-
-def test_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
-    user, project = as_a_user(ministack.shell, tmp_path), tmp_path / "quotes"
-    _install, init, local, deploy, start, operate, _delete = shell_blocks(ROOT / "docs/tutorial.md")
+def test_the_wheel_and_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
+    user, project = without_rust(ministack.shell), tmp_path / "quotes"
+    assert not any(shutil.which(tool, path=user["PATH"]) for tool in ["cargo", "rustc", "sfn-activity-worker"])
+    install, init, local, deploy, start, operate, _delete = shell_blocks(ROOT / "docs/tutorial.md")
+    # The later commands run in the shell that the first have set up.
+    user["PATH"] = run(install + 'echo "$PATH"', user, tmp_path).splitlines()[-1]
+    zips = Path(run(["sfn-activity-worker-dist"], user).strip())
+    assert {"function-x86_64.zip", "layer-x86_64.zip"} <= {file.name for file in zips.iterdir()}
     run(init, user, tmp_path)
     assert '"received":20,"succeeded":20' in run(local, user, project)
     template = project / "template.yaml"
     assert_checks_clean(template, user)
 
-    template.write_text(with_activities_made(ministack, yaml_parse(template.read_text())))
     (project / "handler/app.py").write_text(TIMED_HANDLER)
     run(deploy, user, project)
-    run(start + operate, {**user, "AWS_ACCESS_KEY_ID": "operator"}, project)
+    printed = run(start + operate, {**user, "AWS_ACCESS_KEY_ID": "operator"}, project)
+    assert "1 activity Task(s), no problem" in printed
     outputs = ministack.outputs("quotes")
     started = ministack.client.list_executions(stateMachineArn=outputs["MachineArn"])["executions"]
     assert len(ministack.drain(outputs["WorkerName"], [it["executionArn"] for it in started])) == 20
 
     def update() -> None:
         template.write_text(
-            template.read_text().replace('"Concurrency": 3', '"Concurrency": 1, "LargePayloads": "true"')
+            template.read_text().replace("Concurrency: 3", 'Concurrency: 1\n        LargePayloads: "true"')
         )
         run(deploy, user, project)
 
@@ -68,90 +56,42 @@ def test_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
     ministack.play_scenario(outputs["MachineArn"], outputs["WorkerName"], update, lambda: delete(ministack, "quotes"))
 
 
-def test_terraform(ministack: Ministack, tmp_path: Path) -> None:
-    user = as_a_user(ministack.shell, tmp_path)
-    example = shutil.copytree(ROOT / "deploy/terraform", tmp_path / "module") / "examples/python"
-    # For a bucket's tags, the provider puts the account before the host's name. The proxy keeps that call on loopback.
-    settings = f'skip_metadata_api_check = true\nhttp_proxy = "{ministack.environment["AWS_ENDPOINT_URL"]}"'
-    (example / "provider.tf").write_text(f'provider "aws" {{\n{settings}\n}}\n')
-    user["TF_VAR_function_zip"] = str(DIST / "function-x86_64.zip")
-    user["TF_VAR_handler_zip"] = str(zipped(tmp_path / "handler.zip", {"app.py": TIMED_HANDLER}))
-    run("tofu init && tofu plan -out plan && tofu show -json plan > plan.json && tofu apply plan", user, example)
-    assert_checks_clean(example / "plan.json", user)
-    machine, worker = (run(f"tofu output -raw {name}", user, example) for name in ["machine_arn", "worker"])
-    with pytest.raises(AssertionError, match="concurrency is a whole number"):
-        run("tofu plan -no-color -var concurrency=0", user, example)
-    ministack.play_scenario(
-        machine,
-        worker,
-        lambda: run("tofu apply -auto-approve -var concurrency=1 -var payload_retention_days=30", user, example),
-        lambda: run("tofu destroy -auto-approve", user, example),
+def test_sam_updates_a_stack_of_release_f683321_and_both_commands_find_an_unlisted_machine(
+    ministack: Ministack, tmp_path: Path
+) -> None:
+    user, folder = without_rust(ministack.shell), unzipped_template(tmp_path)
+    released = yaml_parse((RELEASED / "template.yaml").read_text().replace("CodeUri: .", "CodeUri: function.zip"))
+    for resource in released["Resources"].values():
+        resource.pop("Metadata", None)
+    (folder / "released.json").write_text(json.dumps(released))
+    deploy = "sam deploy --stack-name worker --resolve-s3 --capabilities CAPABILITY_IAM"
+    deploy += " --parameter-overrides SharedLimits=true LargePayloads=true"
+    run(f"{deploy} -t released.json", user, folder)
+    outputs = ministack.outputs("worker")
+    worker = outputs["FunctionName"]
+    ministack.assert_update_keeps_data(outputs["SampleMachineArn"], worker, lambda: run(deploy, user, folder))
+
+    ministack.operate("pause", "--worker", worker)
+    wait_until(lambda: "lease:   free" in ministack.operate("status", "--worker", worker), 120)
+    unlisted = ministack.create_machine(Template(ActivityArn=outputs["ActivityArn"]).definition("SampleMachine"))
+    ministack.create_machine(json.dumps({"StartAt": "A", "States": {"A": {"Type": "Succeed"}}}))
+    ministack.start(unlisted, {})
+    wait_until(lambda: "waiting: 1 task(s)" in ministack.operate("status", "--worker", worker))
+    assert f"unwatched: {unlisted}" in ministack.operate("status", "--worker", worker)
+    assert "waiting: no task" in ministack.operate("status", "--no-search", "--worker", worker)
+    checked = subprocess.run(
+        [WORKER, "check", "--json", "--worker", worker], env=ministack.environment, capture_output=True
     )
-
-
-def test_the_cdk_from_its_package(ministack: Ministack, tmp_path: Path) -> None:
-    """`cdk deploy` would need the activity in CloudFormation, so this deploys what `cdk synth` writes."""
-    user, app, construct = as_a_user(ministack.shell, tmp_path), tmp_path / "app", ROOT / "deploy/cdk"
-    (app / "handler").mkdir(parents=True)
-    (app / "handler/app.py").write_text(TIMED_HANDLER)
-    shutil.copy(construct / "example/app.ts", app)
-    run(["npm", "pack", "--pack-destination", tmp_path], user, construct)
-    versions = json.loads((construct / "package.json").read_text())["devDependencies"]
-    packages = [f"{name}@{versions[name]}" for name in ["aws-cdk", "aws-cdk-lib", "constructs", "typescript"]]
-    run(["npm", "install", "--prefer-offline", "--prefix", app, *tmp_path.glob("*.tgz"), *packages], user, app)
-    run("npx tsc app.ts --strict --skipLibCheck --module node20", user, app)
-    formation, s3, out = ministack.connect("cloudformation"), ministack.connect("s3"), app / "cdk.out"
-    bucket = "cdk-hnb659fds-assets-000000000000-us-east-1"
-    s3.create_bucket(Bucket=bucket)
-    ministack.connect("ssm").put_parameter(Name="/cdk-bootstrap/hnb659fds/version", Value="99", Type="String")
-
-    def deploy(verb: str, options: str = "") -> None:
-        context = f"-c worker={DIST}/function-x86_64.zip -c handler=handler {options}"
-        run(
-            f"npx cdk synth --quiet --app 'node app.js' --no-notices --no-lookups --no-version-reporting {context}",
-            user,
-            app,
-        )
-        assert_checks_clean(out / "Quotes.template.json", user)
-        for asset in out.glob("asset.*"):
-            archive = Path(shutil.make_archive(str(tmp_path / "asset"), "zip", asset)) if asset.is_dir() else asset
-            s3.put_object(Bucket=bucket, Key=asset.name.split(".")[1] + ".zip", Body=archive.read_bytes())
-        body = with_activities_made(ministack, json.loads((out / "Quotes.template.json").read_text()))
-        getattr(formation, f"{verb}_stack")(StackName="Quotes", TemplateBody=body, Capabilities=["CAPABILITY_IAM"])
-        wait_for(formation, "Quotes")
-
-    deploy("create")
-    outputs = ministack.outputs("Quotes")
-    assert ministack.settings(outputs["WorkerName"])["WORKER_WATCH_ARNS"] == outputs["MachineArn"]
-    ministack.play_scenario(
-        outputs["MachineArn"],
-        outputs["WorkerName"],
-        lambda: deploy("update", "-c concurrency=1 -c largePayloads=true"),
-        lambda: delete(ministack, "Quotes"),
-    )
-
-
-def delete(ministack: Ministack, stack: str) -> None:
-    formation = ministack.connect("cloudformation")
-    formation.delete_stack(StackName=stack)
-    formation.get_waiter("stack_delete_complete").wait(StackName=stack, WaiterConfig={"Delay": 1})
-
-
-def wait_for(formation: Any, stack: str) -> None:
-    def status() -> str:
-        return formation.describe_stacks(StackName=stack)["Stacks"][0]["StackStatus"]
-
-    wait_until(lambda: "IN_PROGRESS" not in status(), 120)
-    events = formation.describe_stack_events(StackName=stack)["StackEvents"]
-    assert status() in ["CREATE_COMPLETE", "UPDATE_COMPLETE"], [it for it in events if "FAILED" in it["ResourceStatus"]]
+    codes = {
+        it["source"]: [finding["code"] for finding in it["findings"]] for it in json.loads(checked.stdout)["machines"]
+    }
+    assert (checked.returncode, codes) == (1, {outputs["SampleMachineArn"]: [], unlisted: ["unwatched"]})
 
 
 def test_a_released_stack_updates_to_the_built_template_with_the_documented_command(
     ministack: Ministack, tmp_path: Path
 ) -> None:
-    with zipfile.ZipFile(DIST / "sam-x86_64.zip") as archive:
-        archive.extractall(tmp_path)
-    user, folder = as_a_user(ministack.shell, tmp_path), tmp_path / "sam-x86_64"
+    user, folder = without_rust(ministack.shell), unzipped_template(tmp_path)
     run("sha256sum --check SHA256SUMS", user, DIST)
     activity = ministack.client.create_activity(name="theirs")["activityArn"]
     machine = ministack.create_machine(Template(ActivityArn=activity).definition("SampleMachine"))
@@ -220,7 +160,7 @@ def test_no_update_deletes_the_activity_and_the_alarms_deploy(sfn: StepFunctions
         StackName="alarms", TemplateBody=(ROOT / "deploy/sam/monitoring.yaml").read_text(), Parameters=values
     )
     wait_for(formation, "alarms")
-    assert len(sfn.connect("cloudwatch").describe_alarms()["MetricAlarms"]) == 6
+    assert len(sfn.connect("cloudwatch").describe_alarms()["MetricAlarms"]) == 7
 
 
 def test_cargo_lambda_deploy_as_documented(ministack: Ministack, tmp_path: Path) -> None:

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from template import Template, as_list
+from deploying import SAMPLE_RETRY, retry_shape
+from template import ROOT, Template, as_list
 
 ACTIVITY = "arn:aws:states:us-east-1:123456789012:activity:theirs"
 KEY = "arn:aws:kms:us-east-1:123456789012:key/1"
@@ -65,7 +66,7 @@ def test_it_watches_the_sample_or_the_listed_machines_or_nothing() -> None:
 def test_alarms_are_optional_and_a_topic_turns_them_on() -> None:
     plain, with_topic = Template(Alarms="true").monitoring(), Template(AlarmTopicArn="topic").monitoring()
     alarms = [name for name, it in plain.source["Resources"].items() if it["Type"] == "AWS::CloudWatch::Alarm"]
-    assert len(alarms) == 6
+    assert len(alarms) == 7
     assert not Template().exists("Monitoring")
     for alarm in alarms:
         assert not Template(Dashboard="true").monitoring().exists(alarm)
@@ -142,5 +143,17 @@ def test_large_payloads_add_a_bucket_that_expires_objects_and_that_no_update_del
     assert template.environment()["WORKER_PAYLOAD_BUCKET"] == "s3://Payloads"
     assert template.properties("Payloads")["LifecycleConfiguration"]["Rules"][0]["ExpirationInDays"] == "30"
     assert {template.source["Resources"][name]["DeletionPolicy"] for name in ["Activity", "Table", "Payloads"]} == {
-        "Retain"
+        "RetainExceptOnCreate"
     }
+
+
+def test_deferred_tasks_that_are_counted_get_a_sample_that_suits_them_and_no_permission_on_a_machine() -> None:
+    template = Template(SharedLimits="true", CountDeferred="true")
+    assert grants(template).keys() - grants(Template(SharedLimits="true")).keys() == {"dynamodb:DeleteItem"}
+    assert template.environment()["WORKER_WATCH_ARNS"] == "JobSampleMachine"
+    assert not any(template.exists(name) for name in ["SampleMachine", "JobEnded"])
+
+
+def test_the_machines_that_users_copy_have_one_retry() -> None:
+    for path in ["statemachines/job", "deploy/starters/machine", "deploy/terraform/examples/python/machine"]:
+        assert retry_shape(json.loads((ROOT / f"{path}.asl.json").read_text())) == SAMPLE_RETRY

@@ -1,8 +1,13 @@
-import { Duration, aws_stepfunctions as sfn, aws_stepfunctions_tasks as tasks } from "aws-cdk-lib";
+import { Duration, Stack, aws_stepfunctions as sfn, aws_stepfunctions_tasks as tasks } from "aws-cdk-lib";
 import { Construct } from "constructs";
+import { ActivityOptions } from "./options";
 
-/** How a Task state differs from the usual one. */
-export interface TaskOptions {
+/** A job's heartbeats come a tick apart, and must outlast five minutes without the worker. */
+const JOB_HEARTBEAT = Duration.minutes(10);
+
+/** How a Task state differs from the usual one. It takes what the CDK's own `StepFunctionsInvokeActivity` takes. */
+export interface TaskOptions
+  extends sfn.StateBaseProps, sfn.AssignableStateOptions, sfn.JsonPathCommonOptions, sfn.JsonataStateOptions {
   /**
    * Wakes the worker first, so that a task in the middle of an execution doesn't wait for a tick.
    * @default false
@@ -10,13 +15,24 @@ export interface TaskOptions {
   readonly wakeUp?: boolean;
   /**
    * The handler defers its task. The state then has no heartbeat, and doesn't retry a timeout.
-   * @default false
+   * @default - false, unless the activity has `countDeferred`
    */
   readonly deferred?: boolean;
-  /** @default - 15 minutes, or 7 days for a deferred task */
+  /** @default - 15 minutes, or 7 days for a deferred task or a job */
   readonly timeout?: Duration;
-  /** @default - the state's whole input */
-  readonly inputPath?: string;
+  /**
+   * The same as a path or an expression.
+   * @default - `timeout`
+   */
+  readonly taskTimeout?: sfn.Timeout;
+  /** @default - 30 seconds, 10 minutes for a machine's job, and none for a deferred task */
+  readonly heartbeatTimeout?: sfn.Timeout;
+  /** @default - the task gets the state's input */
+  readonly parameters?: { [name: string]: unknown };
+  /** @default - the whole result */
+  readonly resultSelector?: { [name: string]: unknown };
+  /** @default - none */
+  readonly credentials?: sfn.Credentials;
   /** @default - the result replaces the input */
   readonly resultPath?: string;
   /**
@@ -46,25 +62,43 @@ export class ActivityTask implements sfn.IChainable, sfn.INextable {
   }
 }
 
+/** Passes its input on, whether it succeeds or fails, in whichever language its machine turns out to have. */
+class WakeUp extends tasks.EventBridgePutEvents {
+  public toStateJson(topLevelQueryLanguage?: sfn.QueryLanguage): object {
+    const json = super.toStateJson(topLevelQueryLanguage) as { Catch: object[] };
+    const isJsonata = (this.queryLanguage ?? topLevelQueryLanguage) === sfn.QueryLanguage.JSONATA;
+    const keepInput = isJsonata ? { Output: "{% $states.input %}" } : { ResultPath: null };
+    return { ...json, ...keepInput, Catch: json.Catch.map((rule) => ({ ...rule, ...keepInput })) };
+  }
+}
+
 /** An activity that a worker serves. */
 export class WorkerActivity {
+  /** @internal */
+  public readonly _stacksOfTasks: Stack[] = [];
+
   public constructor(
     public readonly activity: sfn.IActivity,
     /** The errors that an input is to blame for, which no retry mends. */
     private readonly inputErrors: string[] = [],
+    private readonly options: ActivityOptions = {},
   ) {}
 
   /** A Task state with the timeouts and `Retry` rules that bring a lost task back. */
   public task(scope: Construct, id: string, options: TaskOptions = {}): ActivityTask {
-    const { deferred } = options;
+    const { wakeUp, retryAnyError, deferred: isDeferred, timeout: ownTimeout, ...props } = options;
+    const isJob = this.options.stateMachine !== undefined;
+    const deferred = isDeferred ?? (!isJob && this.options.countDeferred);
+    const timeout = ownTimeout ?? (deferred || isJob ? Duration.days(7) : Duration.minutes(15));
+    const heartbeat = deferred ? undefined : this.heartbeatWithin(timeout);
     const state = new tasks.StepFunctionsInvokeActivity(scope, id, {
+      taskTimeout: sfn.Timeout.duration(timeout),
+      heartbeatTimeout: heartbeat && sfn.Timeout.duration(heartbeat),
+      ...props,
       activity: this.activity,
-      comment: deferred ? "sfn-activity-worker:deferred" : undefined,
-      taskTimeout: sfn.Timeout.duration(options.timeout ?? (deferred ? Duration.days(7) : Duration.minutes(15))),
-      heartbeatTimeout: deferred ? undefined : sfn.Timeout.duration(Duration.seconds(30)),
-      inputPath: options.inputPath,
-      resultPath: options.resultPath,
+      comment: deferred ? [props.comment, "sfn-activity-worker:deferred"].filter(Boolean).join(" ") : props.comment,
     });
+    this._stacksOfTasks.push(Stack.of(scope));
     state.addRetry({ errors: ["Worker.Requeued"], interval: Duration.seconds(10), backoffRate: 1, maxAttempts: 1000 });
     state.addRetry({ errors: [...(deferred ? [] : ["States.Timeout"]), "Worker.DeadlineExceeded", "Worker.Shutdown"] });
     state.addRetry({
@@ -82,20 +116,28 @@ export class WorkerActivity {
       maxDelay: Duration.minutes(1),
       jitterStrategy: sfn.JitterType.FULL,
     });
-    if (options.retryAnyError) {
+    if (retryAnyError) {
       state.addRetry({ errors: [...this.inputErrors, "Worker.InvalidInput", "Worker.OutputTooLarge"], maxAttempts: 0 });
       state.addRetry({ errors: ["States.TaskFailed"], interval: Duration.seconds(10), maxAttempts: 2 });
     }
-    if (!options.wakeUp) {
+    if (!wakeUp) {
       return new ActivityTask(state, state);
     }
     const detail = sfn.TaskInput.fromObject({ activity: this.activity.activityArn });
-    const wakeUp = new tasks.EventBridgePutEvents(scope, `${id} wake-up`, {
+    const waking = new WakeUp(scope, `${id} wake-up`, {
       entries: [{ source: "sfn-activity-worker", detailType: "Task Scheduled", detail }],
-      resultPath: sfn.JsonPath.DISCARD,
+      queryLanguage: props.queryLanguage,
     });
     // Without the wake-up the task only waits for the next tick.
-    wakeUp.addCatch(state, { resultPath: sfn.JsonPath.DISCARD }).next(state);
-    return new ActivityTask(wakeUp, state);
+    waking.addCatch(state).next(state);
+    return new ActivityTask(waking, state);
+  }
+
+  /** Step Functions wants it below the timeout, and a timeout that short notices a crash as soon. */
+  private heartbeatWithin(timeout: Duration): Duration | undefined {
+    const interval = this.options.heartbeat?.toSeconds({ integral: false }) ?? 10;
+    const hasJobs = this.options.stateMachine !== undefined || this.options.countDeferred;
+    const seconds = hasJobs ? JOB_HEARTBEAT.toSeconds() : Math.max(30, Math.ceil(3 * interval));
+    return timeout.isUnresolved() || seconds < timeout.toSeconds() ? Duration.seconds(seconds) : undefined;
   }
 }

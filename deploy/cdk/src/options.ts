@@ -23,11 +23,21 @@ export interface ActivityOptions {
    * @default - the worker's code is your own Rust worker, which has a handler under this activity's name
    */
   readonly handler?: lambda.IFunction;
+  /**
+   * A Standard machine to start for each task, which keeps its slot until that execution has ended.
+   * @default - none
+   */
+  readonly stateMachine?: sfn.IStateMachine;
+  /**
+   * A deferred task keeps its slot until it is answered.
+   * @default false
+   */
+  readonly countDeferred?: boolean;
   /** @default - a new activity */
   readonly activity?: sfn.IActivity;
   /**
    * Tasks in hand at once.
-   * @default 64
+   * @default - 64, or fewer if the functions of many activities would run out of file descriptors
    */
   readonly concurrency?: number;
   /** @default - no limit */
@@ -149,6 +159,8 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     function: options.handler?.functionArn,
     command: options.command,
     runtime: options.runtime,
+    state_machine: options.stateMachine?.stateMachineArn,
+    count_deferred: options.countDeferred,
     processes: options.processes,
     pass_token: options.passToken,
     concurrency: options.concurrency,

@@ -1,16 +1,14 @@
 import {
+  Annotations,
   Aspects,
   Duration,
   Fn,
-  Lazy,
   RemovalPolicy,
   Stack,
-  Token,
   aws_cloudwatch as cloudwatch,
   aws_dynamodb as dynamodb,
   aws_ec2 as ec2,
   aws_events as events,
-  aws_events_targets as targets,
   aws_iam as iam,
   aws_lambda as lambda,
   aws_logs as logs,
@@ -19,11 +17,19 @@ import {
 } from "aws-cdk-lib";
 import { Construct } from "constructs";
 import { WorkerActivity } from "./activity";
+import { Alarms } from "./alarms";
+import { problemsOf, requireUsable } from "./checks";
+import { findUsers } from "./machines";
 import { ActivityOptions, NamedLimit, limitsOf, settingsOf } from "./options";
+import { Rules } from "./rules";
 
-/** A rule's pattern holds 2,048 characters, which is room for ten of the longest ARNs. */
-const ARNS_PER_RULE = 10;
 const MAX_WATCHED = 30;
+const MAX_ENVIRONMENT_BYTES = 4096;
+/** For the variables that are not lists, such as the table's name. */
+const OTHER_VARIABLES_BYTES = 500;
+/** What a reference to an activity, a machine or a function can become. */
+const LONGEST_ARN = 135;
+const REFERENCE = /\$\{Token\[[^\]]*\]\}/g;
 
 export interface ActivityWorkerProps {
   /** The worker: `function-ARCHITECTURE.zip` from `scripts/dist`, or your own Rust worker. */
@@ -42,11 +48,11 @@ export interface ActivityWorkerProps {
   readonly limits?: { [name: string]: NamedLimit };
   /**
    * What happens to new activities, the table and the bucket when they leave the stack.
-   * @default RemovalPolicy.RETAIN
+   * @default RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE
    */
   readonly removalPolicy?: RemovalPolicy;
   /**
-   * Machines of other stacks that use the activities. Those of this stack are found.
+   * Further machines that use the activities. Those of this stack are found, and those with a state from `task`.
    * @default - none
    */
   readonly watch?: sfn.IStateMachine[];
@@ -72,10 +78,25 @@ export interface ActivityWorkerProps {
   /** @default - no VPC */
   readonly vpc?: ec2.IVpc;
   /**
-   * Adds alarms for failed invocations and for pauses, with these actions.
+   * Adds the alarms that docs/runbook.md explains, with these actions.
    * @default - no alarms
    */
   readonly alarmActions?: cloudwatch.IAlarmAction[];
+  /**
+   * A task that waited longer than this for a worker raises an alarm.
+   * @default - 5 minutes
+   */
+  readonly longestWait?: Duration;
+  /**
+   * No invocation for this long raises an alarm. Keep it above the schedule's period plus the timeout.
+   * @default - 20 minutes
+   */
+  readonly longestSilence?: Duration;
+  /**
+   * Whether the list of activities lies in a state machine, and not in the function's 4 KB of variables.
+   * @default - if it may not fit
+   */
+  readonly settingsInMachine?: boolean;
 }
 
 /** A scheduled Lambda function that drains Step Functions activities. Grants go to its role. */
@@ -85,10 +106,14 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
   public readonly table?: dynamodb.Table;
   public readonly payloadBucket?: s3.Bucket;
 
-  private readonly entries: Record<string, unknown>[] = [];
-  private readonly activityArns: string[] = [];
-  private readonly ownMachines = new Set<Construct>();
+  private readonly served: { name: string; activity: WorkerActivity; options: ActivityOptions; releaseArn?: string }[] =
+    [];
+  private readonly watched: sfn.IStateMachine[] = [];
+  private readonly ownMachines = new Set<sfn.CfnStateMachine>();
   private readonly timeout: Duration;
+  private readonly removalPolicy: RemovalPolicy;
+  private readonly rules: Rules;
+  private readonly alarms?: Alarms;
 
   public constructor(
     scope: Construct,
@@ -97,6 +122,8 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
   ) {
     super(scope, id);
     this.timeout = props.timeout ?? Duration.minutes(5);
+    // Only a create that fails takes them back, since an activity's name would block the next try.
+    this.removalPolicy = props.removalPolicy ?? RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE;
     const logGroup = new logs.LogGroup(this, "Logs", {
       retention: logs.RetentionDays.ONE_MONTH,
       removalPolicy: RemovalPolicy.DESTROY,
@@ -120,28 +147,21 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       // The next tick does the same work, so a tick that failed or was throttled must not pile up.
       maxEventAge: Duration.minutes(1),
       retryAttempts: 0,
-      environment: {
-        WORKER_ACTIVITIES: Lazy.string({ produce: () => Stack.of(this).toJsonString(this.entries) }),
-        WORKER_ECHO: "false",
-        ...props.environment,
-      },
+      environment: { WORKER_ECHO: "false", ...props.environment },
     });
     this.allow(["logs:CreateLogStream", "logs:PutLogEvents"], [logGroup.logGroupArn]);
-    if (props.limits) {
-      this.lambdaFunction.addEnvironment("WORKER_LIMITS", Stack.of(this).toJsonString(limitsOf(props.limits)));
-    }
     if (props.sharedLimits ?? true) {
       this.table = new dynamodb.Table(this, "Table", {
         partitionKey: { name: "id", type: dynamodb.AttributeType.STRING },
         billingMode: dynamodb.BillingMode.PAY_PER_REQUEST,
-        removalPolicy: props.removalPolicy,
+        removalPolicy: this.removalPolicy,
       });
       this.lambdaFunction.addEnvironment("WORKER_TABLE", this.table.tableName);
       this.allow(["dynamodb:GetItem", "dynamodb:UpdateItem"], [this.table.tableArn]);
     }
     if (props.payloadRetention) {
       const lifecycleRules = [{ expiration: props.payloadRetention }];
-      this.payloadBucket = new s3.Bucket(this, "Payloads", { lifecycleRules, removalPolicy: props.removalPolicy });
+      this.payloadBucket = new s3.Bucket(this, "Payloads", { lifecycleRules, removalPolicy: this.removalPolicy });
       this.lambdaFunction.addEnvironment("WORKER_PAYLOAD_BUCKET", `s3://${this.payloadBucket.bucketName}`);
       // Without ListBucket, S3 answers a missing object as it does a missing permission.
       this.allow(
@@ -149,39 +169,30 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
         [this.payloadBucket.bucketArn, this.payloadBucket.arnForObjects("*")],
       );
     }
-    this.addRule("Tick", { schedule: props.schedule ?? events.Schedule.rate(Duration.minutes(1)) });
-    this.addAlarm("FailedInvocations", this.lambdaFunction.metricErrors());
-    this.node.addValidation({ validate: () => (this.entries.length > 0 ? [] : ["call addActivity at least once"]) });
-    // By then every machine of the stack exists, whatever order they were declared in.
-    Aspects.of(this).add({ visit: (node) => void (node === this && this.addWakeUps()) });
+    this.rules = new Rules(this.lambdaFunction);
+    this.rules.tick(this, props.schedule ?? events.Schedule.rate(Duration.minutes(1)));
+    if (props.alarmActions) {
+      const namespace = props.environment?.WORKER_METRICS_NAMESPACE ?? "SfnActivityWorker";
+      this.alarms = new Alarms(this, props.alarmActions, namespace);
+      this.alarms.forFunction(this.lambdaFunction, props.longestSilence ?? Duration.minutes(20));
+    }
+    this.node.addValidation({ validate: () => problemsOf(this.served.map(({ options }) => options)) });
+    // By then every activity and machine exists, whatever order they were declared in.
+    Aspects.of(this).add({ visit: (node) => void (node === this && this.finish()) });
   }
 
   /** Serves one more activity. Logs, the summary and `pause` call it by this name. */
   public addActivity(name: string, options: ActivityOptions = {}): WorkerActivity {
-    const functionTimeout = options.handler instanceof lambda.Function ? options.handler.timeout : undefined;
-    if (options.handler && options.taskTimeout) {
-      throw new Error(`the handler of ${name} has a timeout of its own: leave out taskTimeout`);
-    }
-    this.requireTimeFor(name, options.taskTime ?? options.taskTimeout ?? functionTimeout ?? Duration.seconds(30));
-    this.requireUsableLimits(name, options);
-    if ((options.batchSize ?? 0) > (options.concurrency ?? 64)) {
-      throw new Error(`concurrency counts tasks, so that of ${name} must be at least its batchSize`);
-    }
+    requireUsable(name, options, { timeout: this.timeout, hasTable: !!this.table, limits: this.props.limits ?? {} });
     const scope = new Construct(this, `Activity-${name}`);
     const activity = options.activity ?? new sfn.Activity(scope, "Activity");
     if (!options.activity) {
-      activity.applyRemovalPolicy(this.props.removalPolicy ?? RemovalPolicy.RETAIN);
+      activity.applyRemovalPolicy(this.removalPolicy);
     }
     const arn = activity.activityArn;
     const release = { Type: "Task", Comment: "sfn-activity-worker:release", Resource: arn, End: true };
     const definition = { StartAt: "Release", TimeoutSeconds: 15, States: { Release: release } };
-    this.activityArns.push(arn);
-    this.entries.push({
-      name,
-      arn,
-      release_arn: options.hasOtherWorkers ? undefined : this.addOwnMachine(scope, "Release", definition),
-      ...settingsOf(options),
-    });
+    const releaseArn = options.hasOtherWorkers ? undefined : this.addStartedMachine(scope, "Release", definition);
     this.allow(
       ["states:GetActivityTask", "states:SendTaskHeartbeat", "states:SendTaskSuccess", "states:SendTaskFailure"],
       [arn],
@@ -189,118 +200,117 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     if (options.handler) {
       this.allow(["lambda:InvokeFunction", "lambda:GetFunctionConfiguration"], [options.handler.functionArn]);
     }
-    const namespace = this.props.environment?.WORKER_METRICS_NAMESPACE ?? "SfnActivityWorker";
-    const dimensionsMap = { Activity: Fn.select(6, Fn.split(":", arn)) };
-    this.addAlarm(
-      `Paused-${name}`,
-      new cloudwatch.Metric({ namespace, metricName: "Paused", dimensionsMap, statistic: "Sum" }),
-    );
-    return new WorkerActivity(activity, options.breakerIgnore);
+    if (options.stateMachine) {
+      const machineArn = options.stateMachine.stateMachineArn;
+      const executions = `${Fn.join(":execution:", Fn.split(":stateMachine:", machineArn))}:*`;
+      this.allow(["states:DescribeStateMachine", "states:StartExecution"], [machineArn]);
+      this.allow(["states:DescribeExecution", "states:StopExecution"], [executions]);
+    }
+    this.alarms?.forActivity(name, arn, this.props.longestWait ?? Duration.minutes(5));
+    const served = new WorkerActivity(activity, options.breakerIgnore, options);
+    this.served.push({ name, activity: served, options, releaseArn });
+    return served;
   }
 
-  private requireUsableLimits(name: string, options: ActivityOptions): void {
-    const shared = options.limit === undefined ? undefined : this.props.limits?.[options.limit];
-    if (options.limit !== undefined && !(shared && options.requeue)) {
-      throw new Error(`the limit of ${name} must be a name in the worker's limits, and needs requeue: true`);
-    }
-    if ((options.unitsPerMinute ?? shared?.unitsPerMinute) !== undefined && !options.unitsKey) {
-      throw new Error(`${name} is under a limit on units: give it a unitsKey, like /usage/total_tokens`);
-    }
-  }
-
-  private requireTimeFor(name: string, taskTime: Duration): void {
-    if (
-      !taskTime.isUnresolved() &&
-      !this.timeout.isUnresolved() &&
-      taskTime.toSeconds() + 71 >= this.timeout.toSeconds()
-    ) {
-      throw new Error(`one poll and a task of ${name} need ${taskTime.toSeconds() + 71} s: raise the worker's timeout`);
-    }
+  /** Adds a machine to `watch`, for one that is declared after the worker. */
+  public watch(machine: sfn.IStateMachine): void {
+    this.watched.push(machine);
   }
 
   private allow(actions: string[], resourceArns: string[]): void {
     iam.Grant.addToPrincipal({ grantee: this, actions, resourceArns });
   }
 
-  private addOwnMachine(scope: Construct, id: string, definition: object): string {
+  private addOwnMachine(scope: Construct, id: string, definition: object): sfn.StateMachine {
     const machine = new sfn.StateMachine(scope, id, {
       definitionBody: sfn.DefinitionBody.fromString(Stack.of(this).toJsonString(definition)),
     });
-    this.ownMachines.add(machine);
-    this.allow(["states:StartExecution"], [machine.stateMachineArn]);
-    return machine.stateMachineArn;
+    this.ownMachines.add(machine.node.defaultChild as sfn.CfnStateMachine);
+    return machine;
   }
 
-  private addRule(id: string, rule: events.RuleProps, event?: events.RuleTargetInput): void {
-    const target = new targets.LambdaFunction(this.lambdaFunction, {
-      event,
-      maxEventAge: Duration.minutes(1),
-      retryAttempts: 0,
-    });
-    new events.Rule(this, id, { ...rule, targets: [target] });
+  private addStartedMachine(scope: Construct, id: string, definition: object): string {
+    const arn = this.addOwnMachine(scope, id, definition).stateMachineArn;
+    this.allow(["states:StartExecution"], [arn]);
+    return arn;
   }
 
-  private addAlarm(id: string, metric: cloudwatch.Metric): void {
-    if (this.props.alarmActions) {
-      // Lambda dates an error by its invocation's start, so the alarm looks back past the longest timeout.
-      const window = {
-        evaluationPeriods: 4,
-        datapointsToAlarm: 1,
-        treatMissingData: cloudwatch.TreatMissingData.NOT_BREACHING,
-      };
-      metric.createAlarm(this, id, { threshold: 1, ...window }).addAlarmAction(...this.props.alarmActions);
+  private finish(): void {
+    const activities = this.served.map(({ activity }) => activity.activity);
+    this.rules.taskScheduled(
+      this,
+      activities.map((activity) => activity.activityArn),
+    );
+    const jobMachines = this.served.flatMap(({ options }) => options.stateMachine?.stateMachineArn ?? []);
+    this.rules.jobEnded(this, [...new Set(jobMachines)]);
+    if (this.table && this.served.some(({ options }) => options.stateMachine || options.countDeferred)) {
+      this.allow(["dynamodb:DeleteItem"], [this.table.tableArn]);
     }
-  }
-
-  /** The stack's machines whose definition names one of the activities. */
-  private findMachines(): string[] {
-    const stack = Stack.of(this);
-    const asJson = (value: unknown): string => JSON.stringify(stack.resolve(value) ?? null);
-    // A literal ARN stands inside a longer string, and a reference as an object of its own.
-    const mentions = this.activityArns.map((arn) => (Token.isUnresolved(arn) ? asJson(arn) : arn));
-    return stack.node
-      .findAll()
-      .filter((node): node is sfn.CfnStateMachine => node instanceof sfn.CfnStateMachine && Stack.of(node) === stack)
-      .filter((machine) => !machine.node.scopes.some((scope) => this.ownMachines.has(scope)))
-      .filter((machine) => {
-        const definition = asJson([machine.definitionString, machine.definition, machine.definitionSubstitutions]);
-        return mentions.some((mention) => definition.includes(mention));
-      })
-      .map((machine) => machine.ref);
-  }
-
-  private addWakeUps(): void {
-    chunks(this.activityArns).forEach((activity, index) => {
-      const eventPattern = { source: ["sfn-activity-worker"], detailType: ["Task Scheduled"], detail: { activity } };
-      this.addRule(`TaskScheduled${index}`, { eventPattern });
+    const watched = this.addWakeUps(activities);
+    const entries = this.served.map(({ name, activity, options, releaseArn }) => ({
+      name,
+      arn: activity.activity.activityArn,
+      release_arn: releaseArn,
+      ...settingsOf(options),
+    }));
+    this.setLists({
+      WORKER_ACTIVITIES: this.props.environment?.WORKER_ACTIVITIES === undefined ? entries : undefined,
+      WORKER_LIMITS: this.props.limits && limitsOf(this.props.limits),
+      WORKER_WATCH_ARNS: watched.length > 0 ? watched.join(",") : undefined,
     });
-    const watched = [...this.findMachines(), ...(this.props.watch ?? []).map((machine) => machine.stateMachineArn)];
-    // With more machines than ListExecutions has quota for, every tick polls.
-    if (watched.length === 0 || watched.length > MAX_WATCHED) {
-      return;
+  }
+
+  /** Returns the machines that a tick asks about. With none, every tick polls. */
+  private addWakeUps(activities: sfn.IActivity[]): string[] {
+    const stacks = new Set(this.served.flatMap(({ activity }) => activity._stacksOfTasks));
+    const listed = [...(this.props.watch ?? []), ...this.watched];
+    const { arns, unnamed } = findUsers(Stack.of(this), activities, stacks, listed, this.ownMachines);
+    // ListExecutions has no quota for more.
+    if (arns.length + unnamed.length === 0 || arns.length > MAX_WATCHED) {
+      return [];
     }
-    this.lambdaFunction.addEnvironment("WORKER_WATCH_ARNS", watched.join(","));
-    this.allow(["states:ListExecutions"], watched);
     if (!this.table) {
-      const gate = this.addOwnMachine(this, "Gate", { StartAt: "Taken", States: { Taken: { Type: "Succeed" } } });
+      const gate = this.addStartedMachine(this, "Gate", { StartAt: "Taken", States: { Taken: { Type: "Succeed" } } });
       this.lambdaFunction.addEnvironment("WORKER_WAKE_GATE_ARN", gate);
     }
-    // The whole event would carry the execution's input, which the worker has no use for.
-    const detail = { stateMachineArn: events.EventField.fromPath("$.detail.stateMachineArn") };
-    const event = events.RuleTargetInput.fromObject({ source: "aws.states", time: events.EventField.time, detail });
-    chunks(watched).forEach((stateMachineArn, index) => {
-      const started = {
-        detailType: ["Step Functions Execution Status Change"],
-        detail: { status: ["RUNNING"], stateMachineArn },
-      };
-      this.addRule(`Wake${index}`, { eventPattern: { source: ["aws.states"], ...started } }, event);
-    });
-    const alwaysPoll = events.RuleTargetInput.fromObject({ worker: { always_poll: true } });
-    this.addRule("Sweep", { schedule: events.Schedule.rate(Duration.hours(1)) }, alwaysPoll);
+    this.rules.executionStarted(this, arns);
+    for (const machine of unnamed) {
+      this.rules.executionStarted(new Construct(machine, `Wakes${this.node.addr}`), [machine.ref]);
+      const fix = "Give it a stateMachineName, so that an idle tick need not poll";
+      Annotations.of(this).addInfo(`${machine.node.path} lies in a stack that depends on this one. ${fix}`);
+    }
+    if (unnamed.length > 0) {
+      return [];
+    }
+    this.allow(["states:ListExecutions"], arns);
+    this.rules.hourlyPoll(this);
+    return arns;
   }
-}
 
-function chunks(arns: string[]): string[][] {
-  const length = Math.ceil(arns.length / ARNS_PER_RULE);
-  return Array.from({ length }, (_, index) => arns.slice(index * ARNS_PER_RULE, (index + 1) * ARNS_PER_RULE));
+  /** These variables grow with the worker. If they may not fit its function, they go in a machine that never runs. */
+  private setLists(lists: Record<string, unknown>): void {
+    const given = this.props.environment ?? {};
+    if (Object.entries(given).flat().join("").replace(REFERENCE, "").length > MAX_ENVIRONMENT_BYTES) {
+      throw new Error(`the environment of ${this.node.path} passes Lambda's 4 KB: keep the longest values elsewhere`);
+    }
+    const asText = (value: unknown): string => (typeof value === "string" ? value : JSON.stringify(value));
+    const set = Object.entries(lists).filter(([, value]) => value !== undefined);
+    const written = JSON.stringify([given, set.map(([name, value]) => [name, asText(value)])]);
+    const mostBytes = written.replace(REFERENCE, "x".repeat(LONGEST_ARN)).length + OTHER_VARIABLES_BYTES;
+    if (!(this.props.settingsInMachine ?? mostBytes > MAX_ENVIRONMENT_BYTES)) {
+      for (const [name, value] of set) {
+        this.lambdaFunction.addEnvironment(
+          name,
+          typeof value === "string" ? value : Stack.of(this).toJsonString(value),
+        );
+      }
+      return;
+    }
+    const state = { Type: "Pass", Result: Object.fromEntries(set), End: true };
+    const machine = this.addOwnMachine(this, "Settings", { StartAt: "Settings", States: { Settings: state } });
+    this.allow(["states:DescribeStateMachine"], [machine.stateMachineArn]);
+    this.lambdaFunction.addEnvironment("WORKER_SETTINGS_ARN", machine.stateMachineArn);
+    // The worker reads that machine as it starts, and a change of any variable starts it again.
+    this.lambdaFunction.addEnvironment("SETTINGS_REVISION", machine.stateMachineRevisionId);
+  }
 }

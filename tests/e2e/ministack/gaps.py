@@ -1,6 +1,7 @@
 """What AWS does and ministack leaves out. docs/aws.md lists each."""
 
 import json
+import threading
 from typing import Any
 
 from ministack.services import cloudformation, stepfunctions
@@ -10,6 +11,13 @@ check_capabilities = provisioners._check_nested_stack_capabilities
 update_resource = provisioners._update_resource
 evaluate_conditions = engine._evaluate_conditions
 create_activity = stepfunctions._create_activity
+add_event = stepfunctions._add_event
+execute_task = stepfunctions._execute_task
+get_activity_task = stepfunctions._get_activity_task
+stop_execution = stepfunctions._stop_execution
+
+# The execution that this thread is running, and its latest event.
+running = threading.local()
 
 
 def check_and_transform(parent: str, template: dict[str, Any]) -> None:
@@ -45,7 +53,66 @@ def create_activity_once(request: dict[str, Any]) -> Any:
     return create_activity(request)
 
 
+def provision_activity(_logical_id: str, properties: dict[str, Any], _stack: str) -> tuple[str, dict[str, str]]:
+    status, _, body = create_activity({"name": properties["Name"]})
+    if status >= 400:
+        raise ValueError(body)
+    arn = json.loads(body)["activityArn"]
+    return arn, {"Arn": arn, "Name": properties["Name"]}
+
+
+def remove_activity(arn: str, _properties: dict[str, Any]) -> None:
+    stepfunctions._delete_activity({"activityArn": arn})
+
+
+def execute_task_of(state: dict[str, Any], task: Any, execution: dict[str, Any], context: Any) -> Any:
+    running.execution = execution
+    return execute_task(state, task, execution, context)
+
+
+def add_activity_event(execution: dict[str, Any], kind: str, details: Any = None) -> Any:
+    """An activity's task is `ActivityScheduled`, and not `TaskScheduled`."""
+    resource = (details or {}).get("taskScheduledEventDetails", {}).get("resource", "")
+    if ":activity:" not in resource:
+        return add_event(execution, kind, details)
+    running.scheduled = add_event(
+        execution, "ActivityScheduled", {"activityScheduledEventDetails": {"resource": resource}}
+    )
+    return running.scheduled
+
+
+class Tokens(dict[str, Any]):
+    """Remembers whose task each token is."""
+
+    def __setitem__(self, token: str, task: dict[str, Any]) -> None:
+        whose = {"execution": getattr(running, "execution", None), "scheduled": getattr(running, "scheduled", None)}
+        super().__setitem__(token, task | whose)
+
+
+async def get_and_record_task(request: dict[str, Any]) -> Any:
+    response = await get_activity_task(request)
+    task = stepfunctions._task_tokens.get(json.loads(response[2]).get("taskToken"))
+    if task and task["scheduled"]:
+        add_event(task["execution"], "ActivityStarted", {"previousEventId": task["scheduled"]["id"]})
+    return response
+
+
+def stop_and_close_tasks(request: dict[str, Any]) -> Any:
+    response = stop_execution(request)
+    for token, task in list(stepfunctions._task_tokens.items()):
+        if task["execution"] and task["execution"]["executionArn"] == request.get("executionArn"):
+            del stepfunctions._task_tokens[token]
+    return response
+
+
 def install() -> None:
+    activity = {"create": provision_activity, "delete": remove_activity}
+    provisioners._RESOURCE_HANDLERS["AWS::StepFunctions::Activity"] = activity
+    stepfunctions._task_tokens = Tokens()
+    stepfunctions._add_event = add_activity_event
+    stepfunctions._execute_task = execute_task_of
+    stepfunctions._get_activity_task = get_and_record_task
+    stepfunctions._stop_execution = stop_and_close_tasks
     stepfunctions._create_activity = create_activity_once
     engine._evaluate_conditions = evaluate_with_joins
     provisioners._check_nested_stack_capabilities = check_and_transform

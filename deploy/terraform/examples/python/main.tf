@@ -52,3 +52,21 @@ resource "aws_iam_role" "this" {
     Statement = [{ Effect = "Allow", Principal = { Service = "${each.key}.amazonaws.com" }, Action = "sts:AssumeRole" }]
   })
 }
+
+resource "aws_cloudwatch_log_group" "handler" {
+  name              = "/aws/lambda/quotes-handler"
+  retention_in_days = 30
+}
+
+resource "aws_iam_role_policy" "handler_logs" {
+  name = "logs"
+  role = aws_iam_role.this["lambda"].id
+  policy = jsonencode({
+    Version = "2012-10-17"
+    Statement = [{
+      Effect   = "Allow"
+      Action   = ["logs:CreateLogStream", "logs:PutLogEvents"]
+      Resource = "${aws_cloudwatch_log_group.handler.arn}:*"
+    }]
+  })
+}

@@ -1,0 +1,84 @@
+"""What the tests of SAM, Terraform and the CDK have in common."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from harness import WORKER, run, wait_until
+from ministack_stack import Ministack
+from template import ROOT, Template
+
+DIST = ROOT / "dist"
+RELEASED = ROOT / "tests/stored/f683321"
+
+
+def without_rust(shell: dict[str, str]) -> dict[str, str]:
+    paths = [path for path in shell["PATH"].split(":") if not Path(path, "cargo").exists()]
+    return {**shell, "PATH": ":".join(paths), "DIST": str(DIST)}
+
+
+def unzipped_template(folder: Path) -> Path:
+    with zipfile.ZipFile(DIST / "sam-x86_64.zip") as archive:
+        archive.extractall(folder)
+    return folder / "sam-x86_64"
+
+
+def assert_checks_clean(file: Path, env: dict[str, str]) -> None:
+    report = json.loads(run([WORKER, "check", "--json", file], env))
+    assert (report["errors"], report["warnings"]) == (0, 0), report
+    assert any(machine["activity_tasks"] for machine in report["machines"])
+
+
+def delete(ministack: Ministack, stack: str) -> None:
+    ministack.empty_buckets()
+    formation = ministack.connect("cloudformation")
+    formation.delete_stack(StackName=stack)
+    formation.get_waiter("stack_delete_complete").wait(StackName=stack, WaiterConfig={"Delay": 1})
+
+
+def wait_for(formation: Any, stack: str) -> None:
+    def status() -> str:
+        return formation.describe_stacks(StackName=stack)["Stacks"][0]["StackStatus"]
+
+    wait_until(lambda: "IN_PROGRESS" not in status(), 120)
+    events = formation.describe_stack_events(StackName=stack)["StackEvents"]
+    assert status() in ["CREATE_COMPLETE", "UPDATE_COMPLETE"], [it for it in events if "FAILED" in it["ResourceStatus"]]
+
+
+def alarm_shape(alarm: dict[str, Any]) -> str:
+    """What an alarm in CloudFormation's form does, without the names of what it looks at."""
+    queries = alarm.get("Metrics", [])
+    stats = [query["MetricStat"] for query in queries if "MetricStat" in query]
+    stats = stats or [{"Metric": alarm, "Stat": alarm["Statistic"], "Period": alarm["Period"]}]
+    metrics = [
+        [
+            it["Metric"]["Namespace"],
+            it["Metric"]["MetricName"],
+            it["Metric"]["Dimensions"][0]["Name"],
+            it["Stat"],
+            it["Period"],
+        ]
+        for it in stats
+    ]
+    numbers = [float(alarm.get(name) or 0) for name in ["EvaluationPeriods", "DatapointsToAlarm", "Threshold"]]
+    words = [alarm[name] for name in ["AlarmDescription", "ComparisonOperator", "TreatMissingData"]]
+    expressions = [query["Expression"] for query in queries if query.get("Expression")]
+    return json.dumps([words, numbers, expressions, sorted(metrics)])
+
+
+def assert_alarms_are_sams(alarms: list[dict[str, Any]]) -> None:
+    sam = Template(Alarms="true").monitoring()
+    names = [name for name, it in sam.source["Resources"].items() if it["Type"] == "AWS::CloudWatch::Alarm"]
+    assert sorted(map(alarm_shape, alarms)) == sorted(alarm_shape(sam.properties(name)) for name in names)
+
+
+def retry_shape(definition: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rules of its one activity Task, without comments and without the handler's own error."""
+    [state] = [it for it in definition["States"].values() if "Retry" in it]
+    rules = [{"MaxAttempts": 3, **rule, "Comment": None} for rule in state["Retry"]]
+    ours = ("Worker.", "States.", "Lambda.", "Runtime.")
+    return [{**rule, "ErrorEquals": [it for it in rule["ErrorEquals"] if it.startswith(ours)]} for rule in rules]
+
+
+SAMPLE_RETRY = retry_shape(json.loads((ROOT / "statemachines/sample.asl.json").read_text()))

@@ -1,0 +1,682 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Transform: AWS::Serverless-2016-10-31
+Description: A scheduled Lambda function that runs a Step Functions activity and strands no task.
+
+Metadata:
+  AWS::CloudFormation::Interface:
+    ParameterGroups:
+      - Label: { default: Activity }
+        Parameters: [ActivityArn, ActivityKmsKeyArn, WatchArns, Sample]
+      - Label: { default: Handler }
+        Parameters: [Function, Command, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
+      - Label: { default: Limits }
+        Parameters: [Concurrency, TasksPerSecond, SharedLimits, BreakerFailures, BreakerIgnore, OneInvocationAtATime]
+      - Label: { default: Batches and large payloads }
+        Parameters: [BatchSize, BatchSeconds, LargePayloads, PayloadRetentionDays]
+      - Label: { default: Polling }
+        Parameters: [Schedule, PollEveryTick, PollMode, TaskSeconds]
+      - Label: { default: The worker's function }
+        Parameters: [MemorySize, Timeout, Architecture, SubnetIds, SecurityGroupIds, PermissionsBoundaryArn]
+      - Label: { default: Logs and metrics }
+        Parameters: [LogLevel, LogRetentionDays, LogKey, TraceKey, MetricsNamespace]
+      - Label: { default: Alarms }
+        Parameters: [Alarms, AlarmTopicArn, LongestWaitSeconds, LongestSilenceMinutes, Dashboard]
+
+Parameters:
+  ActivityArn:
+    Type: String
+    Default: ""
+    AllowedPattern: '(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:activity:[^:, *?"\\]+)'
+    ConstraintDescription: must be empty or one activity's ARN
+    Description: An existing activity in this account and region. Empty creates one.
+  ActivityKmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+)"
+    ConstraintDescription: must be empty or a key's ARN, not an alias
+    Description: The customer managed key that encrypts the existing activity, if any.
+  Schedule:
+    Type: String
+    Default: rate(1 minute)
+    Description: When the function is invoked, as an EventBridge schedule expression.
+  WatchArns:
+    Type: CommaDelimitedList
+    Default: ""
+    AllowedPattern: "(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+)"
+    ConstraintDescription: must be empty or state machines' ARNs, with commas and no version or alias
+    Description: >-
+      Every state machine that uses the activity. A task of an unlisted one can wait for an hour.
+      Empty watches the sample machine if the activity is new, and otherwise polls at every tick.
+      At most 30, and 1,800 characters in all, which is what an EventBridge rule holds.
+  Sample:
+    Type: String
+    Default: "true"
+    AllowedValues: ["false", "true"]
+    Description: Deploys the sample state machine.
+  PollEveryTick:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Turns watching and waking off, which costs more when idle and less when always busy.
+  PollMode:
+    Type: String
+    Default: auto
+    AllowedValues: [auto, release, wait, hang-up]
+    Description: >-
+      How open polls end. auto is release for a new activity, and wait for an existing one, whose
+      other workers may not know the release marker. hang-up can strand tasks.
+  Concurrency:
+    Type: Number
+    Default: 64
+    MinValue: 1
+    MaxValue: 100000
+    Description: Tasks in hand at once. With Function, a value over 688 fails every invocation.
+  TasksPerSecond:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|[0-9]*[.]?[0-9]+)"
+    ConstraintDescription: must be empty or a number, like 10 or 0.5
+    Description: Handler starts per second, from 0.0001 to 100000. Empty sets no limit.
+  SharedLimits:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds a DynamoDB table, so that limits and pauses hold across overlapping invocations.
+  BreakerFailures:
+    Type: Number
+    Default: 0
+    MinValue: 0
+    MaxValue: 1000000
+    Description: This many failures in a row pause the activity until a probe succeeds. 0 is off.
+  BreakerIgnore:
+    Type: String
+    Default: ""
+    Description: Error names, with commas, that the breaker doesn't count.
+  Function:
+    Type: String
+    Default: ""
+    AllowedPattern: '[a-zA-Z0-9_:.$-]*'
+    ConstraintDescription: must be empty or a function's name, NAME:ALIAS or ARN
+    Description: A Lambda function in this account and region to invoke for each task, as a name, NAME:ALIAS or ARN.
+  Command:
+    Type: String
+    Default: ""
+    Description: A program in commands/bin to run for each task, with its arguments.
+  Echo:
+    Type: String
+    Default: auto
+    AllowedValues: [auto, "false", "true"]
+    Description: Whether the echo handler may answer tasks when there is no other. auto allows it only for a new activity.
+  PassToken:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Gives Function each task's token, so that it can defer the task. CloudTrail can log the token.
+  HandlerPolicyArns:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Managed policies for a command or a Rust handler, which run with the worker's role.
+  HandlerEnvironment:
+    Type: String
+    Default: ""
+    AllowedPattern: '(|\s*\{[\s\S]*\}\s*)'
+    ConstraintDescription: must be empty or a JSON object
+    Description: Variables for a command or a Rust handler, as a JSON object of strings.
+  BatchSize:
+    Type: Number
+    Default: 0
+    MinValue: 0
+    MaxValue: 10000
+    Description: The most tasks in one call of the handler. 0 is off. A size above Concurrency fails every invocation.
+  BatchSeconds:
+    Type: Number
+    Default: 1
+    MinValue: 0
+    Description: How long a batch waits to fill. It adds to the time that Timeout must hold.
+  LargePayloads:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds an S3 bucket for inputs and outputs past 256 KiB.
+  PayloadRetentionDays:
+    Type: Number
+    Default: 30
+    MinValue: 1
+    Description: When that bucket's objects expire. Keep it above your longest execution.
+  TaskSeconds:
+    Type: Number
+    Default: 30
+    MinValue: 1
+    MaxValue: 894
+    Description: >-
+      The time that every task is guaranteed. With Function, 30 stands for that function's timeout.
+      Every invocation fails unless Timeout is above this plus 70, which CloudFormation can't check.
+  MemorySize:
+    Type: Number
+    Default: 128
+    MinValue: 128
+    MaxValue: 10240
+    Description: The function's memory in MB, which also sets its share of a CPU.
+  Timeout:
+    Type: Number
+    Default: 300
+    MinValue: 3
+    MaxValue: 900
+    Description: The function's timeout in seconds. Keep it above TaskSeconds + 70, and with SharedLimits above TaskSeconds + 140.
+  Architecture:
+    Type: String
+    Default: x86_64
+    AllowedValues: [x86_64, arm64]
+    Description: Give the same value to sam build and to sam deploy.
+  SubnetIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Puts the worker in a VPC. The subnets need a route to Step Functions, and to DynamoDB and Lambda if it uses them.
+  SecurityGroupIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: The worker's security groups in that VPC.
+  PermissionsBoundaryArn:
+    Type: String
+    Default: ""
+    Description: A permissions boundary for every role in the stack.
+  OneInvocationAtATime:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Reserves a concurrency of 1. SharedLimits keeps the limits without that.
+  LogLevel:
+    Type: String
+    Default: INFO
+    AllowedValues: [TRACE, DEBUG, INFO, WARN, ERROR, FATAL]
+    Description: The least severe log lines that are kept.
+  LogRetentionDays:
+    Type: Number
+    Default: 30
+    Description: How long logs are kept. CloudWatch takes only certain values, such as 7, 30, 90 and 365.
+  LogKey:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|/.*)"
+    Description: A JSON pointer, like /idempotency_key, to the one value of an input that its log lines carry.
+  TraceKey:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|/.*)"
+    Description: A JSON pointer to a traceparent or X-Ray header in an input.
+  MetricsNamespace:
+    Type: String
+    Default: SfnActivityWorker
+    AllowedPattern: "(?!AWS/)[a-zA-Z0-9._/#:-]{1,255}"
+    ConstraintDescription: must be off, or letters, digits and ._/#:- that don't start with AWS/
+    Description: The CloudWatch namespace of the worker's metrics. off writes none.
+  Alarms:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds alarms for failed invocations, no invocations, timed-out tasks, long waits, failing tasks and pauses.
+  AlarmTopicArn:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[a-zA-Z0-9_-]+)"
+    ConstraintDescription: must be empty or an SNS topic's ARN
+    Description: A topic that hears of each alarm and its end. Setting it turns the alarms on.
+  LongestWaitSeconds:
+    Type: Number
+    Default: 300
+    # A release marker waits for 15 s at most.
+    MinValue: 20
+    Description: A task that waited longer than this for a worker raises an alarm.
+  LongestSilenceMinutes:
+    Type: Number
+    Default: 20
+    MinValue: 2
+    MaxValue: 1440
+    Description: No invocation for this long raises an alarm. Keep it above the schedule's period plus the timeout.
+  Dashboard:
+    Type: String
+    Default: "false"
+    AllowedValues: ["false", "true"]
+    Description: Adds a CloudWatch dashboard.
+
+Rules:
+  KeyNeedsActivity:
+    RuleCondition: !Equals [!Ref ActivityArn, ""]
+    Assertions:
+      - Assert: !Equals [!Ref ActivityKmsKeyArn, ""]
+        AssertDescription: ActivityKmsKeyArn is the key of an existing activity, so set ActivityArn too.
+  OneHandler:
+    Assertions:
+      - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]
+        AssertDescription: An activity has one handler, so set Function or Command and not both.
+  # A rule can't compare numbers, so it lists the timeouts that are too short for any task.
+  TimeForOnePoll:
+    RuleCondition: !Not [!Equals [!Ref PollMode, hang-up]]
+    Assertions:
+      - AssertDescription: One poll and its task need TaskSeconds + 70 seconds, so raise Timeout.
+        Assert: !Not
+          - Fn::Contains:
+              - ["3", "4", "5", "6", "7", "8", "9", "10", "11", "12", "13", "14", "15", "16", "17", "18", "19",
+                 "20", "21", "22", "23", "24", "25", "26", "27", "28", "29", "30", "31", "32", "33", "34", "35",
+                 "36", "37", "38", "39", "40", "41", "42", "43", "44", "45", "46", "47", "48", "49", "50", "51",
+                 "52", "53", "54", "55", "56", "57", "58", "59", "60", "61", "62", "63", "64", "65", "66", "67",
+                 "68", "69", "70", "71"]
+              - !Ref Timeout
+
+Conditions:
+  CreatesActivity: !Equals [!Ref ActivityArn, ""]
+  HasKey: !Not [!Equals [!Ref ActivityKmsKeyArn, ""]]
+  AutoMode: !Equals [!Ref PollMode, auto]
+  Releases: !Or
+    - !Equals [!Ref PollMode, release]
+    - !And [!Condition AutoMode, !Condition CreatesActivity]
+  HasWatchArns: !Not [!Equals [!Join ["", !Ref WatchArns], ""]]
+  Watches: !And
+    - !Equals [!Ref PollEveryTick, "false"]
+    - !Or [!Condition HasWatchArns, !And [!Condition CreatesActivity, !Condition HasSample]]
+  HasSample: !Equals [!Ref Sample, "true"]
+  HasTable: !Equals [!Ref SharedLimits, "true"]
+  HasBucket: !Equals [!Ref LargePayloads, "true"]
+  HasGate: !And [!Condition Watches, !Not [!Condition HasTable]]
+  HasTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
+  HasAlarms: !Or [!Equals [!Ref Alarms, "true"], !Condition HasTopic]
+  HasMonitoring: !Or [!Condition HasAlarms, !Equals [!Ref Dashboard, "true"]]
+  HasFunction: !Not [!Equals [!Ref Function, ""]]
+  UsesFunctionTimeout: !And [!Condition HasFunction, !Equals [!Ref TaskSeconds, "30"]]
+  AutoEcho: !Equals [!Ref Echo, auto]
+  HasPolicies: !Not [!Equals [!Join ["", !Ref HandlerPolicyArns], ""]]
+  InVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
+  HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
+  HasCommand: !Not [!Equals [!Ref Command, ""]]
+  RunsAlone: !Equals [!Ref OneInvocationAtATime, "true"]
+
+Resources:
+  # An update that turns a condition off would delete these three, and what they hold with them.
+  Activity:
+    Type: AWS::StepFunctions::Activity
+    Condition: CreatesActivity
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      Name: !Ref AWS::StackName
+
+  Table:
+    Type: AWS::DynamoDB::Table
+    Condition: HasTable
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions: [{ AttributeName: id, AttributeType: S }]
+      KeySchema: [{ AttributeName: id, KeyType: HASH }]
+
+  Payloads:
+    Type: AWS::S3::Bucket
+    Condition: HasBucket
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      LifecycleConfiguration:
+        Rules: [{ Status: Enabled, ExpirationInDays: !Ref PayloadRetentionDays }]
+
+  Worker:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties:
+        Binary: sfn-activity-worker
+    Properties:
+      CodeUri: .
+      Handler: bootstrap
+      Runtime: provided.al2023
+      Architectures: [!Ref Architecture]
+      MemorySize: !Ref MemorySize
+      Timeout: !Ref Timeout
+      Role: !GetAtt WorkerRole.Arn
+      ReservedConcurrentExecutions: !If [RunsAlone, 1, !Ref AWS::NoValue]
+      Layers: !If [HasCommand, [!Ref Commands], !Ref AWS::NoValue]
+      VpcConfig: !If [InVpc, { SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds }, !Ref AWS::NoValue]
+      LoggingConfig:
+        LogGroup: !Ref Logs
+        LogFormat: JSON
+        ApplicationLogLevel: !Ref LogLevel
+      Environment:
+        Variables:
+          WORKER_ACTIVITY_ARN: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+          WORKER_RELEASE_ARN: !If [Releases, !Ref ReleaseMachine, ""]
+          WORKER_POLL_MODE: !If [AutoMode, "", !Ref PollMode]
+          WORKER_CONCURRENCY: !Ref Concurrency
+          WORKER_TASK_SECONDS: !If [UsesFunctionTimeout, "", !Ref TaskSeconds]
+          WORKER_TASKS_PER_SECOND: !Ref TasksPerSecond
+          WORKER_TABLE: !If [HasTable, !Ref Table, ""]
+          WORKER_BREAKER_FAILURES: !Ref BreakerFailures
+          WORKER_BREAKER_IGNORE: !Ref BreakerIgnore
+          WORKER_FUNCTION: !Ref Function
+          WORKER_COMMAND: !Ref Command
+          WORKER_ECHO: !If [AutoEcho, !If [CreatesActivity, "", "false"], !Ref Echo]
+          WORKER_BATCH_SIZE: !Ref BatchSize
+          WORKER_BATCH_SECONDS: !Ref BatchSeconds
+          WORKER_PAYLOAD_BUCKET: !If [HasBucket, !Sub "s3://${Payloads}", ""]
+          WORKER_LOG_KEY: !Ref LogKey
+          WORKER_TRACE_KEY: !Ref TraceKey
+          WORKER_PASS_TOKEN: !Ref PassToken
+          WORKER_ENVIRONMENT: !Ref HandlerEnvironment
+          WORKER_WATCH_ARNS: !If [Watches, !If [HasWatchArns, !Join [",", !Ref WatchArns], !Ref SampleMachine], ""]
+          WORKER_WAKE_GATE_ARN: !If [HasGate, !Ref GateMachine, ""]
+          WORKER_METRICS_NAMESPACE: !Ref MetricsNamespace
+      # The next tick does the same work, so a tick that failed or was throttled must not pile up.
+      EventInvokeConfig:
+        MaximumEventAgeInSeconds: 60
+        MaximumRetryAttempts: 0
+      Events:
+        Tick:
+          Type: Schedule
+          Properties:
+            Schedule: !Ref Schedule
+            RetryPolicy:
+              MaximumEventAgeInSeconds: 60
+              MaximumRetryAttempts: 0
+
+  Wake:
+    Type: AWS::Events::Rule
+    Condition: Watches
+    Properties:
+      Description: Wakes the worker when a watched execution starts.
+      EventPattern:
+        source: [aws.states]
+        detail-type: [Step Functions Execution Status Change]
+        detail:
+          status: [RUNNING]
+          stateMachineArn: !If [HasWatchArns, !Ref WatchArns, [!Ref SampleMachine]]
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          # The whole event would carry the execution's input, which the worker has no use for.
+          InputTransformer:
+            InputPathsMap: { time: $.time, machine: $.detail.stateMachineArn }
+            InputTemplate: '{"source": "aws.states", "time": "<time>", "detail": {"stateMachineArn": "<machine>"}}'
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  WakePermission:
+    Type: AWS::Lambda::Permission
+    Condition: Watches
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt Wake.Arn
+
+  TaskScheduled:
+    Type: AWS::Events::Rule
+    Properties:
+      Description: Wakes the worker when a state machine says that it is about to schedule a task.
+      EventPattern:
+        source: [sfn-activity-worker]
+        detail-type: [Task Scheduled]
+        detail:
+          activity: [!If [CreatesActivity, !Ref Activity, !Ref ActivityArn]]
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  TaskScheduledPermission:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt TaskScheduled.Arn
+
+  Sweep:
+    Type: AWS::Events::Rule
+    Condition: Watches
+    Properties:
+      Description: Polls once an hour, for the machines that nobody listed.
+      ScheduleExpression: rate(1 hour)
+      Targets:
+        - Id: Worker
+          Arn: !GetAtt Worker.Arn
+          Input: '{"worker": {"always_poll": true}}'
+          RetryPolicy: { MaximumEventAgeInSeconds: 60, MaximumRetryAttempts: 0 }
+
+  SweepPermission:
+    Type: AWS::Lambda::Permission
+    Condition: Watches
+    Properties:
+      FunctionName: !Ref Worker
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt Sweep.Arn
+
+  # The Rust build packs only the binary. A layer's bin folder is on the function's PATH.
+  Commands:
+    Type: AWS::Serverless::LayerVersion
+    Condition: HasCommand
+    Metadata:
+      BuildMethod: makefile
+      BuildArchitecture: x86_64
+    Properties:
+      ContentUri: commands
+      RetentionPolicy: Delete
+
+  Logs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      RetentionInDays: !Ref LogRetentionDays
+
+  WorkerRole:
+    Type: AWS::IAM::Role
+    Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: lambda.amazonaws.com }
+            Action: sts:AssumeRole
+      ManagedPolicyArns: !If [HasPolicies, !Ref HandlerPolicyArns, !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: worker
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt Logs.Arn
+              - Effect: Allow
+                Action:
+                  - states:GetActivityTask
+                  - states:SendTaskHeartbeat
+                  - states:SendTaskSuccess
+                  - states:SendTaskFailure
+                Resource: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+              - !If
+                - Releases
+                - Effect: Allow
+                  Action: states:StartExecution
+                  Resource: !Ref ReleaseMachine
+                - !Ref AWS::NoValue
+              - !If
+                - Watches
+                - Effect: Allow
+                  Action: states:ListExecutions
+                  Resource: !If [HasWatchArns, !Ref WatchArns, !Ref SampleMachine]
+                - !Ref AWS::NoValue
+              - !If
+                - HasGate
+                - Effect: Allow
+                  Action: states:StartExecution
+                  Resource: !Ref GateMachine
+                - !Ref AWS::NoValue
+              - !If
+                - HasTable
+                - Effect: Allow
+                  Action: [dynamodb:GetItem, dynamodb:UpdateItem]
+                  Resource: !GetAtt Table.Arn
+                - !Ref AWS::NoValue
+              - !If
+                - HasFunction
+                - Effect: Allow
+                  Action: [lambda:InvokeFunction, lambda:GetFunctionConfiguration]
+                  Resource: !Sub
+                    - arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${Name}
+                    # This is the name with any alias, whether Function is that or an ARN.
+                    - Name: !Select [1, !Split [":function:", !Sub "${Function}:function:${Function}"]]
+                - !Ref AWS::NoValue
+              # Without ListBucket, S3 answers a missing object as it does a missing permission.
+              - !If
+                - HasBucket
+                - Effect: Allow
+                  Action: [s3:GetObject, s3:PutObject, s3:ListBucket]
+                  Resource: [!GetAtt Payloads.Arn, !Sub "${Payloads.Arn}/*"]
+                - !Ref AWS::NoValue
+              # Lambda makes the function's network interfaces with its role, and asks for these on every resource.
+              - !If
+                - InVpc
+                - Effect: Allow
+                  Action:
+                    - ec2:CreateNetworkInterface
+                    - ec2:DeleteNetworkInterface
+                    - ec2:DescribeNetworkInterfaces
+                    - ec2:DescribeSubnets
+                    - ec2:AssignPrivateIpAddresses
+                    - ec2:UnassignPrivateIpAddresses
+                  Resource: "*"
+                - !Ref AWS::NoValue
+              - !If
+                - HasKey
+                - Effect: Allow
+                  Action: kms:Decrypt
+                  Resource: !Ref ActivityKmsKeyArn
+                  Condition:
+                    StringEquals:
+                      kms:EncryptionContext:aws:states:activityArn: !Ref ActivityArn
+                - !Ref AWS::NoValue
+
+  ReleaseMachine:
+    Type: AWS::Serverless::StateMachine
+    Properties:
+      DefinitionUri: statemachines/release.asl.json
+      DefinitionSubstitutions:
+        ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+      Role: !GetAtt ReleaseMachineRole.Arn
+
+  # Scheduling an activity task takes no permission, unless the activity is encrypted.
+  ReleaseMachineRole:
+    Type: AWS::IAM::Role
+    Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: states.amazonaws.com }
+            Action: sts:AssumeRole
+            Condition:
+              StringEquals: { aws:SourceAccount: !Ref AWS::AccountId }
+      ManagedPolicyArns: !If [HasKey, [!Ref MachineKeyPolicy], !Ref AWS::NoValue]
+
+  GateMachine:
+    Type: AWS::Serverless::StateMachine
+    Condition: HasGate
+    Properties:
+      DefinitionUri: statemachines/gate.asl.json
+      Role: !GetAtt GateMachineRole.Arn
+
+  GateMachineRole:
+    Type: AWS::IAM::Role
+    Condition: HasGate
+    Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: states.amazonaws.com }
+            Action: sts:AssumeRole
+            Condition:
+              StringEquals: { aws:SourceAccount: !Ref AWS::AccountId }
+
+  SampleMachine:
+    Type: AWS::Serverless::StateMachine
+    Condition: HasSample
+    Properties:
+      DefinitionUri: statemachines/sample.asl.json
+      DefinitionSubstitutions:
+        ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+      Role: !GetAtt SampleMachineRole.Arn
+
+  SampleMachineRole:
+    Type: AWS::IAM::Role
+    Condition: HasSample
+    Properties:
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: states.amazonaws.com }
+            Action: sts:AssumeRole
+            Condition:
+              StringEquals: { aws:SourceAccount: !Ref AWS::AccountId }
+      ManagedPolicyArns: !If [HasKey, [!Ref MachineKeyPolicy], !Ref AWS::NoValue]
+
+  MachineKeyPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: HasKey
+    Properties:
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [kms:Decrypt, kms:GenerateDataKey]
+            Resource: !Ref ActivityKmsKeyArn
+            Condition:
+              StringEquals:
+                kms:EncryptionContext:aws:states:activityArn: !Ref ActivityArn
+
+  Monitoring:
+    Type: AWS::CloudFormation::Stack
+    Condition: HasMonitoring
+    Properties:
+      TemplateURL: deploy/sam/monitoring.yaml
+      Parameters:
+        Worker: !Ref Worker
+        ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+        ActivityName: !If [CreatesActivity, !Ref AWS::StackName, !Select [6, !Split [":", !Sub "${ActivityArn}::::::"]]]
+        MetricsNamespace: !Ref MetricsNamespace
+        Alarms: !If [HasAlarms, "true", "false"]
+        AlarmTopicArn: !Ref AlarmTopicArn
+        LongestWaitSeconds: !Ref LongestWaitSeconds
+        LongestSilenceMinutes: !Ref LongestSilenceMinutes
+        Dashboard: !Ref Dashboard
+
+Outputs:
+  ActivityArn:
+    Description: The Resource for a Task state that this worker is to run. Add that state's machine to WatchArns.
+    Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
+  SampleMachineArn:
+    Condition: HasSample
+    Description: Start an execution of this machine to try the worker.
+    Value: !Ref SampleMachine
+  ReleaseMachineArn:
+    Description: WORKER_RELEASE_ARN for other workers of this activity.
+    Value: !Ref ReleaseMachine
+  FunctionName:
+    Description: The worker's function.
+    Value: !Ref Worker
+  RoleName:
+    Description: The worker's role, for attaching further policies.
+    Value: !Ref WorkerRole
+  TableName:
+    Condition: HasTable
+    Description: WORKER_TABLE for other workers of this activity.
+    Value: !Ref Table
+  PayloadBucket:
+    Condition: HasBucket
+    Description: Where to put an input past 256 KiB.
+    Value: !Ref Payloads
+  LogGroupName:
+    Description: Where the worker logs.
+    Value: !Ref Logs
