@@ -358,10 +358,6 @@ fn under_a_named_limit_a_states_timeout_must_leave_time_for_the_turn() {
     }
 }
 
-fn input(name: &str) -> Command {
-    binary(&["check", &format!("tests/inputs/{name}")])
-}
-
 #[test]
 fn a_task_is_checked_with_its_own_activitys_settings_though_a_file_gives_only_its_name() {
     let entry =

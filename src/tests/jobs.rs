@@ -268,14 +268,16 @@ async fn a_deferred_task_keeps_its_slot_until_it_is_answered_and_any_other_frees
 async fn a_table_that_refuses_a_job_starts_none() {
     let jobs = JobRig::new();
     jobs.start(1);
-    // The first write takes the lease.
-    let mut writes = 0;
-    jobs.rig.network.follow(move |op| {
-        writes += usize::from(op == Op::TableWrite);
-        if op == Op::TableWrite && writes == 2 { DENY } else { Effect::Pass }
+    // The first write after a poll is for its task's job.
+    let mut last = None;
+    let mut denials = [DENY].into_iter();
+    jobs.rig.network.follow(move |op| match last.replace(op) {
+        Some(Op::Poll) if op == Op::TableWrite => denials.next().unwrap_or(Effect::Pass),
+        _ => Effect::Pass,
     });
-    let summary = jobs.rig.invoke_with(jobs.worker(1), json!({"worker": {"max_tasks": 1}}), Some(secs(300))).await;
-    assert_eq!((summary.unwrap().requeued, jobs.jobs().len()), (1, 0));
+    assert_eq!(jobs.rig.invoke(jobs.worker(1)).await.unwrap().requeued, 1);
+    let requeued = jobs.rig.network.calls(Op::Failure)[0].began;
+    assert!(jobs.jobs().iter().all(|job| job.began > requeued));
 }
 
 #[tokio::test(start_paused = true)]

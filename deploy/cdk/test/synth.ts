@@ -47,7 +47,11 @@ test("a machine in another stack wakes the worker, and is watched if it has a na
 
 test("a task fits a JSONata machine, and takes what the CDK's own takes", () => {
   const { stack, worker } = newWorker();
-  const given = { arguments: { id: "{% $states.input.id %}" }, assign: { seen: true }, outputs: "{% $states.result %}" };
+  const given = {
+    arguments: { id: "{% $states.input.id %}" },
+    assign: { seen: true },
+    outputs: "{% $states.result %}",
+  };
   const task = worker.addActivity("quote").task(stack, "Quote", { wakeUp: true, ...given });
   newMachine(stack, task, { queryLanguage: sfn.QueryLanguage.JSONATA });
   const { States } = definitionIn(stack);
