@@ -44,7 +44,7 @@ class Account:
         self.making_client = Lock()
         self.sfn = self.client("stepfunctions")
         self.functions = self.client("lambda")
-        self.formation = self.session.client("cloudformation")
+        self.formation: Any = self.session.client("cloudformation")
         # By the logical ids of stack.yaml, and its outputs.
         self.ids: dict[str, str] = {}
 

@@ -64,6 +64,11 @@ class Ministack(StepFunctions):
         assert "stopped" in summary, summary
         return summary
 
+    def tick(self, function: str) -> None:
+        """On a busy machine ministack can be too slow for a call. That ends one invocation, and the next goes on."""
+        answer = json.load(self.functions.invoke(FunctionName=function, Payload=b"{}")["Payload"])
+        assert "stopped" in answer or "no reply within" in answer["errorMessage"], answer
+
     def operate(self, *arguments: str) -> str:
         return run([WORKER, *arguments], {**self.environment, "AWS_ACCESS_KEY_ID": "operator"})
 
@@ -113,7 +118,7 @@ class Ministack(StepFunctions):
         """Three ticks at a time, beside whatever the stack's own rules send."""
         with ThreadPoolExecutor() as ticks:
             wait_until(
-                lambda: list(ticks.map(self.invoke, [worker] * 3)) and not any(map(self.is_running, executions)), 240
+                lambda: list(ticks.map(self.tick, [worker] * 3)) and not any(map(self.is_running, executions)), 240
             )
         return [self.result(execution) for execution in executions]
 

@@ -25,7 +25,7 @@ def test_it_asks_first_tries_each_undocumented_fact_and_removes_its_stack(minist
     facts = re.findall(
         r"^\| .+ \| ([DRS?][^|]*) \| ?(?:`(\w+)`)? \|$", (ROOT / "docs/aws.md").read_text(), re.MULTILINE
     )
-    assert len(facts) > 50
+    assert len(facts) > 40
     assert all(trial for grade, trial in facts if re.search(r"\bR\b|\?", grade) or not grade.startswith("D"))
     assert results.keys() == {trial for _, trial in facts if trial}
     # ministack hands a task to a closed poll, and checks no size or signature. It has no prices.

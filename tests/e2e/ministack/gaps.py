@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from ministack.services import cloudformation, stepfunctions
-from ministack.services.cloudformation import engine, provisioners
+from ministack.services.cloudformation import changesets, engine, handlers, provisioners, stacks
 
 check_capabilities = provisioners._check_nested_stack_capabilities
 update_resource = provisioners._update_resource
@@ -114,6 +114,7 @@ def install() -> None:
     stepfunctions._get_activity_task = get_and_record_task
     stepfunctions._stop_execution = stop_and_close_tasks
     stepfunctions._create_activity = create_activity_once
-    engine._evaluate_conditions = evaluate_with_joins
+    for module in [changesets, engine, handlers, stacks]:
+        module._evaluate_conditions = evaluate_with_joins
     provisioners._check_nested_stack_capabilities = check_and_transform
     provisioners._update_resource = update_keeping_attributes
