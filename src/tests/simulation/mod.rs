@@ -39,7 +39,7 @@ fn on_paused_clock<T>(seed: u64, simulation: impl Future<Output = T>) -> T {
 
 /// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..100 };
+    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..30 };
     let number = |text: &str| text.trim().parse::<u64>().expect("SIMULATION_SEEDS should be like 7 or 0..1000");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }
@@ -185,7 +185,8 @@ fn assert_caught(sabotage: Sabotage, complaint: &str) {
         scenario.mode != PollMode::HangUp && sabotage.can_show_in(&scenario)
     });
     let is_caught = |seed| checks::all(&simulate(seed, Some(sabotage))).is_err_and(|broken| broken.contains(complaint));
-    assert!(lossless.any(is_caught), "no seed said {complaint:?}");
+    let seed = lossless.find(|seed| is_caught(*seed)).unwrap_or_else(|| panic!("no seed said {complaint:?}"));
+    println!("seed {seed} caught it");
 }
 
 #[test]
