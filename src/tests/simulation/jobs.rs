@@ -274,7 +274,7 @@ pub(super) async fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<[usize;
             stopped.extend(parent.inspect(|parent| jobs.end(*parent, Ending::Aborted)));
         }
         world.finish_deferrals();
-        if step * STEP_SECONDS % 60 == 0 {
+        if (step * STEP_SECONDS).is_multiple_of(60) {
             events.push(json!({}));
             world.check_slots().map_err(with_scenario)?;
             let is_over = arrivals.is_empty() && parents.iter().all(|parent| jobs.rig.ending(*parent).is_some());
