@@ -77,7 +77,7 @@ fn a_failed_invocation_names_its_error_and_the_next_one_works() {
     let counts = json!({
         "stopped": "idle", "polls": null, "releases": null,
         "received": 1, "succeeded": 1, "failed": 0, "revoked": 0, "unreported": 0, "deferred": 0,
-        "unconfirmed": 0, "requeued": 0, "lost_polls": 0, "activities": null,
+        "unconfirmed": 0, "requeued": 0, "lost_polls": 0, "jobs_ended": 0, "activities": null,
     });
     assert_eq!(summary, counts);
     assert!(local.history(&execution).contains(r#""workerName":"worker-request-1""#));
