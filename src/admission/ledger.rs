@@ -52,6 +52,8 @@ pub(super) struct Books {
     pub(super) in_use: InUse,
     /// What earlier holders of the lease still use, as last seen.
     pub(super) slots_elsewhere: usize,
+    /// With a table: from when another worker may hold the lease, unless this one renews it.
+    pub(super) lease_lapses: Option<Instant>,
     /// The calls at the gate, by the numbers of their tickets.
     pub(super) line: VecDeque<u64>,
     pub(super) tickets: u64,
@@ -64,6 +66,11 @@ pub(super) struct Books {
 impl Books {
     pub(super) fn concurrency(&self) -> Concurrency {
         Concurrency(self.limits.get().concurrency.unwrap_or(usize::MAX))
+    }
+
+    /// A successor knows nothing of this worker's starts, so one more could pass the fleet's rate.
+    pub(super) fn has_lost_rate(&self, now: Instant) -> bool {
+        !self.rate.interval.is_zero() && self.lease_lapses.is_some_and(|lapses| now > lapses)
     }
 
     pub(super) fn units(&self, clock: Clock) -> Option<Units> {
@@ -92,6 +99,7 @@ impl Ledger {
         let books = Books {
             in_use: InUse::default(),
             slots_elsewhere: 0,
+            lease_lapses: None,
             line: VecDeque::new(),
             tickets: 0,
             limits: InForce::new(&spec.name, spec.limits()),

@@ -267,4 +267,9 @@ impl Admission {
         let rate = &mut self.ledger.books().rate;
         rate.next_start = rate.next_start.max(next_start);
     }
+
+    /// A later holder of the lease may book the starts after this.
+    pub(crate) fn start_nothing_after(&self, lease_lapses: Instant) {
+        self.ledger.books().lease_lapses = Some(lease_lapses);
+    }
 }

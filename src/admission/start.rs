@@ -30,6 +30,9 @@ pub(super) fn first(ledger: &Arc<Ledger>, input_bytes: usize, now: Instant) -> S
     if is_paused && ledger.spec.requeues {
         return Start::Refused(paused());
     }
+    if books.has_lost_rate(now) {
+        return Start::Refused(lease_lapsed());
+    }
     let may_wait = is_paused || ledger.spec.books_late() || state.pace.is_some() || gate::is_in_use(ledger, &books);
     if !may_wait && books.rate.next_start <= now {
         books.rate.book(now);
@@ -40,6 +43,10 @@ pub(super) fn first(ledger: &Arc<Ledger>, input_bytes: usize, now: Instant) -> S
 
 fn paused() -> Failure {
     Failure::not_started("the activity is paused")
+}
+
+fn lease_lapsed() -> Failure {
+    Failure::not_started("the lease had lapsed, and another worker may be using the rate")
 }
 
 /// A task whose handler has yet to start. While there is one the lease is not handed over, since it may book again.
@@ -129,6 +136,10 @@ impl PendingStart for Waiting {
         let books = &mut *ledger.books();
         let state = &mut *ledger.back_pressure();
         let can_wait_until = |at: Instant| at <= now || latest.is_none_or(|latest| at <= latest);
+
+        if books.has_lost_rate(now) {
+            return Next::Refuse(lease_lapsed());
+        }
 
         // A task that can neither wait nor be requeued runs, since failing it would spend a retry for sure.
         if let Some(end) = ledger.check_pause(state).err().and_then(|pause| pause.until) {

@@ -375,14 +375,18 @@ impl ActivityDrain {
             Ok(outcome) => outcome,
             Err(fatal) => return self.errors.stop_claiming(fatal),
         };
+        let holds_until = lease.holds_until();
         if let Some(count) = &mut self.job_count {
-            count.lease_replied(lease.lease.holding().is_some(), outcome.was_woken);
+            count.lease_replied(holds_until.is_some(), outcome.was_woken);
         }
         self.admission.close_breaker_if_off();
         // The first start is reckoned by the rate in force.
         self.admission.follow(&self.situation(now));
         if let Some(wait) = outcome.first_start_in {
             self.admission.start_nothing_before(now + Duration::from_millis(wait));
+        }
+        if let Some(until) = holds_until {
+            self.admission.start_nothing_after(until);
         }
         if outcome.was_woken {
             self.woken(drain, now);

@@ -267,6 +267,11 @@ impl LeaseKeeper {
         Err(lease_error(drain, self.failed_action, &outage.error))
     }
 
+    /// If it is the holder: until when it surely stays so.
+    pub(super) fn holds_until(&self) -> Option<Instant> {
+        self.lease.holding().map(|(until, _)| self.clock.moment_of(until))
+    }
+
     /// When this worker's tasks must have ended, if it has a claim.
     pub(super) fn work_ends(&self) -> Option<Instant> {
         self.lease.work_ends().map(|reading| self.clock.moment_of(reading))

@@ -15,9 +15,10 @@ const BOOKED_AHEAD: Millis = 1_000;
 pub(super) fn take(item: &mut Item, terms: &Terms, now: Millis) {
     let longest_gap = if terms.start_interval == 0 { 0 } else { BOOKED_AHEAD + terms.start_interval };
     if item.holder.is_some() {
+        // It never said when its last task started, but it starts none once its renewal has lapsed.
+        let lapsed = item.holders_renewal().map_or(now, |renewal| renewal.lapses.min(now));
         keep_slots_of_lapsed_holder(item, now);
-        // It never said when its last task started.
-        set_next_start(item, now + longest_gap, now);
+        set_next_start(item, now.max(lapsed + longest_gap), now);
     } else if wait_for_first_start(item, now) > longest_gap + CLOCK_MARGIN {
         // The last holder had a slower rate, which no longer applies.
         set_next_start(item, now + longest_gap, now);

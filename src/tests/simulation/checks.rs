@@ -125,7 +125,12 @@ fn nothing_outlives(scenario: &Scenario, invoked: &Invoked) -> Checked {
     if scenario.mode != PollMode::HangUp {
         let is_dropped = |poll: &Record| poll.replied.is_none() && poll.ended < Some(poll.began + secs(65));
         require!(!invoked.calls.iter().any(|call| call.op == Op::Poll && is_dropped(call)), "hung up on a poll");
-        require!(invoked.polls_left == 0, "left {} polls at the service", invoked.polls_left);
+        // A process that freezes as it sends a poll finds the poll's time used up when it thaws.
+        let timed_out_frozen = |call: &&Record| {
+            call.op == Op::Poll && call.replied.is_none() && call.ended.is_some_and(|at| invoked.thaws_at(at))
+        };
+        let excused = invoked.calls.iter().filter(timed_out_frozen).count();
+        require!(invoked.polls_left <= excused, "left {} polls at the service", invoked.polls_left);
     }
     Ok(())
 }

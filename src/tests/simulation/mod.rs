@@ -22,6 +22,7 @@ use crate::config::PollMode;
 use crate::model::Arn;
 use crate::stand_in::execution::Step;
 pub(super) use checks::most_at_once;
+use incidents::Kind;
 use sabotage::Sabotage;
 use scenario::Scenario;
 use world::History;
@@ -63,10 +64,11 @@ fn try_seed(seed: u64) -> [usize; 4] {
     [history.invocations.len(), summaries.map(|summary| summary.received as usize).sum(), spoiled, 0]
 }
 
-/// The calls of the invocation that a complaint names.
+/// The calls of the invocation that a complaint names, or of all if it names none.
 fn print_calls(history: &History, complaint: &str) {
     let time = |at: Option<Instant>| at.map(|at| at - history.began);
-    for invoked in history.invocations.iter().filter(|invoked| complaint.contains(&invoked.name)) {
+    let names_none = !history.invocations.iter().any(|invoked| complaint.contains(&invoked.name));
+    for invoked in history.invocations.iter().filter(|invoked| names_none || complaint.contains(&invoked.name)) {
         for Record { op, effect, began, ended, fault, resource, .. } in &invoked.calls {
             let on = resource.as_ref().map_or("a task", Arn::name);
             println!("{:?} to {:?}: {op:?} on {on}, {effect:?}, {fault:?}", *began - history.began, time(*ended));
@@ -166,6 +168,26 @@ fn every_promise_holds() {
     println!("seeds {:?}: {invocations} invocations, {tasks} tasks, {faults} faults", seeds());
     assert!(failed == 0, "{failed} seed(s) failed: see above");
     assert!(invocations > 0, "no seed was run");
+}
+
+/// For a case that few seeds reach. The incident shows that the seed still stands for that case.
+#[track_caller]
+fn assert_holds(seed: u64, incident: Kind) {
+    let history = simulate(seed, None);
+    assert!(history.scenario.incidents.iter().any(|it| it.kind == incident), "seed {seed} has no {incident:?}");
+    assert_eq!(checks::all(&history), Ok(()), "seed {seed}");
+}
+
+#[test]
+fn a_holder_that_thaws_after_its_lease_has_lapsed_passes_no_rate() {
+    for seed in [9_947, 15_272, 19_358] {
+        assert_holds(seed, Kind::Freeze);
+    }
+}
+
+#[test]
+fn a_tick_with_two_seconds_to_poll_takes_over_from_a_lapsed_holder() {
+    assert_holds(17_381, Kind::CutOff(Effect::LoseReply));
 }
 
 #[test]
