@@ -6,13 +6,15 @@ Metadata:
   AWS::CloudFormation::Interface:
     ParameterGroups:
       - Label: { default: Activity }
-        Parameters: [ActivityArn, ActivityKmsKeyArn, WatchArns, Sample]
+        Parameters: [ActivityArn, WatchArns, Sample, ActivityKmsKeyArn, MachineKmsKeyArns]
       - Label: { default: Handler }
         Parameters: [Function, Command, Runtime, Processes, TaskTimeoutSeconds, Echo, PassToken, HandlerPolicyArns, HandlerEnvironment]
       - Label: { default: Long jobs }
         Parameters: [StateMachine, CountDeferred]
       - Label: { default: Limits }
         Parameters: [Concurrency, TasksPerSecond, UnitsPerMinute, UnitsKey, Requeue, ThrottleErrors, BreakerFailures, BreakerIgnore]
+      - Label: { default: Tenants }
+        Parameters: [GroupKey, GroupConcurrency, GroupTasksPerSecond]
       - Label: { default: A named limit }
         Parameters: [NamedLimits, Limit, Weight]
       - Label: { default: Batches and large payloads }
@@ -39,6 +41,12 @@ Parameters:
     AllowedPattern: "(|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+)"
     ConstraintDescription: must be empty or a key's ARN, not an alias
     Description: The customer managed key that encrypts the existing activity, if any.
+  MachineKmsKeyArns:
+    Type: CommaDelimitedList
+    Default: ""
+    AllowedPattern: "(|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+)"
+    ConstraintDescription: must be empty or keys' ARNs, with commas and no alias
+    Description: The customer managed keys that encrypt the watched machines or StateMachine, if any.
   Schedule:
     Type: String
     Default: rate(1 minute)
@@ -49,8 +57,9 @@ Parameters:
     AllowedPattern: "(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+)"
     ConstraintDescription: must be empty or state machines' ARNs, with commas and no version or alias
     Description: >-
-      Every state machine that uses the activity. While none of them runs, a tick doesn't poll, so a task of an
-      unlisted one can wait for an hour. Empty polls at every tick, which costs more when idle.
+      Every state machine that uses the activity. The worker takes requeue and the breaker from their Retry rules.
+      While none of them runs, a tick doesn't poll, so a task of an unlisted one can wait for an hour.
+      Empty polls at every tick, which costs more when idle.
       At most 30, and 1,800 characters in all, which is what an EventBridge rule holds.
   Sample:
     Type: String
@@ -61,7 +70,7 @@ Parameters:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Turns watching and waking off, which costs more when idle and less when always busy.
+    Description: Polls at every tick and turns waking off, which costs more when idle and less when always busy.
   PollMode:
     Type: String
     Default: auto
@@ -107,27 +116,47 @@ Parameters:
     MinValue: 1
     MaxValue: 1000000
     Description: The activity's part of that limit.
+  GroupKey:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|/.*)"
+    ConstraintDescription: must be empty or a JSON pointer, like /customer_id
+    Description: >-
+      Where an input names its group. Groups take turns, and each has its own pace, pause and breaker.
+      It keeps no order within a group, and every state needs the Retry rule for Worker.Requeued.
+  GroupConcurrency:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|0*([1-9][0-9]{0,4}|100000))"
+    ConstraintDescription: must be empty or a whole number from 1 to 100000
+    Description: Tasks at once for each group. Empty sets no limit.
+  GroupTasksPerSecond:
+    Type: String
+    Default: ""
+    AllowedPattern: "(|0*([1-9][0-9]{0,4}([.][0-9]+)?|100000([.]0+)?|[.]0{0,3}[1-9][0-9]*))"
+    ConstraintDescription: must be empty or a number from 0.0001 to 100000
+    Description: Handler starts per second for each group. Empty sets no limit.
   Requeue:
     Type: String
-    Default: "false"
-    AllowedValues: ["false", "true"]
+    Default: auto
+    AllowedValues: [auto, "false", "true"]
     Description: >-
-      A task that failed through no fault of its own fails as Worker.Requeued. Every state that uses the
-      activity needs the sample machine's Retry rule for that name.
+      Whether a task that failed through no fault of its own fails as Worker.Requeued. auto is true once every
+      state of the watched machines has the sample machine's Retry rule for that name.
   ThrottleErrors:
     Type: String
     Default: ""
-    Description: Error names, with commas, that mean that the vendor throttles. The worker then finds its pace.
+    Description: Error names, with commas, that mean that the vendor throttles, beside those of common clients. off knows none of those.
   BreakerFailures:
-    Type: Number
-    Default: 0
-    MinValue: 0
-    MaxValue: 1000000
-    Description: This many failures in a row pause the activity until a probe succeeds. 0 is off.
+    Type: String
+    Default: ""
+    AllowedPattern: "(|0*([0-9]{1,6}|1000000))"
+    ConstraintDescription: must be empty or a whole number from 0 to 1000000
+    Description: This many failures in a row pause the activity until a probe succeeds. 0 is off. Empty goes by the watched machines.
   BreakerIgnore:
     Type: String
     Default: ""
-    Description: Error names, with commas, that the breaker doesn't count.
+    Description: Error names, with commas, that the breaker doesn't count, beside those that a watched machine catches or gives no attempt.
   Function:
     Type: String
     Default: ""
@@ -217,10 +246,11 @@ Parameters:
       The time that every task is guaranteed. 30 stands for Function's timeout or TaskTimeoutSeconds, if either is set.
       Every invocation fails unless Timeout is above this plus 70, which CloudFormation can't check.
   HeartbeatSeconds:
-    Type: Number
-    Default: 10
-    MinValue: 0
-    Description: The time between a task's heartbeats. 0 sends none.
+    Type: String
+    Default: ""
+    AllowedPattern: "([0-9]*[.]?[0-9]+)?"
+    ConstraintDescription: must be empty or a number of seconds
+    Description: The time between a task's heartbeats. 0 sends none. Empty is 10, or less if a watched machine needs that.
   PollSeconds:
     Type: Number
     Default: 5
@@ -343,6 +373,12 @@ Rules:
         AssertDescription: Limit is a name in NamedLimits, and needs Requeue.
       - Assert: !Or [!Equals [!Ref NamedLimits, ""], !Not [!Equals [!Ref Limit, ""]]]
         AssertDescription: A named limit that the activity is not under limits nothing, so set Limit to its name.
+  GroupsHaveWhatTheyNeed:
+    Assertions:
+      - Assert: !Or [!Not [!Equals [!Ref GroupKey, ""]], !And [!Equals [!Ref GroupConcurrency, ""], !Equals [!Ref GroupTasksPerSecond, ""]]]
+        AssertDescription: A limit for each group needs GroupKey, like /customer_id.
+      - Assert: !Or [!Equals [!Ref GroupKey, ""], !Not [!Equals [!Ref Requeue, "false"]]]
+        AssertDescription: A task whose group's turn doesn't come is requeued, so set Requeue to auto.
   BatchHasNoToken:
     Assertions:
       - Assert: !Or [!Equals [!Ref BatchSize, "0"], !Equals [!Ref PassToken, "false"]]
@@ -377,6 +413,9 @@ Conditions:
     - !And [!Condition AutoMode, !Condition CreatesActivity]
   HasWatchArns: !Not [!Equals [!Join ["", !Ref WatchArns], ""]]
   Watches: !And [!Equals [!Ref PollEveryTick, "false"], !Condition HasWatchArns]
+  PollsThoughWatching: !And [!Equals [!Ref PollEveryTick, "true"], !Condition HasWatchArns]
+  AutoRequeue: !Equals [!Ref Requeue, auto]
+  HasMachineKeys: !Not [!Equals [!Join ["", !Ref MachineKmsKeyArns], ""]]
   Wakes: !And
     - !Equals [!Ref PollEveryTick, "false"]
     - !Or [!Condition HasWatchArns, !And [!Condition CreatesActivity, !Condition HasSample]]
@@ -466,8 +505,11 @@ Resources:
           WORKER_LIMITS: !Ref NamedLimits
           WORKER_LIMIT: !Ref Limit
           WORKER_WEIGHT: !Ref Weight
+          WORKER_GROUP_KEY: !Ref GroupKey
+          WORKER_GROUP_CONCURRENCY: !Ref GroupConcurrency
+          WORKER_GROUP_TASKS_PER_SECOND: !Ref GroupTasksPerSecond
           WORKER_TABLE: !Ref Table
-          WORKER_REQUEUE: !Ref Requeue
+          WORKER_REQUEUE: !If [AutoRequeue, "", !Ref Requeue]
           WORKER_THROTTLE_ERRORS: !Ref ThrottleErrors
           WORKER_BREAKER_FAILURES: !Ref BreakerFailures
           WORKER_BREAKER_IGNORE: !Ref BreakerIgnore
@@ -485,7 +527,7 @@ Resources:
           WORKER_TRACE_KEY: !Ref TraceKey
           WORKER_PASS_TOKEN: !Ref PassToken
           WORKER_ENVIRONMENT: !Ref HandlerEnvironment
-          WORKER_WATCH_ARNS: !If [Watches, !Join [",", !Ref WatchArns], ""]
+          WORKER_WATCH_ARNS: !If [HasWatchArns, !Join [",", !Ref WatchArns], ""]
           WORKER_METRICS_NAMESPACE: !Ref MetricsNamespace
       # The next tick does the same work, so a tick that failed or was throttled must not pile up.
       EventInvokeConfig:
@@ -496,6 +538,7 @@ Resources:
           Type: Schedule
           Properties:
             Schedule: !Ref Schedule
+            Input: !If [PollsThoughWatching, '{"worker": {"always_poll": true}}', !Ref AWS::NoValue]
             RetryPolicy:
               MaximumEventAgeInSeconds: 60
               MaximumRetryAttempts: 0
@@ -649,10 +692,27 @@ Resources:
                   Resource: !Ref ReleaseMachine
                 - !Ref AWS::NoValue
               - !If
-                - Watches
+                - HasWatchArns
                 - Effect: Allow
-                  Action: states:ListExecutions
+                  Action: [states:ListExecutions, states:DescribeStateMachine]
                   Resource: !Ref WatchArns
+                - !Ref AWS::NoValue
+              # Each machine's executions, which keep the definitions that they started with.
+              - !If
+                - HasWatchArns
+                - Effect: Allow
+                  Action: states:DescribeStateMachineForExecution
+                  Resource: !Split
+                    - ","
+                    - !Join [":execution:", !Split [":stateMachine:", !Sub ["${Arns}:*", { Arns: !Join [":*,", !Ref WatchArns] }]]]
+                - !Ref AWS::NoValue
+              - !If
+                - HasMachineKeys
+                - Effect: Allow
+                  Action: kms:Decrypt
+                  Resource: !Ref MachineKmsKeyArns
+                  Condition:
+                    "Null": { "kms:EncryptionContext:aws:states:stateMachineArn": "false" }
                 - !Ref AWS::NoValue
               - Effect: Allow
                 Action: [dynamodb:GetItem, dynamodb:UpdateItem, !If [HasJobs, dynamodb:DeleteItem, !Ref AWS::NoValue]]

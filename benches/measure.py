@@ -94,9 +94,10 @@ def baseline() -> None:
     if "BASELINE" not in os.environ:
         return row("To another build", "not measured: set BASELINE to its binary")
     builds: list[Sequence[str | Path]] = [COMMANDS[OURS], [os.environ["BASELINE"]]]
-    turns = [[drain(build, SMALL, 20_000) for build in builds] for _ in range(ROUNDS)]
-    row("CPU per task, to BASELINE", spread([new.microseconds / old.microseconds for new, old in turns]))
-    row("Peak memory, to BASELINE", spread([new.peak_mib / old.peak_mib for new, old in turns]))
+    for scheme, tls in [("HTTP", False), ("HTTPS", True)]:
+        turns = [[drain(build, SMALL, 20_000, tls=tls) for build in builds] for _ in range(ROUNDS)]
+        row(f"CPU per task, {scheme}, to BASELINE", spread([new.microseconds / old.microseconds for new, old in turns]))
+        row(f"Peak memory, {scheme}, to BASELINE", spread([new.peak_mib / old.peak_mib for new, old in turns]))
 
 
 def handlers() -> None:

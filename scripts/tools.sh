@@ -27,6 +27,9 @@ runtime_clients() {
   local node=$TOOLS_CACHE/node
   python_env python-handler scripts/handler-requirements.txt
   conda_env node nodejs=24 cmake
+  # Vendors' clients, for the tests of what their errors mean.
+  [[ -e $node/clients/node_modules/axios ]] ||
+    PATH=$node/bin:$PATH npm install --silent --prefix "$node/clients" openai@6.49.0 @anthropic-ai/sdk@1.25.0 axios@1.23.0
   [[ -e $node/ric/node_modules/aws-lambda-ric/rapid-client.node ]] && return
   mkdir -p "$node/ric" "$node/uv"
   cp -R "$node"/include/uv* "$node/uv"

@@ -18,6 +18,9 @@
 //! | --- | --- |
 //! | Choose settings and handlers | [`Builder`], and [`Activity`] for one activity |
 //! | Serve Lambda, or run on another host | [`Worker`] |
+//! | Give your binary `demo`, `status` and the other commands | `Builder::main`, with the `main` feature |
+//! | Return your own error type, or anyhow's | [`handler_fn`] and [`NamedError`] |
+//! | Share a client or a pool among handlers | [`State`] |
 //! | Know a task's deadline and cancellation | [`Context`] |
 //! | Name an error for `Retry` and `Catch` | [`Failure`] |
 //! | Answer a task later | [`Reply`] and [`Callbacks`] |
@@ -36,14 +39,16 @@ compile_error!(
 #[cfg(all(test, feature = "cli"))]
 mod tests;
 
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
+#[cfg(feature = "main")]
+mod cli;
 
 #[cfg(feature = "stand-in")]
 pub mod testing;
 
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
+mod adopt;
+
+#[cfg(feature = "main")]
 mod check;
 
 #[cfg(feature = "stand-in")]
@@ -77,12 +82,15 @@ mod model;
 
 pub use aws_config::SdkConfig;
 pub use builtin::layers::{TaskRequest, TaskService};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::own_binary;
 pub use config::PollMode;
-pub use handler::{Context, Failure, NamedError, Output, Reply, ResultExt};
+pub use handler::{Context, Failure, HandlerError, NamedError, Output, Reply, ResultExt, Retry, State, handler_fn};
 pub use model::{Error, ErrorKind, MAX_PAYLOAD_BYTES, Stopped, Summary, TaskOutcome, TaskToken, TraceContext};
 pub use task::TaskEnd;
 pub use telemetry::{Unit, init_logging};
-pub use worker::{Activity, Builder, Callbacks, Worker};
+pub use worker::{Activity, Builder, Callbacks, Limit, Worker};
 
 // Compiled as a doctest, but not rendered: its relative links lead nowhere in rustdoc.
 #[cfg(doctest)]

@@ -415,3 +415,62 @@ fn a_jobs_state_needs_a_timeout_and_rare_heartbeats_or_none() {
         assert_eq!(findings(stdin().envs([setting, ("WORKER_TABLE", "limits")]), machine(task(changes))), expected);
     }
 }
+
+#[test]
+fn a_state_whose_resource_alone_was_swapped_has_errors_for_both_wrappers() {
+    let text = std::fs::read_to_string("tests/inputs/calls-a-function.asl.json").unwrap();
+    let found = findings(&mut stdin(), text.replace("arn:aws:states:::lambda:invoke", ACTIVITY));
+    for code in ["lambda-request", "lambda-reply"] {
+        assert!(found.iter().any(|it| it.starts_with(&format!("error {code}"))), "{found:?}");
+    }
+}
+
+fn template_with(workers_timeout: u32, handlers_timeout: u32, heartbeat_seconds: &str) -> Value {
+    let variables = json!({"WORKER_ACTIVITY_ARN": {"Ref": "Queue"}, "WORKER_FUNCTION": {"Fn::GetAtt": ["Theirs", "Arn"]},
+        "WORKER_HEARTBEAT_SECONDS": heartbeat_seconds});
+    let function = |properties| json!({"Type": "AWS::Lambda::Function", "Properties": properties});
+    let definition = machine(task(json!({"Resource": {"Ref": "Queue"}, "TimeoutSeconds": 1_000})));
+    json!({"Resources": {
+        "Queue": {"Type": "AWS::StepFunctions::Activity", "Properties": {"Name": "queue"}},
+        "Theirs": function(json!({"Timeout": handlers_timeout})),
+        "Worker": function(json!({"Timeout": workers_timeout, "Environment": {"Variables": variables}})),
+        "Machine": {"Type": "AWS::StepFunctions::StateMachine", "Properties": {"Definition": definition}},
+    }})
+}
+
+#[test]
+fn a_template_is_checked_against_its_own_workers_settings_and_timeouts() {
+    let checked = |template: Value| run(&mut stdin(), template.to_string());
+    checked(template_with(300, 30, "10")).assert_prints(&["settings of the template's function Worker", "no problem"]);
+    let with_rare_heartbeats = findings(&mut stdin(), template_with(300, 30, "60"));
+    assert!(
+        matches!(&with_rare_heartbeats[..], [only] if only.starts_with("error heartbeat")),
+        "{with_rare_heartbeats:?}"
+    );
+    for handlers_timeout in [290, 900] {
+        let report = run(stdin().arg("--json"), template_with(300, handlers_timeout, "10").to_string()).summary();
+        let finding = &report["machines"][0]["findings"][0];
+        assert_eq!([&finding["severity"], &finding["code"]], ["error", "no-time-to-poll"]);
+        let numbers = finding["fix"].as_str().unwrap().split(' ').filter_map(|word| word.parse::<u32>().ok());
+        assert!(numbers.max().is_some_and(|seconds| seconds <= 900), "{finding}");
+    }
+}
+
+#[test]
+fn the_cdks_folder_is_read_with_the_activity_that_one_stack_takes_from_another() {
+    let folder = tempfile::tempdir().unwrap();
+    let check = || binary(&["check", folder.path().to_str().unwrap()]);
+    assert!(run(&mut check(), "").stdout.contains("Run `cdk synth`"));
+    let exporter = json!({"Resources": {"Queue": {"Type": "AWS::StepFunctions::Activity", "Properties": {"Name": "queue"}}},
+        "Outputs": {"Out": {"Value": {"Ref": "Queue"}, "Export": {"Name": "Queues:Export1"}}}});
+    let text = machine(task(json!({"Resource": "@"}))).to_string();
+    let (start, end) = text.split_once('@').unwrap();
+    let definition = json!({"Fn::Join": ["", [start, {"Fn::ImportValue": "Queues:Export1"}, end]]});
+    let importer = json!({"Resources": {"Machine": {"Type": "AWS::StepFunctions::StateMachine",
+        "Properties": {"StateMachineType": "EXPRESS", "DefinitionString": definition}}}});
+    for (name, template) in [("Queues", exporter), ("Machines", importer)] {
+        std::fs::write(folder.path().join(format!("{name}.template.json")), template.to_string()).unwrap();
+    }
+    let found = findings(&mut check(), "");
+    assert!(matches!(&found[..], [only] if only.starts_with("error express")), "{found:?}");
+}

@@ -154,3 +154,21 @@ fn the_demo_runs_a_machines_jobs_to_their_ends() {
     let finished = run(demo.env("WORKER_CONCURRENCY", "1"), "\"a\"\n\"b\"");
     finished.assert_prints(&["-> \"a\"", "-> \"b\"", "invocations took"]);
 }
+
+#[test]
+fn local_makes_each_activity_that_it_is_given() {
+    let local = Local::start(&["--activity", "quote", "--activity", "buy", "--tasks", "events/tasks.jsonl"]);
+    let activities = run(&mut local.worker(&["invoke", "-"]), "{}").summary()["activities"].take();
+    assert_eq!([&activities["quote"]["received"], &activities["buy"]["received"]], [6, 0]);
+}
+
+#[test]
+fn init_puts_only_the_worker_into_an_existing_project() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("template.yaml"), "mine").unwrap();
+    let init = || run(binary(&["init", "--worker-only"]).arg(folder.path()), "");
+    init().assert_prints(&["Location: worker/template.yaml"]);
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2);
+    assert_eq!(std::fs::read_to_string(folder.path().join("template.yaml")).unwrap(), "mine");
+    init().assert_fails(&["worker/template.yaml", "nothing was written"]);
+}

@@ -33,7 +33,7 @@ fn headings(page: &Path) -> Vec<String> {
 #[test]
 fn the_first_pages_and_the_whole_manual_keep_to_their_lengths() {
     let [first, all] = [words(&FIRST_PAGES.map(in_project)), words(&manual())];
-    assert!(first < 3_000 && all <= 17_600, "the first pages have {first} words, and the manual {all}");
+    assert!(first < 3_000 && all <= 14_666, "the first pages have {first} words, and the manual {all}");
 }
 
 #[test]
@@ -47,6 +47,16 @@ fn the_first_pages_need_at_most_six_settings() {
         text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter_map(|it| it.strip_prefix("WORKER_"));
     let settings = BTreeSet::from_iter(parameters.chain(variables).map(|name| name.replace('_', "").to_lowercase()));
     assert!((1..=6).contains(&settings.len()), "{settings:?}");
+}
+
+#[test]
+fn the_readme_shows_the_set_up_that_init_prints() {
+    let readme = read(&in_project("README.md"));
+    let first_screen = Vec::from_iter(readme.lines().take(30));
+    let printed = read(&in_project("deploy/starters/worker.yaml"));
+    for line in printed.lines().filter(|line| !line.trim().starts_with('#')) {
+        assert!(first_screen.contains(&line), "{line}");
+    }
 }
 
 #[test]

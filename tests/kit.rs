@@ -1,12 +1,10 @@
 //! The test kit, through the public interface alone.
 
-#![cfg(feature = "stand-in")]
-
 use std::time::Duration;
 
 use serde_json::json;
 use sfn_activity_worker::testing::{Outcome, TestKit};
-use sfn_activity_worker::{Context, ErrorKind, Failure, Worker};
+use sfn_activity_worker::{Context, ErrorKind, Failure, Limit, Worker};
 
 async fn nap(seconds: u64, _: Context) -> Result<u64, Failure> {
     tokio::time::sleep(Duration::from_secs(seconds)).await;
@@ -81,7 +79,7 @@ async fn with_the_real_state_a_task_fails_once_and_then_succeeds() {
     let execution = kit.start(json!({}));
     assert_eq!(kit.finish(&execution).await.unwrap(), Outcome::Succeeded(json!("done")));
     let attempts = Vec::from_iter(execution.attempts().into_iter().map(|attempt| attempt.error.zip(attempt.cause)));
-    assert_eq!(attempts, [Some(("Worker.Retryable".to_owned(), "busy".to_owned())), None]);
+    assert_eq!(attempts, [Some(("Worker.Requeued".to_owned(), "Worker.Retryable: busy".to_owned())), None]);
     assert!(kit.with_state(definition, "AddKey").unwrap_err().to_string().contains("no Task named"));
 }
 
@@ -161,7 +159,7 @@ async fn a_pause_holds_the_queue_of_a_running_worker_until_resume_with_a_table_a
     }
 }
 
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 #[tokio::test(start_paused = true)]
 async fn the_state_may_come_from_yaml_or_from_a_template_and_the_file_that_it_names() {
     let template = "
@@ -251,4 +249,84 @@ async fn a_deferred_task_that_is_counted_holds_the_next_back() {
     assert!(second.attempts().is_empty());
     first.stop();
     assert_eq!((kit.tick().await.unwrap().deferred, second.attempts().len()), (1, 1));
+}
+
+#[tokio::test]
+async fn blocking_work_keeps_its_slot_past_its_tasks_timeout() {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    static RUNNING: AtomicUsize = AtomicUsize::new(0);
+    static MOST: AtomicUsize = AtomicUsize::new(0);
+    async fn crunch(_: u8, context: Context) -> Result<(), Failure> {
+        let its_context = context.clone();
+        let work = move || {
+            MOST.fetch_max(RUNNING.fetch_add(1, Ordering::SeqCst) + 1, Ordering::SeqCst);
+            while its_context.time_left() > Some(Duration::ZERO) {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            std::thread::sleep(Duration::from_millis(200));
+            RUNNING.fetch_sub(1, Ordering::SeqCst);
+        };
+        context.blocking(work).await;
+        std::future::pending().await
+    }
+    let worker = Worker::builder().handler(crunch).concurrency(1).task_timeout(Duration::from_millis(50));
+    let kit = TestKit::new(worker).unwrap();
+    let executions = [1, 2, 3, 4].map(|input| kit.start(input));
+    kit.invoke(json!({}), Duration::from_secs(300)).await.unwrap();
+    assert!(executions.iter().all(|execution| execution.outcome().error() == Some("Worker.DeadlineExceeded")));
+    assert_eq!([&MOST, &RUNNING].map(|count| count.load(Ordering::SeqCst)), [1, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_reports_its_units_under_a_typed_limit_and_one_that_never_does_stops_the_claiming() {
+    async fn call(tokens: f64, context: Context) -> Result<(), Failure> {
+        context.add_units(tokens);
+        context.add_units(tokens);
+        Ok(())
+    }
+    let worker = Worker::builder().handler(call).limit("model").requeue(true);
+    let worker = worker.named_limit("model", Limit::new().units_per_minute(6_000.0));
+    let kit = TestKit::new(worker.clone()).unwrap();
+    let (executions, began) = ([500; 13].map(|tokens| kit.start(tokens)), tokio::time::Instant::now());
+    kit.finish_all(&executions).await.unwrap();
+    assert!((100..140).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+
+    let kit = TestKit::new(worker.clone()).unwrap();
+    let error = kit.finish_all(&[-1; 20].map(|tokens| kit.start(tokens))).await.unwrap_err();
+    assert!(error.to_string().contains("call Context::add_units"), "{error}");
+    let no_number = worker.named_limit("model", Limit::new().tasks_per_second(f64::NAN));
+    assert!(TestKit::new(no_number).unwrap_err().to_string().contains("NaN"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn lists_of_errors_have_typed_setters() {
+    let worker = Worker::builder().handler(async |name: String, _| Err::<(), _>(Failure::new(name, "")));
+    let worker = worker.throttled_by(["Busy", "Slow down"]).input_errors(["Worker.Retryable"]);
+    let kit = TestKit::new(worker.breaker_failures(1).requeue(true)).unwrap();
+    let executions = ["Worker.Retryable", "Worker.Retryable", "Slow down"].map(|name| kit.start(name));
+    kit.invoke(json!({"worker": {"max_tasks": 3}}), Duration::from_secs(300)).await.unwrap();
+    assert_eq!(executions.map(|execution| execution.requeues()), [0, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_kit_gives_up_on_a_paused_queue_and_says_so() {
+    let kit = TestKit::new(Worker::builder().handler(nap)).unwrap();
+    kit.pause("test");
+    let error = kit.finish_all(&[kit.start(1)]).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::NotFinished && error.to_string().contains("no try"), "{error}");
+}
+
+#[test]
+fn the_kits_tests_pass_in_a_shell_that_is_set_up_for_local() {
+    let shell = include_str!("../events/local.env").lines().filter_map(|line| line.split_once('='));
+    let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
+    let printed =
+        tests.args(["--exact", "a_builder_from_the_environment_gets_its_own_activities"]).envs(shell).output();
+    assert!(String::from_utf8(printed.unwrap().stdout).unwrap().contains("1 passed"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_builder_from_the_environment_gets_its_own_activities() {
+    let kit = TestKit::new(Worker::from_env().handler_for("one", nap).handler_for("two", nap)).unwrap();
+    assert_eq!(kit.finish(&kit.start_on("two", 2)).await.unwrap(), Outcome::Succeeded(json!(2)));
 }

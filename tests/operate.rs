@@ -28,19 +28,19 @@ fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
     let status = operate(&local, &["status", "--json"]).summary()["activities"][0].take();
     assert_eq!(
         [&status["pause"], &status["waiting"]],
-        [&json!(null), &json!({"tasks": 0, "longest_seconds": 0, "at_least": false})]
+        [&json!(null), &json!({"tasks": 0, "longest_seconds": 0, "at_least": false, "estimate": false})]
     );
 }
 
 #[test]
-fn status_names_the_holder_counts_no_task_in_hand_and_says_at_least_past_its_bound() {
+fn status_names_the_holder_counts_no_task_in_hand_and_marks_an_estimate() {
     let local = Local::start(&[]);
     let slow = local.start_execution(json!({"delay_ms": 600_000}));
     let _worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
     wait_until(|| local.history(&slow).contains("ActivityStarted"));
     operate(&local, &["status"]).assert_prints(&["held by ", "waiting: no task"]);
     (0..250).for_each(|_| drop(local.start_execution(json!({}))));
-    operate(&local, &["status"]).assert_prints(&["at least 199 task(s)"]);
+    operate(&local, &["status"]).assert_prints(&["about 250 task(s)"]);
 }
 
 #[test]
@@ -90,17 +90,17 @@ fn status_gives_the_error_that_the_last_holder_stopped_with() {
 fn a_breaker_that_is_turned_off_while_it_is_open_is_closed() {
     let local = Local::start(&[]);
     local.start_execution(json!({"fail": {"error": "Worker.Retryable"}}));
-    let with_breaker = |arguments: &[&str]| {
+    let with_breaker = |failures: &str, arguments: &[&str]| {
         let mut command = local.worker(arguments);
-        command.envs([("WORKER_TABLE", "limits"), ("WORKER_BREAKER_FAILURES", "1")]);
+        command.envs([("WORKER_TABLE", "limits"), ("WORKER_BREAKER_FAILURES", failures)]);
         run(&mut command, r#"{"worker": {"max_tasks": 1}}"#).summary()
     };
-    let is_open = || with_breaker(&["status", "--json"])["activities"][0]["breaker_open"] == true;
-    with_breaker(&["invoke", "-"]);
+    let is_open = || with_breaker("1", &["status", "--json"])["activities"][0]["breaker_open"] == true;
+    with_breaker("1", &["invoke", "-"]);
     assert!(is_open());
-    let status = operate(&local, &["status", "--json"]).summary()["activities"][0].take();
+    let status = with_breaker("0", &["status", "--json"])["activities"][0].take();
     assert_eq!([&status["breaker_open"], &status["pause"]], [&json!(false), &json!(null)]);
-    operate(&local, &["invoke", "-"]);
+    with_breaker("0", &["invoke", "-"]);
     assert!(!is_open());
 }
 
@@ -226,4 +226,40 @@ fn settings_that_lie_in_a_machine_are_read_and_a_variable_comes_first() {
     with(&local.settings["STATE_MACHINE_ARN"], &["invoke", "-"])
         .assert_fails(&["WORKER_SETTINGS_ARN", "named Settings"]);
     with("settings", &["status"]).assert_fails(&["WORKER_SETTINGS_ARN", "stateMachine:NAME"]);
+}
+
+#[test]
+fn a_group_is_paused_limited_and_resumed_alone_and_its_value_stays_text() {
+    let local = Local::start(&[]);
+    let odd = "-a \"b\"\n\u{1b}[2J";
+    for tenant in [odd, "other"] {
+        local.start_execution(json!({"tenant": tenant}));
+    }
+    let with_groups = |arguments: &[&str]| {
+        run(local.worker(arguments).envs([("WORKER_TABLE", "limits"), ("WORKER_GROUP_KEY", "/tenant")]), "{}")
+    };
+    with_groups(&["pause", "--group", odd]).assert_prints(&[&format!("sample, group {odd:?}: paused")]);
+    with_groups(&["limit", "--group", "42", "--concurrency", "2"]).assert_prints(&["concurrency 2 (deployed: none)"]);
+    let drained = with_groups(&["invoke", "-"]).summary();
+    assert_eq!([&drained["succeeded"], &drained["requeued"]], [1, 1]);
+    let status = with_groups(&["status"]);
+    status.assert_prints(&[
+        "groups:  2 held back",
+        &format!("{odd:?}: paused"),
+        "\"42\": concurrency 2",
+        "pause:   none",
+    ]);
+    assert!(!status.stdout.contains('\u{1b}'));
+    with_groups(&["resume", "--group", odd]).assert_prints(&["ended the pause"]);
+    with_groups(&["limit", "--group", "42", "--reset"]).assert_prints(&["apply again"]);
+    with_groups(&["status"]).assert_prints(&["groups:  0 held back"]);
+    operate(&local, &["pause", "--group", "42"]).assert_fails(&["WORKER_GROUP_KEY", "Nothing was changed"]);
+}
+
+#[test]
+fn status_says_what_the_worker_has_taken_from_its_machine() {
+    let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
+    operate(&local, &["status"]).assert_prints(&["requeue: off, by default", "when the first task comes"]);
+    operate(&local, &["invoke", "-"]);
+    operate(&local, &["status"]).assert_prints(&["requeue: on, by the machines", "rule for States.TaskFailed"]);
 }

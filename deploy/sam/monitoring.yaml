@@ -111,6 +111,41 @@ Resources:
       AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
 
+  # A minute is 1 if it has a scheduled task and no start, 0 if it has a start, and otherwise as the one before.
+  # So one burst is enough, and a task that waits for the next tick is not.
+  NoStartsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasAlarms
+    Properties:
+      AlarmDescription: Tasks were scheduled, and for about a quarter of an hour none has started. See 'No task starts' in docs/runbook.md of sfn-activity-worker.
+      Metrics:
+        - { Id: stalled, Label: Scheduled and not started, Expression: "FILL(IF(FILL(scheduled, 0) + FILL(started, 0) > 0, FILL(started, 0) == 0), REPEAT)" }
+        - Id: scheduled
+          ReturnData: false
+          MetricStat:
+            Period: 60
+            Stat: Sum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivitiesScheduled
+              Dimensions: [{ Name: ActivityArn, Value: !Ref ActivityArn }]
+        - Id: started
+          ReturnData: false
+          MetricStat:
+            Period: 60
+            Stat: Sum
+            Metric:
+              Namespace: AWS/States
+              MetricName: ActivitiesStarted
+              Dimensions: [{ Name: ActivityArn, Value: !Ref ActivityArn }]
+      EvaluationPeriods: 15
+      DatapointsToAlarm: 13
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
   # Step Functions' own metrics count release markers as successes, so this uses the worker's.
   EveryTaskFailsAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -157,7 +192,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: The breaker, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: The breaker, a vendor account with no credit left, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.
       Namespace: !Ref MetricsNamespace
       MetricName: Paused
       Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]

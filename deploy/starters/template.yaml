@@ -43,11 +43,7 @@ Resources:
         Function: !GetAtt Handler.Arn
         Concurrency: 3
         TasksPerSecond: 5
-        Requeue: "true"
-        BreakerFailures: 10
-        # The errors that an input is to blame for. machine.asl.json lists them too, and doesn't retry them.
-        BreakerIgnore: InvalidOrder
-        # Every machine that uses the queue, with commas.
+        # Every machine that uses the queue, with commas. Their Retry rules tell the worker what to requeue.
         WatchArns: !Ref Machine
         PollMode: release
         Sample: "false"

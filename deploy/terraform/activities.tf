@@ -1,35 +1,39 @@
 locals {
-  # Every key that an activity may have. All but arn are keys of WORKER_ACTIVITIES, as docs/settings.md has them.
+  # Every key that an activity may have. All but the first two are keys of WORKER_ACTIVITIES, as docs/settings.md has them.
   unset_activity = {
-    arn                  = null
-    function             = null
-    command              = null
-    runtime              = null
-    state_machine        = null
-    count_deferred       = null
-    processes            = null
-    concurrency          = null
-    tasks_per_second     = null
-    units_per_minute     = null
-    units_key            = null
-    limit                = null
-    weight               = null
-    task_seconds         = null
-    task_timeout_seconds = null
-    heartbeat_seconds    = null
-    requeue              = null
-    throttle_errors      = null
-    breaker_failures     = null
-    breaker_ignore       = null
-    pass_token           = null
-    batch_size           = null
-    batch_seconds        = null
-    trace_key            = null
-    log_key              = null
-    poll_mode            = null
-    poll_seconds         = null
-    min_pollers          = null
-    max_pollers          = null
+    arn                    = null
+    kms_key_arn            = null
+    function               = null
+    command                = null
+    runtime                = null
+    state_machine          = null
+    count_deferred         = null
+    processes              = null
+    concurrency            = null
+    tasks_per_second       = null
+    units_per_minute       = null
+    units_key              = null
+    limit                  = null
+    weight                 = null
+    group_key              = null
+    group_concurrency      = null
+    group_tasks_per_second = null
+    task_seconds           = null
+    task_timeout_seconds   = null
+    heartbeat_seconds      = null
+    requeue                = null
+    throttle_errors        = null
+    breaker_failures       = null
+    breaker_ignore         = null
+    pass_token             = null
+    batch_size             = null
+    batch_seconds          = null
+    trace_key              = null
+    log_key                = null
+    poll_mode              = null
+    poll_seconds           = null
+    min_pollers            = null
+    max_pollers            = null
   }
   unset_limit = { concurrency = null, tasks_per_second = null, units_per_minute = null }
 
@@ -48,6 +52,7 @@ locals {
   calls_function = { for name, it in var.activities : name => (
     contains(keys(it), "function") && !contains(keys(it), "command") ? true : local.activities[name].function != null
   ) }
+  with_key         = [for name, it in var.activities : name if lookup(it, "arn", null) != null && try(it.kms_key_arn, null) != null]
   with_job_machine = [for name, it in var.activities : name if contains(keys(it), "state_machine")]
   has_jobs         = { for name, it in local.activities : name => it.state_machine != null || tobool(it.count_deferred) == true }
 

@@ -45,6 +45,15 @@ locals {
       label       = "Longest wait in seconds"
       threshold   = var.longest_wait_seconds
     })
+    "${name}-no-starts" = merge(local.of_activity[name], {
+      description = "Tasks were scheduled, and for about a quarter of an hour none has started. See 'No task starts' in docs/runbook.md of sfn-activity-worker."
+      metrics     = { scheduled = "ActivitiesScheduled", started = "ActivitiesStarted" }
+      expression  = "FILL(IF(FILL(scheduled, 0) + FILL(started, 0) > 0, FILL(started, 0) == 0), REPEAT)"
+      label       = "Scheduled and not started"
+      period      = 60
+      periods     = 15
+      datapoints  = 13
+    })
     "${name}-every-task-fails" = merge(local.of_worker[name], {
       description = "For five minutes, tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker."
       metrics     = { failed = "Failed", succeeded = "Succeeded", deferred = "Deferred" }
@@ -54,7 +63,7 @@ locals {
       threshold   = 3
     })
     "${name}-paused" = merge(local.of_worker[name], {
-      description = "The breaker, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker."
+      description = "The breaker, a vendor account with no credit left, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker."
       metrics     = { only = "Paused" }
     })
     "${name}-unwatched" = merge(local.of_worker[name], {

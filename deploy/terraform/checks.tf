@@ -1,20 +1,22 @@
 locals {
   # The least and the most of each number, and whether it is whole.
   bounds = {
-    concurrency          = [1, 100000, true]
-    tasks_per_second     = [0.0001, 100000, false]
-    units_per_minute     = [0.01, 1000000000000000, false]
-    weight               = [1, 1000000, true]
-    processes            = [1, 100000, true]
-    breaker_failures     = [0, 1000000, true]
-    batch_size           = [0, 10000, true]
-    batch_seconds        = [0, 31536000, false]
-    task_seconds         = [0.01, 31536000, false]
-    task_timeout_seconds = [0.01, 31536000, false]
-    heartbeat_seconds    = [0, 31536000, false]
-    poll_seconds         = [0.01, 31536000, false]
-    min_pollers          = [1, 1000, true]
-    max_pollers          = [1, 1000, true]
+    concurrency            = [1, 100000, true]
+    tasks_per_second       = [0.0001, 100000, false]
+    units_per_minute       = [0.01, 1000000000000000, false]
+    weight                 = [1, 1000000, true]
+    group_concurrency      = [1, 100000, true]
+    group_tasks_per_second = [0.0001, 100000, false]
+    processes              = [1, 100000, true]
+    breaker_failures       = [0, 1000000, true]
+    batch_size             = [0, 10000, true]
+    batch_seconds          = [0, 31536000, false]
+    task_seconds           = [0.01, 31536000, false]
+    task_timeout_seconds   = [0.01, 31536000, false]
+    heartbeat_seconds      = [0, 31536000, false]
+    poll_seconds           = [0.01, 31536000, false]
+    min_pollers            = [1, 1000, true]
+    max_pollers            = [1, 1000, true]
   }
   bad_numbers = flatten([for name, it in merge(local.limits, local.activities) : [
     for key, bounds in local.bounds :
@@ -28,6 +30,7 @@ locals {
 
   # Each message with whether the activity is free of its fault.
   handler_checks = { for name, it in local.activities : name => {
+    "kms_key_arn is the key of an existing activity, so give arn too." = it.kms_key_arn == null || it.arn != null
     "An activity has one handler: give only one of function, command, runtime and state_machine." = (
       length(compact([it.function, it.command, it.runtime, it.state_machine])) <= 1
     )
@@ -58,9 +61,15 @@ locals {
     "A limit on units needs units_key, like /usage/total_tokens." = (
       it.units_key != null || (it.units_per_minute == null && try(local.limit_of[name].units_per_minute, null) == null)
     )
-    "units_key, log_key and trace_key are JSON pointers, which start with a slash." = alltrue([
-      for pointer in compact([it.units_key, it.log_key, it.trace_key]) : startswith(pointer, "/")
+    "units_key, group_key, log_key and trace_key are JSON pointers, which start with a slash." = alltrue([
+      for pointer in compact([it.units_key, it.group_key, it.log_key, it.trace_key]) : startswith(pointer, "/")
     ])
+    "A limit for each group needs group_key, like /customer_id." = (
+      it.group_key != null || (it.group_concurrency == null && it.group_tasks_per_second == null)
+    )
+    "A task whose group's turn doesn't come is requeued, so give group_key without requeue = false." = (
+      it.group_key == null || tobool(it.requeue) != false
+    )
     "That is a limit's name too: give the limit another." = !contains(keys(local.limit_names), lower(name))
     "poll_mode is release, wait or hang-up."              = contains(["release", "wait", "hang-up"], it.poll_mode)
     "max_pollers is at least min_pollers."                = coalesce(it.max_pollers, 1000) >= coalesce(it.min_pollers, 1)

@@ -6,6 +6,7 @@ locals {
   entries = [for name, it in local.activities : {
     for key, value in merge(it, {
       name        = name
+      kms_key_arn = null
       arn         = local.activity_arns[name]
       release_arn = try(aws_sfn_state_machine.release[name].arn, null)
     }) : key => value if value != null
@@ -134,6 +135,7 @@ resource "aws_lambda_function" "this" {
     terraform_data.checks,
     aws_iam_role_policy.worker,
     aws_iam_role_policy_attachment.activities,
+    aws_iam_role_policy_attachment.definitions,
     aws_iam_role_policy_attachment.vpc,
   ]
 }

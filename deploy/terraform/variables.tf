@@ -50,7 +50,7 @@ variable "activities" {
 }
 
 variable "watch_arns" {
-  description = "Every state machine that uses the activities. While none runs, a tick costs one call. Empty polls at every tick."
+  description = "Every state machine that uses the activities. Their Retry rules turn requeue on. While none runs, a tick costs one call. Empty polls at every tick."
   type        = list(string)
   default     = []
 
@@ -58,6 +58,12 @@ variable "watch_arns" {
     condition     = length(var.watch_arns) <= 30 && alltrue([for arn in var.watch_arns : can(regex("^arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:]+$", arn))])
     error_message = "Give at most 30 state machines' ARNs, with no version or alias."
   }
+}
+
+variable "machine_kms_key_arns" {
+  description = "The customer managed keys that encrypt the watched machines or the machines of jobs, if any."
+  type        = list(string)
+  default     = []
 }
 
 variable "payload_retention_days" {

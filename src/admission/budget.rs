@@ -13,6 +13,9 @@ use crate::service::CALL_TIMEOUT;
 /// The service holds a poll for 60 s, and asks clients to wait for 65.
 pub(crate) const POLL_TIMEOUT: Duration = Duration::from_secs(65);
 
+const LONGEST_INVOCATION: Duration = Duration::from_secs(900);
+/// What an invocation needs beyond one poll to hand the lease to the next tick without a gap.
+const TIME_TO_POLL: Duration = Duration::from_secs(70);
 const SHORTEST_FUNCTION_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -104,8 +107,15 @@ impl Budget {
     }
 
     pub(crate) fn require_one_poll(self, spec: &ActivitySpec, now: Instant) -> Result<(), Error> {
+        let Some((needs, fix)) = self.shortfall(spec, now) else { return Ok(()) };
+        let message = format!("the invocation has {} s left, and {needs}. {fix}", seconds(self.time_left(now)));
+        Err(Error::new(ErrorKind::TimeoutTooShort, message))
+    }
+
+    /// If there is no time for one poll: what that needs, and the fix.
+    pub(crate) fn shortfall(self, spec: &ActivitySpec, now: Instant) -> Option<(String, String)> {
         if self.time_left(now) >= self.one_poll() {
-            return Ok(());
+            return None;
         }
         let task_name = match spec.timing_function() {
             Some(function) => format!("the timeout of {function}"),
@@ -118,15 +128,21 @@ impl Budget {
         }
         parts.push(format!("{} s ({task_name})", seconds(self.task_time)));
         parts.push(format!("{} s ({RESERVE_SECONDS})", seconds(self.reserve)));
-        let left = seconds(self.time_left(now));
         let sum = seconds(self.one_poll());
-        let message = format!(
-            "the invocation has {left} s left, and one poll of {} needs {sum} s: {}. Raise the worker's timeout \
-             well above {sum} s (Lambda bills only the time used), or lower {task_name}",
-            spec.name,
-            parts.join(" + ")
-        );
-        Err(Error::new(ErrorKind::TimeoutTooShort, message))
+        let name = if spec.name.is_empty() { "the activity" } else { &spec.name };
+        let fix = if self.one_poll() + TIME_TO_POLL <= LONGEST_INVOCATION {
+            format!(
+                "Raise the worker's timeout well above {sum} s (Lambda allows 900 s, and bills only the time used), or \
+                 lower {task_name}"
+            )
+        } else {
+            let most = LONGEST_INVOCATION.saturating_sub(self.one_poll() - self.task_time + TIME_TO_POLL).as_secs();
+            format!(
+                "Give the worker the 900 s that Lambda allows and lower {task_name} to {most} s or less, or use a state \
+                 machine as the handler"
+            )
+        };
+        Some((format!("one poll of {name} needs {sum} s: {}", parts.join(" + ")), fix))
     }
 }
 

@@ -4,37 +4,51 @@ use std::time::Duration;
 
 use super::blocked::Reason;
 use super::core::{Core, OpenCall, Step, TaskId};
-use super::limiter::{Call, Limiter};
-use super::outcome::{Outcome, Verdict};
+use super::limiter::{Call, Heard, Limiter};
+use super::outcome::{Fault, Outcome, Verdict};
 use super::pace::Attempt;
 use super::start_queue::{Stage, Started};
 use super::{turns, units};
-use crate::lease::{Now, Place};
+use crate::lease::{Digest, Now, Place};
 
 /// A start counts from when it was due if its timer was no later than this, so that lateness doesn't add up.
 const MOST_LATENESS: Duration = Duration::from_millis(50);
 
+/// A call as the activity's limiters have it, and as its group's has.
+type Calls = (Call, Option<Call>);
+
 impl Core {
-    fn new_call(&mut self, queue: usize, attempt: Attempt, now: Now) -> Call {
-        let horizon = self.own_limiter(queue).state.horizon;
+    fn new_call(&mut self, queue: usize, group: Option<Digest>, attempt: Attempt, now: Now) -> Call {
+        let of_group = self.group_limiter(queue, group).map(|limiter| limiter.state.horizon);
+        let horizon = self.own_limiter(queue).state.horizon.max(of_group.unwrap_or_default());
         self.last_place = Place::new(now.wall, 0).max(self.last_place.max(horizon).next());
         let is_probe = self.limiters_of(queue).any(Limiter::is_backing_off);
-        Call { place: self.last_place, attempt, is_probe }
+        Call { place: self.last_place, attempt, is_probe, was_busy: false }
     }
 
     pub(super) fn start_call(&mut self, index: usize, tasks: usize, now: Now) -> Step {
         let (queue, own) = (&self.queues[index], self.own_limiter(index));
+        let numbers = Vec::from_iter(queue.first_call().take(tasks));
+        let group = queue.tasks[&numbers[0]].group;
         let due = queue.told.filter(|told| told.reason == Reason::Rate).and_then(|told| told.until);
         let due = now.instant - due.map_or(Duration::ZERO, |due| MOST_LATENESS.min(now.instant - due));
         let attempt = Attempt {
             started: now.instant,
             tasks,
             was_held_back: self.limiters_of(index).any(|limiter| limiter.holds_back(due)),
-            is_repeat: queue.line.iter().take(tasks).all(|number| own.blame(queue.tasks[number].input).is_some()),
+            is_repeat: numbers.iter().all(|number| own.blame(queue.tasks[number].input).is_some()),
         };
-        let started = Started { at: now.instant, is_breakers_probe: own.is_breaker_open() };
+        let is_breakers_probe = self.group_limiter(index, group).into_iter().chain([own]).any(Limiter::is_breaker_open);
+        let started = Started { at: now.instant, is_breakers_probe };
         let charged = own.state.mean_units.map_or(0.0, |mean| mean.units);
-        let call = self.new_call(index, attempt, now);
+        let call = self.new_call(index, group, attempt, now);
+        let of_group = self.groups_mut(index).zip(group).map(|((groups, _), digest)| {
+            let limiter = &mut groups.get_mut(digest).limiter;
+            let call = limiter.as_own(call, due);
+            limiter.take(call, due);
+            groups.started(digest, now);
+            call
+        });
         let queue = &mut self.queues[index];
         for limiter in &queue.limiters {
             let limiter = &mut self.limiters[*limiter];
@@ -47,13 +61,19 @@ impl Core {
             }
         }
         queue.expect_next_task(now.instant);
-        let numbers = Vec::from_iter(queue.line.iter().take(tasks).copied());
         for number in &numbers {
             queue.move_to(*number, Stage::Started(started));
             queue.tasks.entry(*number).and_modify(|task| task.call = Some(call.place));
         }
-        let open =
-            OpenCall { call, outcome: Outcome::Nothing, unanswered: tasks, refused: 0, holding_slots: tasks, charged };
+        let open = OpenCall {
+            call,
+            of_group,
+            outcome: Outcome::Nothing,
+            unanswered: tasks,
+            refused: 0,
+            holding_slots: tasks,
+            charged,
+        };
         self.calls.insert(call.place, open);
         Step::Start { started, tasks: numbers }
     }
@@ -68,26 +88,29 @@ impl Core {
             (Stage::Started(_), Some(place)) => self.answer(id, place, outcome, cost, now),
             // A layer, a download or a job's slot may answer for a task that has not started.
             _ => {
-                let call = self.new_call(id.queue, Attempt::of_one(now.instant), now);
-                let outcome = self.hear_of_input(id, outcome, call, now);
-                self.tell_limiters(id.queue, |limiter| limiter.hear(&outcome, call, now));
+                let call = self.new_call(id.queue, id.group, Attempt::of_one(now.instant), now);
+                let calls = (call, id.group.map(|_| call));
+                let outcome = self.hear_of_input(id, outcome, calls, now);
+                self.tell_limiters(id, &outcome, calls, 0, now);
             }
         }
         // A probe is cancelled early, which is no fault of its own even if another has closed the breaker since.
         let was_probe = matches!(stage, Stage::Started(Started { is_breakers_probe: true, .. }));
-        let was_cut_short = was_probe && matches!(outcome, Outcome::Failed { ran_out_of_time: true, .. });
-        self.own_limiter(id.queue).verdict(if was_cut_short { &Outcome::NotStarted } else { outcome })
+        let was_cut_short = was_probe && matches!(outcome, Outcome::Failed { fault: Fault::OutOfTime, .. });
+        let outcome = if was_cut_short { &Outcome::NotStarted } else { outcome };
+        self.own_limiter(id.queue).verdict(outcome, self.group_limiter(id.queue, id.group))
     }
 
     /// One task of a call has its outcome. A refusal can't wait for the call's other tasks, since its pause is to
     /// hold back the very next start.
     fn answer(&mut self, id: TaskId, place: Place, outcome: &Outcome, cost: Option<f64>, now: Now) {
-        let OpenCall { call, charged, .. } = self.calls[&place];
+        let OpenCall { call, of_group, charged, .. } = self.calls[&place];
+        let calls = (call, of_group);
         self.settle_units(id.queue, outcome, cost, charged, now);
         self.queues[id.queue].watch.clear(id.input);
-        let outcome = self.hear_of_input(id, outcome, call, now);
+        let outcome = self.hear_of_input(id, outcome, calls, now);
         if outcome.is_refusal() {
-            self.tell_limiters(id.queue, |limiter| limiter.hear(&outcome, call, now));
+            self.tell_limiters(id, &outcome, calls, 0, now);
         }
         let open = self.calls.get_mut(&place).expect("a call should be open while a task has its slot");
         open.unanswered -= 1;
@@ -99,22 +122,37 @@ impl Core {
             return;
         }
         let (outcome, refused) = (open.outcome.clone(), open.refused);
-        self.tell_limiters(id.queue, |limiter| {
-            if refused > 0 && outcome.is_taken() {
-                limiter.hear_of_part(call.attempt.tasks - refused, call);
-            }
-            limiter.hear(&outcome, call, now);
-        });
+        self.tell_limiters(id, &outcome, calls, refused, now);
     }
 
-    fn hear_of_input(&mut self, id: TaskId, outcome: &Outcome, call: Call, now: Now) -> Outcome {
-        let is_in_crowd = self.limiters_of(id.queue).any(|limiter| limiter.is_throttling_others(call));
+    fn hear_of_input(&mut self, id: TaskId, outcome: &Outcome, (call, of_group): Calls, now: Now) -> Outcome {
+        let limiters = self.limiters_of(id.queue).map(|limiter| (limiter, call));
+        let mut limiters = limiters.chain(self.group_limiter(id.queue, id.group).zip(of_group));
+        let is_in_crowd = limiters.any(|(limiter, call)| limiter.is_throttling_others(call));
+        drop(limiters);
         let own = &mut self.limiters[self.queues[id.queue].limiters[0]];
         own.hear_of_input(id.input, outcome, call.place, is_in_crowd, now)
     }
 
-    fn tell_limiters(&mut self, queue: usize, mut tell: impl FnMut(&mut Limiter)) {
-        self.queues[queue].limiters.iter().for_each(|limiter| tell(&mut self.limiters[*limiter]));
+    /// The vendor has `refused` this many of the call's tasks.
+    fn tell_limiters(&mut self, id: TaskId, outcome: &Outcome, (call, of_group): Calls, refused: usize, now: Now) {
+        let tell = |limiter: &mut Limiter, outcome: &Outcome, call: Call| {
+            if refused > 0 && outcome.is_taken() {
+                limiter.hear_of_part(call.attempt.tasks - refused, call);
+            }
+            limiter.hear(outcome, call, now);
+        };
+        let is_probing = self.limiters_of(id.queue).any(|limiter| limiter.state.throttle_wait.is_some());
+        let shared = self.groups_mut(id.queue).zip(id.group.zip(of_group)).map(|((groups, own), (digest, call))| {
+            groups.change(digest, own, now, |group, own| {
+                let Heard { by_activity, by_group } = own.share_blame((digest, group), outcome, call, is_probing, now);
+                tell(group, &by_group, call);
+                by_activity
+            })
+        });
+        for limiter in &self.queues[id.queue].limiters {
+            tell(&mut self.limiters[*limiter], shared.as_ref().unwrap_or(outcome), call);
+        }
     }
 
     /// Puts a task's true cost in place of what its start was `charged`. One whose cost is not known pays the mean.
@@ -122,7 +160,10 @@ impl Core {
         let is_absurd = |cost| self.limiters_of(index).filter_map(Limiter::units).any(|units| units.is_absurd(cost));
         let (is_absurd, counts_units) = (cost.is_some_and(is_absurd), self.counts_units(index));
         let queue = &self.queues[index];
-        let Some(pointers) = &queue.spec.units_key else { return };
+        if !counts_units && queue.spec.units_key.is_none() && cost.is_none() {
+            return;
+        }
+        let pointers = queue.spec.units_key.as_deref().unwrap_or_default();
         let state = &mut self.limiters[queue.limiters[0]].state;
         match cost {
             Some(cost) if !is_absurd => units::add_to_mean(state, cost),
@@ -166,6 +207,9 @@ impl Core {
         }
         for limiter in &queue.limiters {
             self.limiters[*limiter].give_back(is_last);
+        }
+        if let Some(((groups, _), group)) = queue.groups.as_mut().zip(id.group) {
+            groups.get_mut(group).limiter.give_back(is_last);
         }
     }
 }

@@ -10,21 +10,23 @@ use tokio::time::Instant;
 use super::backoff::LONGEST_ROUND;
 use super::blocked::{Blocked, Reason};
 use super::budget::Budget;
-use super::limiter::{Call, Limiter};
+use super::limiter::{Ahead, Call, Limiter};
 use super::outcome::Outcome;
 use super::start_queue::{Stage, StartQueue, Started, Waiting};
 use super::{turns, units};
-use crate::config::ActivitySpec;
-use crate::lease::{Digest, Now, Pause, Place};
+use crate::config::{ActivitySpec, LONGEST_WAIT_FOR_TURN, Policy};
+use crate::lease::{Digest, GroupKey, Now, Pause, Place};
 
 /// A round of probes that gets no further task for this long has tried all that there are.
 const DRY_QUEUE: Duration = Duration::from_secs(2);
 
-const PAUSED: &str = "the activity is paused";
+pub(super) const PAUSED: &str = "the activity is paused";
+const GROUP_HELD_BACK: &str = "its group was held back just as its turn had come";
 const SET_ASIDE: &str = "the vendor has throttled this input, and its wait is not over";
-const NOT_ALONE: &str = "it is to run alone, as it was in hand when a worker died, and another such task came first";
-const NO_TURN: &str = "its turn under the limits did not come in time";
-const LEASE_LOST: &str = "the lease had lapsed, and another worker may be using the limit";
+pub(super) const NOT_ALONE: &str =
+    "it is to run alone, as it was in hand when a worker died, and another such task came first";
+pub(super) const NO_TURN: &str = "its turn under the limits did not come in time";
+pub(super) const LEASE_LOST: &str = "the lease had lapsed, and another worker may be using the limit";
 
 #[derive(Default)]
 pub(crate) struct Core {
@@ -37,6 +39,8 @@ pub(crate) struct Core {
 /// A call whose tasks have not all left.
 pub(super) struct OpenCall {
     pub(super) call: Call,
+    /// The same call as its group's limiter has it.
+    pub(super) of_group: Option<Call>,
     /// The weightiest so far.
     pub(super) outcome: Outcome,
     pub(super) unanswered: usize,
@@ -51,6 +55,8 @@ pub(super) struct TaskId {
     pub(super) queue: usize,
     pub(super) number: u64,
     pub(super) input: Digest,
+    pub(super) group: Option<Digest>,
+    pub(super) is_suspect: bool,
 }
 
 /// What a task in line is to do.
@@ -99,6 +105,13 @@ impl Core {
         self.queues.push(StartQueue::new(spec, limiters, budget, max_tasks));
     }
 
+    pub(crate) fn follow_policy(&mut self, queue: usize, policy: &Policy) {
+        let queue = &mut self.queues[queue];
+        queue.requeues = policy.requeues;
+        queue.longest_wait_for_turn = LONGEST_WAIT_FOR_TURN.min(policy.time_to_wait(queue.budget.task_time));
+        self.limiters[queue.limiters[0]].follow_policy(policy);
+    }
+
     pub(super) fn limiters_of(&self, queue: usize) -> impl Iterator<Item = &Limiter> + Clone {
         self.queues[queue].limiters.iter().map(|index| &self.limiters[*index])
     }
@@ -111,7 +124,12 @@ impl Core {
         self.limiters_of(queue).any(|limiter| limiter.units().is_some())
     }
 
-    fn largest_call(&self, queue: usize) -> usize {
+    /// That of a task's group, if it has one.
+    pub(super) fn group_limiter(&self, queue: usize, group: Option<Digest>) -> Option<&Limiter> {
+        Some(&self.queues[queue].groups.as_ref()?.0.get(group?).limiter)
+    }
+
+    pub(super) fn largest_call(&self, queue: usize) -> usize {
         self.limiters_of(queue).map(Limiter::largest_call).min().unwrap_or(usize::MAX)
     }
 
@@ -123,7 +141,7 @@ impl Core {
 
     /// Whether a task with this input is to be requeued without a call.
     fn is_set_aside(&self, queue: usize, input: Digest, now: Now) -> bool {
-        self.queues[queue].spec.requeues && self.own_limiter(queue).blame(input).is_some_and(|it| it.until() > now.wall)
+        self.queues[queue].requeues && self.own_limiter(queue).blame(input).is_some_and(|it| it.until() > now.wall)
     }
 
     /// The checks that also end the polls which are open already.
@@ -135,8 +153,8 @@ impl Core {
     }
 
     /// Whether one more poll may open. A poll can't be taken back, so its task must be sure of a slot and a start.
-    /// Returns the slots that are claimed already.
-    pub(crate) fn check_poll(&self, index: usize, now: Now) -> Result<usize, Blocked> {
+    /// Returns the slots that are claimed already, unless its task is to wait for a turn first.
+    pub(crate) fn check_poll(&self, index: usize, now: Now) -> Result<Option<usize>, Blocked> {
         self.allows_polling(index, now)?;
         let queue = &self.queues[index];
         if !queue.budget.allows_poll(now.instant) {
@@ -148,15 +166,22 @@ impl Core {
         if queue.polls > 0 && queue.watch.expects_a_suspect() {
             return Err(Blocked::by(Reason::Crash));
         }
-        let mean = self.own_limiter(index).state.mean_units;
-        let ahead = queue.ahead(mean.map_or(0.0, |mean| mean.units), self.largest_call(index));
+        if let Some((_, lobby)) = &queue.groups {
+            return self.check_claim_ahead(index, lobby, now).map(|()| None);
+        }
+        let ahead = self.ahead(index, queue.polls);
+        self.check_room(index, ahead, now).map(|()| Some(ahead.slots))
+    }
+
+    /// Whether the limiters have room for one more task, behind those that are ahead of it.
+    pub(super) fn check_room(&self, index: usize, ahead: Ahead, now: Now) -> Result<(), Blocked> {
         self.limiters_of(index).try_for_each(|limiter| limiter.check_poll(ahead, now))?;
         // Until there is a mean, one call runs at a time.
-        if mean.is_none() && self.counts_units(index) && (ahead.calls > 0 || ahead.slots >= queue.spec.tasks_per_call())
-        {
+        let has_no_mean = self.own_limiter(index).state.mean_units.is_none() && self.counts_units(index);
+        if has_no_mean && (ahead.calls > 0 || ahead.slots >= self.queues[index].spec.tasks_per_call()) {
             return Err(Blocked::by(Reason::Units));
         }
-        Ok(ahead.slots)
+        Ok(())
     }
 
     /// Ends the queue's round of probes if that has failed. Otherwise says when to ask again.
@@ -200,18 +225,18 @@ impl Core {
         let queue = &self.queues[index];
         let limiters = self.limiters_of(index);
         let own = self.own_limiter(index);
-        let is_never_found = |pointers: &Vec<String>| units::are_never_found(&own.state, pointers);
+        let pointers = queue.spec.units_key.as_deref().unwrap_or_default();
         QueueState {
             polls: queue.polls,
             tasks: queue.tasks.len(),
-            waiting: queue.waiting,
+            waiting: queue.waiting + queue.groups.as_ref().map_or(0, |(_, lobby)| lobby.len()),
             pause: limiters.clone().find_map(|limiter| limiter.state.pause_at(now.wall)).cloned(),
             has_reached_max_tasks: queue.received >= queue.max_tasks,
             is_spent: self.is_spent(index, now),
             held_by_jobs: own.check_open_jobs(now).err().map(|blocked| blocked.reason),
             rate_gap_end: limiters.clone().filter_map(Limiter::rate_gap_end).max(),
             pace: limiters.filter_map(|limiter| limiter.state.pace.as_ref()).map(|pace| pace.per_second).next(),
-            has_no_units: queue.spec.units_key.as_ref().is_some_and(is_never_found) && self.counts_units(index),
+            has_no_units: units::are_never_found(&own.state, pointers) && self.counts_units(index),
         }
     }
 }
@@ -223,6 +248,7 @@ impl Core {
         &mut self,
         queue: usize,
         input: Digest,
+        group: Option<&GroupKey>,
         bytes: usize,
         now: Now,
     ) -> (TaskId, Option<&'static str>) {
@@ -233,10 +259,25 @@ impl Core {
             (is_suspect && self.has_suspect_in_hand(), NOT_ALONE),
         ];
         let line = &mut self.queues[queue];
-        let refusal = refusals.into_iter().find_map(|(applies, why)| (applies && line.spec.requeues).then_some(why));
+        let refusal = refusals.into_iter().find_map(|(applies, why)| (applies && line.requeues).then_some(why));
         let runs_alone = line.watch.received(input, refusal.is_none(), line.budget.task_time, now.instant);
-        let number = line.receive(input, bytes, runs_alone);
-        (TaskId { queue, number, input }, refusal)
+        let id = TaskId { queue, number: 0, input, group: group.map(|key| key.digest), is_suspect: runs_alone };
+        if let Some(((groups, own), key)) = self.groups_mut(queue).zip(group) {
+            groups.receive(key, own, now);
+        }
+        let number = self.queues[queue].receive(input, id.group, bytes, runs_alone);
+        (TaskId { number, ..id }, refusal.or_else(|| self.enter_lobby(queue, number, group?, now)))
+    }
+
+    /// The bell to wait for, while a task waits for its turn. The error says why it gets none.
+    pub(super) fn ask_for_turn(&mut self, id: TaskId) -> Result<Option<Arc<Notify>>, &'static str> {
+        let task = self.queues[id.queue].tasks.get_mut(&id.number).ok_or(NO_TURN)?;
+        match task.stage {
+            Stage::AwaitingTurn => Ok(Some(task.bell.get_or_insert_default().clone())),
+            Stage::TurnedAway(why) => Err(why),
+            _ if task.has_turn => Ok(None),
+            _ => Err(NO_TURN),
+        }
     }
 
     /// The task is ready to start, unless it has started or is in line already.
@@ -260,7 +301,7 @@ impl Core {
         let waiting = match self.stage(id) {
             Stage::InLine(waiting) => Waiting { latest, ..waiting },
             Stage::Started(started) => return Step::Start { started, tasks: Vec::new() },
-            Stage::Preparing | Stage::Finished => return Step::Refuse("it had left the line"),
+            _ => return Step::Refuse("it had left the line"),
         };
         self.queues[id.queue].move_to(id.number, Stage::InLine(waiting));
         let is_first = self.queues[id.queue].line[0] == id.number;
@@ -293,8 +334,8 @@ impl Core {
         if let Err(advice) = self.limiters_of(index).try_for_each(|limiter| limiter.check_advice(now)) {
             match wait(advice, queue.heeds_advice_until(first, advice, now.instant)) {
                 Some(obstacle) => return Err(obstacle),
-                None if queue.spec.requeues && advice.reason == Reason::Rate => return Err(Obstacle::Refuse(NO_TURN)),
-                None if queue.spec.requeues => return Err(Obstacle::Refuse(PAUSED)),
+                None if queue.requeues && advice.reason == Reason::Rate => return Err(Obstacle::Refuse(NO_TURN)),
+                None if queue.requeues => return Err(Obstacle::Refuse(PAUSED)),
                 // Failing it would spend a retry for sure.
                 None => {}
             }
@@ -303,6 +344,13 @@ impl Core {
             return Err(Obstacle::Refuse(SET_ASIDE));
         }
         self.check_watch(index, tasks, first, now.instant).map_err(Obstacle::Wait)?;
+        // One group must not hold up the line.
+        if let Some(group) = self.group_limiter(index, queue.tasks[&queue.line[0]].group)
+            && let Err(soon) = group.check_start(tasks, now)
+        {
+            let waits = soon.and_then(|soon| wait(soon, queue.waits_for_limits_until(first)));
+            return Err(waits.unwrap_or(Obstacle::Refuse(GROUP_HELD_BACK)));
+        }
         let allowed = self.limiters_of(index).try_for_each(|limiter| limiter.check_limits(tasks, now));
         let allowed = allowed.and_then(|()| self.check_turn(index, now));
         match allowed.and(if has_room { Ok(()) } else { Err(Blocked::by(Reason::NoRoom)) }) {

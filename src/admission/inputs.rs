@@ -2,12 +2,15 @@
 //! one is its own affair: it waits by itself, for longer each time, and is requeued without a call meanwhile.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::backoff::next_wait;
 use crate::lease::{Digest, Excuse, Millis, ThrottledInput, ThrottledInputs};
 
 /// With these the item has about 50 KB.
 const MOST_INPUTS: usize = 1_000;
+/// Of these only the throttle itself is remembered, in 35 KB. If they came back as news, the queue would pause for them.
+const MOST_MORE_INPUTS: usize = 5_000;
 const FIRST_OWN_WAIT: Millis = 5_000;
 /// An input is forgotten this long after its wait. A requeued task is back much sooner, unless it is behind a backlog.
 const FORGOTTEN_AFTER: Millis = 3_600_000;
@@ -34,12 +37,13 @@ pub(super) struct Throttle {
 impl Inputs {
     /// The earlier throttle that this input is blamed for, if there is one.
     pub(super) fn blame(&self, known: &ThrottledInputs, input: Digest) -> Option<ThrottledInput> {
-        known.0.get(&input).copied().filter(|_| !self.is_shared(known, input))
+        let without_details = || known.more.contains(&input.short()).then(ThrottledInput::default);
+        known.each.get(&input).copied().or_else(without_details).filter(|_| !self.is_shared(known, input))
     }
 
     /// What was stored counts until this drain has seen a call taken.
     fn is_shared(&self, known: &ThrottledInputs, input: Digest) -> bool {
-        let was_shared = || known.0.get(&input).is_some_and(|it| it.excuse == Some(Excuse::Shared));
+        let was_shared = || known.each.get(&input).is_some_and(|it| it.excuse == Some(Excuse::Shared));
         if self.taken.is_empty() { was_shared() } else { self.taken.contains(&input) }
     }
 
@@ -58,13 +62,11 @@ impl Inputs {
                 (ThrottledInput { at, wait, repeats: last.repeats + 1, excuse }, false)
             }
         };
-        let known = known.edit();
-        if known.len() >= MOST_INPUTS && !known.contains_key(&input) {
-            let least_blamed =
-                known.iter().min_by_key(|(_, it)| (it.repeats > 0, it.until())).map(|(digest, _)| *digest);
-            least_blamed.inspect(|digest| _ = known.remove(digest));
+        if known.each.len() >= MOST_INPUTS && !known.each.contains_key(&input) {
+            make_room(known);
         }
-        known.insert(input, entry);
+        forget_short(known, input);
+        known.edit().insert(input, entry);
         is_evidence
     }
 
@@ -74,8 +76,8 @@ impl Inputs {
             self.taken.truncate(MOST_TAKEN - 1);
             self.taken.push_front(input);
         }
-        match known.0.get(&input).map(|it| it.excuse) {
-            None => {}
+        match known.each.get(&input).map(|it| it.excuse) {
+            None => forget_short(known, input),
             // So the crowd was not to blame, and its next throttles are evidence again.
             Some(Some(Excuse::Crowd)) => known.edit().retain(|_, it| it.excuse != Some(Excuse::Crowd)),
             Some(_) => drop(known.edit().remove(&input)),
@@ -83,13 +85,55 @@ impl Inputs {
     }
 
     pub(super) fn forget_old(&mut self, known: &mut ThrottledInputs, now: Millis) {
-        if now < self.next_sweep || known.0.is_empty() {
+        if now < self.next_sweep || (known.each.is_empty() && known.more.is_empty()) {
             return;
         }
         self.next_sweep = now + SWEEP_INTERVAL;
         let is_recent = |input: &ThrottledInput| now < input.until().saturating_add(FORGOTTEN_AFTER);
-        if !known.0.values().all(is_recent) {
+        if known.each.is_empty() || !known.each.values().all(is_recent) {
             known.edit().retain(|_, input| is_recent(input));
+            // These have no times. Those that still come back keep `each` full, so the rest are gone.
+            if 2 * known.each.len() < MOST_INPUTS {
+                known.more = Arc::default();
+            }
         }
+    }
+}
+
+/// Drops the details of the input that is least blamed.
+fn make_room(known: &mut ThrottledInputs) {
+    let least_blamed = known.each.iter().min_by_key(|(_, it)| (it.repeats > 0, it.until()));
+    let Some((digest, input)) = least_blamed.map(|(digest, input)| (*digest, *input)) else { return };
+    known.edit().remove(&digest);
+    if input.excuse.is_none() && known.more.len() < MOST_MORE_INPUTS {
+        Arc::make_mut(&mut known.more).insert(digest.short());
+    }
+}
+
+fn forget_short(known: &mut ThrottledInputs, input: Digest) {
+    if known.more.contains(&input.short()) {
+        Arc::make_mut(&mut known.more).remove(&input.short());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inputs_without_details_are_forgotten_with_the_rest_and_not_with_the_first() {
+        let (mut inputs, mut known) = (Inputs::default(), ThrottledInputs::default());
+        let digest = |number: u64| Digest::of(&number.to_string());
+        for number in 0..1_500 {
+            let at = number * 1_000;
+            inputs.throttled(
+                &mut known,
+                Throttle { input: digest(number), started: at, at, wait: 0, is_in_crowd: false },
+            );
+        }
+        inputs.forget_old(&mut known, FORGOTTEN_AFTER + 600_000);
+        assert!(inputs.blame(&known, digest(550)).is_none() && inputs.blame(&known, digest(0)).is_some());
+        inputs.forget_old(&mut known, FORGOTTEN_AFTER + 1_500_000);
+        assert_eq!(known, ThrottledInputs::default());
     }
 }

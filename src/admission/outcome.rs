@@ -10,7 +10,7 @@ pub(crate) enum Outcome {
     /// It counts toward the breaker, under this name.
     Failed {
         error: String,
-        ran_out_of_time: bool,
+        fault: Fault,
     },
     /// Step Functions closed the task after more than its time, so the vendor may hang.
     Hung,
@@ -30,6 +30,14 @@ pub(crate) enum Outcome {
     JobStarted,
     /// It says something about one task or about the host, and nothing about the work.
     Nothing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    OutOfTime,
+    /// It opens a breaker even where that is off, and no task is to blame for it.
+    NoCredit,
+    Other,
 }
 
 /// How a failure is reported.

@@ -7,7 +7,8 @@ use tokio::time::Instant;
 use super::core::{Core, Step, TaskId};
 use super::outcome::{Outcome, Verdict};
 use super::start_queue::Started;
-use crate::lease::{Clock, Digest, Now};
+use crate::config::Policy;
+use crate::lease::{Clock, Digest, GroupKey, Now};
 use crate::model::{Changes, sleep_until_some};
 
 /// Cheap to clone.
@@ -40,8 +41,11 @@ impl Admission {
     }
 
     /// Call it once `Core::check_poll` has allowed one.
-    pub(crate) fn open_poll(&self, queue: usize) -> PollPermit {
-        self.with(|core| core.queues[queue].polls += 1);
+    pub(crate) fn open_poll(&self, queue: usize, now: Instant) -> PollPermit {
+        self.with(|core| {
+            core.queues[queue].polls += 1;
+            core.count_claim(queue, now);
+        });
         PollPermit { admission: Some(self.clone()), queue }
     }
 }
@@ -55,11 +59,12 @@ pub(crate) struct PollPermit {
 
 impl PollPermit {
     /// Passes the slot to the task that the poll has brought. Also says why its handler is not to be called, if so.
-    pub(crate) fn into_task(mut self, input: &str) -> (TaskPermit, Option<&'static str>) {
+    pub(crate) fn into_task(mut self, input: &str, group: Option<GroupKey>) -> (TaskPermit, Option<&'static str>) {
         let admission = self.admission.take().expect("a poll should bring one task");
         let digest = Digest::of(input);
-        let (id, refusal) = admission.with_time(|core, now| core.receive(self.queue, digest, input.len(), now));
-        (TaskPermit(Ticket { admission, id }), refusal)
+        let (id, refusal) =
+            admission.with_time(|core, now| core.receive(self.queue, digest, group.as_ref(), input.len(), now));
+        (TaskPermit(Ticket { admission, id, group }), refusal)
     }
 }
 
@@ -81,7 +86,7 @@ impl TaskPermit {
 
     /// Takes what became of the task and what it has cost, once, and says how a failure is to be reported.
     pub(crate) fn finish(&self, outcome: &Outcome, units: Option<f64>) -> Verdict {
-        let Ticket { admission, id } = &self.0;
+        let Ticket { admission, id, .. } = &self.0;
         let verdict = admission.with_time(|core, now| core.finish(*id, outcome, units, now));
         // The drain hears of a success as the task ends. A failure may have begun a pause, which ends the open polls.
         if *outcome != Outcome::Succeeded {
@@ -102,6 +107,7 @@ impl Drop for TaskPermit {
 pub(crate) struct Ticket {
     admission: Admission,
     id: TaskId,
+    group: Option<GroupKey>,
 }
 
 impl Ticket {
@@ -114,10 +120,23 @@ impl Ticket {
         self.id.input
     }
 
+    pub(crate) fn group(&self) -> Option<&GroupKey> {
+        self.group.as_ref()
+    }
+
+    /// Waits for its group's turn, if it has a group. The error says why that has not come.
+    pub(crate) async fn turn(&self) -> Result<(), &'static str> {
+        while self.group.is_some()
+            && let Some(bell) = self.admission.with(|core| core.ask_for_turn(self.id))?
+        {
+            bell.notified().await;
+        }
+        Ok(())
+    }
+
     /// Whether it runs alone, since it was in hand when a worker died.
     pub(crate) fn is_suspect(&self) -> bool {
-        self.admission
-            .with(|core| core.queues[self.id.queue].tasks.get(&self.id.number).is_some_and(|it| it.is_suspect))
+        self.id.is_suspect
     }
 
     /// Joins the line, and starts if nothing is in the way. On the drain's own thread that needs no wake-up.
@@ -175,14 +194,19 @@ impl Ticket {
         }
     }
 
-    /// Gives up the task's place in the line or in its call, so that it can wait for another start. Says when the
-    /// pause in force ends.
-    pub(crate) fn step_back(&self, outcome: &Outcome) -> Option<Instant> {
-        let pause_ends = self.admission.with_time(|core, now| {
-            core.step_back(self.id, outcome, now);
-            core.state(self.id.queue, now).pause.map(|pause| now.moment_of(pause.end()))
-        });
+    /// The drain does this too, but may come to it only after this task's result.
+    pub(crate) fn follow_policy(&self, policy: &Policy) {
+        self.admission.with(|core| core.follow_policy(self.id.queue, policy));
+    }
+
+    /// Gives up the task's place in the line or in its call, so that it can wait for another start.
+    pub(crate) fn step_back(&self, outcome: &Outcome) {
+        self.admission.with_time(|core, now| core.step_back(self.id, outcome, now));
         self.admission.0.changes.announce();
-        pause_ends
+    }
+
+    /// When the pause in force ends.
+    pub(crate) fn pause_end(&self) -> Option<Instant> {
+        self.admission.with_time(|core, now| core.state(self.id.queue, now).pause.map(|it| now.moment_of(it.end())))
     }
 }

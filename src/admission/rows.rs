@@ -14,6 +14,7 @@ const MOST_ROWS: usize = 64;
 pub(super) fn succeeded(state: &mut BackPressure, call: Place) {
     state.horizon = call;
     state.failures = 0;
+    state.groups.failed.clear();
     state.rows.retain(|row| row.first > call);
 }
 
@@ -23,8 +24,8 @@ pub(super) fn failed(state: &mut BackPressure, call: Place, error: &str) {
     state.rows.insert(index, Row { first: call, failures: 1 });
 }
 
-/// Joins the rows that nothing parts any more, and returns the length of the longest.
-pub(super) fn join(state: &mut BackPressure, is_any_running: impl Fn(Range<Place>) -> bool) -> u32 {
+/// Joins the rows that nothing parts any more.
+pub(super) fn join(state: &mut BackPressure, is_any_running: impl Fn(Range<Place>) -> bool) {
     for row in std::mem::take(&mut state.rows).into_iter().filter(|row| row.first > state.horizon) {
         let (start, failures) = match state.rows.last_mut() {
             Some(last) => (last.first, &mut last.failures),
@@ -37,5 +38,8 @@ pub(super) fn join(state: &mut BackPressure, is_any_running: impl Fn(Range<Place
         }
     }
     state.rows.drain(..state.rows.len().saturating_sub(MOST_ROWS));
+}
+
+pub(super) fn longest(state: &BackPressure) -> u32 {
     state.rows.iter().map(|row| row.failures).fold(state.failures, u32::max)
 }

@@ -12,14 +12,16 @@ use tokio::time::Instant;
 
 use super::blocked::{Blocked, Reason};
 use super::budget::Budget;
+use super::groups::{Group, Groups};
 use super::limiter::Ahead;
+use super::lobby::Lobby;
 use super::watch::Watch;
 use crate::config::{ActivitySpec, LONGEST_WAIT_FOR_TURN};
 use crate::lease::{Digest, Place};
 use crate::model::{MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES};
 
 /// How long a task in hand waits for a pause to end, if it could be requeued instead, and if not.
-const PATIENCE_WITH_REQUEUE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE_WITH_REQUEUE: Duration = Duration::from_secs(10);
 const PATIENCE_WITHOUT: Duration = Duration::from_secs(65);
 /// A batch with fewer bytes has room for any further input.
 const FULL_BATCH_BYTES: u64 = (MAX_BATCH_BYTES - MAX_PAYLOAD_BYTES) as u64;
@@ -29,6 +31,7 @@ const TIME_FOR_NEXT_TASK: Duration = Duration::from_millis(250);
 
 pub(crate) struct StartQueue {
     pub(super) spec: Arc<ActivitySpec>,
+    pub(super) requeues: bool,
     /// Its own limiter, and then that of its named limit.
     pub(crate) limiters: Vec<usize>,
     pub(crate) budget: Budget,
@@ -51,12 +54,18 @@ pub(crate) struct StartQueue {
     pub(super) watch: Watch,
     /// The tasks in hand that are to run alone.
     pub(super) suspects: usize,
+    pub(super) groups: Option<(Groups, Lobby)>,
+    /// The tasks in hand that have not had their groups' turns, and so have no slots.
+    pub(super) without_turn: usize,
+    pub(super) longest_wait_for_turn: Duration,
 }
 
 pub(super) struct Task {
     pub(super) stage: Stage,
     bytes: usize,
     pub(super) input: Digest,
+    pub(super) group: Option<Digest>,
+    pub(super) has_turn: bool,
     /// During a watch for crashes: whether the table has its input, and whether it is to run alone.
     pub(super) is_written_down: bool,
     pub(super) is_suspect: bool,
@@ -68,6 +77,9 @@ pub(super) struct Task {
 
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
+    /// In the lobby, and sent away from it for this reason.
+    AwaitingTurn,
+    TurnedAway(&'static str),
     /// It waits for its payload, for its job's slot or for another try.
     Preparing,
     InLine(Waiting),
@@ -92,6 +104,7 @@ impl StartQueue {
     pub(super) fn new(spec: Arc<ActivitySpec>, limiters: Vec<usize>, budget: Budget, max_tasks: u64) -> Self {
         Self {
             spec,
+            requeues: false,
             limiters,
             budget,
             max_tasks,
@@ -106,6 +119,9 @@ impl StartQueue {
             is_busy: true,
             watch: Watch::default(),
             suspects: 0,
+            groups: None,
+            without_turn: 0,
+            longest_wait_for_turn: LONGEST_WAIT_FOR_TURN,
         }
     }
 
@@ -119,28 +135,77 @@ impl StartQueue {
     }
 
     /// A call has at most `largest_call` tasks, whatever the size of a batch.
-    pub(super) fn ahead(&self, mean_units: f64, largest_call: usize) -> Ahead {
-        let shares = self.waiting_shares + self.polls as u64 * self.share(MAX_PAYLOAD_BYTES);
-        let tasks = self.polls + self.waiting;
-        let calls = (shares / self.whole_call()).max((tasks / largest_call) as u64) as u32;
+    pub(super) fn ahead(&self, polls: usize, mean_units: f64, largest_call: usize) -> Ahead {
+        let shares = self.waiting_shares + polls as u64 * self.share(MAX_PAYLOAD_BYTES);
+        let tasks = polls + self.waiting;
+        let mut calls = (shares / self.whole_call()).max((tasks / largest_call) as u64) as u32;
+        // No two groups share a batch.
+        if let Some(((groups, _), batch)) = self.groups.as_ref().zip(self.spec.batch) {
+            calls = calls.max(groups.all().map(|(_, group)| group.unstarted.div_ceil(batch.size) as u32).sum());
+        }
         let units = if calls == 0 { 0.0 } else { tasks as f64 * mean_units };
-        Ahead { slots: self.polls + self.tasks.len(), tasks, calls, units }
+        Ahead { slots: polls + self.tasks.len() - self.without_turn, tasks, calls, units }
     }
 
-    /// A poll has brought a task. Returns its number.
-    pub(super) fn receive(&mut self, input: Digest, bytes: usize, is_suspect: bool) -> u64 {
+    /// A poll has brought a task. Returns its number. One with a group has no place yet.
+    pub(super) fn receive(&mut self, input: Digest, group: Option<Digest>, bytes: usize, is_suspect: bool) -> u64 {
         self.polls -= 1;
         self.received += 1;
         self.suspects += usize::from(is_suspect);
-        let task =
-            Task { stage: Stage::Finished, bytes, input, is_written_down: false, is_suspect, call: None, bell: None };
+        self.without_turn += 1;
+        let task = Task {
+            stage: Stage::TurnedAway(""),
+            bytes,
+            input,
+            group,
+            has_turn: false,
+            is_written_down: false,
+            is_suspect,
+            call: None,
+            bell: None,
+        };
         self.tasks.insert(self.received, task);
-        self.move_to(self.received, Stage::Preparing);
+        if group.is_none() {
+            self.give_turn(self.received);
+        }
         self.received
     }
 
+    pub(super) fn await_turn(&mut self, number: u64, now: Instant) {
+        let task = &self.tasks[&number];
+        if let Some(((_, lobby), group)) = self.groups.as_mut().zip(task.group) {
+            lobby.enter(number, group, task.bytes, now);
+            self.move_to(number, Stage::AwaitingTurn);
+        }
+    }
+
+    /// The task has a slot from here on.
+    pub(super) fn give_turn(&mut self, number: u64) {
+        let Some(task) = self.tasks.get_mut(&number) else { return };
+        task.has_turn = true;
+        self.without_turn -= 1;
+        self.group_of(number).into_iter().for_each(|group| group.with_turn += 1);
+        self.move_to(number, Stage::Preparing);
+    }
+
+    fn group_of(&mut self, number: u64) -> Option<&mut Group> {
+        Some(self.groups.as_mut()?.0.get_mut(self.tasks.get(&number)?.group?))
+    }
+
     pub(super) fn remove(&mut self, number: u64) {
+        let Some(has_turn) = self.tasks.get(&number).map(|task| task.has_turn) else { return };
+        if let Some(group) = self.group_of(number) {
+            group.tasks -= 1;
+            group.with_turn -= usize::from(has_turn);
+        }
+        self.without_turn -= usize::from(!has_turn);
         self.suspects -= usize::from(self.tasks.remove(&number).is_some_and(|task| task.is_suspect));
+    }
+
+    /// The tasks in line that can be in one call with the first.
+    pub(super) fn first_call(&self) -> impl Iterator<Item = u64> + Clone {
+        let group = self.line.front().and_then(|first| self.tasks[first].group);
+        self.line.iter().copied().filter(move |number| group.is_none() || self.tasks[number].group == group)
     }
 
     /// The tasks in line that are not suspects. They come first.
@@ -161,6 +226,13 @@ impl StartQueue {
         if is_waiting(stage) {
             self.waiting += 1;
             self.waiting_shares += self.share(bytes);
+        }
+        if let Some(group) = self.group_of(number) {
+            group.unstarted = group.unstarted + usize::from(is_waiting(stage)) - usize::from(is_waiting(old));
+        }
+        if let (Stage::AwaitingTurn, Some((_, lobby))) = (old, &mut self.groups) {
+            lobby.leave(number);
+            self.ring(number);
         }
         match (old, stage) {
             (Stage::InLine(_), Stage::InLine(_)) => {}
@@ -211,8 +283,13 @@ impl StartQueue {
     pub(super) fn next_call(&self, first: Waiting, slots: usize, now: Instant) -> Result<usize, Instant> {
         let Some(batch) = self.spec.batch else { return Ok(1) };
         // A suspect is in no batch, and no further task is claimed while it waits.
-        let ordinary = self.ordinary_in_line();
-        let can_join = if ordinary < self.line.len() { ordinary } else { usize::MAX };
+        let is_ordinary = |number: &u64| !self.tasks[number].is_suspect;
+        let can_join = match (&self.groups, self.tasks[&self.line[0]].group) {
+            // Its batch was filled in the lobby, and only waits for those that are still preparing.
+            (Some((groups, _)), Some(group)) if self.suspects == 0 => groups.get(group).unstarted,
+            _ if self.ordinary_in_line() < self.line.len() => self.first_call().take_while(is_ordinary).count(),
+            _ => usize::MAX,
+        };
         let size = batch.size.min(slots).min(can_join).max(1);
         let due = first.since + batch.wait;
         // This spares a long line from being added up for each task that joins it.
@@ -220,18 +297,18 @@ impl StartQueue {
             return Err(due);
         }
         let mut bytes = 0;
-        let fits = |number: &&u64| {
+        let fits = |number: &u64| {
             bytes += self.tasks[number].bytes;
             bytes <= MAX_BATCH_BYTES
         };
-        let fitting = self.line.iter().take(size).take_while(fits).count().max(1);
-        let has_no_room = fitting < self.line.len() || bytes as u64 > FULL_BATCH_BYTES;
+        let fitting = self.first_call().take(size).take_while(fits).count().max(1);
+        let has_no_room = self.first_call().nth(fitting).is_some() || bytes as u64 > FULL_BATCH_BYTES;
         if fitting == size || has_no_room || now >= due { Ok(fitting) } else { Err(due) }
     }
 
     /// Until when a task follows a limiter's advice to wait. Without a time, it always does.
     pub(super) fn heeds_advice_until(&self, task: Waiting, advice: Blocked, now: Instant) -> Option<Instant> {
-        let patience = match (advice, self.spec.requeues) {
+        let patience = match (advice, self.requeues) {
             // It would only take the place of a probe that may fare better.
             (Blocked { reason: Reason::Breaker, .. }, true) => Some(now),
             (Blocked { reason: Reason::Rate, .. }, false) => None,
@@ -249,7 +326,7 @@ impl StartQueue {
     pub(super) fn waits_for_limits_until(&self, task: Waiting) -> Option<Instant> {
         let longest_wait = self.budget.longest_wait;
         let out_of_time = task.latest.map(|latest| latest.max(task.since) + longest_wait);
-        let out_of_patience = self.spec.requeues.then(|| task.since + longest_wait.max(LONGEST_WAIT_FOR_TURN));
+        let out_of_patience = self.requeues.then(|| task.since + longest_wait.max(LONGEST_WAIT_FOR_TURN));
         out_of_time.into_iter().chain(out_of_patience).min()
     }
 }

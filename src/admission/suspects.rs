@@ -37,7 +37,7 @@ impl Core {
         watch.is_on = true;
         watch.cleared.retain(|input| crashes.suspects.contains(input));
         watch.suspects = &crashes.suspects - &watch.cleared;
-        for (count, task) in queue.tasks.values_mut().enumerate() {
+        for (count, task) in queue.tasks.values_mut().filter(|task| task.has_turn).enumerate() {
             task.is_written_down |= count >= MOST_WATCHED || written.contains(&task.input);
         }
     }
@@ -46,7 +46,8 @@ impl Core {
     pub(crate) fn add_watch(&self, index: usize, needs: &mut Needs) {
         let queue = &self.queues[index];
         if queue.watch.is_on {
-            needs.in_hand = queue.tasks.values().take(MOST_WATCHED).map(|task| task.input).collect();
+            needs.in_hand =
+                queue.tasks.values().filter(|task| task.has_turn).take(MOST_WATCHED).map(|task| task.input).collect();
             needs.cleared.clone_from(&queue.watch.cleared);
         }
     }
@@ -74,14 +75,16 @@ impl Core {
             let end = first.latest.into_iter().chain([first.since + longest]).min().unwrap_or(now);
             Blocked::before(Reason::Crash, end, now)
         };
-        let mut call = queue.line.iter().take(tasks).map(|number| &queue.tasks[number]);
+        let mut call = queue.first_call().take(tasks).map(|number| &queue.tasks[&number]);
         if !call.clone().all(|task| task.is_written_down) {
             wait_for(LONGEST_WAIT_FOR_TABLE)?;
         }
         // Suspects that could not be requeued take turns.
-        let waits_its_turn = |task: &Task| task.is_suspect && matches!(task.stage, Stage::Preparing | Stage::InLine(_));
+        let waits_its_turn = |task: &Task| {
+            task.is_suspect && matches!(task.stage, Stage::AwaitingTurn | Stage::Preparing | Stage::InLine(_))
+        };
         let mut in_the_way = self.queues.iter().filter(|queue| queue.makes_way_for_suspects());
-        let is_alone = in_the_way.all(|queue| queue.polls == 0 && queue.tasks.values().all(waits_its_turn));
-        if call.any(|task| task.is_suspect) && !is_alone { wait_for(LONGEST_WAIT_TO_BE_ALONE) } else { Ok(()) }
+        let mut is_alone = || in_the_way.all(|queue| queue.polls == 0 && queue.tasks.values().all(waits_its_turn));
+        if call.any(|task| task.is_suspect) && !is_alone() { wait_for(LONGEST_WAIT_TO_BE_ALONE) } else { Ok(()) }
     }
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::core::{Step, TaskId};
-use super::{Admission, Budget, Core, Limiter, Outcome, Reason, Verdict, rows};
-use crate::config::{Config, Limits, Settings};
+use super::{Admission, Budget, Core, Fault, Limiter, Outcome, Reason, Verdict, rows};
+use crate::config::{Config, Limits, Policy, Settings};
 use crate::lease::{
-    BackPressure, Clock, Crashes, Digest, Holding, Millis, Needs, Now, PauseKind, Place, Round, SlotsElsewhere,
-    Standing,
+    BackPressure, Clock, Crashes, Digest, GroupKey, GroupSlots, GroupStarts, GroupsElsewhere, Holding, Millis, Needs,
+    Now, PauseKind, Place, Round, SlotsElsewhere, Standing,
 };
 use crate::model::{Changes, Lifetime};
 
@@ -45,7 +45,9 @@ impl Bench {
             let budget = Budget::new(spec, config.reserve, Lifetime::LongRunning);
             core.add_queue(spec.clone().into(), limiters, budget, u64::MAX);
             core.limiters.push(Limiter::of_activity(spec, now));
+            core.follow_policy(index, &Policy::new(spec, None));
         }
+        core.add_lobbies(now);
         core.limiters.extend(config.limits.iter().map(|limit| Limiter::shared(&limit.name, limit.limits, now)));
         Self { core, now }
     }
@@ -69,7 +71,7 @@ impl Bench {
     fn claim_input(&mut self, queue: usize, input: Digest) -> TaskId {
         assert_eq!(self.why_no_poll(queue), None);
         self.core.queues[queue].polls += 1;
-        let (task, _) = self.core.receive(queue, input, 10, self.now);
+        let (task, _) = self.core.receive(queue, input, None, 10, self.now);
         self.core.join_line(task, 10, self.now);
         task
     }
@@ -107,7 +109,7 @@ impl Bench {
 }
 
 fn failed() -> Outcome {
-    Outcome::Failed { error: "KeyError".to_owned(), ran_out_of_time: false }
+    Outcome::Failed { error: "KeyError".to_owned(), fault: Fault::Other }
 }
 
 #[test]
@@ -199,8 +201,8 @@ fn an_earlier_holders_probe_that_fails_during_the_pause_begins_no_round() {
 fn jobs_and_tasks_open_the_same_breaker_and_a_job_counts_once() {
     let mut bench = Bench::new(1, &[("BREAKER_FAILURES", "2")]);
     let job = Place::new(EPOCH, 0);
-    assert!(bench.core.limiters[0].hear_of_job(&failed(), job, None, bench.now));
-    assert!(!bench.core.limiters[0].hear_of_job(&failed(), job, None, bench.now));
+    assert!(bench.core.limiters[0].hear_of_job(&failed(), job, None, None, bench.now).is_some());
+    assert!(bench.core.limiters[0].hear_of_job(&failed(), job, None, None, bench.now).is_none());
     assert_eq!(bench.pause(), None);
     bench.pass(1);
     bench.run(&failed());
@@ -230,7 +232,7 @@ impl Bench {
 
     fn is_refused(&mut self, input: &str) -> bool {
         self.core.queues[0].polls += 1;
-        let (task, refusal) = self.core.receive(0, Digest::of(input), 10, self.now);
+        let (task, refusal) = self.core.receive(0, Digest::of(input), None, 10, self.now);
         self.core.leave(task, self.now);
         refusal.is_some()
     }
@@ -289,20 +291,24 @@ fn while_every_call_is_throttled_the_rounds_grow_and_one_success_frees_their_inp
     bench.pass(bench.pause().unwrap_or(0) + 2_000);
     bench.run_input("11", &Outcome::Succeeded);
     let state = &bench.core.limiters[0].state;
-    assert!(state.throttle_wait.is_none() && state.throttled_inputs.0.len() <= 3, "{state:?}");
+    assert!(state.throttle_wait.is_none() && state.throttled_inputs.each.len() <= 3, "{state:?}");
 }
 
 #[test]
-fn no_more_than_a_thousand_inputs_are_remembered_and_none_for_long() {
+fn a_thousand_inputs_are_remembered_in_full_and_more_in_short_and_none_for_long() {
     let mut bench = Bench::new(1, &[]);
     let call = Place::new(EPOCH, 0);
     for input in 0..1_100 {
         bench.core.limiters[0].hear_of_input(Digest::of(&input.to_string()), &throttled(), call, false, bench.now);
     }
-    let remembered = |bench: &Bench| bench.core.limiters[0].state.throttled_inputs.0.len();
-    assert_eq!(remembered(&bench), 1_000);
+    let remembered = |bench: &Bench| {
+        let known = &bench.core.limiters[0].state.throttled_inputs;
+        (known.each.len(), known.more.len())
+    };
+    assert_eq!(remembered(&bench), (1_000, 100));
+    assert!((0..1_100).all(|input| bench.core.limiters[0].blame(Digest::of(&input.to_string())).is_some()));
     bench.pass(3_602_000);
-    assert_eq!(remembered(&bench), 0);
+    assert_eq!(remembered(&bench), (0, 0));
 }
 
 #[test]
@@ -311,7 +317,7 @@ fn a_job_whose_input_was_throttled_before_pauses_nothing() {
     for expected in [Some(2_000), None] {
         bench.pass(10_000);
         let job = Place::new(bench.now.wall, 0);
-        bench.core.limiters[0].hear_of_job(&throttled(), job, Some(Digest::of("large")), bench.now);
+        bench.core.limiters[0].hear_of_job(&throttled(), job, Some(Digest::of("large")), None, bench.now);
         assert_eq!(bench.pause(), expected);
     }
 }
@@ -368,6 +374,51 @@ fn under_a_rate_nothing_starts_without_the_lease() {
     assert_eq!((bench.ask(task), bench.why_no_poll(0)), (Told::Refused, Some(Reason::NotHolder)));
 }
 
+/// Each group may start a task every 5 s.
+const SLOW_GROUPS: &[(&str, &str)] =
+    &[("GROUP_KEY", "/tenant"), ("GROUP_TASKS_PER_SECOND", "0.2"), ("REQUEUE", "true")];
+
+impl Bench {
+    /// A poll brings a task of this group, which gets its turn at once and joins the line.
+    #[track_caller]
+    fn claim_for(&mut self, group: &GroupKey) -> TaskId {
+        self.core.queues[0].polls += 1;
+        let (task, _) = self.core.receive(0, Digest::of("{}"), Some(group), 10, self.now);
+        let turn = self.core.next_turn(0, self.now).ok().flatten().expect("it should be its turn");
+        self.core.give_turn(0, turn, self.now);
+        self.core.join_line(task, 10, self.now);
+        task
+    }
+}
+
+#[test]
+fn a_holder_that_had_to_free_the_lease_twice_leaves_its_groups_true_last_starts() {
+    let (mut bench, group) = (Bench::new(1, SLOW_GROUPS), GroupKey::of("acme"));
+    let starts = GroupStarts { last: [(group.digest, EPOCH - 60_000)].into(), unseen_until: 0 };
+    let as_stored = || Some(GroupsElsewhere { starts: &starts, slots: GroupSlots::default() });
+    bench.core.follow_lease_of_groups(0, as_stored(), bench.now);
+    let task = bench.claim_for(&group);
+    assert_eq!(bench.ask(task), Told::Start(1));
+    // Its write comes second, so the next read still names it.
+    bench.core.follow_lease_of_groups(0, None, bench.now);
+    bench.core.follow_lease_of_groups(0, as_stored(), bench.now);
+    let mut needs = Needs::default();
+    bench.core.add_groups(0, &mut needs);
+    assert_eq!(needs.group_starts, Some([(group.digest, EPOCH)].into()));
+}
+
+#[test]
+fn no_task_waits_for_its_groups_rate_past_its_latest_start() {
+    let (mut bench, group) = (Bench::new(1, SLOW_GROUPS), GroupKey::of("acme"));
+    let first = bench.claim_for(&group);
+    assert_eq!(bench.ask(first), Told::Start(1));
+    bench.pass(4_995);
+    let second = bench.claim_for(&group);
+    assert_eq!(bench.ask(second), Told::Wait(Some(5)));
+    let latest = bench.now.instant + Duration::from_millis(4);
+    assert!(matches!(bench.core.ask(second, Some(latest), true, bench.now), Step::Refuse(_)));
+}
+
 #[test]
 fn a_panic_under_the_lock_shows_and_leaves_the_core_usable() {
     let admission = Admission::new(Bench::new(1, &[]).core, Clock::System, Changes::default());
@@ -398,8 +449,8 @@ fn the_longest_row_is_that_of_the_failures_after_the_last_success_that_no_runnin
             let since_success = calls.rsplit(|it| *it == 's').next().unwrap();
             let rows = since_success.split(|it| *it == 'r').map(|row| row.iter().filter(|it| **it == 'f').count());
             let running = Vec::from_iter((0..12).filter(|call| calls[*call] == 'r').map(place));
-            let longest = rows::join(&mut state, |places| running.iter().any(|it| places.contains(it)));
-            assert_eq!(Some(longest as usize), rows.max(), "{calls:?}");
+            rows::join(&mut state, |places| running.iter().any(|it| places.contains(it)));
+            assert_eq!(Some(rows::longest(&state) as usize), rows.max(), "{calls:?}");
         }
     }
 }

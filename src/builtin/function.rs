@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{invoke_errors, lambda};
 use crate::config::ActivitySpec;
@@ -21,10 +21,13 @@ const DESCRIBE: &str = "lambda:GetFunctionConfiguration";
 const INVOKE: &str = "lambda:InvokeFunction";
 /// A call can take longer than the function's timeout, which leaves out a cold start.
 const COLD_START: Duration = Duration::from_secs(30);
+const LONGEST_CALL: Duration = Duration::from_secs(900);
 /// For reading a reply, once there is memory for it.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// Lambda's limit on a reply.
 const MAX_REPLY_BYTES: usize = 6_291_556;
+/// The SDK gathers a reply's pieces and then joins them, so it holds the reply twice.
+const COPIES_OF_A_REPLY: usize = 2;
 const OWN_FUNCTION: &str = "that is the worker's own function, which would invoke itself; name your handler's";
 
 pub(super) fn handler(
@@ -91,10 +94,6 @@ impl Handler for Function {
         self.0.known().fault.clone()
     }
 
-    fn may_be_unavailable(&self) -> bool {
-        true
-    }
-
     fn is_lambda_handler(&self) -> bool {
         true
     }
@@ -150,6 +149,23 @@ impl Caller {
         let is_own = |own: &str| own.split(':').take(7).eq(function.arn.split(':').take(7));
         if scope.invocation.as_ref().is_some_and(|own| is_own(&own.function_arn)) {
             return refuse(OWN_FUNCTION);
+        }
+        if function.isolates_tenants {
+            return refuse(
+                "it isolates tenants, and the worker names no tenant in its calls; use a function that doesn't",
+            );
+        }
+        if function.outruns_timeout && scope.spec.limits_calls_at_once() {
+            return refuse(
+                "on Managed Instances a call runs on after its timeout, so the limit on concurrency would not hold; \
+                 use an ordinary function",
+            );
+        }
+        if function.timeout > LONGEST_CALL {
+            return refuse(
+                "it is durable, and its ExecutionTimeout is over the 900 s that a call can last; lower that, or run it \
+                 from a state machine and give that as the handler",
+            );
         }
         if scope.spec.is_task_time_set && scope.spec.task_time < function.timeout {
             let [timeout, set] = [function.timeout, scope.spec.task_time].map(|time| time.as_secs_f64());
@@ -220,6 +236,9 @@ impl Caller {
             result = functions.invoke(&self.target, &invocation) => result,
             overdue = until_overdue(stages, timeout + COLD_START) => Err(overdue),
         };
+        if let Ok(Returned { request_id: Some(function_request_id), is_error, .. }) = &result {
+            info!(function_request_id, is_error, "the function has answered");
+        }
         if !result.as_ref().is_ok_and(|reply| reply.payload.len() > MAX_PAYLOAD_BYTES) {
             context.notes().output_memory = None;
         }
@@ -238,12 +257,12 @@ enum Stage {
 
 fn make_room(memory: Arc<Memory>, context: Context, stage: watch::Sender<Stage>) -> MakeRoom {
     MakeRoom(Arc::new(move |length| {
-        let bytes = length.unwrap_or(MAX_REPLY_BYTES);
+        let bytes = length.unwrap_or(MAX_REPLY_BYTES).min(MAX_REPLY_BYTES);
         let (memory, context, stage) = (memory.clone(), context.clone(), stage.clone());
         Box::pin(async move {
             if bytes > MAX_PAYLOAD_BYTES {
                 stage.send_replace(Stage::AwaitingMemory);
-                let reservation = memory.reserve_for_output(bytes).await;
+                let reservation = memory.reserve_for_output(COPIES_OF_A_REPLY * bytes).await;
                 context.notes().output_memory = Some(Arc::new(reservation));
             }
             stage.send_replace(Stage::Reading);

@@ -76,7 +76,7 @@ mod tests {
             ("no JSON", "Lambda.Unknown", Nature::Thrown),
         ] {
             let failure = thrown(body.as_bytes());
-            assert_eq!((failure.error(), failure.cause(), failure.nature), (name, body, nature));
+            assert_eq!((failure.error(), failure.cause(), failure.nature()), (name, body, nature));
         }
     }
 }

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use crate::config::ActivitySpec;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Nature, Reply, Scope, Starting, names};
-use crate::model::{Arn, Error, ErrorKind, Resource, before};
+use crate::model::{Arn, Error, ErrorKind, Resource, before, states};
 use crate::service::{CALL_TIMEOUT, Executions, GaveUp, MachineDescription, ServiceError, ServiceFault, retry, within};
 
 const START: &str = "states:StartExecution";
@@ -82,14 +82,8 @@ async fn require_usable(machine: &Arn, scope: &Scope) -> Result<(), Error> {
     asked.map(drop).map_err(|error| failed("states:DescribeExecution", error))
 }
 
-fn has_task_on(json: &Value, activity: &Arn) -> bool {
-    match json {
-        Value::Object(fields) => {
-            json["Resource"] == activity.as_str() || fields.values().any(|value| has_task_on(value, activity))
-        }
-        Value::Array(items) => items.iter().any(|item| has_task_on(item, activity)),
-        _ => false,
-    }
+fn has_task_on(definition: &Value, activity: &Arn) -> bool {
+    states::all(definition).iter().any(|task| task.resource == activity.as_str())
 }
 
 async fn start_job(machine: Arn, input: String, context: Context) -> Answer {

@@ -33,7 +33,10 @@ impl Handler for Counting {
         let meter = self.meter.clone();
         Box::pin(async move {
             let reply = answering.await?;
-            if let Reply::Now(output) = &reply {
+            let is_reported = context.notes().units.is_some();
+            if let Reply::Now(output) = &reply
+                && !is_reported
+            {
                 let units = meter.read(output);
                 context.notes().units = units;
             }

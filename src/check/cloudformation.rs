@@ -10,6 +10,8 @@ use super::Reader;
 pub(super) struct Names<'a> {
     pub(super) reader: &'a Reader<'a>,
     pub(super) values: BTreeMap<String, String>,
+    /// The parameters that a parent template passes.
+    passed: BTreeMap<String, String>,
 }
 
 /// These have the shape that `check` knows an activity or a function by.
@@ -26,7 +28,7 @@ pub(super) fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)>
 }
 
 /// A function's name without `Fn::`, as its YAML tag has it, and its argument.
-pub(super) fn intrinsic(value: &Value) -> Option<(&str, &Value)> {
+pub(crate) fn intrinsic(value: &Value) -> Option<(&str, &Value)> {
     const FUNCTIONS: [&str; 11] = [
         "Ref",
         "GetAtt",
@@ -47,8 +49,7 @@ pub(super) fn intrinsic(value: &Value) -> Option<(&str, &Value)> {
 }
 
 impl<'a> Names<'a> {
-    /// `given` holds the parameters that a parent template passes.
-    pub(super) fn of(reader: &'a Reader<'a>, template: &Value, given: BTreeMap<String, String>) -> Self {
+    pub(super) fn of(reader: &'a Reader<'a>, template: &Value, passed: BTreeMap<String, String>) -> Self {
         let mut values = BTreeMap::from([("AWS::Partition".to_owned(), "aws".to_owned())]);
         for (name, parameter) in entries(&template["Parameters"]) {
             let is_lookup = parameter["Type"].as_str().is_some_and(|kind| kind.starts_with("AWS::SSM"));
@@ -64,11 +65,25 @@ impl<'a> Names<'a> {
                 kind if kind.starts_with("AWS::Lambda::") || kind == "AWS::Serverless::Function" => {
                     values.insert(name.clone(), other_arn(name))
                 }
+                kind if kind.ends_with("::StateMachine") => {
+                    values.insert(name.clone(), format!("arn:aws:states:REGION:ACCOUNT:stateMachine:{name}"))
+                }
                 _ => None,
             };
         }
-        values.extend(given);
-        Self { reader, values }
+        values.extend(passed.clone());
+        Self { reader, values, passed }
+    }
+
+    /// A parameter's value, unless that is only its default.
+    pub(super) fn given(&self, name: &str) -> Option<String> {
+        self.reader.given(name).or_else(|| self.passed.get(name).cloned())
+    }
+
+    /// What the template exports, by the names under which others import it.
+    pub(super) fn exports(&self, template: &Value) -> Result<BTreeMap<String, String>, String> {
+        let exported = entries(&template["Outputs"]).filter(|(_, output)| output.get("Export").is_some());
+        exported.map(|(_, it)| Ok((self.text(&it["Export"]["Name"])?, self.text(&it["Value"])?))).collect()
     }
 
     /// `Name.Arn` and SAM's `Name.Alias` stand for what `Name` does.

@@ -7,6 +7,8 @@ use std::path::Path;
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
+use super::functions::Function;
+
 /// What substitutions may add to one file's text, and the files that it may draw in, all together.
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
 
@@ -18,6 +20,8 @@ pub(crate) struct Reader<'a> {
     room: Cell<usize>,
     /// A sentence for each file that has a key twice.
     repeated_keys: RefCell<BTreeSet<String>>,
+    /// Those of the templates that were read.
+    pub(crate) functions: RefCell<Vec<Function>>,
 }
 
 impl<'a> Reader<'a> {
@@ -28,6 +32,7 @@ impl<'a> Reader<'a> {
             used: RefCell::default(),
             room: Cell::new(MAX_EXPANDED_BYTES),
             repeated_keys: RefCell::default(),
+            functions: RefCell::default(),
         }
     }
 
@@ -97,13 +102,9 @@ impl<'a> Reader<'a> {
         // Even an empty file costs something, so that templates that nest each other come to an end.
         self.spend(text.len().max(16 << 10))?;
         let text = self.substitute(&text, lookup)?;
-        let is_yaml =
-            extension == "yaml" || extension == "yml" || (extension != "json" && !text.trim_start().starts_with('{'));
-        if !is_yaml {
+        if !is_yaml(path, &text) {
             return json(&text);
         }
-        // The library's default messages advise a programmer to call it differently.
-        let explain = |error: &serde_saphyr::Error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
         let parsed = match yaml(&text, DuplicateKeyPolicy::Error) {
             // SAM takes the last of the two.
             Err(error) if matches!(*error, serde_saphyr::Error::DuplicateMappingKey { .. }) => {
@@ -116,8 +117,25 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub(super) fn json(text: &str) -> Result<Value, String> {
-    serde_json::from_str(&quote_substitutions(text)).map_err(|error| format!("it is not JSON: {error}"))
+pub(crate) fn is_yaml(path: &Path, text: &str) -> bool {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    extension == "yaml" || extension == "yml" || (extension != "json" && !text.trim_start().starts_with('{'))
+}
+
+/// A `${…}` that stands for a number or another bare value reads as a string.
+pub(crate) fn json(text: &str) -> Result<Value, String> {
+    let quoted = replace_bare_substitutions(text, |written| Value::from(written).to_string());
+    serde_json::from_str(&quoted).map_err(|error| format!("it is not JSON: {error}"))
+}
+
+/// With no key twice.
+pub(crate) fn plain_yaml(text: &str) -> Result<Value, String> {
+    yaml(text, DuplicateKeyPolicy::Error).map_err(|error| format!("it can't be read as YAML: {}", explain(&error)))
+}
+
+/// The library's default messages advise a programmer to call it differently.
+fn explain(error: &serde_saphyr::Error) -> String {
+    error.render_with_formatter(&serde_saphyr::UserMessageFormatter)
 }
 
 /// A tag such as `!Ref Name` reads as `{"Ref": "Name"}`. The library bounds depth, aliases and their expansion.
@@ -129,15 +147,15 @@ fn yaml(text: &str, repeated_keys: DuplicateKeyPolicy) -> Result<Value, Box<serd
     serde_saphyr::from_str_with_options(text, options).map_err(Box::new)
 }
 
-/// Makes a string of each `${…}` that stands for a number or another bare value.
-fn quote_substitutions(mut text: &str) -> String {
+/// Replaces each `${…}` that lies outside JSON's strings.
+pub(crate) fn replace_bare_substitutions(mut text: &str, mut replace: impl FnMut(&str) -> String) -> String {
     let mut json = String::with_capacity(text.len());
     let (mut in_string, mut escaped) = (false, false);
     while let Some(next) = text.chars().next() {
         let mut taken = next.len_utf8();
         if !in_string && text.starts_with("${") {
             taken = text.find('}').map_or(text.len(), |end| end + 1);
-            json.push_str(&Value::from(&text[..taken]).to_string());
+            json.push_str(&replace(&text[..taken]));
         } else {
             in_string ^= next == '"' && !escaped;
             escaped = next == '\\' && !escaped;

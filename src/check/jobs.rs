@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::finding::{Finding, error, warning};
 use super::rules::has_heartbeat;
-use super::tasks::{Task, number};
+use super::tasks::Task;
+use crate::model::states::number;
 
 /// Room for five minutes without the worker, and for the ticks before and after.
 const LEAST_HEARTBEAT_SECONDS: f64 = 600.0;

@@ -1,17 +1,20 @@
 //! Finding every state machine in a file, or fetching one from Step Functions.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::cloudformation::{Names, entries, intrinsic};
+use super::functions::{self, FUNCTION_TYPES};
 use super::{Reader, document, serverless};
 use crate::model::{Arn, Resource};
 use crate::service::aws::Aws;
 use crate::service::{Executions, MachineDescription, Sdk, retry_briefly};
 
 const MAX_NESTING: usize = 5;
+/// How the CDK ends the name of a stack's template.
+const OF_A_STACK: &str = ".template.json";
 const MACHINE_TYPES: [&str; 2] = ["AWS::StepFunctions::StateMachine", "AWS::Serverless::StateMachine"];
 const NESTED_TYPES: [&str; 2] = ["AWS::CloudFormation::Stack", "AWS::Serverless::Application"];
 
@@ -51,6 +54,8 @@ pub(crate) async fn find(source: &str, reader: &Reader<'_>) -> Vec<Machine> {
     reader.begin_file();
     let found = if source.starts_with("arn:") {
         describe(source).await.map(|it| vec![it])
+    } else if Path::new(source).is_dir() {
+        in_cdk_output(Path::new(source), reader)
     } else {
         in_file(Path::new(source), reader)
     };
@@ -88,7 +93,7 @@ fn in_file(path: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
     let file = reader.read(path, &|_| Ok(None))?;
     let folder = path.parent().unwrap_or(path);
     if file.get("States").is_some() {
-        let names = Names { reader, values: BTreeMap::new() };
+        let names = Names::of(reader, &Value::Null, BTreeMap::new());
         return Ok(vec![Machine::new(None, names.resolve(&file), &Value::Null)]);
     }
     if file["definition"].is_string() {
@@ -102,10 +107,74 @@ fn in_file(path: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
     }
     let is_serverless = file.get("stepFunctions").is_some() || file.get("service").is_some();
     if is_serverless {
-        in_serverless(&file, folder, reader)
-    } else {
-        in_template(&file, folder, &Names::of(reader, &file, BTreeMap::new()), 0)
+        return in_serverless(&file, folder, reader);
     }
+    let mut names = Names::of(reader, &file, BTreeMap::new());
+    if path.to_string_lossy().ends_with(OF_A_STACK) {
+        names.values.extend(exports(&stacks_in(folder)?, reader));
+    }
+    in_template(&file, folder, &names, 0)
+}
+
+/// Each stack of the app and of its stages, with what it imports from the others.
+fn in_cdk_output(folder: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
+    let stages = files_in(folder, |name| name.starts_with("assembly-"))?;
+    let mut machines = Vec::new();
+    let mut has_stack = false;
+    for folder in [folder].into_iter().chain(stages.iter().map(PathBuf::as_path)) {
+        let stacks = stacks_in(folder)?;
+        let exports = exports(&stacks, reader);
+        for path in &stacks {
+            reader.begin_file();
+            let found = reader.read(path, &|_| Ok(None)).and_then(|template| {
+                let mut names = Names::of(reader, &template, BTreeMap::new());
+                names.values.extend(exports.clone());
+                in_template(&template, folder, &names, 0)
+            });
+            let file = path.file_name().unwrap_or_default().to_string_lossy();
+            machines.extend(within(file.trim_end_matches(OF_A_STACK), found));
+            has_stack = true;
+        }
+    }
+    if has_stack {
+        Ok(machines)
+    } else {
+        Err("it is a folder with no stack of the CDK's. Run `cdk synth`, or give a file".to_owned())
+    }
+}
+
+/// A nested stack is read through its parent.
+fn stacks_in(folder: &Path) -> Result<Vec<PathBuf>, String> {
+    files_in(folder, |name| name.strip_suffix(OF_A_STACK).is_some_and(|stack| !stack.ends_with(".nested")))
+}
+
+fn files_in(folder: &Path, is_wanted: fn(&str) -> bool) -> Result<Vec<PathBuf>, String> {
+    let listed =
+        std::fs::read_dir(Path::new(".").join(folder)).map_err(|error| format!("can't read {folder:?}: {error}"))?;
+    let wanted = listed.flatten().filter(|entry| is_wanted(&entry.file_name().to_string_lossy()));
+    let mut paths = Vec::from_iter(wanted.map(|entry| entry.path()));
+    paths.sort();
+    Ok(paths)
+}
+
+/// What a stack that can't be read exports stays unknown, which gets a warning where it is used.
+fn exports(stacks: &[PathBuf], reader: &Reader) -> BTreeMap<String, String> {
+    let of_stack = |path: &PathBuf| {
+        let template = reader.read(path, &|_| Ok(None));
+        let exports = template.and_then(|it| Names::of(reader, &it, BTreeMap::new()).exports(&it));
+        reader.begin_file();
+        exports.unwrap_or_default()
+    };
+    stacks.iter().flat_map(of_stack).collect()
+}
+
+/// The machines of a stack or a nested template, under its name.
+fn within(name: &str, found: Result<Vec<Machine>, String>) -> impl Iterator<Item = Machine> {
+    let machines = found.unwrap_or_else(|why| vec![Machine::unreadable(None, why)]).into_iter();
+    machines.map(move |machine| {
+        let name = machine.name.map_or_else(|| name.to_owned(), |inner| format!("{name}/{inner}"));
+        Machine { name: Some(name), ..machine }
+    })
 }
 
 /// As `describe-state-machine` and Terraform give one.
@@ -135,11 +204,11 @@ fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> 
                 machines.extend(found.map(|definition| Machine::new(Some(name), definition, &kind)));
             }
             Some(kind) if NESTED_TYPES.contains(&kind) => {
-                let nested = in_nested(resource, folder, names, depth)
-                    .unwrap_or_else(|why| vec![Machine::unreadable(None, why)]);
-                let within =
-                    |inner: Option<String>| Some(inner.map_or_else(|| name.clone(), |inner| format!("{name}/{inner}")));
-                machines.extend(nested.into_iter().map(|machine| Machine { name: within(machine.name), ..machine }));
+                machines.extend(within(name, in_nested(resource, folder, names, depth)));
+            }
+            Some(kind) if FUNCTION_TYPES.contains(&kind) => {
+                let function = functions::read(name, properties, &template["Globals"]["Function"], names)?;
+                names.reader.functions.borrow_mut().push(function);
             }
             Some(kind) => machines.extend(mistyped(kind).map(|why| Machine::unreadable(Some(name), why))),
             None if resource.to_string().contains("::StateMachine") || name == "Fn::Transform" => {

@@ -1,8 +1,10 @@
 //! Checks state machines for settings that could lose a task.
 
-mod cloudformation;
-mod document;
+pub(crate) mod cloudformation;
+pub(crate) mod document;
 pub(crate) mod finding;
+pub(crate) mod functions;
+pub(crate) mod invoke;
 mod jobs;
 pub(crate) mod machines;
 pub(crate) mod rules;

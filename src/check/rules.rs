@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::finding::{Finding, error, warning};
-use super::jobs;
 use super::machines::Machine;
-use super::tasks::{Kind, Task, first_rule, number, retries};
+use super::tasks::{Kind, Task, is_in_express_map};
+use super::{invoke, jobs};
 use crate::config::settings::{ACTIVITY_ARN, HEARTBEAT_SECONDS, REQUEUE, WATCH_ARNS};
-use crate::config::{ActivitySpec, Config, LONGEST_WAIT_FOR_TURN};
+use crate::config::{ActivitySpec, Config, LONGEST_WAIT_FOR_TURN, Policy};
 use crate::handler::names;
-use crate::model::states::TIMEOUT;
+use crate::model::states::{TIMEOUT, error_names, first_rule, items, number, retries, retries_by_name};
 use crate::model::{Arn, Resource};
 
 const HEARTBEAT_TIMEOUT: &str = "States.HeartbeatTimeout";
@@ -23,6 +23,8 @@ pub(crate) struct Rules<'a> {
     pub(crate) config: &'a Config,
     /// For a Task whose activity has no entry, or is not known.
     pub(crate) defaults: &'a ActivitySpec,
+    /// If not, only the names of the worker's activities are known.
+    pub(crate) knows_arns: bool,
     pub(crate) deferred: &'a [String],
     /// The definitions of the machines that are handlers, as far as they are known.
     pub(crate) job_machines: &'a BTreeMap<Arn, Value>,
@@ -39,7 +41,7 @@ impl Rules<'_> {
         if has(Kind::Activity) || has(Kind::Unknown) {
             let mut whole = self.whole_machine(machine, definition, tasks.iter().all(is_release));
             let is_checked = |task: &&Task| matches!(task.kind, Kind::Activity | Kind::Unknown) && !is_release(task);
-            if tasks.iter().filter(is_checked).any(|task| self.serves(task) && self.spec_of(task).requeues) {
+            if tasks.iter().filter(is_checked).any(|task| self.serves(task) && self.is_meant_to_requeue(task, tasks)) {
                 whole.extend(short_timeout(definition));
             }
             findings.extend(whole.into_iter().map(|finding| finding.only_warning_if(!has(Kind::Activity))));
@@ -48,7 +50,8 @@ impl Rules<'_> {
         for task in tasks {
             let mut found = Vec::from_iter(unknown_resource(task));
             if matches!(task.kind, Kind::Activity | Kind::Unknown) {
-                found.extend(self.one_task(task, is_release(task), serves_any).into_iter().chain(express_map(task)));
+                found.extend(self.one_task(task, tasks, is_release(task), serves_any));
+                found.extend(express_map(task));
             }
             let about = |finding: Finding| Finding { state: Some(task.name.to_owned()), ..finding };
             findings
@@ -78,7 +81,7 @@ impl Rules<'_> {
         [express, no_timeout, unwatched].into_iter().flatten().collect()
     }
 
-    fn one_task(&self, task: &Task, is_release: bool, serves_any: bool) -> Vec<Finding> {
+    fn one_task(&self, task: &Task, all: &[Task], is_release: bool, serves_any: bool) -> Vec<Finding> {
         if !self.serves(task) {
             let problem = "this worker doesn't serve its activity, so it is not checked";
             let fix = format!("if it should, add {} to {ACTIVITY_ARN} or WORKER_ACTIVITIES", task.resource);
@@ -101,9 +104,10 @@ impl Rules<'_> {
                 problem,
                 "give it with --set NAME=VALUE, or check the deployed machine",
             ));
-        } else if spec.requeues {
-            findings.extend(requeue_retry(task));
+        } else if self.is_meant_to_requeue(task, all) {
+            findings.extend(requeue_retry(task, spec.given.requeues == Some(true)));
         }
+        findings.extend(invoke::leftovers(task.state));
         findings.extend(time_for_turn(task, spec));
         findings.extend(match (spec.has_jobs(), is_deferred) {
             (true, _) => jobs::heartbeat(task),
@@ -119,10 +123,18 @@ impl Rules<'_> {
         findings
     }
 
+    /// By the setting, or else because a state of its machine on the same activity has a rule for that.
+    fn is_meant_to_requeue(&self, task: &Task, all: &[Task]) -> bool {
+        let has_rule =
+            |other: &Task| items(&other.state["Retry"]).flat_map(error_names).any(|it| it == names::REQUEUED);
+        let mut users = all.iter().filter(|other| other.resource == task.resource);
+        self.spec_of(task).given.requeues.unwrap_or_else(|| users.any(has_rule))
+    }
+
     /// Unless both ARNs are known and differ, the task counts as this worker's.
     fn serves(&self, task: &Task) -> bool {
         let served = &self.config.activities;
-        served.is_empty()
+        !self.knows_arns
             || Arn::parse(task.resource, Resource::Activity).is_none_or(|arn| served.iter().any(|spec| spec.arn == arn))
     }
 
@@ -142,8 +154,9 @@ impl Rules<'_> {
     }
 
     fn heartbeat(&self, task: &Task) -> Option<Finding> {
-        let (written, interval) =
-            (&task.state["HeartbeatSeconds"], self.spec_of(task).heartbeat.map(|time| time.as_secs_f64()));
+        let (written, spec) = (&task.state["HeartbeatSeconds"], self.spec_of(task));
+        let interval = Policy::new(spec, None).heartbeat.map(|time| time.as_secs_f64());
+        let follows_the_machine = spec.given.heartbeat.is_none() && !self.config.watched.is_empty();
         let enough = interval.map_or(30.0, |interval| (3.0 * interval).ceil());
         let turn_on = if interval.is_none() { format!(", and unset {HEARTBEAT_SECONDS}") } else { String::new() };
         let fix = format!("set \"HeartbeatSeconds\" to {enough} or more{turn_on}");
@@ -165,7 +178,7 @@ impl Rules<'_> {
             return Some(warning("heartbeat-unknown", "its HeartbeatSeconds is not known until later", fix));
         };
         let problem = match interval {
-            Some(interval) if limit >= 2.0 * interval => return None,
+            Some(interval) if limit >= 2.0 * interval || follows_the_machine => return None,
             Some(interval) => format!(
                 "HeartbeatSeconds is {limit}, which leaves no room for one lost heartbeat at {HEARTBEAT_SECONDS}={interval}"
             ),
@@ -219,13 +232,14 @@ fn task_timeout(task: &Task) -> Option<Finding> {
         .then(|| error("heartbeat-over-timeout", problem, "raise \"TimeoutSeconds\", or remove \"HeartbeatSeconds\""))
 }
 
-/// Under a named limit, the state's timeout runs while a task waits for its turn.
+/// Under a named limit or with groups, the state's timeout runs while a task waits for its turn.
 fn time_for_turn(task: &Task, spec: &ActivitySpec) -> Option<Finding> {
-    let limit = spec.limit.as_ref()?;
+    let named = spec.limit.as_ref().map(|limit| format!("under the limit {limit}"));
+    let limit = named.or(spec.groups.as_ref().map(|_| "with groups".to_owned()))?;
     let timeout = number(&task.state["TimeoutSeconds"])?;
     let [wait, task_time] = [LONGEST_WAIT_FOR_TURN, spec.task_time].map(|time| time.as_secs_f64());
     let problem = format!(
-        "TimeoutSeconds is {timeout}, and under the limit {limit} a task may wait {wait} s for its turn before its {task_time} s"
+        "TimeoutSeconds is {timeout}, and {limit} a task may wait {wait} s for its turn before its {task_time} s"
     );
     let fix = format!("set \"TimeoutSeconds\" to {} or more", (wait + task_time).ceil());
     (timeout < wait + task_time).then(|| error("no-time-for-turn", problem, fix))
@@ -267,22 +281,28 @@ fn short_timeout(definition: &Value) -> Option<Finding> {
 }
 
 /// A rule that catches all would take a requeue too, and has only a few attempts.
-fn requeue_retry(task: &Task) -> Option<Finding> {
+fn requeue_retry(task: &Task, is_set: bool) -> Option<Finding> {
     let rule = first_rule(task.state, &[names::REQUEUED]);
-    let is_named =
-        |rule: &Value| rule["ErrorEquals"].as_array().into_iter().flatten().any(|name| name == names::REQUEUED);
     let problem = match rule {
-        Some(rule) if is_named(rule) && retries(task.state, &[names::REQUEUED]) => return short_requeue(rule),
-        Some(rule) if !is_named(rule) => "the first rule that matches it is one that catches all",
+        Some(rule) if retries_by_name(task.state, names::REQUEUED) => return short_requeue(rule),
+        Some(rule) if error_names(rule).all(|name| name != names::REQUEUED) => {
+            "the first rule that matches it is one that catches all"
+        }
         _ => "no rule retries it",
     };
-    let problem = format!("with {REQUEUE} a task can fail as {}, and {problem}", names::REQUEUED);
-    Some(error("no-requeue-retry", problem, format!("add {} at the start of its \"Retry\"", names::requeue_rule())))
+    let problem = match is_set {
+        true => format!("with {REQUEUE} or groups, a task can fail as {}, and {problem}", names::REQUEUED),
+        false => {
+            format!("requeue is off for the whole activity until each state retries {}, and {problem}", names::REQUEUED)
+        }
+    };
+    let fix = format!("add {} at the start of its \"Retry\"", names::requeue_rule());
+    Some(error("no-requeue-retry", problem, fix).only_warning_if(!is_set))
 }
 
 /// An input that the vendor keeps throttling is requeued each time that it comes back.
 fn short_requeue(rule: &Value) -> Option<Finding> {
-    let value = |name: &str, default: f64| if rule[name].is_null() { Some(default) } else { rule[name].as_f64() };
+    let value = |name: &str, default: f64| if rule[name].is_null() { Some(default) } else { number(&rule[name]) };
     let (first, growth) = (value("IntervalSeconds", 1.0)?, value("BackoffRate", 2.0)?);
     let (longest, attempts) = (value("MaxDelaySeconds", f64::MAX)?, value("MaxAttempts", 3.0)?);
     let share = if rule["JitterStrategy"] == "FULL" { 0.5 } else { 1.0 };
@@ -320,5 +340,6 @@ fn release_state(task: &Task) -> Vec<Finding> {
 
 fn express_map(task: &Task) -> Option<Finding> {
     let problem = "it is in a distributed Map of Express executions, which can't run activities";
-    task.is_in_express_map().then(|| error("express", problem, "set the Map's \"ExecutionType\" to \"STANDARD\""))
+    is_in_express_map(&task.holders)
+        .then(|| error("express", problem, "set the Map's \"ExecutionType\" to \"STANDARD\""))
 }

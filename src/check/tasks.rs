@@ -1,12 +1,11 @@
-//! Finding the Tasks in a definition that run an activity, or may. JSONPath and JSONata write these parts alike.
+//! Finding the Tasks in a definition that run an activity, or may.
 
 use serde_json::Value;
 
-use crate::model::states::name_matches;
+use crate::model::states::{self, Placed, error_names, items, processor};
 
-/// In a state's `Comment`, these declare what the state is for.
+/// In a state's `Comment`, this declares that its handler defers.
 const DEFERRED_MARK: &str = "sfn-activity-worker:deferred";
-const RELEASE_MARK: &str = "sfn-activity-worker:release";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
@@ -30,11 +29,11 @@ pub(crate) struct Task<'a> {
 
 impl Task<'_> {
     pub(crate) fn is_release(&self) -> bool {
-        self.is_marked(RELEASE_MARK)
+        states::is_release(self.state)
     }
 
     pub(super) fn is_deferred(&self) -> bool {
-        self.is_marked(DEFERRED_MARK)
+        states::is_marked(self.state, DEFERRED_MARK)
     }
 
     /// Whether a variable stands for its `Retry`, for one of the rules, or for the errors of one.
@@ -50,36 +49,13 @@ impl Task<'_> {
     pub(super) fn activity_name(&self) -> Option<String> {
         Some(with_stars(self.resource).split_once(":activity:")?.1.to_owned())
     }
-
-    fn is_marked(&self, mark: &str) -> bool {
-        self.state["Comment"].as_str().is_some_and(|comment| comment.to_lowercase().contains(mark))
-    }
-
-    pub(crate) fn is_in_express_map(&self) -> bool {
-        // An inline Map runs in whatever execution holds it.
-        let settings = self.holders.iter().map(|holder| &processor(holder)["ProcessorConfig"]);
-        settings.rev().find(|map| map["Mode"] == "DISTRIBUTED").is_some_and(|map| map["ExecutionType"] == "EXPRESS")
-    }
 }
 
-/// A number as JSON has it, or as a substitution leaves it.
-pub(super) fn number(value: &Value) -> Option<f64> {
-    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
-}
-
-/// The rule for an error that goes by any of these names. Only the first that matches counts.
-pub(super) fn first_rule<'a>(state: &'a Value, errors: &[&str]) -> Option<&'a Value> {
-    let covers = |rule: &&Value| error_names(rule).any(|name| name_matches(name, errors[0]) || errors.contains(&name));
-    items(&state["Retry"]).find(covers)
-}
-
-/// Whether such an error is retried. Its rule may allow no attempt.
-pub(super) fn retries(state: &Value, errors: &[&str]) -> bool {
-    first_rule(state, errors).is_some_and(|rule| number(&rule["MaxAttempts"]) != Some(0.0))
-}
-
-fn error_names(rule: &Value) -> impl Iterator<Item = &str> {
-    items(&rule["ErrorEquals"]).filter_map(Value::as_str)
+/// `holders` are the Map and Parallel states around a Task.
+pub(crate) fn is_in_express_map(holders: &[&Value]) -> bool {
+    // An inline Map runs in whatever execution holds it.
+    let settings = holders.iter().map(|holder| &processor(holder)["ProcessorConfig"]);
+    settings.rev().find(|map| map["Mode"] == "DISTRIBUTED").is_some_and(|map| map["ExecutionType"] == "EXPRESS")
 }
 
 /// Nothing, for a state that certainly runs no activity.
@@ -141,26 +117,8 @@ fn with_stars(text: &str) -> String {
 }
 
 pub(crate) fn find(definition: &Value) -> Vec<Task<'_>> {
-    let mut tasks = Vec::new();
-    collect(definition, &mut Vec::new(), &mut tasks);
-    tasks
-}
-
-fn collect<'a>(workflow: &'a Value, holders: &mut Vec<&'a Value>, tasks: &mut Vec<Task<'a>>) {
-    for (name, state) in workflow["States"].as_object().into_iter().flatten() {
-        let resource = state["Resource"].as_str().unwrap_or_default().trim();
-        tasks.extend(kind(state, resource).map(|kind| Task { name, state, resource, kind, holders: holders.clone() }));
-        holders.push(state);
-        items(&state["Branches"]).chain([processor(state)]).for_each(|inner| collect(inner, holders, tasks));
-        holders.pop();
-    }
-}
-
-/// `Iterator` is the older name.
-fn processor(map: &Value) -> &Value {
-    map.get("ItemProcessor").unwrap_or(&map["Iterator"])
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
+    let task = |Placed { name, state, resource, holders }| {
+        Some(Task { name, state, resource, kind: kind(state, resource)?, holders })
+    };
+    states::all(definition).into_iter().filter_map(task).collect()
 }

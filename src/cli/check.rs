@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CliResult, files, print, search};
+use super::check_settings::Assumed;
+use super::{CliResult, files, one_line, print, search};
 use crate::check::finding::{Finding, Severity};
 use crate::check::rules::Rules;
 use crate::check::tasks::Kind;
@@ -14,15 +15,16 @@ use crate::config::{self, Config};
 use crate::model::Arn;
 use crate::service::Sdk;
 use crate::service::aws::Aws;
+use crate::worker::Builder;
 
 /// Step Functions takes 1 MiB, and a file may be indented more generously.
-const MAX_MIB: u64 = 4;
+pub(super) const MAX_MIB: u64 = 4;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Definitions, templates, serverless.yml or Terraform's JSON (- for standard input), or state machines' ARNs.
-    /// With --worker and none of these, every machine in the account that uses its activities
-    #[arg(value_name = "FILE_OR_ARN", required_unless_present = "worker")]
+    /// Definitions, templates, the CDK's output folder, serverless.yml or Terraform's JSON (- for standard input), or state machines' ARNs.
+    /// With --worker or --stack and none of these, every machine in the account that uses its activities
+    #[arg(value_name = "FILE_OR_ARN", required_unless_present_any = ["worker", "stack"])]
     machines: Vec<String>,
     /// A state whose handler defers its task (may be repeated)
     #[arg(long, value_name = "STATE")]
@@ -34,7 +36,7 @@ pub(super) struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    source: super::fleet::Source,
+    source: super::source::Source,
 }
 
 #[derive(Serialize)]
@@ -42,34 +44,42 @@ struct Report {
     source: String,
     /// What the file calls the machine, if the file can hold several.
     name: Option<String>,
+    /// Where the worker's settings came from.
+    settings: String,
     activity_tasks: Vec<String>,
     findings: Vec<Finding>,
 }
 
-pub(super) async fn run(options: Options) -> CliResult {
+pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     crate::telemetry::init_logging();
-    let settings = options.source.settings().await?;
-    let config = read(&settings)?;
-    let defaults = config::default_activity(&settings);
+    let (builder, worker) = options.source.read(builder).await?;
+    let given = Assumed::given(&builder, worker.as_ref()).await?;
     let read_text = |path: &std::path::Path| files::text(path, MAX_MIB).map_err(|error| error.to_string());
     let (reader, mut reports) = (Reader::new(&read_text, &options.set), Vec::new());
-    let job_machines =
-        if options.source.is_deployed() { job_machines(&config, &reader).await } else { BTreeMap::new() };
-    let rules =
-        Rules { config: &config, defaults: &defaults, deferred: &options.deferred, job_machines: &job_machines };
+    let job_machines = if worker.is_some() { job_machines(&given.config, &reader).await } else { BTreeMap::new() };
+    let check = |source: &str, machine: &machines::Machine, assumed: &Assumed| {
+        let Assumed { config, defaults, knows_arns, origin, .. } = assumed;
+        let (deferred, job_machines) = (&options.deferred, &job_machines);
+        report(source, machine, &Rules { config, defaults, knows_arns: *knows_arns, deferred, job_machines }, origin)
+    };
     if options.machines.is_empty() {
-        reports = check_account(&rules).await?;
+        reports = check_account(&given, |user| check(user.arn.as_str(), &user.machine, &given)).await?;
     }
     for source in &options.machines {
-        let mut own =
-            Vec::from_iter(machines::find(source.trim(), &reader).await.iter().map(|it| report(source, it, &rules)));
+        let found = machines::find(source.trim(), &reader).await;
+        let functions = reader.functions.take();
+        let by_template = if given.knows_arns { None } else { Assumed::by_template(&builder, &functions) };
+        let assumed = by_template.as_ref().unwrap_or(&given);
+        let mut own = Vec::from_iter(found.iter().map(|machine| check(source, machine, assumed)));
         // In a template, a machine without an activity is ordinary as long as another has one.
         if own.iter().all(|report| report.activity_tasks.is_empty() && report.findings.is_empty()) {
             own[0].findings.push(Finding::no_activity());
         }
         own[0].findings.extend(reader.take_repeated_keys().iter().map(|place| Finding::repeated_key(place)));
+        own[0].findings.extend(by_template.into_iter().flat_map(|assumed| assumed.findings));
         reports.extend(own);
     }
+    reports[0].findings.extend(given.findings);
     reports[0].findings.extend(reader.unused_names().map(Finding::unused_value));
     let count = |severity| {
         reports.iter().flat_map(|report| &report.findings).filter(|found| found.severity == severity).count()
@@ -78,7 +88,10 @@ pub(super) async fn run(options: Options) -> CliResult {
     if options.json {
         print(json!({"errors": errors, "warnings": warnings, "machines": reports}))?;
     } else {
-        reports.iter().try_for_each(show)?;
+        for alike in reports.chunk_by(|one, next| one.settings == next.settings) {
+            print(format_args!("Checked against {}.", one_line(&alike[0].settings)))?;
+            alike.iter().try_for_each(show)?;
+        }
     }
     if let Some(name) =
         options.deferred.iter().find(|name| reports.iter().all(|report| !report.activity_tasks.contains(name)))
@@ -91,16 +104,17 @@ pub(super) async fn run(options: Options) -> CliResult {
 }
 
 /// At least one report, so that an account with no such machine has an entry that says so.
-async fn check_account(rules: &Rules<'_>) -> CliResult<Vec<Report>> {
-    let region = rules.config.activities.first().ok_or_else(config::no_activity)?.arn.region();
-    let found = search::find_users(&Aws::new(Sdk::load(region).await), rules.config).await;
-    let mut reports = Vec::from_iter(found.users.iter().map(|user| report(user.arn.as_str(), &user.machine, rules)));
+async fn check_account(assumed: &Assumed, check: impl Fn(&search::User) -> Report) -> CliResult<Vec<Report>> {
+    let region = assumed.config.activities.first().ok_or_else(config::no_activity)?.arn.region();
+    let found = search::find_users(&Aws::new(Sdk::load(region).await), &assumed.config).await;
+    let mut reports = Vec::from_iter(found.users.iter().map(check));
     let mut findings = Vec::from_iter(found.unread.iter().map(|what| Finding::not_searched(what)));
     if reports.is_empty() && findings.is_empty() {
         findings.push(Finding::no_machine());
     }
     if !findings.is_empty() {
-        reports.push(Report { source: "the account".to_owned(), name: None, activity_tasks: Vec::new(), findings });
+        let (source, settings) = ("the account".to_owned(), assumed.origin.clone());
+        reports.push(Report { source, name: None, settings, activity_tasks: Vec::new(), findings });
     }
     Ok(reports)
 }
@@ -117,7 +131,7 @@ async fn job_machines(config: &Config, reader: &Reader<'_>) -> BTreeMap<Arn, Val
     definitions
 }
 
-fn report(source: &str, machine: &machines::Machine, rules: &Rules) -> Report {
+fn report(source: &str, machine: &machines::Machine, rules: &Rules, settings: &str) -> Report {
     let (activity_tasks, findings) = match &machine.definition {
         Ok(definition) => {
             let tasks = tasks::find(definition);
@@ -127,15 +141,13 @@ fn report(source: &str, machine: &machines::Machine, rules: &Rules) -> Report {
         Err(why) if machine.is_remote_template => (Vec::new(), vec![Finding::remote_template(why)]),
         Err(why) => (Vec::new(), vec![Finding::unreadable(why)]),
     };
-    Report { source: source.to_owned(), name: machine.name.clone(), activity_tasks, findings }
-}
-
-/// A definition can be checked before its activity exists, so here the ARN is optional.
-fn read(settings: &config::Settings) -> CliResult<Config> {
-    let (config, problems) = Config::read(settings, &[]);
-    config::refuse(&problems)?;
-    config.warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
-    Ok(config)
+    Report {
+        source: source.to_owned(),
+        name: machine.name.clone(),
+        settings: settings.to_owned(),
+        activity_tasks,
+        findings,
+    }
 }
 
 fn show(report: &Report) -> CliResult {
@@ -145,7 +157,7 @@ fn show(report: &Report) -> CliResult {
     report.findings.iter().try_for_each(|Finding { severity, code, state, problem, fix }| {
         let severity = if *severity == Severity::Error { "error" } else { "warning" };
         // Both can quote the file.
-        let [problem, fix] = [problem, fix].map(|text| text.replace(char::is_control, " "));
+        let [problem, fix] = [problem, fix].map(|text| one_line(text));
         let state = state.as_ref().map(|name| format!(" in {name:?}")).unwrap_or_default();
         print(format_args!("  {severity} [{code}]{state}: {problem}\n    fix: {fix}"))
     })

@@ -1,45 +1,67 @@
 //! `demo`: one invocation against the embedded stand-in, through the real SDK over loopback.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tracing::level_filters::LevelFilter;
 
-use super::local::Stack;
-use super::{CliResult, files, print, print_summary};
-use crate::config::{default_activity, settings};
+use super::local::{Stack, without_deployment};
+use super::{CliResult, files, one_line, print, print_summary};
+use crate::config::{ActivitySpec, settings};
 use crate::model::{Error, Stopped, Summary, cut};
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
 use crate::stand_in::plain_state;
 use crate::telemetry::init_logging_at;
-use crate::worker::{Builder, Obey, Worker};
+use crate::worker::{Activity, Builder, Obey, Worker};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
 const JOB_SECONDS: u32 = 1;
 const SHOWN_INPUT_BYTES: usize = 100;
 
-pub(super) async fn run(tasks: Option<&Path>, with_vendor: bool) -> CliResult {
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Your own tasks, one JSON input a line (- for standard input). A Rust handler gets tasks.jsonl by default
+    #[arg(value_name = "TASKS.jsonl", conflicts_with_all = ["vendor", "groups"])]
+    tasks: Option<PathBuf>,
+    /// Which of the activities in a program's code gets them, if not the first
+    #[arg(long, value_name = "NAME")]
+    activity: Option<String>,
+    /// Watch the worker find the pace of a vendor that throttles, for about a minute
+    #[arg(long, conflicts_with = "groups")]
+    vendor: bool,
+    /// Watch a small tenant pass a large one
+    #[arg(long)]
+    groups: bool,
+}
+
+pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     // Each result is shown, so a log line for it would only be noise.
     init_logging_at(LevelFilter::ERROR);
-    if with_vendor {
+    if options.vendor {
         return super::demo_vendor::run().await;
     }
-    let tasks = match tasks {
+    if options.groups {
+        return super::demo_groups::run().await;
+    }
+    let tasks = match &options.tasks {
         Some(path) => files::tasks(path)?,
-        None => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,
+        None if builder.has_echo => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,
+        None => files::tasks(Path::new("tasks.jsonl")).map_err(|error| format!("{error}. Give a file of inputs"))?,
     };
-    let builder = super::builder().set(settings::ECHO, true);
+    let builder = without_deployment(builder)?.set(settings::ECHO, true);
     let builder = builder.or_set(settings::POLL_SECONDS, 0.3).or_set(settings::HEARTBEAT_SECONDS, 0.5);
-    let config = default_activity(&builder.settings);
-    let stack = Stack::new(plain_state(&config))?;
-    if let Some(machine) = &config.job_machine {
+    let (stacks, specs) = (Stack::for_each(&builder, plain_state)?, builder.config().0.activities);
+    let chosen = choose(&specs, options.activity.as_deref())?;
+    let (stack, config) = (&stacks[chosen], &specs[chosen]);
+    for machine in specs.iter().filter_map(|spec| spec.job_machine.as_ref()) {
         stack.stand_in.add_job_machine(machine, JOB_SECONDS)?;
         print(format_args!("Here each job of {} takes a second, and gives its input back.", machine.name()))?;
     }
-    let builder = if config.has_jobs() { builder.or_set(settings::TABLE, "demo") } else { builder };
+    let builder =
+        if specs.iter().any(ActivitySpec::has_jobs) { builder.or_set(settings::TABLE, "demo") } else { builder };
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
-    let worker = connect(builder, &stack, &server).build()?;
+    let worker = connect(builder, &stacks, &server).build()?;
     worker.config().warnings.iter().for_each(|warning| super::print_error(format_args!("warning: {warning}")));
 
     let ids = tasks.into_iter().map(|input| stack.start(input.into())).collect::<Result<Vec<_>, _>>()?;
@@ -74,13 +96,17 @@ pub(super) async fn run(tasks: Option<&Path>, with_vendor: bool) -> CliResult {
     print_summary(result)
 }
 
-/// Points a worker at the stand-in, whatever the environment says.
-pub(super) fn connect(builder: Builder, stack: &Stack, server: &Server) -> Builder {
-    let builder = builder.activity_arn(stack.activity.as_str()).release_arn(stack.release.as_str()).activities_json("");
-    let builder = builder.set(settings::SETTINGS_ARN, "");
-    // The activities that were under a named limit are gone with that list.
-    let builder = if builder.is_set(settings::LIMIT) { builder } else { builder.limits_json("") };
-    builder.watch_arns("").metrics_namespace("off").sdk_config(server.sdk_config())
+fn choose(activities: &[ActivitySpec], name: Option<&str>) -> Result<usize, String> {
+    let Some(name) = name.map(str::trim) else { return Ok(0) };
+    let names = Vec::from_iter(activities.iter().map(|spec| spec.name.as_str())).join(", ");
+    let found = activities.iter().position(|spec| spec.is_called(name));
+    found.ok_or_else(|| format!("the worker has no activity {name:?}. It has {names}"))
+}
+
+/// Points a worker at the stand-in.
+pub(super) fn connect(builder: Builder, stacks: &[Stack], server: &Server) -> Builder {
+    let activities = stacks.iter().map(|it| Activity::new(it.activity.as_str()).release_arn(it.release.as_str()));
+    activities.fold(builder, Builder::activity).metrics_namespace("off").sdk_config(server.sdk_config())
 }
 
 pub(super) async fn invoke(worker: &Worker) -> Result<Summary, Error> {
@@ -102,9 +128,4 @@ fn show(number: usize, execution: &Execution) -> String {
         count => format!("  (heartbeats: {count})"),
     };
     format!("{number:>3}  {verdict:<9}  {}{more}{heartbeats}\n{:>15} {result}", one_line(shown), "->")
-}
-
-/// Keeps control characters away from the terminal.
-fn one_line(text: &str) -> String {
-    text.trim().replace(char::is_control, " ")
 }

@@ -24,9 +24,9 @@ pub(super) async fn run() -> CliResult {
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let vendor = Vendor::per_second(LIMITS[0].1);
     let called = vendor.clone();
-    let builder = Worker::builder().requeue(true).breaker_failures(10);
-    let builder = builder.poll_time(Duration::from_secs(1)).handler(move |_: Value, _| called.call());
-    let worker = demo::connect(builder, &stack, &server).build()?;
+    let builder = Worker::builder().poll_time(Duration::from_secs(1)).handler(move |_: Value, _| called.call());
+    let worker =
+        demo::connect(builder, std::slice::from_ref(&stack), &server).watch_arns(stack.machine.as_str()).build()?;
     for number in 0..EXECUTIONS {
         stack.start(json!({"number": number}).to_string().into())?;
     }

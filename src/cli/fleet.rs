@@ -1,80 +1,51 @@
 //! The workers that an operator's command is about, and their items in the table.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_config::meta::region::ProvideRegion;
-
-use super::CliResult;
+use super::source::{self, Function, OTHER_CODE, Source};
+use super::{CliResult, print_error};
 use crate::config;
-use crate::config::settings::TABLE;
-use crate::config::{ActivitySpec, Config, LimitSpec, Limits, Settings};
+use crate::config::settings::{GROUP_KEY, TABLE};
+use crate::config::{ActivitySpec, Config, LimitSpec, Limits};
+use crate::invocation::{Mark, Reading};
 use crate::jobs::Index;
-use crate::lease::{Item, Table, stored};
-use crate::service::functions::{FunctionRef, Functions, Lambda};
-use crate::service::{CallFailed, Calls, Sdk, ServiceError, retry_briefly};
-use crate::worker::{connect_table, settings_machine};
+use crate::lease::{BackPressure, Clock, Digest, GroupKey, Item, MOST_GROUPS, Table, stored};
+use crate::service::{CallFailed, Calls, Sdk, ServiceError};
+use crate::worker::{Builder, connect_table};
 
 const CALL_TIME: Duration = Duration::from_secs(20);
-
-/// Where the settings come from.
-#[derive(clap::Args)]
-pub(super) struct Source {
-    /// Read the settings from this deployed worker, by its function's name or ARN, and not from the environment
-    #[arg(long, value_name = "FUNCTION")]
-    worker: Option<String>,
-}
-
-impl Source {
-    pub(super) fn is_deployed(&self) -> bool {
-        self.worker.is_some()
-    }
-
-    pub(super) async fn settings(&self) -> CliResult<Settings> {
-        let mut settings = self.variables().await?;
-        settings_machine::load(&mut settings, None).await?;
-        Ok(settings)
-    }
-
-    async fn variables(&self) -> CliResult<Settings> {
-        let Some(name) = self.worker.as_deref().map(str::trim) else { return Ok(config::from_env()) };
-        let mut function = FunctionRef::new(name, "");
-        if function.region.is_empty() {
-            let region = aws_config::default_provider::region::default_provider().region().await;
-            function.region =
-                region.ok_or("no region is configured. Set AWS_REGION, or give the function's ARN")?.to_string();
-        }
-        let lambda = Lambda::new(Sdk::load(&function.region).await);
-        let described = retry_briefly("lambda:GetFunctionConfiguration", || lambda.describe(&function)).await;
-        let mut settings = described.map_err(failed)?.environment;
-        settings.retain(|name, _| name.starts_with("WORKER_"));
-        if settings.is_empty() {
-            return Err(
-                format!("{name} has no WORKER_* variable that you may read. Name the worker, not its handler").into()
-            );
-        }
-        Ok(settings)
-    }
-}
 
 /// What has an item in the table.
 #[derive(Clone, Copy)]
 pub(super) enum Target<'a> {
     Activity(&'a ActivitySpec),
     Limit(&'a LimitSpec),
+    /// It is in its activity's item.
+    Group(&'a ActivitySpec, &'a str),
+}
+
+impl fmt::Display for Target<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Group(spec, value) => write!(f, "{}, group {:?}", spec.name, GroupKey::of(value).name),
+            _ => f.write_str(self.name()),
+        }
+    }
 }
 
 impl<'a> Target<'a> {
     pub(super) fn name(self) -> &'a str {
         match self {
-            Self::Activity(spec) => &spec.name,
+            Self::Activity(spec) | Self::Group(spec, _) => &spec.name,
             Self::Limit(spec) => &spec.name,
         }
     }
 
     fn id(self) -> String {
         match self {
-            Self::Activity(spec) => spec.arn.to_string(),
+            Self::Activity(spec) | Self::Group(spec, _) => spec.arn.to_string(),
             Self::Limit(spec) => spec.id(),
         }
     }
@@ -83,6 +54,15 @@ impl<'a> Target<'a> {
         match self {
             Self::Activity(spec) => spec.limits(),
             Self::Limit(spec) => spec.limits,
+            Self::Group(spec, _) => spec.group_limits(),
+        }
+    }
+
+    /// Changes its part of the item.
+    pub(super) fn edit<T>(self, item: &mut Item, edit: impl FnOnce(&mut BackPressure) -> T) -> T {
+        match self {
+            Self::Group(_, value) => item.back_pressure.groups.edit(&GroupKey::of(value), Clock::System.now(), edit),
+            _ => edit(&mut item.back_pressure),
         }
     }
 }
@@ -97,21 +77,37 @@ pub(super) enum Unnamed {
 pub(super) struct Fleet {
     pub(super) config: Config,
     pub(super) sdk: Arc<Sdk>,
+    /// With `--worker` or `--stack`.
+    pub(super) function: Option<Function>,
+    builder: Builder,
     table: Option<Arc<dyn Table>>,
 }
 
 impl Fleet {
-    pub(super) async fn find(source: &Source) -> CliResult<Self> {
-        let (mut config, mut problems) = Config::read(&source.settings().await?, &[]);
+    pub(super) async fn find(builder: Builder, source: &Source) -> CliResult<Self> {
+        let (builder, function) = source.read(builder).await?;
+        let (config, mut problems) = builder.config();
+        if config.activities.iter().any(|spec| source::is_in_other_code(&builder, &config, spec)) {
+            print_error(format_args!("note: {OTHER_CODE}"));
+        }
         if config.activities.is_empty() && problems.is_empty() {
             problems.push(config::no_activity());
         }
         config::refuse(&problems)?;
-        if source.is_deployed() {
-            config.fit_defaults_in_lambda();
-        }
-        let sdk = Sdk::load(config.activities[0].arn.region()).await;
-        Ok(Self { table: connect_table(&config, sdk.clone()), config, sdk })
+        let sdk = match builder.sdk.clone() {
+            Some(given) => Sdk::given(given),
+            None => Sdk::load(config.activities[0].arn.region()).await,
+        };
+        Ok(Self { table: connect_table(&config, sdk.clone()), config, sdk, function, builder })
+    }
+
+    pub(super) fn is_in_other_code(&self, spec: &ActivitySpec) -> bool {
+        source::is_in_other_code(&self.builder, &self.config, spec)
+    }
+
+    /// A Rust handler can say them itself.
+    pub(super) fn may_count_units(&self, spec: &ActivitySpec) -> bool {
+        spec.units_key.is_some() || self.builder.rust_handler_of(spec).is_some() || self.is_in_other_code(spec)
     }
 
     /// The activities first, and then the named limits.
@@ -120,13 +116,19 @@ impl Fleet {
         activities.chain(self.config.limits.iter().map(Target::Limit)).collect()
     }
 
-    /// The activity or named limit with this name. Without one, those that `unnamed` says.
-    pub(super) fn choose(&self, name: Option<&str>, unnamed: Unnamed) -> CliResult<Vec<Target<'_>>> {
+    /// The activity or named limit with this name. Without one, those that `unnamed` says. With a `group`, that group
+    /// of each of them that has groups.
+    pub(super) fn choose<'a>(
+        &'a self,
+        name: Option<&str>,
+        group: Option<&'a str>,
+        unnamed: Unnamed,
+    ) -> CliResult<Vec<Target<'a>>> {
         let mut chosen = self.targets();
         chosen.retain(|target| match (target, name.map(str::trim)) {
             (Target::Activity(spec), Some(name)) => spec.is_called(name),
             (Target::Limit(spec), Some(name)) => spec.name.eq_ignore_ascii_case(name),
-            (Target::Activity(_), None) => true,
+            (Target::Activity(_) | Target::Group(..), _) => true,
             (Target::Limit(_), None) => unnamed == Unnamed::ActivitiesAndLimits,
         });
         if chosen.is_empty() {
@@ -136,11 +138,29 @@ impl Fleet {
                 format!("the worker has no {kind} {:?}. It has {names}", name.unwrap_or_default().trim()).into()
             );
         }
-        Ok(chosen)
+        let Some(value) = group else { return Ok(chosen) };
+        let groups = Vec::from_iter(chosen.into_iter().filter_map(|target| match target {
+            Target::Activity(spec) if spec.groups.is_some() => Some(Target::Group(spec, value)),
+            _ => None,
+        }));
+        if groups.is_empty() {
+            return Err(
+                format!("--group needs an activity that is deployed with {GROUP_KEY}. Nothing was changed").into()
+            );
+        }
+        Ok(groups)
     }
 
     /// Changes an item, and returns what `edit` returned for the version that was written.
     pub(super) async fn edit<T>(&self, target: Target<'_>, edit: impl Fn(&mut Item) -> T) -> CliResult<T> {
+        if let Target::Group(_, value) = target
+            && !self.item(target).await?.back_pressure.groups.has_room_for(Digest::of(value), Clock::System.now())
+        {
+            return Err(format!(
+                "{MOST_GROUPS} groups have a pause or a limit from an operator, which is the most. Resume or reset some"
+            )
+            .into());
+        }
         let edited = stored::edit(self.table()?, &target.id(), Calls::within(CALL_TIME), None, edit).await;
         Ok(edited.map_err(call_failed)?.1)
     }
@@ -153,7 +173,17 @@ impl Fleet {
         stored::get(self.table()?, &Index::id(&spec.arn), Calls::within(CALL_TIME)).await.map_err(call_failed)
     }
 
+    /// What the worker has read of its machines, and whether it has met one that is not listed.
+    pub(super) async fn machines(&self) -> CliResult<(Reading, Mark)> {
+        let (table, calls) = (self.table()?, Calls::within(CALL_TIME));
+        let reading = stored::get(table, &Reading::id(&self.config), calls).await.map_err(call_failed)?;
+        Ok((reading, stored::get(table, &Mark::id(&self.config), calls).await.map_err(call_failed)?))
+    }
+
     fn table(&self) -> CliResult<&dyn Table> {
+        if self.config.table.is_some() && self.table.is_none() {
+            return Err(format!("{TABLE} is set: turn on the crate's `dynamodb` feature").into());
+        }
         let fix = "Set it to the table that the workers use";
         let missing = || format!("{TABLE} names no table, and a pause or a changed limit is kept there. {fix}");
         Ok(self.table.as_deref().ok_or_else(missing)?)

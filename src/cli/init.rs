@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{CliResult, print};
+use super::{CliResult, print, print_error};
 use crate::model::cut;
 
 #[derive(clap::Args)]
@@ -13,8 +13,11 @@ pub(super) struct Options {
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     /// The handler's language
-    #[arg(long, ignore_case = true)]
-    language: Language,
+    #[arg(long, ignore_case = true, required_unless_present = "worker_only")]
+    language: Option<Language>,
+    /// For a SAM project that has its function and machine: write only worker/, and print the lines to add
+    #[arg(long, conflicts_with = "language")]
+    worker_only: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -37,7 +40,29 @@ type Files = Vec<(&'static str, String)>;
 const MAX_STACK_NAME_BYTES: usize = 80;
 const DEMO: &str = "WORKER_TASKS_PER_SECOND=5";
 
-pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
+const IGNORED: &str = "/.aws-sam\n/.venv\n/target\n/worker/function.zip\n__pycache__\nnode_modules\n";
+
+pub(super) fn run(Options { folder, language, .. }: &Options) -> CliResult {
+    match language {
+        Some(language) => write_project(folder, language),
+        None => write_worker(folder),
+    }
+}
+
+fn write_worker(folder: &Path) -> CliResult {
+    let zip = installed_zip();
+    write(folder, nested_worker(), zip.as_deref())?;
+    print(include_str!("../../deploy/starters/worker.yaml").trim_end())?;
+    let with_zip =
+        if zip.is_some() { "" } else { " Copy function-x86_64.zip from `scripts/dist` to worker/function.zip." };
+    print_error(format_args!(
+        "Wrote worker/.{with_zip} Add the lines above under Resources, with your own function and machine, and give the \
+         machine the substitution `ActivityArn: !Ref Queue`. Then convert its state with `adopt`."
+    ));
+    Ok(())
+}
+
+fn write_project(folder: &Path, language: &Language) -> CliResult {
     let (handler, local, mut files) = match language {
         Language::Python => (
             "handler/app.py",
@@ -68,8 +93,10 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
         ),
         Language::Rust => (
             "src/main.rs",
-            "cargo test -- --nocapture".to_owned(),
+            "cargo test\ncargo run -- demo".to_owned(),
             files![
+                "events/schedule.json" <= "events/schedule.json",
+                "events/local.env" <= "events/local.env",
                 "Cargo.toml" <= "deploy/starters/rust/Cargo.toml.in",
                 "src/main.rs" <= "deploy/starters/rust/src/main.rs",
                 "template.yaml" <= "deploy/starters/rust/template.yaml",
@@ -82,10 +109,7 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
         "machine.asl.json" <= "deploy/starters/machine.asl.json",
         "tasks.jsonl" <= "deploy/starters/tasks.jsonl",
     ]);
-    files.push((
-        ".gitignore",
-        "/.aws-sam\n/.venv\n/target\n/worker/function.zip\n__pycache__\nnode_modules\n".to_owned(),
-    ));
+    files.push((".gitignore", IGNORED.to_owned()));
     let zip = if matches!(language, Language::Rust) { None } else { installed_zip() };
     let (needs, build) = match (language, &zip) {
         (Language::Rust, _) => ("This needs the SAM CLI and cargo-lambda.", "sam build\n"),
@@ -103,6 +127,10 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
     };
     let values = [
         ("@HANDLER@", handler),
+        (
+            "@MORE@",
+            if matches!(language, Language::Rust) { include_str!("../../deploy/starters/rust/more.md") } else { "" },
+        ),
         ("@LOCAL@", &local),
         ("@NEEDS@", needs),
         ("@BUILD@", build),
@@ -112,11 +140,7 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
     for (_, text) in &mut files {
         values.iter().for_each(|(name, value)| *text = text.replace(name, value));
     }
-    let mut files = Vec::from_iter(files.into_iter().map(|(name, text)| (name, text.into_bytes())));
-    if let Some(zip) = zip {
-        files.push(("worker/function.zip", fs::read(&zip).map_err(|error| format!("can't read {zip:?}: {error}"))?));
-    }
-    write(folder, &files)?;
+    write(folder, files, zip.as_deref())?;
     let folder = folder.to_string_lossy();
     let folder = shlex::try_quote(&folder)?;
     print(format_args!(
@@ -127,7 +151,12 @@ pub(super) fn run(Options { folder, language }: &Options) -> CliResult {
 /// The user's function stands alone, and this project's template is nested beside it.
 fn with_nested_worker(runtime: &str, mut files: Files) -> Files {
     files.push(("template.yaml", include_str!("../../deploy/starters/template.yaml").replace("@RUNTIME@", runtime)));
-    files.push(("worker/template.yaml", without_build_steps(include_str!("../../template.yaml"))));
+    files.extend(nested_worker());
+    files
+}
+
+fn nested_worker() -> Files {
+    let mut files = vec![("worker/template.yaml", without_build_steps(include_str!("../../template.yaml")))];
     files.extend(files![
         "worker/deploy/sam/monitoring.yaml" <= "deploy/sam/monitoring.yaml",
         "worker/statemachines/job.asl.json" <= "statemachines/job.asl.json",
@@ -176,7 +205,11 @@ fn library() -> String {
     }
 }
 
-fn write(folder: &Path, files: &[(&str, Vec<u8>)]) -> CliResult {
+fn write(folder: &Path, files: Files, zip: Option<&Path>) -> CliResult {
+    let mut files = Vec::from_iter(files.into_iter().map(|(name, text)| (name, text.into_bytes())));
+    if let Some(zip) = zip {
+        files.push(("worker/function.zip", fs::read(zip).map_err(|error| format!("can't read {zip:?}: {error}"))?));
+    }
     let taken =
         Vec::from_iter(files.iter().map(|(name, _)| *name).filter(|name| folder.join(name).symlink_metadata().is_ok()));
     if !taken.is_empty() {
@@ -189,7 +222,7 @@ fn write(folder: &Path, files: &[(&str, Vec<u8>)]) -> CliResult {
     for (name, content) in files {
         let path = folder.join(name);
         let made = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| File::create_new(&path));
-        made.and_then(|mut file| file.write_all(content)).map_err(|error| format!("can't write {path:?}: {error}"))?;
+        made.and_then(|mut file| file.write_all(&content)).map_err(|error| format!("can't write {path:?}: {error}"))?;
     }
     Ok(())
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::fleet::{Fleet, Target, Unnamed};
 use super::pause::Activities;
 use super::{CliResult, print, seconds};
+use crate::config::Limits;
 use crate::config::settings::UNITS_KEY;
-use crate::config::{Config, Limits};
-use crate::lease::{Clock, Item, Overrides, millis, time_of};
+use crate::lease::{BackPressure, Clock, Overrides, millis, time_of};
+use crate::worker::Builder;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -31,16 +32,17 @@ pub(super) struct Options {
     reset: bool,
 }
 
-pub(super) async fn run(options: &Options) -> CliResult {
+pub(super) async fn run(builder: Builder, options: &Options) -> CliResult {
     let wanted = wanted(options)?;
-    let fleet = Fleet::find(&options.activities.source).await?;
+    let fleet = Fleet::find(builder, &options.activities.source).await?;
     let unnamed = if options.reset { Unnamed::ActivitiesAndLimits } else { Unnamed::Activities };
-    let targets = fleet.choose(options.activities.name.as_deref(), unnamed)?;
-    require_usable(wanted, &targets, &fleet.config).map_err(|fix| format!("{fix}. Nothing was changed"))?;
+    let targets = fleet.choose(options.activities.name.as_deref(), options.activities.group.as_deref(), unnamed)?;
+    require_usable(wanted, &targets, &fleet).map_err(|fix| format!("{fix}. Nothing was changed"))?;
     for target in targets {
-        let edit =
-            |item: &mut Item| if options.reset { reset(item) } else { set(item, wanted, options.seconds, target) };
-        print(format_args!("{}: {}", target.name(), fleet.edit(target, edit).await?))?;
+        let change = |state: &mut BackPressure| {
+            if options.reset { reset(state) } else { set(state, wanted, options.seconds, target) }
+        };
+        print(format_args!("{target}: {}", fleet.edit(target, |item| target.edit(item, change)).await?))?;
     }
     Ok(())
 }
@@ -56,6 +58,9 @@ fn wanted(options: &Options) -> CliResult<Limits> {
             limits.set(key, text).map_err(|fix| format!("--{} is {text:?}: {fix}", key.replace('_', "-")))?;
         }
     }
+    if limits.units_per_minute.is_some() && options.activities.group.is_some() {
+        return Err("a group has no limit on units. Give --concurrency or --tasks-per-second".into());
+    }
     if limits == Limits::default() && !options.reset {
         return Err("give --concurrency, --tasks-per-second or --units-per-minute, or else --reset".into());
     }
@@ -63,18 +68,19 @@ fn wanted(options: &Options) -> CliResult<Limits> {
 }
 
 /// Refuses what the worker would refuse as a setting.
-fn require_usable(wanted: Limits, targets: &[Target], config: &Config) -> Result<(), String> {
+fn require_usable(wanted: Limits, targets: &[Target], fleet: &Fleet) -> Result<(), String> {
+    let config = &fleet.config;
     let mut changed = config.clone();
     for activity in &mut changed.activities {
         let name = &activity.name;
         let is_own = targets.iter().any(|target| matches!(target, Target::Activity(it) if it.arn == activity.arn));
         let is_shared = targets.iter().any(|target| matches!(target, Target::Limit(it) if it.covers(activity)));
-        if (is_own || is_shared) && wanted.units_per_minute.is_some() && activity.units_key.is_none() {
+        if (is_own || is_shared) && wanted.units_per_minute.is_some() && !fleet.may_count_units(activity) {
             return Err(format!("{name} counts no units: deploy it with {UNITS_KEY} first"));
         }
         if is_own && let Some(concurrency) = wanted.concurrency {
             let batch_size = activity.tasks_per_call();
-            if concurrency < batch_size {
+            if concurrency < batch_size && !fleet.is_in_other_code(activity) {
                 return Err(format!(
                     "concurrency counts tasks, and a batch of {name} has {batch_size}: give that or more"
                 ));
@@ -95,9 +101,9 @@ fn require_usable(wanted: Limits, targets: &[Target], config: &Config) -> Result
     }
 }
 
-fn set(item: &mut Item, wanted: Limits, time: Option<Duration>, target: Target) -> String {
+fn set(state: &mut BackPressure, wanted: Limits, time: Option<Duration>, target: Target) -> String {
     let now = Clock::System.now();
-    let overrides = &mut item.back_pressure.overrides;
+    let overrides = &mut state.overrides;
     overrides.set(wanted, time.map(|time| now.saturating_add(millis(time))), now);
     format!("{}. Workers follow within 10 s, and cancel no task", describe(overrides, target.deployed()))
 }
@@ -113,8 +119,8 @@ pub(super) fn describe(overrides: &Overrides, deployed: Limits) -> String {
     Vec::from_iter(groups).join("; ")
 }
 
-fn reset(item: &mut Item) -> String {
-    let was_set = std::mem::take(&mut item.back_pressure.overrides).at(Clock::System.now()) != Limits::default();
+fn reset(state: &mut BackPressure) -> String {
+    let was_set = std::mem::take(&mut state.overrides).at(Clock::System.now()) != Limits::default();
     if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits applied already" }
         .to_owned()
 }

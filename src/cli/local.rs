@@ -7,15 +7,23 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{CliResult, files, print};
+use crate::config::settings::{ACTIVITIES, ACTIVITY_ARN, LIMIT, LIMITS, SETTINGS_ARN};
+use crate::config::{ActivitySpec, refuse};
 use crate::model::{Arn, Resource};
 use crate::stand_in::http::Server;
+use crate::stand_in::wiring::with_own_activities;
 use crate::stand_in::{StandIn, arn};
+use crate::worker::{Activity, Builder};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// The port on 127.0.0.1 (0 takes a free one)
     #[arg(long, default_value_t = 8083)]
     port: u16,
+    /// An activity to make in place of `sample`, or of those that a program's code names (may be repeated). Each gets
+    /// a machine of its name, and the other options are about the first
+    #[arg(long, value_name = "NAME")]
+    activity: Vec<String>,
     /// Your own definition in place of the built-in machine, such as statemachines/sample.asl.json
     #[arg(long, value_name = "FILE.asl.json")]
     machine: Option<PathBuf>,
@@ -33,6 +41,7 @@ pub(super) struct Options {
     latency_ms: u16,
 }
 
+const SAMPLE: &str = "sample";
 const MAX_QUEUED: usize = 1_000_000;
 
 /// The stand-in with what the template deploys: an activity, a machine that uses it and a release machine.
@@ -46,15 +55,43 @@ pub(crate) struct Stack {
 impl Stack {
     /// `state` holds the timeouts and `Retry` of the machine's Task.
     pub(crate) fn new(state: Value) -> CliResult<Self> {
-        let (stand_in, activity) = (StandIn::new(), arn(Resource::Activity, "sample")?);
-        let machine = stand_in.add_machine("sample", &activity, state)?;
-        let release = stand_in.add_release_machine("release", &activity)?;
+        Self::on(StandIn::new(), arn(Resource::Activity, SAMPLE)?, state)
+    }
+
+    fn on(stand_in: StandIn, activity: Arn, state: Value) -> CliResult<Self> {
+        let machine = stand_in.add_machine(activity.name(), &activity, state)?;
+        let name = match stand_in.with(|model, _| model.activities.len()) {
+            1 => "release".to_owned(),
+            number => format!("release-{number}"),
+        };
+        let release = stand_in.add_release_machine(&name, &activity)?;
         Ok(Self { stand_in, activity, machine, release })
+    }
+
+    /// One for each of the builder's activities, all on one stand-in.
+    pub(super) fn for_each(builder: &Builder, state: impl Fn(&ActivitySpec) -> Value) -> CliResult<Vec<Self>> {
+        let (stand_in, (config, problems)) = (StandIn::new(), builder.config());
+        if config.activities.is_empty() {
+            refuse(&problems)?;
+        }
+        config.activities.iter().map(|spec| Self::on(stand_in.clone(), spec.arn.clone(), state(spec))).collect()
     }
 
     pub(crate) fn start(&self, input: Arc<str>) -> CliResult<usize> {
         Ok(self.stand_in.with(|model, now| model.start(now, &self.machine, None, input))?)
     }
+}
+
+/// The program's worker with activities of the stand-in's, whatever deployment the environment names.
+pub(super) fn without_deployment(mut builder: Builder) -> CliResult<Builder> {
+    for setting in [ACTIVITY_ARN, ACTIVITIES, SETTINGS_ARN] {
+        builder.variables.remove(setting.variable());
+    }
+    // The activities that were under a named limit are gone with that list.
+    if !builder.is_set(LIMIT) && builder.activities.is_empty() {
+        builder.variables.remove(LIMITS.variable());
+    }
+    Ok(with_own_activities(builder.release_arn("").watch_arns(""), SAMPLE)?)
 }
 
 /// The timeouts and `Retry` of the template's sample machine.
@@ -69,15 +106,25 @@ pub(crate) fn sample_state() -> CliResult<Value> {
     Ok(state)
 }
 
-pub(super) async fn run(options: Options) -> CliResult {
+pub(super) async fn run(mut builder: Builder, options: Options) -> CliResult {
     crate::telemetry::init_logging();
-    let mut stack = Stack::new(sample_state()?)?;
+    if !options.activity.is_empty() {
+        builder =
+            options.activity.iter().map(|name| Activity::new(name.trim())).fold(Builder::default(), Builder::activity);
+    }
+    let state = sample_state()?;
+    let mut stacks = Stack::for_each(&without_deployment(builder)?, |_| state.clone())?;
+    let list = |arn: fn(&Stack) -> &Arn| Vec::from_iter(stacks.iter().map(|stack| arn(stack).as_str())).join(",");
+    let (activities, releases) = (list(|stack| &stack.activity), list(|stack| &stack.release));
+    let mut stack = stacks.swap_remove(0);
     stack.stand_in.with(|model, _| model.jitter = Some(fastrand::Rng::new()));
     if let Some(path) = &options.machine {
         let definition = files::text(path, 1)?.replace("${ActivityArn}", stack.activity.as_str());
         stack.stand_in.with(|model, _| model.machines.remove(&stack.machine));
-        stack.machine =
-            stack.stand_in.add_definition("sample", &definition).map_err(|error| format!("{path:?}: {error}"))?;
+        stack.machine = stack
+            .stand_in
+            .add_definition(stack.activity.name(), &definition)
+            .map_err(|error| format!("{path:?}: {error}"))?;
     }
     let mut for_jobs = String::new();
     if let Some(path) = &options.job {
@@ -97,12 +144,11 @@ pub(super) async fn run(options: Options) -> CliResult {
     let (port, latency) = (options.port, Duration::from_millis(options.latency_ms.into()));
     let server = Server::start(stack.stand_in.clone(), port, latency).await;
     let server = server.map_err(|error| format!("can't listen on 127.0.0.1:{port}: {error}. Choose another --port"))?;
-    let Stack { activity, machine, release, .. } = &stack;
-    let endpoint = server.endpoint();
+    let (machine, endpoint) = (&stack.machine, server.endpoint());
     print(format_args!(
         "AWS_ENDPOINT_URL={endpoint}\nAWS_ACCESS_KEY_ID=local\nAWS_SECRET_ACCESS_KEY=local\nAWS_REGION=us-east-1\n\
-         AWS_DEFAULT_REGION=us-east-1\nAWS_EC2_METADATA_DISABLED=true\nWORKER_ACTIVITY_ARN={activity}\n\
-         WORKER_RELEASE_ARN={release}\nWORKER_ECHO=true\n{for_jobs}STATE_MACHINE_ARN={machine}"
+         AWS_DEFAULT_REGION=us-east-1\nAWS_EC2_METADATA_DISABLED=true\nWORKER_ACTIVITY_ARN={activities}\n\
+         WORKER_RELEASE_ARN={releases}\nWORKER_ECHO=true\n{for_jobs}STATE_MACHINE_ARN={machine}"
     ))?;
     super::print_error(format_args!(
         "The stand-in serves {endpoint} with a queue of {queued}. Ctrl-C stops it, and nothing is kept."

@@ -1,32 +1,41 @@
-//! The command line. Public only for the binary's sake, and no part of the library's interface.
+//! The command line, of our own binary and of a user's.
 
+mod adopt;
 mod check;
+mod check_settings;
 mod demo;
+mod demo_groups;
 mod demo_vendor;
+#[cfg_attr(not(feature = "functions"), path = "deployed_without_sdk.rs")]
+mod deployed;
 mod files;
 mod fleet;
 mod holdup;
+mod in_force;
+#[cfg(feature = "cli")]
 mod init;
 mod limit;
 pub(crate) mod local;
+mod outlook;
 mod pause;
+mod redrive;
 mod search;
+mod source;
 mod status;
 mod status_text;
 
 use std::future::pending;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::settings::RUNTIME;
 use crate::model::{Error, Summary};
 use crate::telemetry::{inside_lambda, write_line};
 use crate::worker::signals::Signals;
-use crate::worker::{Builder, Obey, Worker};
+use crate::worker::{Builder, Obey};
 
 type CliResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -43,16 +52,12 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Write a small project: a handler with its test, a state machine and a SAM template
+    #[cfg(feature = "cli")]
     Init(init::Options),
+    /// Print a definition in which a state that calls a function uses the activity instead
+    Adopt(adopt::Options),
     /// Drain sample tasks from an embedded stand-in for Step Functions. Needs no AWS account
-    Demo {
-        /// Your own tasks, one JSON input a line (- for standard input)
-        #[arg(value_name = "TASKS.jsonl")]
-        tasks: Option<PathBuf>,
-        /// Watch the worker find the pace of a vendor that throttles, for about a minute
-        #[arg(long, conflicts_with = "tasks")]
-        vendor: bool,
-    },
+    Demo(demo::Options),
     /// Run one invocation here, against the configured endpoint, and print its summary
     Invoke {
         /// The invocation's event (- for standard input)
@@ -68,7 +73,7 @@ enum Command {
     Run,
     /// Check state machines for settings that could lose a task
     Check(check::Options),
-    /// Show who polls each activity, what holds it up, and how many tasks wait
+    /// Show how many tasks wait, when they will be done, and what holds them up
     Status(status::Options),
     /// Stop every worker that shares the table from claiming tasks
     Pause {
@@ -88,7 +93,10 @@ enum Command {
     },
     /// Change a limit of every worker that shares the table, without a deploy
     Limit(limit::Options),
+    /// List the failed executions of the worker's machines by error, ask, and run them again from where they failed
+    Redrive(redrive::Options),
     /// Serve Lambda invocations with this runtime client as the handler. The layer's wrapper script calls it
+    #[cfg(feature = "cli")]
     Wrap {
         /// The managed runtime's own command line
         #[arg(value_name = "COMMAND", required = true, last = true)]
@@ -96,43 +104,68 @@ enum Command {
     },
 }
 
-/// Runs the command that the process's arguments name.
-pub async fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
-        None if inside_lambda() => serve_lambda(builder()).await,
-        Some(Command::Wrap { command }) => wrap(&command).await,
-        None => print(Arguments::command().render_long_help()),
-        Some(Command::Init(options)) => init::run(&options),
-        Some(Command::Demo { tasks, vendor }) => demo::run(tasks.as_deref(), vendor).await,
-        Some(Command::Invoke { event, timeout }) => invoke(&event, timeout).await,
-        Some(Command::Local(options)) => local::run(options).await,
-        Some(Command::Run) => drain("null".to_owned(), None).await,
-        Some(Command::Check(options)) => check::run(options).await,
-        Some(Command::Status(options)) => status::run(options).await,
-        Some(Command::Pause { activities, seconds }) => pause::pause(&activities, seconds).await,
-        Some(Command::Limit(options)) => limit::run(&options).await,
-        Some(Command::Resume { activities, force }) => pause::resume(&activities, force).await,
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            print_error(format_args!("error: {error}"));
-            ExitCode::FAILURE
+impl Builder {
+    /// Runs the command that the process's arguments name, with this builder's handlers and settings: `demo`, `local`,
+    /// `invoke`, `run`, `check`, `status`, `limit` and the rest. Inside Lambda, with no command, it serves invocations.
+    ///
+    /// It needs the `main` feature. A command's `--worker` needs `functions` too, and `--stack` needs `stacks`.
+    ///
+    /// ```no_run
+    /// use std::process::ExitCode;
+    /// use sfn_activity_worker::Worker;
+    ///
+    /// #[tokio::main]
+    /// async fn main() -> ExitCode {
+    ///     Worker::from_env().handler(async |items: u32, _| Ok(items * 250)).main().await
+    /// }
+    /// ```
+    pub async fn main(self) -> ExitCode {
+        match run(Arguments::parse().command, self).await {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => {
+                print_error(format_args!("error: {error}"));
+                ExitCode::FAILURE
+            }
         }
     }
 }
 
-/// The worker that the environment describes.
-fn builder() -> Builder {
+/// The `main` of `sfn-activity-worker` itself, whose handlers all come from settings.
+#[cfg(feature = "cli")]
+pub async fn own_binary() -> ExitCode {
     #[cfg(unix)]
     crate::builtin::process::adopt_orphans();
-    let mut builder = Worker::from_env();
+    let mut builder = crate::worker::Worker::from_env();
     builder.has_echo = true;
-    builder
+    builder.main().await
 }
 
-async fn wrap(command: &[String]) -> CliResult {
-    let builder = builder();
+async fn run(command: Option<Command>, builder: Builder) -> CliResult {
+    match command {
+        None if inside_lambda() => serve_lambda(builder).await,
+        None => print(Arguments::command().render_long_help()),
+        #[cfg(feature = "cli")]
+        Some(Command::Wrap { command }) => wrap(builder, &command).await,
+        #[cfg(feature = "cli")]
+        Some(Command::Init(options)) => init::run(&options),
+        Some(Command::Adopt(options)) => adopt::run(&options),
+        Some(Command::Demo(options)) => demo::run(builder, options).await,
+        Some(Command::Invoke { event, timeout }) => drain(builder, files::event(&event)?, Some(timeout)).await,
+        Some(Command::Local(options)) => local::run(builder, options).await,
+        Some(Command::Run) => drain(builder, "null".to_owned(), None).await,
+        Some(Command::Check(options)) => check::run(builder, options).await,
+        Some(Command::Status(options)) => status::run(builder, options).await,
+        Some(Command::Pause { activities, seconds }) => pause::pause(builder, &activities, seconds).await,
+        Some(Command::Resume { activities, force }) => pause::resume(builder, &activities, force).await,
+        Some(Command::Limit(options)) => limit::run(builder, &options).await,
+        Some(Command::Redrive(options)) => redrive::run(builder, &options).await,
+    }
+}
+
+#[cfg(feature = "cli")]
+async fn wrap(builder: Builder, command: &[String]) -> CliResult {
+    use crate::config::settings::RUNTIME;
+
     if builder.is_set(RUNTIME) {
         return Err(format!("{RUNTIME} is set, and `wrap` gives the runtime too. Unset it").into());
     }
@@ -143,13 +176,8 @@ async fn serve_lambda(builder: Builder) -> CliResult {
     Ok(builder.build()?.serve_lambda().await?)
 }
 
-async fn invoke(event: &Path, timeout: Duration) -> CliResult {
-    drain(files::event(event)?, Some(timeout)).await
-}
-
-async fn drain(event: String, timeout: Option<Duration>) -> CliResult {
+async fn drain(mut builder: Builder, event: String, timeout: Option<Duration>) -> CliResult {
     crate::telemetry::init_logging();
-    let mut builder = builder();
     builder.has_lambdas_limits = timeout.is_some();
     let result = builder.build()?.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await;
     // Standard output may be a pipe that nobody reads, and a signal must still end the process.
@@ -190,4 +218,9 @@ fn print_error(line: impl std::fmt::Display) {
 fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or_else(|| "use a number of seconds, like 300 or 2.5".to_owned())
+}
+
+/// Keeps a user's line ends and control characters away from the terminal.
+fn one_line(text: &str) -> String {
+    text.trim().replace(char::is_control, " ")
 }

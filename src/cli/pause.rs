@@ -2,39 +2,56 @@
 
 use std::time::Duration;
 
-use super::fleet::{Fleet, Source, Unnamed};
-use super::{CliResult, print};
+use super::fleet::{Fleet, Target, Unnamed};
+use super::source::Source;
+use super::{CliResult, deployed, print};
 use crate::lease::{BackPressure, Clock, Item, Millis, Pause, millis, time_of};
+use crate::worker::Builder;
 
 #[derive(clap::Args)]
 pub(super) struct Activities {
     /// An activity's name or ARN, or a named limit. Without one, every activity
     #[arg(value_name = "NAME")]
     pub(super) name: Option<String>,
+    /// Only the group that has this value at WORKER_GROUP_KEY
+    #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
+    pub(super) group: Option<String>,
     #[command(flatten)]
     pub(super) source: Source,
 }
 
-pub(super) async fn pause(activities: &Activities, time: Option<Duration>) -> CliResult {
+pub(super) async fn pause(builder: Builder, activities: &Activities, time: Option<Duration>) -> CliResult {
+    let fleet = Fleet::find(builder, &activities.source).await?;
     let until = time.map(|time| Clock::System.now().saturating_add(millis(time)));
     let length = time.map_or("until `resume`".to_owned(), |time| format!("for {} s", time.as_secs_f64()));
-    change(activities, Unnamed::Activities, |item| {
-        item.back_pressure.operator_pause = Some(Pause::by_operator(until));
-        format!("paused {length}. Workers stop claiming within 10 s, and finish the tasks in hand")
+    let stop = if activities.group.is_some() { "requeue its tasks" } else { "stop claiming" };
+    change(&fleet, activities, Unnamed::Activities, |item, target| {
+        target.edit(item, |state| {
+            state.operator_pause = Some(Pause::by_operator(until));
+            format!("paused {length}. Workers {stop} within 10 s, and finish the tasks in hand")
+        })
     })
     .await
 }
 
 /// Ends a pause of any cause, and closes the breaker. With `force`, it also frees the lease.
-pub(super) async fn resume(activities: &Activities, force: bool) -> CliResult {
-    change(activities, Unnamed::ActivitiesAndLimits, |item| {
+pub(super) async fn resume(builder: Builder, activities: &Activities, force: bool) -> CliResult {
+    let fleet = Fleet::find(builder, &activities.source).await?;
+    change(&fleet, activities, Unnamed::ActivitiesAndLimits, |item, target| {
         let now = Clock::System.now();
-        let resumed = end_back_pressure(&mut item.back_pressure, now);
+        let resumed = target.edit(item, |state| end_back_pressure(state, now));
+        // Nobody knows an input's group, and the one that paused this group must not wait on.
+        item.back_pressure.throttled_inputs.end_waits(now);
         item.crashes.suspects.clear();
-        let lease = if force { free_lease(item, now) } else { describe_lease(item, now) };
-        format!("{resumed}. {lease}")
+        let lease = if force { Some(free_lease(item, now)) } else { describe_lease(item, now) };
+        format!("{resumed}{}", lease.map(|lease| format!(". {lease}")).unwrap_or_default())
     })
-    .await
+    .await?;
+    let Some(function) = &fleet.function else { return print("The next tick or wake-up drains the queue.") };
+    match deployed::wake(function).await {
+        Ok(()) => print("Woke the worker."),
+        Err(error) => print(format_args!("The next tick drains the queue, since the worker can't be woken: {error}")),
+    }
 }
 
 fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
@@ -48,8 +65,11 @@ fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
     if state.pace.is_some() {
         changes.push("forgot the vendor's pace");
     }
-    if state.throttled_inputs.0.values().any(|input| input.until() > now) {
+    if state.throttled_inputs.each.values().any(|input| input.until() > now) {
         changes.push("ended the waits of throttled inputs");
+    }
+    if !state.groups.held.is_empty() {
+        changes.push("resumed its groups");
     }
     if state.units.spent > state.units.paid {
         changes.push("cleared the debt of units");
@@ -57,7 +77,7 @@ fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
     if state.missing_units.is_some() {
         changes.push("forgot the outputs that had no units");
     }
-    state.resume();
+    state.resume(now);
     if changes.is_empty() {
         return "it was not paused and its breaker was closed".to_owned();
     }
@@ -75,32 +95,35 @@ fn free_lease(item: &mut Item, now: Millis) -> String {
         .to_owned()
 }
 
-fn describe_lease(item: &Item, now: Millis) -> String {
+/// Nothing, if it is free.
+fn describe_lease(item: &Item, now: Millis) -> Option<String> {
     if let Some(claim) = item.silent_claim(now) {
-        return format!(
+        return Some(format!(
             "The lease stands in the way: {:?} has stopped renewing it, and its slots stay taken until {}. If it \
              is dead, `resume --force` frees them",
             claim.owner,
             time_of(claim.expires)
-        );
+        ));
     }
-    match item.live_holder(now) {
-        Some(holder) => format!(
-            "{:?} holds the lease, and no other worker polls until that ends, by {}. If it is dead, \
-             `resume --force` frees the lease",
-            holder.owner,
-            time_of(holder.expires)
-        ),
-        None => "The next tick or wake-up drains it".to_owned(),
-    }
+    let holder = item.live_holder(now)?;
+    Some(format!(
+        "{:?} holds the lease, and no other worker polls until that ends, by {}. If it is dead, \
+         `resume --force` frees the lease",
+        holder.owner,
+        time_of(holder.expires)
+    ))
 }
 
 /// `edit` says what it has done.
-async fn change(activities: &Activities, unnamed: Unnamed, edit: impl Fn(&mut Item) -> String) -> CliResult {
-    let fleet = Fleet::find(&activities.source).await?;
-    for target in fleet.choose(activities.name.as_deref(), unnamed)? {
-        let done = fleet.edit(target, &edit).await?;
-        print(format_args!("{}: {done}", target.name()))?;
+async fn change(
+    fleet: &Fleet,
+    activities: &Activities,
+    unnamed: Unnamed,
+    edit: impl Fn(&mut Item, Target) -> String,
+) -> CliResult {
+    for target in fleet.choose(activities.name.as_deref(), activities.group.as_deref(), unnamed)? {
+        let done = fleet.edit(target, |item| edit(item, target)).await?;
+        print(format_args!("{target}: {done}"))?;
     }
     Ok(())
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::fleet::failed;
+use super::fleet::{Fleet, failed};
 use super::print_error;
 use crate::check::machines::Machine;
 use crate::check::tasks;
 use crate::config::Config;
 use crate::model::Arn;
 use crate::service::aws::Aws;
-use crate::service::machines::time_to_describe;
+use crate::service::machines::DESCRIBES;
 
 #[derive(Default)]
 pub(super) struct Search {
@@ -25,6 +25,22 @@ pub(super) struct User {
     pub(super) activities: BTreeSet<Arn>,
 }
 
+impl Search {
+    /// The watched machines, and then the others that were found.
+    pub(super) fn with_watched(&self, config: &Config) -> Vec<Arn> {
+        let others = self.users.iter().map(|user| &user.arn).filter(|arn| !config.watched.contains(arn));
+        config.watched.iter().chain(others).cloned().collect()
+    }
+}
+
+/// Only a deployed worker's account is searched.
+pub(super) async fn for_fleet(fleet: &Fleet, is_declined: bool) -> Search {
+    if is_declined || fleet.function.is_none() {
+        return Search::default();
+    }
+    find_users(&Aws::new(fleet.sdk.clone()), &fleet.config).await
+}
+
 pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
     let mut search = Search::default();
     let mut machines = Vec::new();
@@ -35,7 +51,7 @@ pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
         }
     }
     machines.retain(|machine| config.own_machines().all(|own| own != machine));
-    if let seconds @ 1.. = time_to_describe(machines.len()).as_secs() {
+    if let seconds @ 1.. = DESCRIBES.time_for(machines.len()).as_secs() {
         print_error(format_args!("Reading {} state machines within the quota takes {seconds} s.", machines.len()));
     }
     let mut errors = Vec::new();

@@ -1,28 +1,41 @@
-//! `status`: who polls each activity, what holds it up, and what waits. It shows whatever it can read.
+//! `status`: what waits for each activity, when that will be done, and what holds it up. It shows whatever it can read.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
 
-use super::fleet::{Fleet, Source, Target, failed};
+use super::fleet::{Fleet, Target, failed};
 use super::holdup::{self, Blocked};
+use super::in_force::{self, InForce, Source as ValueSource};
+use super::outlook::Outlook;
 use super::search::{self, Search};
+use super::source::Source;
 use super::status_text::{show, show_limit};
 use super::{CliResult, print};
 use crate::config::{ActivitySpec, LimitSpec, Limits};
 use crate::jobs::Index;
-use crate::lease::{Clock, Item, Millis, Overrides, time_of};
+use crate::lease::{BackPressure, Clock, Item, Millis, Overrides, time_of};
 use crate::model::Arn;
 use crate::service::aws::Aws;
 use crate::service::backlog::Backlog;
+use crate::worker::Builder;
+
+/// A worker renews its lease, and with it its figures, every 20 seconds.
+const SHORTEST_REST: Duration = Duration::from_secs(10);
+const SHORT_PAUSE: Millis = 60_000;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// With --worker, don't look through the account for machines that use its activities
+    /// Show it again and again, as often as the quotas allow, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+    /// With --worker or --stack, don't look through the account for machines that use its activities
     #[arg(long)]
     no_search: bool,
     #[command(flatten)]
@@ -51,6 +64,7 @@ pub(super) struct Status<'a> {
     pub(super) suspect_inputs: usize,
     #[serde(flatten)]
     pub(super) limits: LimitValues,
+    pub(super) in_force: InForce,
     /// The named limit that it is under.
     limit: Option<&'a str>,
     /// Why no task is claimed. Unknown without a table.
@@ -58,9 +72,14 @@ pub(super) struct Status<'a> {
     /// Whether any machine is known whose executions could wait.
     #[serde(skip)]
     pub(super) has_machines: bool,
-    pub(super) waiting: Option<Waiting>,
+    #[serde(flatten)]
+    pub(super) outlook: Outlook,
+    /// Its handler is in a Rust program, whose code may override what is shown as deployed.
+    settings_may_differ: bool,
     /// The machines that use it and are missing from the worker's list.
     pub(super) unwatched: Vec<String>,
+    /// Those that are held back, if it has groups.
+    pub(super) groups: Option<Vec<GroupStatus>>,
     /// Oldest first, if it has jobs.
     pub(super) jobs: Option<Vec<Job>>,
 }
@@ -71,6 +90,17 @@ pub(super) struct LimitStatus<'a> {
     #[serde(flatten)]
     pub(super) limits: LimitValues,
     pause: Option<Until>,
+    pub(super) pace: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub(super) struct GroupStatus {
+    /// A long one is cut.
+    pub(super) value: String,
+    #[serde(flatten)]
+    pub(super) limits: LimitValues,
+    pub(super) pause: Option<Until>,
+    pub(super) breaker_open: bool,
     pub(super) pace: Option<f64>,
 }
 
@@ -96,13 +126,6 @@ pub(super) struct Until {
 }
 
 #[derive(Serialize)]
-pub(super) struct Waiting {
-    pub(super) tasks: usize,
-    pub(super) longest_seconds: u64,
-    pub(super) at_least: bool,
-}
-
-#[derive(Serialize)]
 pub(super) struct Job {
     pub(super) name: String,
     /// A deferred task has none.
@@ -113,7 +136,7 @@ pub(super) struct Job {
 /// What is known of the machines that use the activities.
 struct Machines<'a> {
     watched: &'a [Arn],
-    search: Search,
+    search: &'a Search,
     /// The watched ones, and those that were found.
     all: Vec<Arn>,
     backlog: Option<Backlog>,
@@ -139,48 +162,70 @@ impl Unread {
     }
 }
 
-pub(super) async fn run(options: Options) -> CliResult {
-    let fleet = Fleet::find(&options.source).await?;
-    let mut unread = Unread::default();
-    let machines = read_machines(&fleet, options.source.is_deployed() && !options.no_search, &mut unread).await;
+pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
+    let fleet = Fleet::find(builder, &options.source).await?;
+    let search = search::for_fleet(&fleet, options.no_search).await;
+    loop {
+        let (unread, rest) = show_once(&fleet, &search, options.json).await?;
+        if !options.watch {
+            return if unread.is_error {
+                Err(format!("can't read {}", unread.parts.join(", or ")).into())
+            } else {
+                Ok(())
+            };
+        }
+        let rest = rest.max(SHORTEST_REST);
+        let again = format!("As of {}. Again in {} s.\n\n", time_of(Clock::System.now()), rest.as_secs());
+        // A reader that has left, such as `head`, ends the watch.
+        if io::stdout().write_all(if options.json { b"\n" } else { again.as_bytes() }).is_err() {
+            return Ok(());
+        }
+        tokio::time::sleep(rest).await;
+    }
+}
+
+/// With the time until the quotas allow the next.
+async fn show_once(fleet: &Fleet, search: &Search, as_json: bool) -> CliResult<(Unread, Duration)> {
+    let mut unread = Unread { parts: search.unread.clone(), is_error: false };
+    let machines = read_machines(fleet, search, &mut unread).await;
     let mut shared = Vec::new();
     for spec in &fleet.config.limits {
-        shared.push((spec, read_item(&fleet, Target::Limit(spec), &mut unread).await.unwrap_or_default()));
+        shared.push((spec, read_item(fleet, Target::Limit(spec), &mut unread).await.unwrap_or_default()));
     }
+    let stored = match fleet.config.table.is_some() && !fleet.config.watched.is_empty() {
+        true => unread.note("what the worker has read of its machines", fleet.machines().await),
+        false => None,
+    };
     let mut activities = Vec::new();
     for spec in &fleet.config.activities {
-        let item = read_item(&fleet, Target::Activity(spec), &mut unread).await;
+        let item = read_item(fleet, Target::Activity(spec), &mut unread).await;
         let jobs = match spec.has_jobs() {
             true => unread.note(&format!("the jobs of {}", spec.name), fleet.open_jobs(spec).await),
             false => None,
         };
         let shared = shared.iter().find(|(limit, _)| limit.covers(spec)).map(|(_, item)| item);
-        activities.push(status(spec, fleet.config.table.is_some(), item, shared, jobs, &machines));
+        let in_force = in_force::find(spec, &fleet.config, stored.as_ref(), Clock::System.now());
+        activities.push(status(spec, fleet, item, shared, jobs, &machines, in_force));
     }
     let limits = Vec::from_iter(shared.iter().map(|(spec, item)| limit_status(spec, item, Clock::System.now())));
-    if options.json {
+    if as_json {
         print(json!({"activities": activities, "limits": limits, "unread": unread.parts}))?;
     } else {
         activities.iter().try_for_each(show)?;
         limits.iter().try_for_each(show_limit)?;
         unread.parts.iter().try_for_each(|part| print(format_args!("can't read {part}")))?;
     }
-    if unread.is_error { Err(format!("can't read {}", unread.parts.join(", or ")).into()) } else { Ok(()) }
+    Ok((unread, machines.backlog.map(|backlog| backlog.rest).unwrap_or_default()))
 }
 
-async fn read_machines<'a>(fleet: &'a Fleet, searches: bool, unread: &mut Unread) -> Machines<'a> {
-    let service = Aws::new(fleet.sdk.clone());
-    let watched = &fleet.config.watched;
-    let mut search = if searches { search::find_users(&service, &fleet.config).await } else { Search::default() };
-    unread.parts.append(&mut search.unread);
-    let mut all = watched.clone();
-    all.extend(search.users.iter().map(|user| &user.arn).filter(|arn| !watched.contains(arn)).cloned());
-    let mut backlog = service.backlog(&all).await;
-    for (machine, error) in backlog.unread.drain(..) {
+async fn read_machines<'a>(fleet: &'a Fleet, search: &'a Search, unread: &mut Unread) -> Machines<'a> {
+    let (watched, all) = (&fleet.config.watched, search.with_watched(&fleet.config));
+    let mut backlog = Aws::new(fleet.sdk.clone()).backlog(&all).await;
+    for (machine, error) in std::mem::take(&mut backlog.unread) {
         unread.parts.push(format!("what waits in {}: {}", machine.name(), failed(error)));
         unread.is_error |= watched.contains(&machine);
     }
-    Machines { watched, search, all, backlog: (backlog.machines_read > 0).then_some(backlog) }
+    Machines { watched, search, all, backlog: backlog.is_known.then_some(backlog) }
 }
 
 async fn read_item(fleet: &Fleet, target: Target<'_>, unread: &mut Unread) -> Option<Item> {
@@ -191,14 +236,31 @@ async fn read_item(fleet: &Fleet, target: Target<'_>, unread: &mut Unread) -> Op
 fn limit_status<'a>(spec: &'a LimitSpec, item: &Item, now: Millis) -> LimitStatus<'a> {
     LimitStatus {
         name: &spec.name,
-        limits: limit_values(spec.limits, item, now),
-        pause: pause_of(item, now),
+        limits: limit_values(spec.limits, &item.back_pressure, now),
+        pause: pause_of(&item.back_pressure, now),
         pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
     }
 }
 
-fn limit_values(deployed: Limits, item: &Item, now: Millis) -> LimitValues {
-    let overrides = &item.back_pressure.overrides;
+/// Paused ones first.
+fn held_back_groups(deployed: Limits, item: &Item, now: Millis) -> Vec<GroupStatus> {
+    let mut groups = Vec::from_iter(item.back_pressure.groups.held.values().map(|held| {
+        let state = held.state();
+        GroupStatus {
+            value: held.name.to_string(),
+            limits: limit_values(deployed, &state, now),
+            pause: pause_of(&state, now),
+            breaker_open: state.breaker_pause.is_some(),
+            pace: state.pace.map(|pace| pace.per_second),
+        }
+    }));
+    groups.retain(|it| it.pause.is_some() || it.breaker_open || it.pace.is_some() || it.limits.overridden.is_some());
+    groups.sort_by_key(|it| (it.pause.is_none() && !it.breaker_open, it.value.clone()));
+    groups
+}
+
+fn limit_values(deployed: Limits, state: &BackPressure, now: Millis) -> LimitValues {
+    let overrides = &state.overrides;
     let current = overrides.at(now);
     let ends = current.by_key().into_iter().zip(overrides.ends());
     LimitValues {
@@ -210,24 +272,28 @@ fn limit_values(deployed: Limits, item: &Item, now: Millis) -> LimitValues {
     }
 }
 
-fn pause_of(item: &Item, now: Millis) -> Option<Until> {
-    let pause = item.back_pressure.pause_at(now)?;
+fn pause_of(state: &BackPressure, now: Millis) -> Option<Until> {
+    let pause = state.pause_at(now)?;
     Some(Until { name: None, cause: Some(pause.cause.clone()), until: pause.until.map(time_of) })
 }
 
 /// `shared` is the item of its named limit.
 fn status<'a>(
     spec: &'a ActivitySpec,
-    has_table: bool,
+    fleet: &Fleet,
     item: Option<Item>,
     shared: Option<&Item>,
     jobs: Option<Index>,
     machines: &Machines,
+    in_force: InForce,
 ) -> Status<'a> {
     let now = Clock::System.now();
     let has_item = item.is_some();
     let mut item = item.unwrap_or_default();
-    if spec.breaker_failures.is_none() {
+    // The next holder will close a breaker that has been turned off.
+    let breaker = &in_force.breaker_failures;
+    let is_known = breaker.source != ValueSource::Default || machines.watched.is_empty();
+    if breaker.value == 0 && is_known && !item.back_pressure.has_no_credit {
         item.back_pressure.close_breaker();
     }
     let holder = item.live_holder(now);
@@ -236,32 +302,35 @@ fn status<'a>(
     let is_unwatched = |arn: &Arn| !machines.watched.is_empty() && !machines.watched.contains(arn);
     let unwatched =
         machines.search.users.iter().filter(|it| it.activities.contains(&spec.arn) && is_unwatched(&it.arn));
+    let pause = pause_of(&item.back_pressure, now).or_else(|| pause_of(&shared?.back_pressure, now));
+    // A vendor's short waits are part of the rate.
+    let is_paused = [Some(&item), shared]
+        .into_iter()
+        .flatten()
+        .any(|it| it.back_pressure.pause_at(now + SHORT_PAUSE).is_some() || it.back_pressure.breaker_pause.is_some());
     Status {
         name: &spec.name,
         arn: spec.arn.as_str(),
-        has_table,
+        has_table: fleet.config.table.is_some(),
         has_item,
         holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: Some(time_of(it.expires)) }),
-        pause: pause_of(&item, now).or_else(|| pause_of(shared?, now)),
+        pause,
         breaker_open: item.back_pressure.breaker_pause.is_some(),
         breaker_error: item.back_pressure.breaker_error.clone(),
         pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
         throttled_inputs: item.back_pressure.throttled_inputs.set_aside(now),
         suspect_inputs: if item.crashes.watch_until > now { item.crashes.suspects.len() } else { 0 },
-        limits: limit_values(spec.limits(), &item, now),
+        limits: limit_values(spec.limits(), &item.back_pressure, now),
+        in_force,
         limit: spec.limit.as_deref(),
         blocked: if has_item { holdup::find(spec, &item, shared, open_jobs, now) } else { None },
         has_machines: !machines.all.is_empty(),
-        waiting: machines.backlog.as_ref().map(|backlog| waiting(spec, backlog, now)),
+        outlook: Outlook::new(spec, machines.backlog.as_ref(), &item.recent, is_paused, now),
+        settings_may_differ: fleet.is_in_other_code(spec),
         unwatched: unwatched.map(|user| user.arn.to_string()).collect(),
+        groups: spec.groups.as_ref().map(|groups| held_back_groups(groups.limits, &item, now)),
         jobs: jobs.map(|index| jobs_of(spec, index, now)),
     }
-}
-
-fn waiting(spec: &ActivitySpec, backlog: &Backlog, now: Millis) -> Waiting {
-    let since = backlog.waiting.get(spec.arn.as_str()).map_or(&[][..], Vec::as_slice);
-    let longest_seconds = since.iter().map(|since| (now as f64 / 1_000.0 - since) as u64).max().unwrap_or(0);
-    Waiting { tasks: since.len(), longest_seconds, at_least: backlog.is_partial }
 }
 
 fn jobs_of(spec: &ActivitySpec, index: Index, now: Millis) -> Vec<Job> {

@@ -1,12 +1,13 @@
 //! What `status` prints for people.
 
 use super::holdup::Blocked;
-use super::status::{Job, LimitStatus, LimitValues, Status, Waiting};
-use super::{CliResult, print};
+use super::in_force::{InForce, Source};
+use super::status::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until};
+use super::{CliResult, one_line, print};
 
 pub(super) fn show(status: &Status) -> CliResult {
     // A cause holds an error's name, which is a user's text.
-    let text = |text: &Option<String>| text.as_deref().unwrap_or("`resume`").replace(char::is_control, " ");
+    let text = |text: &Option<String>| one_line(text.as_deref().unwrap_or("`resume`"));
     let unknown = || if status.has_table { "not known" } else { "not known without WORKER_TABLE" }.to_owned();
     let lease = match &status.holder {
         Some(holder) => format!("held by {}, until {} unless it is renewed", text(&holder.name), text(&holder.until)),
@@ -16,25 +17,18 @@ pub(super) fn show(status: &Status) -> CliResult {
     let pause = match &status.pause {
         Some(pause) => format!("until {}: {}", text(&pause.until), text(&pause.cause)),
         None if status.breaker_open => {
-            let error = status.breaker_error.as_deref().unwrap_or("failures in a row").replace(char::is_control, " ");
+            let error = one_line(status.breaker_error.as_deref().unwrap_or("failures in a row"));
             format!("none, but the breaker is open after {error}, and the next task probes")
         }
         None if status.has_item => "none".to_owned(),
         None => unknown(),
     };
-    let waiting = match status.waiting {
-        Some(Waiting { tasks: 0, at_least: false, .. }) => "no task".to_owned(),
-        Some(Waiting { tasks, longest_seconds, at_least }) => {
-            let at_least = if at_least { "at least " } else { "" };
-            format!("{at_least}{tasks} task(s), the oldest for {at_least}{longest_seconds} s")
-        }
-        None if status.has_machines => "not known".to_owned(),
-        None => "not known without WORKER_WATCH_ARNS".to_owned(),
-    };
+    let no_count = if status.has_machines { "not known" } else { "not known without WORKER_WATCH_ARNS" };
+    let outlook = status.outlook.lines(no_count).join("\n  ");
     let blocked = match &status.blocked {
         Some(Blocked { reason, detail, until }) => {
             let until = until.as_ref().map(|until| format!(", until {until}")).unwrap_or_default();
-            format!("{reason}{until}: {detail}").replace(char::is_control, " ")
+            one_line(&format!("{reason}{until}: {detail}"))
         }
         None if status.has_item => "no".to_owned(),
         None => unknown(),
@@ -43,8 +37,9 @@ pub(super) fn show(status: &Status) -> CliResult {
     let limit = override_line(&status.limits);
     let pace = pace_line(status.pace);
     print(format_args!(
-        "{name}\n  lease:   {lease}\n  pause:   {pause}{limit}{pace}\n  blocked: {blocked}\n  waiting: {waiting}"
+        "{name}\n  {outlook}\n  blocked: {blocked}\n  pause:   {pause}{limit}{pace}\n  lease:   {lease}"
     ))?;
+    show_in_force(&status.in_force)?;
     if status.throttled_inputs > 0 {
         print(format_args!("  inputs:  {} set aside, since the vendor throttles them", status.throttled_inputs))?;
     }
@@ -59,11 +54,50 @@ pub(super) fn show(status: &Status) -> CliResult {
             "  unwatched: {machine} uses it, and its tasks can wait an hour. Add it to WORKER_WATCH_ARNS"
         ))?;
     }
+    if let Some(groups) = status.groups.as_ref().filter(|_| status.has_item) {
+        print(format_args!("  groups:  {} held back", groups.len()))?;
+        groups.iter().try_for_each(show_group)?;
+    }
     let Some(jobs) = &status.jobs else { return Ok(()) };
     print(format_args!("  jobs:    {} open", jobs.len()))?;
     jobs.iter().try_for_each(|Job { name, execution, seconds }| {
         print(format_args!("    {}, for {seconds} s", execution.as_ref().unwrap_or(name)))
     })
+}
+
+fn show_group(GroupStatus { value, limits, pause, breaker_open, pace }: &GroupStatus) -> CliResult {
+    let paused = pause.as_ref().map(|Until { cause, until, .. }| {
+        format!("paused until {}: {}", until.as_deref().unwrap_or("`resume`"), cause.as_deref().unwrap_or_default())
+    });
+    let reasons = [
+        paused.or(breaker_open.then(|| "its breaker is open, and its next task probes".to_owned())),
+        limits.overridden.map(|_| super::limit::describe(&limits.overrides, limits.deployed)),
+        pace.map(|pace| format!("{pace:.2} calls a second, learned from throttles")),
+    ];
+    let reasons = one_line(&Vec::from_iter(reasons.into_iter().flatten()).join("; "));
+    print(format_args!("    {value:?}: {reasons}"))
+}
+
+fn show_in_force(InForce { requeue, breaker_failures, heartbeat_seconds, input_errors, note }: &InForce) -> CliResult {
+    let from = |source| match source {
+        Source::Setting => "by a setting",
+        Source::Machines => "by the machines",
+        Source::Default => "by default",
+    };
+    let or_off = |is_on: bool, value: String| if is_on { value } else { "off".to_owned() };
+    let failures = or_off(breaker_failures.value > 0, format!("after {} failures", breaker_failures.value));
+    let heartbeats = or_off(heartbeat_seconds.value > 0.0, format!("every {:.1} s", heartbeat_seconds.value));
+    let mut lines = vec![
+        format!("requeue: {}, {}", or_off(requeue.value, "on".to_owned()), from(requeue.source)),
+        format!("breaker: {failures}, {}", from(breaker_failures.source)),
+    ];
+    for source in [Source::Setting, Source::Machines] {
+        let names = Vec::from_iter(input_errors.iter().filter(|it| it.source == source).map(|it| it.value.as_str()));
+        lines.extend((!names.is_empty()).then(|| format!("ignores: {}, {}", names.join(", "), from(source))));
+    }
+    lines.push(format!("heartbeats: {heartbeats}, {}", from(heartbeat_seconds.source)));
+    lines.extend(note.iter().map(|note| format!("note:    {note}")));
+    lines.iter().try_for_each(|line| print(format_args!("  {}", one_line(line))))
 }
 
 pub(super) fn show_limit(LimitStatus { name, limits, pace, .. }: &LimitStatus) -> CliResult {

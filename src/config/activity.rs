@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::entries::Entry;
 use super::kinds::Text;
+use super::policy::Given;
 use super::reader::Reader;
 use super::settings::*;
 use super::{Limits, PollMode, jobs};
-use crate::model::{Arn, Bucket, class_name};
+use crate::model::{Arn, Bucket, is_same_error};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ActivitySpec {
@@ -29,16 +30,17 @@ pub(crate) struct ActivitySpec {
     /// The named limit that it shares with others, and its weight there.
     pub(crate) limit: Option<String>,
     pub(crate) weight: usize,
+    pub(crate) groups: Option<Grouping>,
     pub(crate) task_time: Duration,
     /// If not, a function's timeout takes its place.
     pub(crate) is_task_time_set: bool,
     pub(crate) task_timeout: Option<Duration>,
-    pub(crate) heartbeat: Option<Duration>,
     pub(crate) log_key: Option<String>,
-    pub(crate) requeues: bool,
+    /// Its policy is made from these.
+    pub(crate) given: Given,
     throttle_errors: Vec<String>,
-    pub(crate) breaker_failures: Option<usize>,
-    pub(crate) breaker_ignore: Vec<String>,
+    /// Whether the errors of common clients are known by sight.
+    pub(crate) knows_clients: bool,
     pub(crate) passes_token: bool,
     pub(crate) environment: BTreeMap<String, String>,
     pub(crate) batch: Option<Batch>,
@@ -60,6 +62,15 @@ pub(crate) struct Batch {
     pub(crate) size: usize,
     /// From a batch's first task to its call, unless it is full sooner.
     pub(crate) wait: Duration,
+}
+
+/// How an activity's tasks fall into groups.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Grouping {
+    /// A JSON pointer.
+    pub(crate) key: String,
+    /// Those of each group.
+    pub(crate) limits: Limits,
 }
 
 /// A handler that a setting names.
@@ -134,6 +145,9 @@ impl ActivitySpec {
         };
         // A machine takes no more than a task does, so it gets a pointer as it is.
         let payload_bucket = if job_machine.is_some() { None } else { reader.optional(&PAYLOAD_BUCKET) };
+        let groups = groups(reader);
+        let listed = reader.optional(&THROTTLE_ERRORS).unwrap_or_default();
+        let (off, throttle_errors): (Vec<_>, _) = listed.into_iter().partition(|name| name.eq_ignore_ascii_case("off"));
         Self {
             arn: Arn::default(),
             name: String::new(),
@@ -151,12 +165,16 @@ impl ActivitySpec {
             task_time: task_time.unwrap_or_else(|| reader.value(&TASK_SECONDS)),
             is_task_time_set: reader.is_set(&TASK_SECONDS),
             task_timeout,
-            heartbeat: reader.value(&HEARTBEAT_SECONDS),
             log_key: reader.optional(&LOG_KEY),
-            requeues: reader.value(&REQUEUE),
-            throttle_errors: reader.optional(&THROTTLE_ERRORS).unwrap_or_default(),
-            breaker_failures: unless_zero(reader.value(&BREAKER_FAILURES)),
-            breaker_ignore: reader.optional(&BREAKER_IGNORE).unwrap_or_default(),
+            given: Given {
+                requeues: reader.optional(&REQUEUE).or(groups.as_ref().map(|_| true)),
+                breaker_failures: reader.optional(&BREAKER_FAILURES).map(unless_zero),
+                heartbeat: reader.optional(&HEARTBEAT_SECONDS),
+                breaker_ignore: reader.optional(&BREAKER_IGNORE).unwrap_or_default(),
+            },
+            throttle_errors,
+            knows_clients: off.is_empty(),
+            groups,
             passes_token: reader.value(&PASS_TOKEN),
             environment: environment(reader),
             batch: batch(reader, concurrency),
@@ -200,9 +218,9 @@ impl ActivitySpec {
         self.batch.map_or(1, |batch| batch.size)
     }
 
-    /// Whether a task can start as it arrives, with no batch, payload or job's slot to wait for.
+    /// Whether a task can start as it arrives, with no turn, batch, payload or job's slot to wait for.
     pub(crate) fn starts_on_arrival(&self) -> bool {
-        self.batch.is_none() && self.payload_bucket.is_none() && !self.has_jobs()
+        self.groups.is_none() && self.batch.is_none() && self.payload_bucket.is_none() && !self.has_jobs()
     }
 
     /// The Lambda function that is its handler, if one is.
@@ -213,8 +231,19 @@ impl ActivitySpec {
 
     /// Whether a setting gives it a limit, as opposed to a default.
     pub(super) fn has_set_limit(&self) -> bool {
-        let has_rate = self.tasks_per_second.or(self.units_per_minute).is_some();
-        has_rate || !self.has_default_concurrency || self.limit.is_some()
+        let has_rate =
+            self.tasks_per_second.or(self.units_per_minute).or(self.group_limits().tasks_per_second).is_some();
+        has_rate || self.limits_calls_at_once()
+    }
+
+    /// By a setting, which may be that of its named limit.
+    pub(crate) fn limits_calls_at_once(&self) -> bool {
+        !self.has_default_concurrency || self.limit.is_some() || self.group_limits().concurrency.is_some()
+    }
+
+    /// Those of each group, as they are deployed.
+    pub(crate) fn group_limits(&self) -> Limits {
+        self.groups.as_ref().map(|groups| groups.limits).unwrap_or_default()
     }
 
     /// The function whose timeout is the task time, because none is set.
@@ -224,7 +253,7 @@ impl ActivitySpec {
 
     /// Whether an error of this name means that the vendor throttles.
     pub(crate) fn is_throttle(&self, error: &str) -> bool {
-        self.throttle_errors.iter().any(|listed| listed == error || listed == class_name(error))
+        self.throttle_errors.iter().any(|listed| is_same_error(listed, error))
     }
 
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
@@ -268,6 +297,28 @@ fn environment(reader: &mut Reader) -> BTreeMap<String, String> {
             BTreeMap::new()
         }
     }
+}
+
+fn groups(reader: &mut Reader) -> Option<Grouping> {
+    let limits = Limits {
+        concurrency: reader.optional(&GROUP_CONCURRENCY),
+        tasks_per_second: reader.optional(&GROUP_TASKS_PER_SECOND),
+        units_per_minute: None,
+    };
+    if !reader.is_set(&GROUP_KEY) && limits != Limits::default() {
+        reader.reject(
+            &GROUP_KEY,
+            "a limit for each group needs it; point it at the group in an input, like /customer_id",
+        );
+    }
+    let key = reader.optional(&GROUP_KEY)?;
+    if reader.optional(&REQUEUE) == Some(false) {
+        reader.reject(
+            &REQUEUE,
+            format!("a task whose group's turn doesn't come is requeued; unset it, or unset {GROUP_KEY}"),
+        );
+    }
+    Some(Grouping { key, limits })
 }
 
 fn batch(reader: &mut Reader, concurrency: usize) -> Option<Batch> {

@@ -63,7 +63,10 @@ fn fits(activities: &[ActivitySpec]) -> bool {
 }
 
 fn open_polls(activities: &[ActivitySpec]) -> usize {
-    activities.iter().map(|spec| spec.max_pollers.min(spec.concurrency)).sum()
+    activities
+        .iter()
+        .map(|spec| spec.max_pollers.min(if spec.groups.is_some() { usize::MAX } else { spec.concurrency }))
+        .sum()
 }
 
 fn open_calls(activities: &[ActivitySpec]) -> usize {

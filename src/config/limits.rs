@@ -8,7 +8,7 @@ use super::ActivitySpec;
 use super::entries::{Fields, as_text};
 use super::kinds::Kind;
 use super::reader::Reader;
-use super::settings::{CONCURRENCY, LIMIT, LIMITS, REQUEUE, TASKS_PER_SECOND, UNITS_KEY, UNITS_PER_MINUTE};
+use super::settings::{CONCURRENCY, LIMIT, LIMITS, REQUEUE, TASKS_PER_SECOND, UNITS_PER_MINUTE};
 
 /// A task that has waited this long for its start is requeued.
 pub(crate) const LONGEST_WAIT_FOR_TURN: Duration = Duration::from_secs(60);
@@ -78,7 +78,11 @@ pub(crate) struct LimitSpec {
 impl LimitSpec {
     /// Of its item in the table.
     pub(crate) fn id(&self) -> String {
-        format!("limit:{}", self.name)
+        Self::id_of(&self.name)
+    }
+
+    pub(crate) fn id_of(name: &str) -> String {
+        format!("limit:{name}")
     }
 
     pub(crate) fn covers(&self, activity: &ActivitySpec) -> bool {
@@ -137,15 +141,9 @@ pub(super) fn check_activity(reader: &mut Reader, activity: &ActivitySpec, all: 
                 "{LIMIT} of {name} is {wanted:?}, and {LIMITS} has no such name: add it, as in {EXAMPLE}"
             ));
         }
-        (Some(_), Some(_)) if !activity.requeues => reader.report(format!(
+        (Some(_), Some(_)) if activity.given.requeues != Some(true) => reader.report(format!(
             "{name} is under a named limit, which requeues a task whose turn doesn't come: set {REQUEUE}=true"
         )),
         _ => {}
-    }
-    let counts_units = activity.limits().or(shared.map(|it| it.limits).unwrap_or_default()).units_per_minute.is_some();
-    if counts_units && activity.units_key.is_none() {
-        reader.report(format!(
-            "{name} is under a limit on units: set {UNITS_KEY} to where its output has them, like /usage/total_tokens"
-        ));
     }
 }

@@ -1,12 +1,15 @@
 //! The worker's settings, checked together.
 
 mod activity;
+mod contract;
 mod descriptors;
 mod entries;
 mod jobs;
 mod kinds;
 mod limits;
+mod live;
 mod near_miss;
+mod policy;
 mod reader;
 pub(crate) mod settings;
 
@@ -16,9 +19,12 @@ use std::time::Duration;
 
 use crate::model::{Arn, Error, ErrorKind, Resource};
 pub(crate) use activity::{ActivitySpec, Batch, Program, ProgramKind};
+pub(crate) use contract::{Contract, Contracts};
 pub(crate) use entries::Override;
 pub(crate) use limits::{LONGEST_WAIT_FOR_TURN, LimitSpec, Limits};
+pub(crate) use live::{LivePolicies, LivePolicy, Policies};
 pub(crate) use near_miss::nearest;
+pub(crate) use policy::{Policy, USUAL_BREAKER_FAILURES};
 use reader::Reader;
 use settings::*;
 
@@ -72,9 +78,11 @@ pub(crate) struct Config {
     /// The user accepts that each invocation keeps the limits by itself.
     is_table_off: bool,
     pub(crate) watched: Vec<Arn>,
+    /// Those whose definitions are read. They are the watched ones, except in the test kit, whose ticks always poll.
+    pub(crate) read_machines: Vec<Arn>,
     pub(crate) metrics_namespace: Option<String>,
     pub(crate) warnings: Vec<String>,
-    /// Limits that would limit nothing. A worker refuses these. An operator's command doesn't, since it can't see
+    /// Limits that would limit nothing. A worker refuses these. An operator's command doesn't, since it may not see
     /// what a Rust program sets in its code.
     pub(crate) idle_limits: Vec<String>,
 }
@@ -85,6 +93,7 @@ impl Config {
     pub(crate) fn read(settings: &Settings, overrides: &[Override]) -> (Self, Vec<String>) {
         let mut reader = Reader::new(settings);
         let entries = entries::read(&mut reader, overrides);
+        let watched = reader.arns(&WATCH_ARNS, Resource::StateMachine);
         let mut config = Self {
             activities: entries.into_iter().map(|entry| ActivitySpec::read(&mut reader, entry)).collect(),
             limits: limits::read(&mut reader),
@@ -93,7 +102,8 @@ impl Config {
             echo: reader.value(&ECHO),
             table: reader.optional(&TABLE).flatten(),
             is_table_off: reader.optional(&TABLE) == Some(None),
-            watched: reader.arns(&WATCH_ARNS, Resource::StateMachine),
+            read_machines: watched.clone(),
+            watched,
             metrics_namespace: reader.value(&METRICS_NAMESPACE),
             warnings: reader.unknown_names(),
             idle_limits: near_miss::mistyped_limits(settings),
@@ -142,6 +152,16 @@ impl Config {
         }
     }
 
+    /// Only a Rust handler can say what a task has cost other than in its output.
+    pub(crate) fn require_units_key(&self, activity: &ActivitySpec) -> Result<(), String> {
+        let shared = self.limits.iter().find(|limit| limit.covers(activity)).map(|limit| limit.limits);
+        if activity.limits().or(shared.unwrap_or_default()).units_per_minute.is_none() || activity.units_key.is_some() {
+            return Ok(());
+        }
+        let fix = format!("set {UNITS_KEY} to where its output has them, like /usage/total_tokens");
+        Err(format!("{} is under a limit on units: {fix}", activity.name))
+    }
+
     /// The machines that the worker starts for its own ends.
     pub(crate) fn own_machines(&self) -> impl Iterator<Item = &Arn> {
         self.activities.iter().filter_map(|activity| activity.release_machine.as_ref())
@@ -152,6 +172,12 @@ impl Config {
 #[cfg(feature = "stand-in")]
 pub(crate) fn default_activity(settings: &Settings) -> ActivitySpec {
     ActivitySpec::from_variables(&mut Reader::new(settings))
+}
+
+/// Whether a function with these variables is a worker.
+#[cfg(feature = "main")]
+pub(crate) fn is_of_a_worker<'a>(mut names: impl Iterator<Item = &'a String>) -> bool {
+    names.any(|name| [ACTIVITY_ARN, ACTIVITIES, SETTINGS_ARN].iter().any(|setting| setting.variable() == name))
 }
 
 /// The problem of settings that name no activity.

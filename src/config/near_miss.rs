@@ -1,7 +1,9 @@
 //! Names that were probably meant as others.
 
 use super::Settings;
-use super::settings::{ALL, CONCURRENCY, LIMIT, LIMITS, TASKS_PER_SECOND, UNITS_PER_MINUTE};
+use super::settings::{
+    ALL, CONCURRENCY, GROUP_CONCURRENCY, GROUP_TASKS_PER_SECOND, LIMIT, LIMITS, TASKS_PER_SECOND, UNITS_PER_MINUTE,
+};
 
 const PREFIX: &str = "WORKER_";
 /// A name may have one slip for each this many letters.
@@ -19,6 +21,8 @@ pub(super) fn mistyped_limits(settings: &Settings) -> Vec<String> {
         CONCURRENCY.variable(),
         TASKS_PER_SECOND.variable(),
         UNITS_PER_MINUTE.variable(),
+        GROUP_CONCURRENCY.variable(),
+        GROUP_TASKS_PER_SECOND.variable(),
         LIMIT.variable(),
         LIMITS.variable(),
     ];
@@ -29,8 +33,9 @@ pub(super) fn mistyped_limits(settings: &Settings) -> Vec<String> {
         let written = name.get(PREFIX.len()..).unwrap_or_default().to_ascii_uppercase();
         let short_names = limits.map(|limit| &limit[PREFIX.len()..]);
         // TASKS_PER_MINUTE is a rate too, however many letters differ.
-        let counts_the_same =
-            |limit: &&str| limit.rsplit_once('_').is_some_and(|(start, _)| written.starts_with(start));
+        let counts_the_same = |limit: &&str| {
+            limit.rsplit_once('_').is_some_and(|(start, _)| start.ends_with("_PER") && written.starts_with(start))
+        };
         let meant = short_names.into_iter().find(counts_the_same).or_else(|| nearest(&written, short_names));
         if let Some(meant) = meant.map(|meant| format!("{PREFIX}{meant}")).filter(|meant| !is_set(meant)) {
             problems.push(format!("{name} is not a setting, so it limits nothing: write {meant}, or rename it"));

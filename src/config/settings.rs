@@ -52,6 +52,9 @@ declare! {
     UNITS_KEY: Activity, JsonPointers;
     LIMIT: Activity, Text;
     WEIGHT: Activity, Count { least: 1, most: 1_000_000 }, default "1";
+    GROUP_KEY: Activity, JsonPointer;
+    GROUP_CONCURRENCY: Activity, Count { least: 1, most: 100_000 };
+    GROUP_TASKS_PER_SECOND: Activity, Amount { least: 0.0001, most: 100_000.0 };
     REQUEUE: Activity, Flag, default "false";
     THROTTLE_ERRORS: Activity, ErrorNames;
     BREAKER_FAILURES: Activity, Count { least: 0, most: 1_000_000 }, default "0";

@@ -1,6 +1,6 @@
 //! One activity's share of a drain: what it starts next, and what it makes of the work that comes back.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -12,6 +12,7 @@ use super::handler_start::HandlerStart;
 use super::holdups::Holdups;
 use super::notices::Notices;
 use super::polling::Polling;
+use super::progress::{DRY_POLL, Progress};
 use super::tally::Tally;
 use super::work::{Event, PollReply};
 use super::{Drain, Phase, Served, earliest, release};
@@ -20,7 +21,7 @@ use crate::config::ActivitySpec;
 use crate::config::settings::UNITS_KEY;
 use crate::handler::Scope;
 use crate::jobs::{OpenJobs, counted};
-use crate::lease::Now;
+use crate::lease::{Now, PauseKind};
 use crate::model::{Deadlines, Error, ErrorKind};
 use crate::service::{ServiceFault, Task};
 use crate::task::{Ended, TaskRunner};
@@ -39,7 +40,8 @@ pub(super) struct ActivityDrain {
     pub(super) errors: Errors,
     pub(super) holdups: Holdups,
     pub(super) long_wait: Option<LongWait>,
-    notices: Notices,
+    pub(super) notices: Notices,
+    pub(super) progress: Progress,
     pub(super) tally: Tally,
 }
 
@@ -55,12 +57,14 @@ impl ActivityDrain {
         let spec = served.spec.clone();
         let budget = drain.admission.with(|core| core.queues[index].budget);
         // A job's probe is its execution, and its start must not be cut short.
-        let can_cut_probes = served.handler.can_be_cancelled() && spec.job_machine.is_none();
+        let can_cancel_probes = served.handler.can_be_cancelled() && spec.job_machine.is_none();
+        let place = config.activities.iter().take_while(|other| other.arn != spec.arn).count();
         let scope = Scope {
             spec: spec.clone(),
             deadlines: Deadlines::new(host.lifetime, host.stop.clone(), budget.time_per_task(), config.reserve),
             task_time: budget.task_time,
-            cuts_probes_short: spec.requeues && spec.breaker_failures.is_some() && can_cut_probes,
+            policy: options.policies.of(place),
+            can_cancel_probes,
             backends: host.backends.clone(),
             invocation: host.invocation.clone(),
         };
@@ -72,6 +76,7 @@ impl ActivityDrain {
             handler_runtime: host.handler_runtime.clone(),
             service: host.service.clone(),
             hooks: served.hooks.clone(),
+            warned_of_no_group: Arc::new(Once::new()),
             // The drain outlives its tasks, so it is there to receive this.
             stop_claiming: Arc::new(move |error| drop(task_errors.send((index, error)))),
         };
@@ -91,6 +96,7 @@ impl ActivityDrain {
             holdups: Holdups::new(&spec.name, *began),
             long_wait: None,
             notices: Notices::new(&spec.name, *began),
+            progress: Progress::new(*began),
             tally: Tally::new(drain, &spec),
             spec,
         }
@@ -118,7 +124,7 @@ impl ActivityDrain {
             self.handler_failed(drain, error);
         }
         let (for_round, state, budget) = drain.admission.with(|core| {
-            self.jobs.as_ref().inspect(|jobs| jobs.exchange_with(&mut core.limiters[self.index]));
+            self.jobs.as_ref().inspect(|jobs| jobs.exchange_with(core, self.index, now));
             let for_round = core.end_failed_round(self.index, self.is_claiming(phase), now);
             (for_round, core.state(self.index, now), core.queues[self.index].budget)
         });
@@ -128,12 +134,17 @@ impl ActivityDrain {
         if drain.admission.has_panicked() {
             self.errors.stop_claiming(Error::host("the worker has a bug", "it panicked while it applied the limits"));
         }
+        let (for_turns, turns_held_by) = self.give_turns(drain, self.is_claiming(phase));
         // The other activities of its named limit would wait for a poll that is left open.
         let is_handing_over = self.spec.limit.is_some() && drain.host.table.is_some() && state.is_spent;
         let for_polls = match self.is_claiming(phase) && !is_handing_over {
             true => self.claim(drain),
             false => self.polling.end(drain, &self.runner),
         };
+        self.progress.is_held_by(turns_held_by.or(self.holdups.current()), now.instant);
+        if state.pause.as_ref().is_some_and(|pause| pause.kind == PauseKind::Operator) {
+            self.progress.ran_dry();
+        }
         // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
         let last_poll = budget.last_poll().filter(|at| *at >= now.instant && drain.host.table.is_some());
         let for_hand_over = last_poll.map(|at| at + Duration::from_millis(1));
@@ -147,6 +158,7 @@ impl ActivityDrain {
         let for_metrics = self.tally.metrics.flush_if_due(now.instant);
         earliest([
             for_round,
+            for_turns,
             for_polls,
             for_hand_over,
             for_pause,
@@ -218,12 +230,17 @@ impl ActivityDrain {
         if matches!(reply, PollReply::Task(_) | PollReply::Nothing) {
             self.polling.replied(now);
         }
+        let has_waited = now - began > DRY_POLL && !matches!(reply, PollReply::Failed(_));
+        if has_waited && self.state(drain).tasks == 0 {
+            self.progress.ran_dry();
+        }
         match reply {
             PollReply::Task(task) => match release::marked_activity(&task.input) {
                 Some(named) => self.answer_marker(drain, task, &named, began),
                 None => {
                     self.polling.pollers.got_task(began, now);
                     self.tally.summary.received += 1;
+                    self.progress.task_received(drain.now);
                     let ending = self.runner.clone().run(task, permit, now);
                     drain.work.spawn(self.index, async move { Event::TaskEnded(Box::new(ending.await)) });
                 }
@@ -241,6 +258,9 @@ impl ActivityDrain {
 
     fn answer_marker(&mut self, drain: &mut Drain, marker: Task, named: &str, began: Instant) {
         self.polling.pollers.got_reply(began);
+        if self.state(drain).tasks == 0 {
+            self.progress.ran_dry();
+        }
         if let Err(error) = release::check_address(drain.config, &self.spec, named) {
             self.errors.fail_at_the_end(error);
         }
@@ -252,6 +272,7 @@ impl ActivityDrain {
         self.state(drain).pace.inspect(|pace| self.tally.metrics.pace(*pace));
         drain.busy_until = drain.now.instant;
         self.tally.task_ended(&mut ended, drain.now.instant);
+        self.progress.task_ended(&ended.delivery, drain.now);
         self.errors.task_ended(ended.delivery);
     }
 
@@ -267,11 +288,19 @@ impl ActivityDrain {
 }
 
 fn no_units(spec: &ActivitySpec) -> Error {
-    let pointers = spec.units_key.as_deref().unwrap_or_default().join(",");
-    let message = format!(
-        "{UNITS_KEY} of {} is {pointers:?}, and ten outputs had no number there, so its limit would limit nothing. \
-         Point it at the number, or mend the handler and run `resume`",
-        spec.name
-    );
-    Error::new(ErrorKind::InvalidSettings, message)
+    let name = &spec.name;
+    let (problem, fix) = match &spec.units_key {
+        Some(pointers) => (
+            format!("{UNITS_KEY} of {name} is {:?}, and ten outputs had no number there", pointers.join(",")),
+            "Point it at the number, or mend the handler".to_owned(),
+        ),
+        None => (
+            format!("ten tasks of {name} did not say what they cost"),
+            format!("Set {UNITS_KEY}, or call Context::add_units"),
+        ),
+    };
+    Error::new(
+        ErrorKind::InvalidSettings,
+        format!("{problem}, so its limit would limit nothing. {fix} and run `resume`"),
+    )
 }

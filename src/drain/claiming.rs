@@ -94,10 +94,10 @@ impl ActivityDrain {
                 return Err(Blocked::by(Reason::HandlerStarting));
             }
             // This comes last, because asking may start a process. The handler announces when it may have room again.
-            if !self.runner.handler.has_room(claimed) {
+            if claimed.is_some_and(|claimed| !self.runner.handler.has_room(claimed)) {
                 return Err(Blocked::by(Reason::NoRoom));
             }
-            self.polling.open(drain, &self.runner, drain.admission.open_poll(self.index));
+            self.polling.open(drain, &self.runner, drain.admission.open_poll(self.index, drain.now.instant));
             self.tally.summary.polls += 1;
         }
     }

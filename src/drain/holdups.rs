@@ -101,6 +101,11 @@ impl Holdups {
         }
     }
 
+    /// What keeps every poll from opening.
+    pub(super) fn current(&self) -> Option<Reason> {
+        self.reason.filter(|_| self.is_held)
+    }
+
     /// What the item should say.
     pub(super) fn stored(&self) -> Option<&Holdup> {
         self.stored.as_ref()

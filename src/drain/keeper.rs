@@ -46,6 +46,7 @@ fn members(core: &Core, limiter: usize) -> impl Iterator<Item = usize> + Clone {
 pub(super) fn tell(drain: &mut Drain, activities: &[ActivityDrain]) {
     let Drain { admission, keepers, now, .. } = drain;
     admission.with(|core| {
+        activities.iter().for_each(|it| core.follow_policy(it.index, &it.runner.scope.policy.get()));
         // The named limits come last in the list, and their activities' terms depend on theirs.
         for (index, keeper) in keepers.iter_mut().enumerate().rev() {
             match keeper {
@@ -79,6 +80,9 @@ fn tell_of_lease(core: &mut Core, index: usize, lease: &mut LeaseKeeper, activit
     if let Some((crashes, written)) = lease.crashes().filter(|_| !is_shared) {
         core.follow_crashes(index, crashes, written, now);
     }
+    if !is_shared && activities[index].spec.groups.is_some() {
+        core.follow_lease_of_groups(index, lease.groups_elsewhere(now), now);
+    }
     if is_shared {
         let sound = members(core, index).filter(|queue| activities[*queue].errors.fatal().is_none());
         let last_poll = sound.filter_map(|queue| core.queues[queue].budget.own_last_poll()).min();
@@ -95,7 +99,7 @@ fn tell_of_lease(core: &mut Core, index: usize, lease: &mut LeaseKeeper, activit
 pub(super) fn advance(drain: &mut Drain, activities: &[ActivityDrain], phase: Phase) -> Option<Instant> {
     let mut next = None;
     for index in 0..drain.keepers.len() {
-        let Drain { admission, keepers, work, now, .. } = drain;
+        let Drain { admission, keepers, work, now, options, .. } = drain;
         let (own, later) = keepers[index..].split_first_mut()?;
         let Keeper::Table(lease) = own else { return None };
         // Under one lock, so that no call starts between the look at the needs and a write that frees the lease.
@@ -116,6 +120,9 @@ pub(super) fn advance(drain: &mut Drain, activities: &[ActivityDrain], phase: Ph
             }
             lease.advance(work, needs, &mut core.limiters[index], *now)
         });
+        if !lease.is_holder() && lease.may_have_claim(*now) {
+            options.policies.expect_tasks();
+        }
         next = earliest([next, next_call]);
     }
     next
@@ -130,7 +137,9 @@ fn add_tasks(needs: &mut Needs, core: &Core, activity: &ActivityDrain, is_own_le
     if is_own_lease {
         needs.slots = state.polls + state.tasks;
         needs.holdup = activity.holdups.stored().cloned();
+        needs.recent = activity.progress.recent();
         core.add_watch(activity.index, needs);
+        core.add_groups(activity.index, needs);
     }
 }
 
@@ -141,6 +150,9 @@ pub(super) fn table_replied(drain: &mut Drain, activities: &mut [ActivityDrain],
         .with(|core| (lease.replied(reply, &mut core.limiters[index], *now), Vec::from_iter(members(core, index))));
     for queue in members {
         let activity = &mut activities[queue];
+        if queue == index {
+            activity.progress.follow_lease(lease.recent(), now.instant);
+        }
         match &replied {
             Ok(news) => activity.lease_replied(news.was_woken, (queue == index).then(|| lease.is_holder())),
             Err(fatal) => activity.errors.stop_claiming(fatal.clone()),

@@ -13,8 +13,8 @@ use super::{TICK, earliest};
 use crate::admission::{Budget, Limiter, POLL_TIMEOUT};
 use crate::jobs::OpenJobs;
 use crate::lease::{
-    Crashes, Digest, Holding, Lease, Needs, News, Now, Request, SlotsElsewhere, Standing, Step, Table, Tenure, Terms,
-    millis,
+    Crashes, Digest, GroupsElsewhere, Holding, Lease, Needs, News, Now, Recent, Request, SlotsElsewhere, Standing,
+    Step, Table, Tenure, Terms, millis,
 };
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, Stop, before};
 use crate::service::{Outage, ServiceError, within};
@@ -128,8 +128,21 @@ impl LeaseKeeper {
         self.lease.crashes()
     }
 
+    pub(super) fn recent(&self) -> Option<Arc<Recent>> {
+        self.lease.recent()
+    }
+
     pub(super) fn is_holder(&self) -> bool {
         self.lease.holding().is_some()
+    }
+
+    pub(super) fn may_have_claim(&self, now: Now) -> bool {
+        self.lease.may_have_claim(now.wall)
+    }
+
+    /// What the item says of groups, while this worker holds the lease.
+    pub(super) fn groups_elsewhere(&self, now: Now) -> Option<GroupsElsewhere<'_>> {
+        self.lease.groups_elsewhere(now.wall)
     }
 
     /// Another worker polls, and this one will not wait for it.

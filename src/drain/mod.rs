@@ -18,9 +18,11 @@ mod lease_keeper;
 mod notices;
 mod pollers;
 mod polling;
+mod progress;
 mod release;
 mod setup;
 mod tally;
+mod turns;
 mod work;
 
 use std::sync::Arc;
@@ -30,7 +32,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::admission::Admission;
-use crate::config::{ActivitySpec, Config};
+use crate::config::{ActivitySpec, Config, LivePolicies};
 use crate::jobs::OpenJobs;
 use crate::lease::Now;
 use crate::model::{Changes, Error, ErrorKind, MAX_WORKER_NAME_BYTES, Stopped, Summary, cut, sleep_until_some};
@@ -58,6 +60,7 @@ pub(crate) struct DrainOptions {
     pub(crate) only: Option<usize>,
     /// Of each activity that has jobs.
     pub(crate) jobs: Vec<Arc<OpenJobs>>,
+    pub(crate) policies: Arc<LivePolicies>,
 }
 
 impl DrainOptions {
@@ -218,7 +221,7 @@ fn finish(activities: Vec<ActivityDrain>, drain: &Drain) -> Result<Summary, Erro
 fn blocked_error(handlers: usize) -> Error {
     let message = format!(
         "{handlers} cancelled handler(s) did not stop, because a handler blocks its thread. Move blocking \
-         work to tokio::task::spawn_blocking, and check Context::is_cancelled there"
+         work to Context::blocking, and check Context::is_cancelled there"
     );
     Error::new(ErrorKind::HandlerBlocked, message)
 }

@@ -58,6 +58,17 @@ impl Notices {
         logged.next_count
     }
 
+    /// A short wait is part of ordinary work. A breaker may hold a tenant's tasks for days, so it raises the alarm.
+    pub(super) fn group_paused(&self, group: &str, pause: &Pause, metrics: &mut Metrics, now: Now) {
+        let left = pause.end().saturating_sub(now.wall);
+        if pause.kind == PauseKind::Breaker {
+            metrics.paused(&format!("for the group {group:?}, {}", pause.cause), now.instant);
+        } else if left < SHORTEST_ALARMING_WAIT {
+            return;
+        }
+        warn!(activity = self.activity, group, seconds = left / 1_000, cause = pause.cause, "a group is paused");
+    }
+
     /// The drain's own error comes only at its end, which other activities may put off for ever.
     pub(super) fn remind_of(&mut self, fatal: &Error, now: Instant) -> Instant {
         if self.next_reminder <= now {

@@ -62,5 +62,6 @@ pub(super) fn limiters(
             None,
         );
     }
+    core.add_lobbies(now);
     (core, keepers)
 }

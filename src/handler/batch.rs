@@ -47,7 +47,7 @@ pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
                 let cause = cause.unwrap_or_default();
                 let failure = Failure::thrown(&error, &cause, &cause);
                 // A command chooses its names, but says to wait as a Lambda handler does.
-                let is_chosen = !items_are_thrown && failure.nature == Nature::Thrown;
+                let is_chosen = !items_are_thrown && failure.nature() == Nature::Thrown;
                 Err(if is_chosen { failure.of_nature(Nature::Chosen) } else { failure })
             }
             (None, "null", Some(output)) => Ok(Reply::Now(output.to_owned())),

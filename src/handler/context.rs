@@ -1,19 +1,20 @@
 //! What a handler can know about its task.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Map, Value};
-use tokio::sync::SetOnce;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tracing::Span;
+use tokio_util::task::TaskTracker;
+use tracing::{Span, warn};
 
 use crate::admission::{Started, Ticket};
-use crate::config::ActivitySpec;
+use crate::config::{ActivitySpec, LivePolicy};
 use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext, sleep_until_some};
 use crate::service::Backends;
 use crate::telemetry::{CustomMetric, Unit};
@@ -47,11 +48,18 @@ pub(crate) struct Scope {
     pub(crate) deadlines: Deadlines,
     /// What each task is guaranteed.
     pub(crate) task_time: Duration,
-    /// A probe that hangs would be revoked, and then couldn't be requeued. With this it gets only its guaranteed time.
-    pub(crate) cuts_probes_short: bool,
+    pub(crate) policy: LivePolicy,
+    pub(crate) can_cancel_probes: bool,
     pub(crate) backends: Backends,
     /// In Lambda.
     pub(crate) invocation: Option<LambdaInvocation>,
+}
+
+impl Scope {
+    /// A probe that hangs would be revoked, and then couldn't be requeued. So it gets only its guaranteed time.
+    fn cuts_probes_short(&self) -> bool {
+        self.can_cancel_probes && self.policy.get().requeues
+    }
 }
 
 struct Inner {
@@ -60,10 +68,12 @@ struct Inner {
     received: Instant,
     /// A batch's call and a test's context have none.
     ticket: Option<Ticket>,
-    started: SetOnce<Started>,
+    started: Mutex<Option<Started>>,
+    start_changed: Notify,
     trace: Option<TraceContext>,
     cancellation: CancellationToken,
     watches_cancellation: AtomicBool,
+    blocking_work: OnceLock<TaskTracker>,
     notes: Mutex<Notes>,
 }
 
@@ -83,7 +93,7 @@ pub(crate) struct JobSlot {
 pub(crate) struct Notes {
     pub(crate) span: Option<Span>,
     pub(crate) job: Option<JobSlot>,
-    /// What its output says that it has cost.
+    /// What its handler or its output says that it has cost.
     pub(crate) units: Option<f64>,
     pub(crate) metrics: Vec<CustomMetric>,
     /// Held until its output is stored or reported. The tasks of a batch share one.
@@ -105,10 +115,12 @@ impl Context {
             token,
             received,
             ticket,
-            started: SetOnce::new(),
+            started: Mutex::new(None),
+            start_changed: Notify::new(),
             trace,
             cancellation: CancellationToken::new(),
             watches_cancellation: AtomicBool::new(false),
+            blocking_work: OnceLock::new(),
             notes: Mutex::default(),
         }))
     }
@@ -133,14 +145,21 @@ impl Context {
         self.0.received
     }
 
-    /// When its handler first started.
+    /// When its handler started.
     pub(crate) fn started(&self) -> Option<Instant> {
-        self.0.started.get().map(|started| started.at)
+        self.0.started.lock().map(|started| started.at)
     }
 
+    /// A layer that calls twice stays within the time of its first call.
     pub(crate) fn mark_started(&self, started: Started) {
-        // A further try keeps the first one's start.
-        let _ = self.0.started.set(started);
+        self.0.started.lock().get_or_insert(started);
+        self.0.start_changed.notify_waiters();
+    }
+
+    /// Its call was turned away, and its next has the whole of its time.
+    pub(crate) fn forget_start(&self) {
+        *self.0.started.lock() = None;
+        self.0.start_changed.notify_waiters();
     }
 
     pub(crate) fn ticket(&self) -> &Ticket {
@@ -163,7 +182,8 @@ impl Context {
     /// The time that it has from its start, if it has a limit of its own.
     pub(super) fn time_limit(&self) -> Option<Duration> {
         let scope = &self.0.scope;
-        let is_cut_short = scope.cuts_probes_short && self.0.started.get()?.is_breakers_probe;
+        let is_probe = self.0.started.lock().is_some_and(|started| started.is_breakers_probe);
+        let is_cut_short = is_probe && scope.cuts_probes_short();
         scope.spec.task_timeout.into_iter().chain(is_cut_short.then_some(scope.task_time)).min()
     }
 
@@ -195,13 +215,16 @@ impl Context {
     }
 
     async fn until_own_end(&self, lead: Duration) {
-        let scope = &self.0.scope;
-        // Most tasks can have no limit, and their start need not wake anything.
-        if scope.spec.task_timeout.is_none() && !scope.cuts_probes_short {
-            return std::future::pending().await;
+        loop {
+            let start_changed = self.0.start_changed.notified();
+            let end = self.started().zip(self.time_limit()).map(|(at, limit)| at + limit.saturating_sub(lead));
+            // Both only wait.
+            tokio::select! {
+                biased;
+                () = start_changed => {}
+                () = sleep_until_some(end) => return,
+            }
         }
-        let started = self.0.started.wait().await.at;
-        sleep_until_some(self.time_limit().map(|limit| started + limit.saturating_sub(lead))).await;
     }
 
     /// Whether something that takes this long would end within the invocation and its lease.
@@ -223,6 +246,13 @@ impl Context {
     pub(crate) fn watch_cancellation(&self) -> &CancellationToken {
         self.0.watches_cancellation.store(true, Ordering::Relaxed);
         &self.0.cancellation
+    }
+
+    pub(crate) async fn until_blocking_work_has_ended(&self) {
+        if let Some(work) = self.0.blocking_work.get() {
+            work.close();
+            work.wait().await;
+        }
     }
 
     /// Cancels the task, and says whether its handler may notice.
@@ -254,6 +284,33 @@ impl Context {
     /// dropped with a warning.
     pub fn metric(&self, name: impl Into<String>, value: f64, unit: Unit) {
         self.notes().metrics.extend(CustomMetric::new(name.into(), value, unit));
+    }
+
+    /// Says what a call has cost, for a [limit on units](crate::Builder::units_per_minute). Several are added up, and
+    /// take the place of any number in the output. One that is negative or not finite is dropped with a warning.
+    pub fn add_units(&self, units: f64) {
+        if !units.is_finite() || units < 0.0 {
+            return warn!(units, "add_units takes a number from 0 up, so this one is dropped");
+        }
+        *self.notes().units.get_or_insert(0.0) += units;
+    }
+
+    /// Runs work that blocks on a thread of its own, as `spawn_blocking` does. Nothing can stop a thread, so the task
+    /// keeps its slot until the work has ended, even if the task is cancelled or answered before. Long work should
+    /// check [`is_cancelled`](Self::is_cancelled) as it goes.
+    ///
+    /// # Panics
+    ///
+    /// If the work does.
+    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let span = Span::current();
+        let running = self.0.blocking_work.get_or_init(TaskTracker::new).spawn_blocking(move || span.in_scope(work));
+        match running.await.map_err(tokio::task::JoinError::try_into_panic) {
+            Ok(result) => result,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop this future.
+            Err(Err(_)) => std::future::pending().await,
+        }
     }
 
     /// The ARN of the activity that this task came from.

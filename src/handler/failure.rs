@@ -1,18 +1,23 @@
 //! A task's failure, as a state machine's `Retry` and `Catch` rules see it.
 
+use std::error::Error;
 use std::fmt;
+use std::ops::Deref;
 use std::time::{Duration, SystemTime};
 
 use tracing::warn;
 
-use super::wait;
-use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, chain, class_name, cut};
+use super::clients::{self, Sign};
+use super::{wait, wrapped};
+use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, cut, is_same_error};
 
 /// Room for a daily quota, on a day with a change of the clocks.
-const LONGEST_WAIT: Duration = Duration::from_secs(25 * 3_600);
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(25 * 3_600);
 
 /// State machines match on these, so they never change.
 pub(crate) mod names {
+    pub(crate) use crate::model::states::REQUEUED;
+
     pub(crate) const INVALID_INPUT: &str = "Worker.InvalidInput";
     pub(crate) const TASK_FAILED: &str = "Worker.TaskFailed";
     pub(crate) const PANICKED: &str = "Worker.Panicked";
@@ -21,7 +26,6 @@ pub(crate) mod names {
     pub(crate) const DEADLINE_EXCEEDED: &str = "Worker.DeadlineExceeded";
     pub(crate) const SHUTDOWN: &str = "Worker.Shutdown";
     pub(crate) const RETRYABLE: &str = "Worker.Retryable";
-    pub(crate) const REQUEUED: &str = "Worker.Requeued";
     pub(crate) const JOB_FAILED: &str = "Job.Failed";
     pub(crate) const JOB_TIMED_OUT: &str = "Job.TimedOut";
     pub(crate) const JOB_ABORTED: &str = "Job.Aborted";
@@ -45,6 +49,9 @@ pub(crate) mod names {
 /// `?` turns an error into a failure named `Worker.TaskFailed`, with the error's chain as its cause.
 /// [`ResultExt`](crate::ResultExt) gives it another name, and takes a `Box<dyn Error + Send + Sync>` too.
 ///
+/// A failure keeps its meaning inside another error: in a field of a thiserror type, in `anyhow!(failure)`, or after
+/// [`into_error`](Self::into_error). Only `anyhow!("{failure}")` and the like turn it into mere text.
+///
 /// ```
 /// use sfn_activity_worker::{Context, Failure};
 ///
@@ -57,12 +64,18 @@ pub(crate) mod names {
 /// }
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct Failure(Details);
+
+/// `Failure` can't implement `Error`, or its `From` would collide with `From<T> for T`. This does so for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Details {
     error: String,
     cause: String,
-    pub(crate) nature: Nature,
+    nature: Nature,
+    /// What it means, if it is the error of a known client.
+    sign: Option<Sign>,
     /// A command's last lines, which are logged with the failure.
-    pub(crate) stderr: Option<Box<str>>,
+    stderr: Option<Box<str>>,
 }
 
 /// How a failure came about, which decides what it says about the work.
@@ -93,12 +106,10 @@ impl Failure {
             name if name.starts_with("States.") => format!("Worker.{name}"),
             name => name.to_owned(),
         };
-        Self {
-            error: cut(&error, MAX_ERROR_BYTES).to_owned(),
-            cause: cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned(),
-            nature: Nature::Chosen,
-            stderr: None,
-        }
+        let cause = cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned();
+        let sign = clients::sign_of(&error, &cause, "");
+        let error = cut(&error, MAX_ERROR_BYTES).to_owned();
+        Self(Details { error, cause, nature: Nature::Chosen, sign, stderr: None })
     }
 
     /// Asks for another try, as `Worker.Retryable`. The state's `Retry` rule decides when.
@@ -109,6 +120,9 @@ impl Failure {
     /// Like [`retryable`](Self::retryable), for a vendor that throttles: the activity claims no task for
     /// `delay`, 25 hours at most, and then goes on at a pace that it learns. With a table, that holds for
     /// the whole fleet.
+    ///
+    /// The task is requeued. If its state has no rule for that and `delay` is at most a minute, the handler is
+    /// called again, up to ten times.
     pub fn retry_after(delay: Duration, cause: impl fmt::Display) -> Self {
         if delay > LONGEST_WAIT {
             warn!(seconds = delay.as_secs(), "the vendor's wait is cut to 25 hours");
@@ -123,15 +137,21 @@ impl Failure {
             return Self::retry_after(delay, cause);
         }
         warn!("the vendor's wait can't be read, so the worker only slows down. Give seconds, like 30, or a date");
+        Self::throttled(cause)
+    }
+
+    /// Like [`retry_after`](Self::retry_after), for a vendor that names no wait.
+    pub fn throttled(cause: impl fmt::Display) -> Self {
         Self::retryable(cause).of_nature(Nature::Throttled { wait: None })
     }
 
     /// An error that a Lambda handler threw, or gave for an item of its batch.
     pub(crate) fn thrown(name: &str, message: &str, cause: &str) -> Self {
-        if class_name(name) == "RetryAfter" {
+        if is_same_error(name, "RetryAfter") {
             return Self::retry_after_header(message, cause);
         }
-        Self::new(name, cause).of_nature(Nature::Thrown)
+        let sign = clients::sign_of(name, message, cause);
+        Self(Details { sign, nature: Nature::Thrown, ..Self::new(name, cause).0 })
     }
 
     pub(crate) fn not_started(why: &str) -> Self {
@@ -139,70 +159,107 @@ impl Failure {
     }
 
     pub(crate) fn of_nature(self, nature: Nature) -> Self {
-        Self { nature, ..self }
+        Self(Details { nature, ..self.0 })
+    }
+
+    pub(crate) fn nature(&self) -> Nature {
+        self.0.nature
+    }
+
+    pub(super) fn sign(&self) -> Option<Sign> {
+        self.0.sign
+    }
+
+    #[cfg(feature = "commands")]
+    pub(crate) fn with_stderr(self, last_lines: &str) -> Self {
+        Self(Details { stderr: (!last_lines.is_empty()).then(|| last_lines.into()), ..self.0 })
+    }
+
+    pub(crate) fn stderr(&self) -> Option<&str> {
+        self.0.stderr.as_deref()
+    }
+
+    /// The same failure under another name. A throttle stays one.
+    pub(super) fn renamed(self, name: &str) -> Self {
+        let Details { error, sign, .. } = Self::new(name, &self.0.cause).0;
+        Self(Details { error, sign: self.0.sign.or(sign), ..self.0 })
     }
 
     /// This failure under the name that has retries to spare.
     pub(crate) fn requeued(self) -> Self {
-        let requeued = Self::new(names::REQUEUED, &self);
-        Self { stderr: self.stderr, nature: Nature::Requeued, ..requeued }
+        let requeued = Self::new(names::REQUEUED, &self).0;
+        Self(Details { stderr: self.0.stderr, nature: Nature::Requeued, ..requeued })
     }
 
     /// If it is a requeue, the name that it takes the place of.
     pub(crate) fn requeued_for(&self) -> Option<&str> {
-        if self.nature != Nature::Requeued {
+        if self.nature() != Nature::Requeued {
             return None;
         }
-        Some(self.cause.split_once(": ").map_or(names::REQUEUED, |(name, _)| name))
+        Some(self.cause().split_once(": ").map_or(names::REQUEUED, |(name, _)| name))
     }
 
-    /// A failure from a boxed error. One that [`into_boxed`](Self::into_boxed) made keeps its name,
-    /// even as the source of another.
-    pub fn from_boxed(error: Box<dyn std::error::Error + Send + Sync>) -> Self {
-        Self::from(error as Box<dyn std::error::Error>)
+    /// What `?` does, for the one error that it can't take.
+    pub fn from_boxed(error: Box<dyn Error + Send + Sync>) -> Self {
+        wrapped::failure_in(&*error)
     }
 
-    /// This failure as an error, for code that wants one. `?` does the same.
-    pub fn into_boxed(self) -> Box<dyn std::error::Error + Send + Sync> {
-        Box::new(Boxed(self))
+    /// This failure as an error, which anyhow's `?` and `.context()` take: `.map_err(Failure::into_error)`.
+    pub fn into_error(self) -> impl Error + Send + Sync + 'static {
+        self.0
+    }
+
+    /// The same in a box. `?` does this too.
+    pub fn into_boxed(self) -> Box<dyn Error + Send + Sync> {
+        Box::new(self.0)
     }
 
     /// The name that `Retry` and `Catch` match.
     pub fn error(&self) -> &str {
-        &self.error
+        &self.0.error
     }
 
     /// What happened, in words.
     pub fn cause(&self) -> &str {
-        &self.cause
+        &self.0.cause
     }
 }
 
-// `Failure` can't implement `std::error::Error`, or this would collide with `From<T> for T`.
-impl<E: Into<Box<dyn std::error::Error>>> From<E> for Failure {
+impl<E: Into<Box<dyn Error>>> From<E> for Failure {
     fn from(error: E) -> Self {
-        let error = error.into();
-        let mut links = std::iter::successors(Some(&*error), |link| (*link).source());
-        let inner = links.find_map(|link| link.downcast_ref::<Boxed>());
-        inner.map_or_else(|| Self::new(names::TASK_FAILED, chain(&*error)), |Boxed(failure)| failure.clone())
+        wrapped::failure_in(&*error.into())
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Boxed(Failure);
-
-impl From<Failure> for Box<dyn std::error::Error + Send + Sync> {
+impl From<Failure> for Box<dyn Error + Send + Sync> {
     fn from(failure: Failure) -> Self {
         failure.into_boxed()
     }
 }
 
+/// As anyhow's error does, so that thiserror takes it for `#[from]`, `#[source]` and `transparent`.
+impl Deref for Failure {
+    type Target = dyn Error + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        wrapped::note_shown(|| Failure(self.clone()));
         write!(f, "{}: {}", self.error, self.cause)
     }
 }
+
+impl Error for Details {}
 
 pub(crate) fn too_large(bytes: impl std::fmt::Display) -> Failure {
     let fix = "set WORKER_PAYLOAD_BUCKET, or store the data elsewhere and return where it is";

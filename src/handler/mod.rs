@@ -1,13 +1,17 @@
 //! What runs a task, behind one shape: JSON text in, JSON text or a failure out.
 
+mod adapters;
 mod batch;
+mod clients;
 mod context;
 mod failure;
+mod named;
 mod outcome;
 mod reply;
 mod result;
 mod start;
 mod wait;
+mod wrapped;
 
 use std::future::Future;
 use std::pin::Pin;
@@ -18,13 +22,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::Error;
+pub use adapters::{HandlerError, State, handler_fn};
 pub(crate) use batch::{BatchAnswer, Shape, for_each_task, typed_batch_handler};
 pub use context::Context;
 pub(crate) use context::{JobSlot, LambdaInvocation, Scope};
 pub use failure::Failure;
 pub(crate) use failure::{Nature, interrupted, names, panicked, too_large};
+pub use named::{NamedError, Retry};
 pub use reply::{Output, Reply};
-pub use result::{NamedError, ResultExt};
+pub use result::ResultExt;
+pub(crate) use wrapped::know_type;
 
 pub(crate) type Answer = Result<Reply<String>, Failure>;
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -82,11 +89,6 @@ pub(crate) trait Handler: Send + Sync {
     /// If not, a cancelled call keeps its slot until it returns.
     fn can_be_cancelled(&self) -> bool {
         self.inner().is_none_or(|inner| inner.can_be_cancelled())
-    }
-
-    /// Whether a call can fail without having run, so that it is worth keeping the input for another try.
-    fn may_be_unavailable(&self) -> bool {
-        self.inner().is_some_and(|inner| inner.may_be_unavailable())
     }
 
     /// Whether it is a function or a runtime, whose errors are named by their classes and not by choice.

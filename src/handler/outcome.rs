@@ -1,8 +1,9 @@
 //! What a failure means for the limits. This is the only place that tells a throttle from any other failure.
 
-use super::failure::{Failure, Nature, names};
-use crate::admission::Outcome;
-use crate::config::ActivitySpec;
+use super::clients::Sign;
+use super::failure::{Failure, LONGEST_WAIT, Nature, names};
+use crate::admission::{Fault, Outcome};
+use crate::config::{ActivitySpec, Policy};
 use crate::model::cut;
 
 /// These say something about one task or about the host, and nothing about the work's health.
@@ -11,19 +12,25 @@ const OWN_PREFIXES: [&str; 3] = ["Worker.", "Command.", "Lambda."];
 const MAX_WHY_BYTES: usize = 400;
 
 impl Failure {
-    pub(crate) fn outcome(&self, spec: &ActivitySpec) -> Outcome {
+    pub(crate) fn outcome(&self, spec: &ActivitySpec, policy: &Policy) -> Outcome {
         let name = self.error();
-        match self.nature {
-            Nature::NotStarted | Nature::Requeued => Outcome::NotStarted,
+        match (self.nature(), self.sign().filter(|_| spec.knows_clients)) {
+            (Nature::NotStarted | Nature::Requeued, _) => Outcome::NotStarted,
             // This cause is Lambda's or the worker's own, and holds no payload.
-            Nature::NotCalled => Outcome::Unavailable { why: cut(&self.to_string(), MAX_WHY_BYTES).to_owned() },
-            Nature::Throttled { wait } => Outcome::Throttled { wait },
+            (Nature::NotCalled, _) => Outcome::Unavailable { why: cut(&self.to_string(), MAX_WHY_BYTES).to_owned() },
+            (Nature::Throttled { wait }, _) => Outcome::Throttled { wait },
+            (_, Some(Sign::Throttle { wait })) => Outcome::Throttled { wait: wait.map(|it| it.min(LONGEST_WAIT)) },
+            (_, Some(Sign::NoCredit)) => {
+                Outcome::Failed { error: format!("{name} (the account has no credit left)"), fault: Fault::NoCredit }
+            }
+            (_, Some(Sign::TooLarge)) => Outcome::Nothing,
             _ if spec.is_throttle(name) => Outcome::Throttled { wait: None },
             _ if NEUTRAL.contains(&name) => Outcome::Nothing,
-            _ if spec.breaker_ignore.iter().any(|ignored| ignored == name) => Outcome::Declined,
-            Nature::Chosen if !is_own(name) => Outcome::Declined,
-            Nature::Chosen | Nature::Thrown => {
-                Outcome::Failed { error: name.to_owned(), ran_out_of_time: name == names::DEADLINE_EXCEEDED }
+            _ if policy.blames_input(name) => Outcome::Declined,
+            (Nature::Chosen, _) if !is_own(name) && !policy.is_retried(name) => Outcome::Declined,
+            (Nature::Chosen | Nature::Thrown, _) => {
+                let fault = if name == names::DEADLINE_EXCEEDED { Fault::OutOfTime } else { Fault::Other };
+                Outcome::Failed { error: name.to_owned(), fault }
             }
         }
     }
@@ -47,7 +54,7 @@ mod tests {
             ("WORKER_THROTTLE_ERRORS", "RateLimitError, Lambda.Busy"),
         ];
         let (config, _) = Config::read(&Settings::from(settings.map(|(name, value)| (name.into(), value.into()))), &[]);
-        let failed = |name: &str| Outcome::Failed { error: name.to_owned(), ran_out_of_time: false };
+        let failed = |name: &str| Outcome::Failed { error: name.to_owned(), fault: Fault::Other };
         let throttled = Outcome::Throttled { wait: None };
         for (name, nature, expected) in [
             ("Worker.Retryable", Nature::Chosen, failed("Worker.Retryable")),
@@ -64,7 +71,9 @@ mod tests {
             ("com.vendor.RateLimitError", Nature::Thrown, throttled.clone()),
             ("Lambda.Busy", Nature::Thrown, throttled),
         ] {
-            assert_eq!(Failure::new(name, "").of_nature(nature).outcome(&config.activities[0]), expected, "{name}");
+            let spec = &config.activities[0];
+            let outcome = Failure::new(name, "").of_nature(nature).outcome(spec, &Policy::new(spec, None));
+            assert_eq!(outcome, expected, "{name}");
         }
     }
 }

@@ -2,17 +2,12 @@
 
 use std::error::Error;
 
-use super::Failure;
+use super::named::Meaning;
+use super::{Failure, NamedError, names};
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// An error that knows the name which `Retry` and `Catch` should see. Use it with [`ResultExt::or_named`].
-pub trait NamedError: Error {
-    /// The name of this error, such as `Payment.Declined`.
-    fn name(&self) -> &str;
-}
-
-/// Turns a result's error into a [`Failure`], with the error's chain as its cause.
+/// Turns a result's error into a [`Failure`], with the error's chain as its cause. A throttle stays one.
 ///
 /// ```
 /// use sfn_activity_worker::{Failure, ResultExt};
@@ -34,7 +29,7 @@ pub trait ResultExt<T, E>: Sealed {
     /// What `?` does, for the one error that it can't take: `Box<dyn Error + Send + Sync>`.
     fn or_failure(self) -> Result<T, Failure>;
 
-    /// Fails under the error's own name.
+    /// Fails as the error itself says.
     fn or_named(self) -> Result<T, Failure>
     where
         E: NamedError;
@@ -47,11 +42,11 @@ impl<T, E> Sealed for Result<T, E> {}
 
 impl<T, E: Into<BoxError>> ResultExt<T, E> for Result<T, E> {
     fn or_fail(self, name: &str) -> Result<T, Failure> {
-        self.or_failure().map_err(|failure| Failure::new(name, failure.cause()))
+        self.or_failure().map_err(|failure| failure.renamed(name))
     }
 
     fn or_retry(self) -> Result<T, Failure> {
-        self.or_failure().map_err(|failure| Failure::retryable(failure.cause()))
+        self.or_failure().map_err(|failure| failure.renamed(names::RETRYABLE))
     }
 
     fn or_failure(self) -> Result<T, Failure> {
@@ -62,7 +57,6 @@ impl<T, E: Into<BoxError>> ResultExt<T, E> for Result<T, E> {
     where
         E: NamedError,
     {
-        let name = self.as_ref().err().map(|error| error.name().to_owned());
-        self.or_fail(&name.unwrap_or_default())
+        self.map_err(|error| Meaning::of(&error).given_to(Failure::from_boxed(error.into())))
     }
 }

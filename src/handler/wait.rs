@@ -6,28 +6,45 @@ use aws_sdk_sfn::primitives::{DateTime, DateTimeFormat};
 
 /// No wait is 31 years long, so a number from here on is a time since 1970.
 const FIRST_EPOCH_SECOND: f64 = 1e9;
-const FIRST_EPOCH_MILLISECOND: f64 = 1e12;
+/// A vendor writes one of these before its wait, in the middle of a sentence.
+const ADVICE: [&str; 3] = ["try again in ", "retry in ", "retry after "];
 /// An error's message may be long, and only its start is the wait.
 const MAX_WORDS: usize = 6;
 
 /// The wait that `text` starts with. A time that has passed is no wait.
 pub(super) fn read(text: &str, now: SystemTime) -> Option<Duration> {
     let words = Vec::from_iter(text.split_whitespace().take(MAX_WORDS));
-    // The longest start first, so that "2 minutes" is not taken for 2 seconds.
-    (1..=words.len()).rev().find_map(|count| {
+    // A handler may pass on its client's whole message, like "429 Client Error", where the number is no wait.
+    let is_status = |start: &str| words.len() > 1 && start.parse().is_ok_and(|it: u16| (400..600).contains(&it));
+    let wait = starts(&words).filter(|start| !is_status(start)).find_map(|start| {
+        as_number(&start, now).or_else(|| as_date(&start, now)).or_else(|| humantime::parse_duration(&start).ok())
+    });
+    wait.or_else(|| advised_in(text))
+}
+
+/// The wait in a sentence like "Please try again in 8s."
+pub(super) fn advised_in(text: &str) -> Option<Duration> {
+    let lower_case = text.to_ascii_lowercase();
+    let (_, rest) = ADVICE.iter().find_map(|advice| lower_case.split_once(advice))?;
+    starts(&Vec::from_iter(rest.split_whitespace().take(MAX_WORDS))).find_map(|it| humantime::parse_duration(&it).ok())
+}
+
+/// The longest first, so that "2 minutes" is not taken for 2 seconds.
+fn starts(words: &[&str]) -> impl Iterator<Item = String> {
+    (1..=words.len()).rev().map(|count| {
         let start = words[..count].join(" ");
-        let start = start.trim_start_matches(['"', '\'']).trim_end_matches(['.', ',', ';', ':', '!', '"', '\'']);
-        as_number(start, now).or_else(|| as_date(start, now)).or_else(|| humantime::parse_duration(start).ok())
+        start.trim_start_matches(['"', '\'']).trim_end_matches(['.', ',', ';', ':', '!', '"', '\'']).to_owned()
     })
 }
 
 fn as_number(text: &str, now: SystemTime) -> Option<Duration> {
     let number: f64 = text.parse().ok()?;
-    let since_1970 = match number {
-        ..FIRST_EPOCH_SECOND => return Duration::try_from_secs_f64(number).ok(),
-        ..FIRST_EPOCH_MILLISECOND => number,
-        _ => number / 1_000.0,
-    };
+    if number < FIRST_EPOCH_SECOND {
+        return Duration::try_from_secs_f64(number).ok();
+    }
+    // It may count seconds, milliseconds, microseconds or nanoseconds.
+    let in_seconds = [1.0, 1e3, 1e6, 1e9].map(|per_second| number / per_second);
+    let since_1970 = in_seconds.into_iter().find(|seconds| *seconds < 1_000.0 * FIRST_EPOCH_SECOND)?;
     let time = UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(since_1970).ok()?)?;
     Some(time.duration_since(now).unwrap_or_default())
 }
@@ -68,6 +85,15 @@ mod tests {
             ("2020-01-01T00:00:00Z", Some(0.0)),
             ("1792567680", Some(60.0)),
             ("1792567680000", Some(60.0)),
+            ("1792567680000000", Some(60.0)),
+            ("1792567680000000000", Some(60.0)),
+            ("429", Some(429.0)),
+            ("429 seconds", Some(429.0)),
+            ("429 Client Error: Too Many Requests for url: https://vendor.test/", None),
+            ("429: Too Many Requests", None),
+            ("429 Slow down. Please try again in 250ms.", Some(0.25)),
+            ("Busy. Please retry after 20 seconds. Ask for more.", Some(20.0)),
+            ("Please try again in a while", None),
             ("2026-10-21", None),
             ("-5", None),
             ("NaN", None),

@@ -1,5 +1,6 @@
 //! What an invocation does for open jobs, before its drain and beside it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::Plan;
 use super::event::Event;
 use crate::admission::Budget;
-use crate::config::ActivitySpec;
+use crate::config::{ActivitySpec, LivePolicies};
 use crate::drain::Host;
 use crate::jobs::{Surroundings, Sweeper, is_job_name};
 
@@ -17,8 +18,9 @@ const LEAST_TIME: Duration = Duration::from_secs(2);
 
 impl Plan {
     /// There is one if any activity has jobs.
-    pub(super) fn sweeper(&self, host: &Host) -> Option<Sweeper> {
-        let specs = Vec::from_iter(self.served.iter().map(|it| &it.spec).filter(|spec| spec.has_jobs()).cloned());
+    pub(super) fn sweeper(&self, host: &Host, policies: &Arc<LivePolicies>) -> Option<Sweeper> {
+        let with_jobs = self.served.iter().enumerate().filter(|(_, it)| it.spec.has_jobs());
+        let specs = Vec::from_iter(with_jobs.map(|(index, it)| (it.spec.clone(), policies.of(index))));
         if specs.is_empty() {
             return None;
         }

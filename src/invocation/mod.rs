@@ -1,23 +1,29 @@
 //! One invocation, from its event to its summary, on any host and against any service.
 
+mod definitions;
 mod event;
 mod jobs;
+mod machines;
 mod plan;
 mod unwatched;
 mod watch;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::info;
 
 use crate::admission::Budget;
-use crate::config::ActivitySpec;
+use crate::config::{ActivitySpec, LivePolicies};
 use crate::drain::{DrainOptions, Host, drain};
 use crate::jobs::Sweeper;
 use crate::model::{Error, Lifetime, Stopped, Summary};
 use event::Event;
+use machines::Senders;
 pub(crate) use plan::{Plan, ReplyHook};
+#[cfg(feature = "main")]
+pub(crate) use {machines::Reading, unwatched::Mark};
 
 enum Decision {
     Skip(Stopped),
@@ -38,13 +44,22 @@ impl Plan {
 
     async fn visit_and_drain(&self, host: &Host, event: &str) -> Result<Summary, Error> {
         let event = Event::read(event)?;
-        let Some(sweeper) = self.sweeper(host) else { return self.drain_or_skip(host, &event, None).await };
-        self.visit_jobs(&sweeper, host, &event).await;
-        let result = self.drain_or_skip(host, &event, Some(&sweeper)).await;
+        let policies = LivePolicies::new(self.policies(host, Senders::Watched));
+        let Some(sweeper) = self.sweeper(host, &policies) else {
+            return self.drain_or_skip(host, &event, None, &policies).await;
+        };
+        self.following_machines(host, &policies, Senders::Watched, self.visit_jobs(&sweeper, host, &event)).await;
+        let result = self.drain_or_skip(host, &event, Some(&sweeper), &policies).await;
         sweeper.add_to(result)
     }
 
-    async fn drain_or_skip(&self, host: &Host, event: &Event, sweeper: Option<&Sweeper>) -> Result<Summary, Error> {
+    async fn drain_or_skip(
+        &self,
+        host: &Host,
+        event: &Event,
+        sweeper: Option<&Sweeper>,
+        policies: &Arc<LivePolicies>,
+    ) -> Result<Summary, Error> {
         // First, so that a timeout that is too short shows before there is any work.
         let (call_timeout, too_short) = self.check_budgets(host);
         let decision = match call_timeout {
@@ -66,9 +81,13 @@ impl Plan {
             is_wake_up: event.is_wake_up,
             only: self.named_activity(event),
             jobs: sweeper.map(|sweeper| sweeper.activities.clone()).unwrap_or_default(),
+            policies: policies.clone(),
         };
-        let result =
-            jobs::sweeping_beside(sweeper, drain(&self.config, &self.served, &self.changes, host, options)).await;
+        let senders =
+            if matches!(decision, Decision::Drain) { Senders::Watched } else { Senders::Doubtful { began: now } };
+        policies.begin_again(self.policies(host, senders));
+        let draining = jobs::sweeping_beside(sweeper, drain(&self.config, &self.served, &self.changes, host, options));
+        let result = self.following_machines(host, policies, senders, draining).await;
         if let (Decision::DrainUnwatched, Ok(summary)) = (decision, &result) {
             self.unwatched.drained(&self.config, host, summary, now).await;
         }

@@ -7,6 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::warn;
 
+use super::machines::Machines;
 use super::unwatched::Unwatched;
 use crate::config::{Config, refuse};
 use crate::drain::{Host, Served};
@@ -25,11 +26,19 @@ pub(crate) struct Plan {
     pub(crate) changes: Changes,
     reply_hooks: Vec<ReplyHook>,
     pub(super) unwatched: Unwatched,
+    pub(super) machines: Machines,
 }
 
 impl Plan {
     pub(crate) fn new(config: Config, served: Vec<Served>, changes: Changes, reply_hooks: Vec<ReplyHook>) -> Self {
-        Self { config, served, changes, reply_hooks, unwatched: Unwatched::default() }
+        Self { config, served, changes, reply_hooks, unwatched: Unwatched::default(), machines: Machines::default() }
+    }
+
+    /// Reads these machines from now on, and forgets what others have said.
+    #[cfg(feature = "stand-in")]
+    pub(crate) fn read_machines(&mut self, machines: Vec<crate::model::Arn>) {
+        self.config.read_machines = machines;
+        self.machines = Machines::default();
     }
 
     /// Awaits the program's hooks, where handlers run.

@@ -30,13 +30,25 @@ const BEFORE_DEADLINE: Duration = Duration::from_secs(1);
 /// This is stored data: docs/contributing.md describes it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-struct Mark {
+pub(crate) struct Mark {
     revision: u64,
     until: Millis,
     /// The machines that were watched then.
     watched: Vec<String>,
     /// The names of the activities that had such a task.
     activities: Vec<String>,
+}
+
+impl Mark {
+    /// One serves all of a worker's activities, as a tick does.
+    pub(crate) fn id(config: &Config) -> String {
+        format!("unwatched:{}", config.activities[0].arn)
+    }
+
+    /// The names of those that a machine which is not listed uses.
+    pub(crate) fn activities(&self, config: &Config, now: Millis) -> &[String] {
+        if self.until > now && self.watched == watched(config) { &self.activities } else { &[] }
+    }
 }
 
 impl Stored for Mark {
@@ -58,30 +70,33 @@ pub(super) struct Unwatched {
 impl Unwatched {
     /// Whether a tick is to poll though no watched machine runs.
     pub(super) async fn keeps_ticks_polling(&self, config: &Config, host: &Host, timeout: Duration) -> bool {
+        self.load(config, host, timeout).await;
+        let activities = self.activities(config, host.clock.now());
+        count_metric(config, host, &activities);
+        !activities.is_empty()
+    }
+
+    /// Takes over what another process has met.
+    pub(super) async fn load(&self, config: &Config, host: &Host, timeout: Duration) {
         let now = host.clock.now();
-        if let Some(table) = &host.table
-            && *self.next_read.lock() <= now
-        {
-            // If the table fails, the hourly poll will say so.
-            if let Ok(stored) = within(timeout, read(&**table, &mark_id(config))).await {
-                *self.next_read.lock() = now + READ_INTERVAL;
-                let mut own = self.mark.lock();
-                if stored.until > own.until {
-                    *own = stored;
-                }
+        let Some(table) = host.table.as_ref().filter(|_| *self.next_read.lock() <= now) else { return };
+        // If the table fails, the hourly poll will say so.
+        if let Ok(stored) = within(timeout, read(&**table, &Mark::id(config))).await {
+            *self.next_read.lock() = now + READ_INTERVAL;
+            let mut own = self.mark.lock();
+            if stored.until > own.until {
+                *own = stored;
             }
         }
-        let mark = self.mark.lock().clone();
-        let is_in_force = mark.until > now && mark.watched == watched(config);
-        if is_in_force {
-            count_metric(config, host, &mark.activities);
-        }
-        is_in_force
+    }
+
+    pub(super) fn activities(&self, config: &Config, now: Millis) -> Vec<String> {
+        self.mark.lock().activities(config, now).to_vec()
     }
 
     /// Takes the summary of a drain that `began` though no watched machine ran.
     pub(super) async fn drained(&self, config: &Config, host: &Host, summary: &Summary, began: Instant) {
-        if summary.received == 0 || may_have_started(config, host, began).await {
+        if summary.received == 0 || may_have_run(config, host, began).await {
             return;
         }
         let with_tasks = summary.activities.iter().filter(|(_, own)| own.received > 0);
@@ -99,17 +114,17 @@ impl Unwatched {
         let Some(table) = &host.table else { return };
         let calls = Calls::within(time_for_call(host.lifetime));
         let replace = |stored: &mut Mark| *stored = Mark { revision: stored.revision, ..mark.clone() };
-        if let Err(error) = stored::edit(&**table, &mark_id(config), calls, None, replace).await {
+        if let Err(error) = stored::edit(&**table, &Mark::id(config), calls, None, replace).await {
             warn!(%error, "the table could not be told, so only this process's ticks poll");
         }
     }
 }
 
 /// Whether a watched machine may have started the tasks after all. In doubt it has, so that no alarm is false.
-async fn may_have_started(config: &Config, host: &Host, began: Instant) -> bool {
+pub(super) async fn may_have_run(config: &Config, host: &Host, began: Instant) -> bool {
     let Some(executions) = &host.backends.executions else { return true };
     let timeout = time_for_call(host.lifetime);
-    let asked = config.watched.iter().map(|machine| within(timeout, executions.time_since_last_start(machine)));
+    let asked = config.watched.iter().map(|machine| within(timeout, executions.time_since_last_run(machine)));
     let is_recent = |age: Duration| age <= began.elapsed() + LIST_LAG;
     join_all(asked).await.into_iter().any(|answer| answer.map_or(true, |age| age.is_some_and(is_recent)))
 }
@@ -129,11 +144,6 @@ fn count_metric(config: &Config, host: &Host, activities: &[String]) {
 
 fn watched(config: &Config) -> Vec<String> {
     config.watched.iter().map(ToString::to_string).collect()
-}
-
-/// One mark serves all of a worker's activities, as a tick does.
-fn mark_id(config: &Config) -> String {
-    format!("unwatched:{}", config.activities[0].arn)
 }
 
 fn read<'a>(table: &'a dyn Table, id: &'a str) -> Call<'a, Mark> {

@@ -49,7 +49,7 @@ impl Handler for Counted {
 impl Counted {
     async fn run(self, input: String, context: Context) -> Answer {
         let name = job_name(context.token());
-        let _in_hand = self.jobs.take_in_hand(&name);
+        let _in_hand = self.jobs.take_in_hand(&name, context.ticket().group().map(|group| group.digest));
         let slot = self.on_io_thread(open(self.jobs.clone(), name.clone(), context.clone())).await??;
         context.notes().job = Some(slot);
         let answer = self.inner.call(input, context.clone()).await;
@@ -75,6 +75,7 @@ async fn open(jobs: Arc<OpenJobs>, name: String, context: Context) -> Result<Job
         token: context.token().clone(),
         machine: jobs.spec.job_machine.as_ref().map(ToString::to_string),
         input: Some(context.ticket().input()),
+        group: context.ticket().group().cloned(),
     };
     let calls = calls_for(&context, TIME_TO_OPEN);
     let not_stored = |failed| format!("its job can't be stored: {failed}");

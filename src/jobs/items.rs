@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::lease::stored::{Edited, Stored};
-use crate::lease::{Digest, Millis, Place};
-use crate::model::{Arn, TaskToken};
+use crate::lease::{Digest, GroupKey, Millis, Place};
+use crate::model::{Arn, TaskToken, sha256};
 
 /// After its slot was taken, a job's start may be sent for this long.
 pub(super) const START_WINDOW: Millis = 30_000;
@@ -20,6 +20,8 @@ pub(crate) struct Index {
     pub(super) revision: u64,
     /// When each took its slot, by name.
     pub(crate) jobs: BTreeMap<String, Millis>,
+    /// Of those that have one.
+    pub(super) groups: BTreeMap<String, Digest>,
 }
 
 impl Index {
@@ -47,6 +49,8 @@ pub(super) struct Job {
     pub(super) machine: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) input: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) group: Option<GroupKey>,
 }
 
 impl Job {
@@ -66,8 +70,7 @@ pub(super) fn place(name: &str, since: Millis) -> Place {
 
 /// The start of the token's SHA-256, which says nothing of use about the token.
 pub(super) fn job_name(token: &TaskToken) -> String {
-    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token.as_str().as_bytes());
-    hex::encode(&hash.as_ref()[..NAME_BYTES])
+    hex::encode(&sha256(token.as_str())[..NAME_BYTES])
 }
 
 /// Others may start the job's machine too.
@@ -77,16 +80,26 @@ pub(crate) fn is_job_name(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::lease::{Attributes, stored};
 
     #[test]
     fn the_stored_job_and_its_index_open_whole_and_belong_together() {
-        let [job_item, index_item]: [Attributes; 2] =
-            [include_str!("../../tests/stored/job-1.json"), include_str!("../../tests/stored/job-index-1.json")]
-                .map(|text| serde_json::from_str(text).unwrap());
+        assert_belong_together([
+            include_str!("../../tests/stored/job-1.json"),
+            include_str!("../../tests/stored/job-index-1.json"),
+        ]);
+        assert_belong_together([
+            include_str!("../../tests/stored/job-1-group.json"),
+            include_str!("../../tests/stored/job-index-1-groups.json"),
+        ]);
+    }
+
+    #[track_caller]
+    fn assert_belong_together(samples: [&str; 2]) {
+        let [job_item, index_item]: [Attributes; 2] = samples.map(|text| serde_json::from_str(text).unwrap());
         let job: Job = stored::read(job_item.clone()).unwrap();
         let index: Index = stored::read(index_item.clone()).unwrap();
         let name = job_name(&job.token);
@@ -99,7 +112,8 @@ mod tests {
         ] {
             assert_eq!(sample["id"], json!(id));
             // A write leaves the attributes that it doesn't set.
-            assert!(written.len() > 2 && written.iter().all(|(name, value)| sample[name] == *value), "{written:?}");
+            let is_kept = |(name, value): (&String, &Value)| sample.get(name).unwrap_or(&json!({})) == value;
+            assert!(written.len() > 2 && written.iter().all(is_kept), "{written:?}");
         }
     }
 }

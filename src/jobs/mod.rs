@@ -22,7 +22,7 @@ mod tell;
 mod visit;
 
 pub(crate) use counted::counted;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 pub(crate) use items::Index;
 pub(crate) use items::is_job_name;
 pub(crate) use open::OpenJobs;

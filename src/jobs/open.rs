@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::items::{Index, Job, place};
-use crate::admission::Limiter;
-use crate::config::ActivitySpec;
+use crate::admission::Core;
+use crate::config::{ActivitySpec, LivePolicy};
 use crate::lease::stored::{self, GET, UPDATE};
-use crate::lease::{Clock, Millis, Place, Table};
+use crate::lease::{Clock, Digest, Millis, Now, Place, Table};
 use crate::model::Changes;
 use crate::service::{Call, CallFailed, Calls};
 
@@ -19,6 +19,7 @@ const AFTER_A_REFUSAL: Duration = Duration::from_millis(500);
 
 pub(crate) struct OpenJobs {
     pub(crate) spec: Arc<ActivitySpec>,
+    pub(super) policy: LivePolicy,
     pub(super) table: Arc<dyn Table>,
     pub(super) clock: Clock,
     index_id: String,
@@ -42,7 +43,8 @@ struct Known {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Slot {
-    Wanted,
+    /// For a job of this group.
+    Wanted(Option<Digest>),
     Settled,
 }
 
@@ -53,7 +55,13 @@ pub(super) struct InHand {
 }
 
 impl OpenJobs {
-    pub(super) fn new(spec: Arc<ActivitySpec>, table: Arc<dyn Table>, clock: Clock, changes: Changes) -> Arc<Self> {
+    pub(super) fn new(
+        spec: Arc<ActivitySpec>,
+        policy: LivePolicy,
+        table: Arc<dyn Table>,
+        clock: Clock,
+        changes: Changes,
+    ) -> Arc<Self> {
         let known = Known {
             index: Index::default(),
             in_hand: BTreeMap::new(),
@@ -62,22 +70,44 @@ impl OpenJobs {
             has_news: true,
         };
         let index_id = Index::id(&spec.arn);
-        Arc::new(Self { spec, table, clock, index_id, changes, known: Mutex::new(known), writing: Default::default() })
+        Arc::new(Self {
+            spec,
+            policy,
+            table,
+            clock,
+            index_id,
+            changes,
+            known: Mutex::new(known),
+            writing: Default::default(),
+        })
     }
 
-    /// Gives the activity's limiter the jobs whose tasks are no longer in hand, and takes its concurrency.
-    pub(crate) fn exchange_with(&self, limiter: &mut Limiter) {
+    /// Gives the activity's limiters the jobs whose tasks are no longer in hand, and takes its concurrency.
+    pub(crate) fn exchange_with(&self, core: &mut Core, activity: usize, now: Now) {
         let known = &mut *self.known.lock();
-        known.limit = limiter.limits().concurrency.unwrap_or(usize::MAX);
-        if std::mem::take(&mut known.has_news) {
-            let open = known.index.jobs.iter().filter(|(name, _)| !known.in_hand.contains_key(*name));
-            limiter.open_jobs = open.map(|(name, since)| place(name, *since)).collect();
+        known.limit = core.limiters[activity].limits().concurrency.unwrap_or(usize::MAX);
+        if !std::mem::take(&mut known.has_news) {
+            return;
         }
+        let mut all = BTreeSet::new();
+        let mut by_group = BTreeMap::<_, BTreeSet<_>>::new();
+        for (name, since) in known.index.jobs.iter().filter(|(name, _)| !known.in_hand.contains_key(*name)) {
+            all.insert(place(name, *since));
+            known
+                .index
+                .groups
+                .get(name)
+                .inspect(|group| _ = by_group.entry(**group).or_default().insert(place(name, *since)));
+        }
+        core.limiters[activity].open_jobs = all;
+        core.follow_jobs_of_groups(activity, by_group, now);
     }
 
-    /// Of all jobs, as last seen.
-    pub(super) fn places(&self) -> BTreeSet<Place> {
-        self.known.lock().index.jobs.iter().map(|(name, since)| place(name, *since)).collect()
+    /// Of all jobs as last seen, or of one group's.
+    pub(super) fn places(&self, group: Option<Digest>) -> BTreeSet<Place> {
+        let index = &self.known.lock().index;
+        let jobs = index.jobs.iter().filter(|(name, _)| group.is_none() || index.groups.get(*name) == group.as_ref());
+        jobs.map(|(name, since)| place(name, *since)).collect()
     }
 
     /// Reads the index, in one attempt with no timeout.
@@ -125,8 +155,8 @@ impl OpenJobs {
         Ok(index)
     }
 
-    pub(super) fn take_in_hand(self: &Arc<Self>, name: &str) -> InHand {
-        self.known.lock().in_hand.insert(name.to_owned(), Slot::Wanted);
+    pub(super) fn take_in_hand(self: &Arc<Self>, name: &str, group: Option<Digest>) -> InHand {
+        self.known.lock().in_hand.insert(name.to_owned(), Slot::Wanted(group));
         InHand { jobs: self.clone(), name: name.to_owned() }
     }
 
@@ -158,8 +188,11 @@ impl OpenJobs {
     fn add_wanted(&self, index: &mut Index) {
         let known = self.known.lock();
         for (name, slot) in &known.in_hand {
-            if *slot == Slot::Wanted && index.jobs.len() < known.limit {
+            if let Slot::Wanted(group) = *slot
+                && index.jobs.len() < known.limit
+            {
                 index.jobs.entry(name.clone()).or_insert(self.clock.now());
+                index.groups.extend(group.map(|group| (name.clone(), group)));
             }
         }
     }
@@ -181,7 +214,10 @@ impl OpenJobs {
 
     /// Step 6, for all these jobs in one write.
     pub(super) async fn free_slots(&self, calls: Calls, names: &[&str]) -> Result<(), CallFailed> {
-        let remove = |index: &mut Index| names.iter().for_each(|name| _ = index.jobs.remove(*name));
+        let remove = |index: &mut Index| {
+            names.iter().for_each(|name| _ = index.jobs.remove(*name));
+            index.groups.retain(|name, _| index.jobs.contains_key(name));
+        };
         self.edit_index(calls, |_| names.is_empty(), remove).await.map(drop)
     }
 }

@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
 use super::OpenJobs;
-use super::items::Index;
+use super::items::{Index, place};
 use super::quota::{SHORTEST_SWEEP_GAP, Share, Visits};
 use super::visit::{Found, Visit};
-use crate::config::ActivitySpec;
+use crate::config::{ActivitySpec, LivePolicy};
 use crate::lease::{Clock, Millis, Table, stored};
 use crate::model::{Changes, Error, Lifetime, Stop, Summary, before};
 use crate::service::{CallFailed, Calls, Executions, Service};
@@ -58,8 +58,14 @@ pub(crate) struct Sweeper {
 }
 
 impl Sweeper {
-    pub(crate) fn new(surroundings: Surroundings, specs: Vec<Arc<ActivitySpec>>, changes: &Changes) -> Self {
-        let open = |spec| OpenJobs::new(spec, surroundings.table.clone(), surroundings.clock, changes.clone());
+    pub(crate) fn new(
+        surroundings: Surroundings,
+        specs: Vec<(Arc<ActivitySpec>, LivePolicy)>,
+        changes: &Changes,
+    ) -> Self {
+        let open = |(spec, policy)| {
+            OpenJobs::new(spec, policy, surroundings.table.clone(), surroundings.clock, changes.clone())
+        };
         let activities = specs.into_iter().map(open).collect();
         Self { surroundings, activities, ended: Mutex::default(), first_error: Mutex::default() }
     }
@@ -155,9 +161,9 @@ impl Sweeper {
         let for_visits = Calls { end: calls.end - (calls.end - Instant::now()) / PART_FOR_SLOTS, ..calls };
         let surroundings = &self.surroundings;
         let mut visits = Vec::new();
-        for (place, (name, since)) in order.into_iter().enumerate() {
-            let may_describe = place < describes;
-            let may_stop = place < describes * STOPS_PER_DESCRIBE;
+        for (turn, (name, since)) in order.into_iter().enumerate() {
+            let may_describe = turn < describes;
+            let may_stop = turn < describes * STOPS_PER_DESCRIBE;
             let visit = Visit { surroundings, jobs, calls: for_visits, name, since, may_describe, may_stop };
             visits.push(async move {
                 (name, if surroundings.stop.is_signalled() { Ok(Found::StillOpen) } else { visit.make().await })
@@ -187,11 +193,13 @@ impl Sweeper {
             if visits.swept_by == own_id || visits.next_sweep > now {
                 return;
             }
-            let order = after(&visits.swept_to, index);
+            let mut order = after(&visits.swept_to, index);
             let describes = visits.take(order.len(), share, now);
             visits.swept_by.clone_from(&own_id);
             visits.next_sweep = now + SHORTEST_SWEEP_GAP.max(share.gap * share.burst.min(order.len()) as Millis);
             order[..describes].last().inspect(|(name, _)| (*name).clone_into(&mut visits.swept_to));
+            // The breaker counts failures in the order of their starts, so in that order it opens soonest.
+            order[..describes].sort_by_key(|(name, since)| place(name, *since));
             claimed = Some((order, describes));
         };
         let (visits, ()) = stored::edit(&**table, &Visits::id(&jobs.spec.arn), calls, None, claim).await?;

@@ -11,7 +11,7 @@ use super::{OpenJobs, Surroundings};
 use crate::admission::{Outcome, Verdict};
 use crate::handler::{Failure, names};
 use crate::lease::Millis;
-use crate::model::{Arn, Error, Resource, TaskOutcome};
+use crate::model::{Arn, Error, Fields, Resource, TaskOutcome};
 use crate::service::{CallFailed, Calls, Progress, ServiceFault};
 use crate::task::report::{Delivery, Recipient, ReportError, deliver};
 
@@ -111,7 +111,8 @@ impl Visit<'_> {
                 Failure::thrown(names::JOB_ABORTED, "", &format!("{execution} was stopped"))
             }
             Progress::Failed { error, cause } | Progress::Aborted { error, cause } => {
-                Failure::thrown(&error, &cause, &cause)
+                // A function's error has reached the job's end with its whole body as the cause.
+                Failure::thrown(&error, Fields::of(&cause).text("errorMessage").as_ref().unwrap_or(&cause), &cause)
             }
             Progress::TimedOut => Failure::thrown(names::JOB_TIMED_OUT, "", &format!("{execution} timed out")),
         };
@@ -119,8 +120,15 @@ impl Visit<'_> {
     }
 
     async fn report(&self, job: &Job, result: Result<String, Failure>) -> Result<Delivery, Error> {
-        let outcome = result.as_ref().map_or_else(|failure| failure.outcome(&self.jobs.spec), |_| Outcome::Succeeded);
-        let told = tell_limiters(self.jobs, place(self.name, self.since), job.input, &outcome, self.calls).await;
+        let outcome = match &result {
+            Ok(_) => Outcome::Succeeded,
+            Err(failure) => {
+                // Half of the time is left for the table and the report.
+                let latest = Instant::now() + (self.calls.end - Instant::now()) / 2;
+                failure.outcome(&self.jobs.spec, &*self.jobs.policy.settled(Some(latest)).await)
+            }
+        };
+        let told = tell_limiters(self.jobs, place(self.name, self.since), job, &outcome, self.calls).await;
         let verdict = told.map_err(|it| self.error(it))?;
         let result = result.map_err(|failure| if verdict == Verdict::Requeue { failure.requeued() } else { failure });
         let to = Recipient {

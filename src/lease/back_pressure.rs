@@ -1,10 +1,10 @@
-//! Why an activity or a named limit lets less through than its settings say. This is stored data, at the top of its item.
+//! Why an activity, a named limit or a group lets less through than its settings say. This is stored data, at the top of its item.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Burst, Chance, Millis, Overrides, Pace, Pause, PauseKind, ThrottledInputs};
+use super::{Burst, Chance, Millis, Overrides, Pace, Pause, PauseKind, StoredGroups, ThrottledInputs};
 
 /// Where a call stands in the order of starts, in any process: its time, with six more digits to break ties.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -20,6 +20,8 @@ pub(crate) struct BackPressure {
     pub(crate) failures: u32,
     pub(crate) rows: Vec<Row>,
     pub(crate) last_error: Option<String>,
+    /// The latest call that the vendor took found the account empty.
+    pub(crate) has_no_credit: bool,
     /// The jobs whose failures have been counted, while they are in the index.
     pub(crate) counted_jobs: Vec<Place>,
     /// While the breaker is open: the length of its latest pause.
@@ -39,7 +41,9 @@ pub(crate) struct BackPressure {
     pub(crate) pace: Option<Pace>,
     pub(crate) chance: Option<Chance>,
     /// Of an activity.
+    #[serde(flatten)]
     pub(crate) throttled_inputs: ThrottledInputs,
+    pub(crate) groups: StoredGroups,
     /// From a throttle until the vendor takes a call again, which is often in another invocation.
     pub(crate) burst: Option<Burst>,
     #[serde(flatten)]
@@ -121,11 +125,12 @@ impl BackPressure {
     /// Ends every pause, forgets what failures, throttles and outputs have taught, and clears the debt of units.
     /// The limits stay, and so does the knowledge of which inputs were throttled.
     #[cfg(feature = "stand-in")]
-    pub(crate) fn resume(&mut self) {
-        let Self { horizon, overrides, mut units, leads, mut throttled_inputs, .. } = std::mem::take(self);
-        throttled_inputs.end_waits();
+    pub(crate) fn resume(&mut self, now: Millis) {
+        let Self { horizon, overrides, mut units, leads, mut throttled_inputs, groups, .. } = std::mem::take(self);
+        throttled_inputs.end_waits(now);
         units.paid = units.paid.max(units.spent);
-        *self = Self { horizon, overrides, units, leads, throttled_inputs, ..Self::default() };
+        *self =
+            Self { horizon, overrides, units, leads, throttled_inputs, groups: groups.resumed(now), ..Self::default() };
     }
 
     pub(crate) fn extend_pause(&mut self, pause: Pause) {
@@ -138,6 +143,7 @@ impl BackPressure {
     pub(crate) fn close_breaker(&mut self) {
         self.failures = 0;
         self.rows.clear();
+        self.groups.failed.clear();
         self.breaker_pause = None;
         self.breaker_error = None;
         self.probes = 0;
@@ -164,6 +170,7 @@ impl BackPressure {
             burst: other.burst.clone(),
             chance: other.chance,
             throttled_inputs: other.throttled_inputs.clone(),
+            groups: other.groups.clone(),
             units: other.units,
             mean_units: other.mean_units,
             leads: other.leads.clone(),
@@ -178,6 +185,7 @@ impl BackPressure {
         follow(&mut self.failures, &base.failures, &theirs.failures);
         follow(&mut self.rows, &base.rows, &theirs.rows);
         follow(&mut self.last_error, &base.last_error, &theirs.last_error);
+        follow(&mut self.has_no_credit, &base.has_no_credit, &theirs.has_no_credit);
         follow(&mut self.round, &base.round, &theirs.round);
         follow(&mut self.missing_units, &base.missing_units, &theirs.missing_units);
         follow(&mut self.breaker_pause, &base.breaker_pause, &theirs.breaker_pause);
@@ -192,6 +200,7 @@ impl BackPressure {
         self.operator_pause.clone_from(&theirs.operator_pause);
         self.overrides.clone_from(&theirs.overrides);
         self.counted_jobs.clone_from(&theirs.counted_jobs);
+        self.groups.merge(&base.groups, &theirs.groups);
         self.units.merge(base.units, theirs.units);
         self.throttled_inputs.merge(&base.throttled_inputs, &theirs.throttled_inputs);
 
@@ -251,6 +260,24 @@ mod tests {
         let mut resumed = base.clone();
         resumed.merge(&base, &BackPressure::default());
         assert_eq!(resumed, BackPressure::default());
+    }
+
+    #[test]
+    fn resume_clears_the_debt_of_units_and_a_running_worker_adds_only_its_new_charges() {
+        let with_units =
+            |spent| BackPressure { units: UnitsAccount { spent, paid: 100.0, as_of: 5 }, ..BackPressure::default() };
+        let (base, mut resumed, mut mine) = (with_units(900.0), with_units(900.0), with_units(930.0));
+        resumed.resume(6);
+        mine.merge(&base, &resumed);
+        assert_eq!(mine.units, UnitsAccount { spent: 930.0, paid: 900.0, as_of: 5 });
+    }
+
+    #[test]
+    fn what_each_task_changes_waits_for_the_next_write_and_an_open_breaker_does_not() {
+        let stored = BackPressure::default();
+        let counted = BackPressure { failures: 1, mean_units: Some(Mean { units: 7.0, tasks: 1 }), ..stored.clone() };
+        assert!(counted.is_nearly(&stored));
+        assert!(!BackPressure { breaker_pause: Some(5_000), ..counted }.is_nearly(&stored));
     }
 
     #[test]

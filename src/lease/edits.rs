@@ -1,10 +1,11 @@
 //! The changes that a worker makes to the item as it takes, waits for and frees the lease. Pure.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::item::Claim;
 use super::terms::{CLOCK_MARGIN, Tenure, Terms};
-use super::{Item, Millis};
+use super::{Item, Millis, Needs};
 
 /// A tick stands by if the lease will be free this soon. With a tick a minute, one always does.
 pub(crate) const STANDBY_WINDOW: Millis = 65_000;
@@ -21,6 +22,7 @@ pub(super) fn take(item: &mut Item, terms: &Terms, now: Millis) {
         // It never said when its last task started, but it starts none once its renewal has lapsed.
         let lapsed = item.renewal.as_ref().map_or(now, |renewal| renewal.lapses);
         keep_slots_of_lapsed_holder(item, now);
+        item.group_starts.unseen_until = lapsed;
         set_next_start(item, now.max(lapsed + longest_gap), now);
     } else if wait_for_first_start(item, now) > longest_gap + CLOCK_MARGIN {
         // The last holder had a slower rate, which no longer applies.
@@ -59,30 +61,39 @@ pub(super) fn stand_by(item: &mut Item, terms: &Terms, now: Millis) -> bool {
         return false;
     }
     let owner = terms.owner.clone();
-    item.standby = Some(Claim { owner, expires: last_poll, last_poll: None, slots: None, in_hand: BTreeSet::new() });
+    item.standby =
+        Some(Claim { owner, expires: last_poll, last_poll: None, slots: None, groups: None, in_hand: BTreeSet::new() });
     true
 }
 
-/// Gives up being the holder or the standby. `next_start` is when this worker's rate and pace allow the next.
-pub(super) fn resign(item: &mut Item, terms: &Terms, next_start: Option<Millis>, now: Millis) {
+/// Gives up being the holder or the standby. `needs` says when the next starts are allowed.
+pub(super) fn resign(item: &mut Item, terms: &Terms, needs: &Needs, now: Millis) {
     item.standby.take_if(|claim| terms.owns(claim));
     if item.holder.take_if(|claim| terms.owns(claim)).is_none() {
         return;
     }
     item.renewal = None;
-    if let Some(next_start) = next_start.filter(|at| *at > now) {
+    // Only a holder counts tasks, so those that it still has are counted now.
+    if item.recent.timed_until.is_some() {
+        Arc::make_mut(&mut item.recent).add_tasks(needs.slots);
+    }
+    if let Some(starts) = &needs.group_starts {
+        item.group_starts.last.clone_from(starts);
+    }
+    if let Some(next_start) = needs.next_start.filter(|at| *at > now) {
         set_next_start(item, next_start, now);
     }
 }
 
 /// Says how many slots this worker uses without holding the lease.
-pub(super) fn set_finishing(item: &mut Item, terms: &Terms, renewed: Millis, slots: usize) {
+pub(super) fn set_finishing(item: &mut Item, terms: &Terms, renewed: Millis, needs: &Needs) {
+    let claim = || terms.as_finishing(renewed, needs.slots, needs.group_slots.clone());
     let place = item.finishing.iter().position(|claim| terms.owns(claim));
-    match (place, slots) {
+    match (place, needs.slots) {
         (None, 0) => {}
         (Some(index), 0) => drop(item.finishing.remove(index)),
-        (None, _) => item.finishing.push(terms.as_finishing(renewed, slots)),
-        (Some(index), _) => item.finishing[index] = terms.as_finishing(renewed, slots),
+        (None, _) => item.finishing.push(claim()),
+        (Some(index), _) => item.finishing[index] = claim(),
     }
 }
 

@@ -13,12 +13,13 @@
 //! is no reply, the write may still arrive. So it polls again only once the item has a later revision,
 //! on which that write's condition must fail.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::edits;
 use super::item::{Claim, Holdup};
 use super::terms::{CLOCK_MARGIN, RENEWAL_INTERVAL, Tenure, Terms};
-use super::{BackPressure, Crashes, Digest, Item, Millis, Request};
+use super::{BackPressure, Crashes, Digest, GroupSlots, GroupsElsewhere, Item, Millis, Recent, Request};
 
 /// Between reads, while an invocation waits for the lease or a holder for a slot.
 const QUICK_LOOK: Millis = 500;
@@ -39,9 +40,13 @@ pub(crate) struct Needs {
     pub(crate) next_start: Option<Millis>,
     /// Why it claims nothing, for `status`.
     pub(crate) holdup: Option<Holdup>,
+    pub(crate) recent: Option<Arc<Recent>>,
     /// During a watch for crashes: its tasks' inputs, and the suspects that have run and killed nothing.
     pub(crate) in_hand: BTreeSet<Digest>,
     pub(crate) cleared: BTreeSet<Digest>,
+    /// With groups, once it has stopped claiming: each one's slots, and its last start if the gap is not over.
+    pub(crate) group_slots: Option<BTreeMap<Digest, usize>>,
+    pub(crate) group_starts: Option<BTreeMap<Digest, Millis>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -161,6 +166,7 @@ impl Lease {
         let needs_lease = self.wants_polls(needs) || (self.role == Role::Holder && needs.is_claiming);
         if is_own {
             item.holdup.clone_from(&needs.holdup);
+            item.recent = needs.recent.clone().unwrap_or(item.recent);
         }
 
         if needs_lease && (is_own || item.live_holder(now).is_none()) {
@@ -169,7 +175,7 @@ impl Lease {
                 edits::take(&mut item, &self.terms, now);
             }
             edits::hold(&mut item, &self.terms, self.renewed);
-            edits::set_finishing(&mut item, &self.terms, self.renewed, 0);
+            edits::set_finishing(&mut item, &self.terms, self.renewed, &Needs::default());
             return item;
         }
         // A long-running worker waits as a spare, which needs no entry in the item.
@@ -179,9 +185,9 @@ impl Lease {
             if self.wants_polls(needs) {
                 self.role = Role::TurnedAway;
             }
-            edits::resign(&mut item, &self.terms, needs.next_start, now);
+            edits::resign(&mut item, &self.terms, needs, now);
         }
-        edits::set_finishing(&mut item, &self.terms, self.renewed, needs.slots);
+        edits::set_finishing(&mut item, &self.terms, self.renewed, needs);
         item
     }
 
@@ -314,6 +320,25 @@ impl Lease {
     /// The claims of earlier holders that may still have tasks in hand.
     pub(crate) fn others_finishing(&self, now: Millis) -> impl Iterator<Item = &Claim> {
         self.item.finishing.iter().filter(move |claim| !self.terms.owns(claim) && claim.expires > now)
+    }
+
+    /// Only a holder has a use for it.
+    pub(crate) fn groups_elsewhere(&self, now: Millis) -> Option<GroupsElsewhere<'_>> {
+        let mut slots = GroupSlots::default();
+        for claim in self.others_finishing(now) {
+            match &claim.groups {
+                Some(groups) => {
+                    groups.iter().for_each(|(group, tasks)| *slots.known.entry(*group).or_default() += tasks)
+                }
+                None => slots.unknown += claim.slots.unwrap_or(0),
+            }
+        }
+        (self.role == Role::Holder).then_some(GroupsElsewhere { starts: &self.item.group_starts, slots })
+    }
+
+    /// For a holder to go on from.
+    pub(crate) fn recent(&self) -> Option<Arc<Recent>> {
+        (self.role == Role::Holder).then(|| self.item.recent.clone())
     }
 
     /// Who polls, as last seen.

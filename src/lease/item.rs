@@ -1,11 +1,12 @@
 //! The item of an activity or a named limit in the table. This is stored data: docs/contributing.md describes the format.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::stored::{self, Edited, Stored};
-use super::{Attributes, BackPressure, Crashes, Digest, Millis};
+use super::{Attributes, BackPressure, Crashes, Digest, GroupStarts, Millis, Recent};
 use crate::service::ServiceError;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -27,6 +28,10 @@ pub(crate) struct Item {
     /// The rate allows the next start at this time, which was `next_start_in` away when written.
     pub(crate) next_start: Millis,
     pub(crate) next_start_in: Millis,
+    pub(crate) group_starts: GroupStarts,
+    /// Shared, since a drain copies the item at each turn of its loop.
+    #[serde(skip_serializing_if = "Recent::is_blank")]
+    pub(crate) recent: Arc<Recent>,
     /// Counted without a condition, so a write must leave it alone.
     #[serde(skip_serializing)]
     pub(crate) wake_ups: u64,
@@ -45,6 +50,9 @@ pub(crate) struct Claim {
     /// Of a finishing worker: its tasks in hand.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) slots: Option<usize>,
+    /// How many of those each group has, if it has said so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) groups: Option<BTreeMap<Digest, usize>>,
     /// During a watch for crashes: the inputs that its owner may be running.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) in_hand: BTreeSet<Digest>,
@@ -104,7 +112,7 @@ impl Item {
 
     /// Whether the two differ only in what can wait for the next write.
     pub(super) fn is_nearly(&self, other: &Self) -> bool {
-        let rest = Self { back_pressure: other.back_pressure.clone(), ..self.clone() };
+        let rest = Self { back_pressure: other.back_pressure.clone(), recent: other.recent.clone(), ..self.clone() };
         self.back_pressure.is_nearly(&other.back_pressure) && rest == *other
     }
 
@@ -127,7 +135,7 @@ impl Item {
 }
 
 /// What the operator's commands need.
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 impl Item {
     /// A claim that holds the queue up though its owner has stopped renewing it.
     pub(crate) fn silent_claim(&self, now: Millis) -> Option<&Claim> {
@@ -143,7 +151,9 @@ impl Item {
 
     pub(crate) fn free_by_force(&mut self, now: Millis) {
         self.holder.iter().chain(&self.finishing).for_each(|claim| self.crashes.note(claim, now));
-        self.holder = None;
+        if self.holder.take().is_some() {
+            self.group_starts.unseen_until = now;
+        }
         self.renewal = None;
         self.holdup = None;
         self.finishing.clear();
@@ -196,6 +206,9 @@ mod tests {
             include_str!("../../tests/stored/lease-item-1-named-limit.json"),
             include_str!("../../tests/stored/lease-item-1-probing.json"),
             include_str!("../../tests/stored/lease-item-1-throttled.json"),
+            include_str!("../../tests/stored/lease-item-1-more-inputs.json"),
+            include_str!("../../tests/stored/lease-item-1-groups.json"),
+            include_str!("../../tests/stored/lease-item-1-recent.json"),
         ] {
             assert_written_back_whole(serde_json::from_str(text).unwrap());
         }

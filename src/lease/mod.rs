@@ -7,11 +7,13 @@ mod crashes;
 pub(crate) mod dynamodb;
 mod edits;
 mod elector;
+mod groups;
 mod inputs;
 mod item;
 mod overrides;
 mod pace;
 mod pause;
+mod recent;
 pub(crate) mod stored;
 mod terms;
 #[cfg(test)]
@@ -25,12 +27,16 @@ pub(crate) use clock::{Clock, Millis, Now, millis, time_of};
 pub(crate) use crashes::{Crashes, MOST_WATCHED};
 pub(crate) use edits::{BOOKED_AHEAD, STANDBY_WINDOW};
 pub(crate) use elector::{Lease, Needs, News, Step};
+pub(crate) use groups::{
+    GroupKey, GroupSlots, GroupStarts, GroupThrottle, GroupsElsewhere, HeldGroup, MOST_GROUPS, StoredGroups,
+};
 pub(crate) use inputs::{Digest, Excuse, ThrottledInput, ThrottledInputs};
 pub(crate) use item::{Holdup, Item};
 pub(crate) use overrides::Overrides;
 pub(crate) use pace::{Burst, Chance, Dip, Pace};
 pub(crate) use pause::{Pause, PauseKind};
-pub(crate) use terms::{Tenure, Terms};
+pub(crate) use recent::{NOT_HELD, Recent};
+pub(crate) use terms::{CLOCK_MARGIN, Tenure, Terms};
 
 /// What a worker may do, as far as one lease goes.
 #[derive(Clone, Copy)]

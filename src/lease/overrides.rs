@@ -51,7 +51,6 @@ impl Overrides {
     }
 
     /// A value that is in force, and that `wanted` doesn't name, stays with its end.
-    #[cfg(any(test, feature = "cli"))]
     pub(crate) fn set(&mut self, wanted: Limits, until: Option<Millis>, now: Millis) {
         let mut ends = self.ends();
         for (end, (_, value)) in ends.iter_mut().zip(wanted.by_key()) {
@@ -65,7 +64,7 @@ impl Overrides {
     }
 
     /// When the last value that is in force ends, if all do.
-    #[cfg(feature = "cli")]
+    #[cfg(feature = "main")]
     pub(crate) fn until(&self, now: Millis) -> Option<Millis> {
         last_end(self.at(now), self.ends())
     }
@@ -75,7 +74,6 @@ impl Overrides {
     }
 }
 
-#[cfg(any(test, feature = "cli"))]
 fn last_end(limits: Limits, ends: Ends) -> Option<Millis> {
     let in_use = limits.by_key().into_iter().zip(ends).filter(|((_, value), _)| value.is_some());
     in_use.map(|(_, end)| end).collect::<Option<Vec<Millis>>>()?.into_iter().max()

@@ -51,7 +51,6 @@ impl From<StoredPause> for Pause {
 }
 
 impl Pause {
-    #[cfg(feature = "stand-in")]
     pub(crate) fn by_operator(until: Option<Millis>) -> Self {
         Self { kind: PauseKind::Operator, until, cause: OPERATORS_CAUSE.to_owned() }
     }

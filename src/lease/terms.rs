@@ -1,12 +1,12 @@
 //! On what terms a worker takes the lease: how long its claims last, and what they cover.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::item::{Claim, Renewal};
 use super::{Digest, Millis};
 
 /// How far two machines' clocks may be apart. A claim lasts this much longer than the work that it covers.
-pub(super) const CLOCK_MARGIN: Millis = 2_000;
+pub(crate) const CLOCK_MARGIN: Millis = 2_000;
 pub(super) const RENEWAL_INTERVAL: Millis = 20_000;
 /// A renewal gives the right to poll for this long. That is room for a whole poll after two renewals
 /// have failed, and lets a dead holder's right lapse within two minutes.
@@ -45,7 +45,14 @@ impl Terms {
     /// A claim that covers every task which can arrive under the renewal at `renewed`.
     fn claim(&self, renewed: Millis) -> Claim {
         let expires = self.or_deadline(renewed + RIGHT_TO_POLL + self.after_receipt) + CLOCK_MARGIN;
-        Claim { owner: self.owner.clone(), expires, last_poll: None, slots: None, in_hand: self.in_hand.clone() }
+        Claim {
+            owner: self.owner.clone(),
+            expires,
+            last_poll: None,
+            slots: None,
+            groups: None,
+            in_hand: self.in_hand.clone(),
+        }
     }
 
     pub(super) fn as_holder(&self, renewed: Millis) -> (Claim, Renewal) {
@@ -57,8 +64,8 @@ impl Terms {
         (Claim { last_poll, ..self.claim(renewed) }, Renewal { owner: self.owner.clone(), lapses, slots: self.slots })
     }
 
-    pub(super) fn as_finishing(&self, renewed: Millis, slots: usize) -> Claim {
-        Claim { slots: Some(slots), ..self.claim(renewed) }
+    pub(super) fn as_finishing(&self, renewed: Millis, slots: usize, groups: Option<BTreeMap<Digest, usize>>) -> Claim {
+        Claim { slots: Some(slots), groups, ..self.claim(renewed) }
     }
 
     pub(super) fn owns(&self, claim: &Claim) -> bool {

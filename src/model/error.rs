@@ -42,6 +42,8 @@ pub enum ErrorKind {
     HandlerUnavailable,
     /// The table could not be reached or read, so polling stopped or never began.
     LeaseFailed,
+    /// The test kit gave up on an execution that would not end.
+    NotFinished,
 }
 
 impl Error {
@@ -99,7 +101,12 @@ pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
     links.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-/// An error's name without what its runtime puts around it: Java's and .NET's package, or Ruby's `Function<…>`.
-pub(crate) fn class_name(error: &str) -> &str {
-    error.trim_end_matches('>').rsplit(['.', '$', ':', '<']).next().unwrap_or(error)
+/// Whether two names are those of one error. Either may lack what a runtime puts around it: a package, a module, or
+/// Ruby's `Function<…>`. Two packages that differ make two errors.
+pub(crate) fn is_same_error(one: &str, other: &str) -> bool {
+    fn parts(name: &str) -> impl Iterator<Item = &str> {
+        name.rsplit(['.', '$', ':', '<', '>']).filter(|part| !part.is_empty())
+    }
+    let mut pairs = parts(one).zip(parts(other)).peekable();
+    one == other || (pairs.peek().is_some() && pairs.all(|(one, other)| one == other))
 }

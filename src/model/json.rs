@@ -38,6 +38,15 @@ pub(crate) fn json_at<'a>(mut json: &'a str, pointer: &str) -> Option<&'a str> {
     Some(json)
 }
 
+/// A string without its quotes, or a number or a boolean as it is written, with all its digits.
+pub(crate) fn scalar_text(json: &str) -> Option<String> {
+    match json.trim() {
+        text if text.starts_with('"') => LossyText.deserialize(&mut serde_json::Deserializer::from_str(text)).ok(),
+        text if text.starts_with(['{', '[']) || text == "null" => None,
+        text => Some(text.to_owned()),
+    }
+}
+
 impl<'a> Visitor<'a> for &mut Fields<'a> {
     type Value = ();
 

@@ -104,6 +104,7 @@ impl ServiceError {
             | "PermanentRedirect"
             | "ActivityDoesNotExist"
             | "InvalidArn"
+            | "InvalidParameterValueException"
             | "MissingAuthenticationTokenException"
             | "ResourceNotFoundException"
             | "StateMachineDeleting"
@@ -158,14 +159,12 @@ impl ServiceError {
     pub(crate) fn advice(&self, action: &str) -> String {
         match self.fault {
             _ if self.is_credentials => "Check the worker's AWS credentials".into(),
-            ServiceFault::KeyUnusable if action.starts_with("states:SendTask") => {
-                "A report is encrypted with the state machine's KMS key, under the machine's role. Check that \
-                 this key is enabled, and allows that role kms:Decrypt and kms:GenerateDataKey"
-                    .into()
+            ServiceFault::KeyUnusable if action.starts_with("states:Describe") => {
+                "Check that the state machine's KMS key is enabled, and allows the worker kms:Decrypt".into()
             }
-            ServiceFault::KeyUnusable if action.ends_with("Execution") || action.ends_with("StateMachine") => {
-                "Check that the state machine's KMS key is enabled, and allows the worker kms:Decrypt and \
-                 kms:GenerateDataKey"
+            ServiceFault::KeyUnusable if action != "states:GetActivityTask" => {
+                "What this call carries is encrypted with the state machine's KMS key, under the machine's role. \
+                 Check that this key is enabled, and allows that role kms:Decrypt and kms:GenerateDataKey"
                     .into()
             }
             ServiceFault::KeyUnusable => {

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use aws_sdk_sfn::operation::describe_execution::DescribeExecutionOutput;
-use aws_sdk_sfn::types::{ExecutionStatus, StateMachineType};
+use aws_sdk_sfn::types::{ExecutionListItem, ExecutionStatus, StateMachineType};
 
 use super::aws::Aws;
 use super::{Call, Service};
@@ -15,6 +15,13 @@ const STOP_CAUSE: &str = "the task that started this execution timed out, or its
 pub(crate) struct MachineDescription {
     pub(crate) definition: String,
     pub(crate) is_express: bool,
+}
+
+/// One page of a machine's running executions, which come newest first.
+#[derive(Default)]
+pub(crate) struct RunningPage {
+    pub(crate) oldest: Option<String>,
+    pub(crate) next_page: Option<String>,
 }
 
 /// How far an execution has got.
@@ -45,8 +52,11 @@ pub(crate) trait Executions: Send + Sync {
     fn start<'a>(&'a self, machine: &'a Arn, name: &'a str, input: &'a str) -> Call<'a, ()>;
     fn describe<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, Progress>;
     fn stop<'a>(&'a self, machine: &'a Arn, name: &'a str) -> Call<'a, ()>;
-    /// How long ago the machine's newest execution started, if it has one.
-    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>>;
+    /// How long ago the machine last had a running execution, if it ever had one.
+    fn time_since_last_run<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>>;
+    fn running<'a>(&'a self, machine: &'a Arn, page: Option<&'a str>) -> Call<'a, RunningPage>;
+    /// The one that it started with. The execution is given by its ARN.
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String>;
 }
 
 impl Executions for Aws {
@@ -83,13 +93,33 @@ impl Executions for Aws {
         })
     }
 
-    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+    fn time_since_last_run<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
         Box::pin(async move {
             let request = self.clients.get(machine.region()).list_executions().state_machine_arn(machine.as_str());
             let page = self.clients.check(request.max_results(1).send().await).await?;
-            let started = page.executions.first().and_then(|newest| SystemTime::try_from(newest.start_date).ok());
-            Ok(started.map(|at| at.elapsed().unwrap_or_default()))
+            // The list goes by the last start, redrive or end. So the first may have started long ago.
+            let ended =
+                |newest: &ExecutionListItem| newest.stop_date.filter(|_| newest.status != ExecutionStatus::Running);
+            let age = |newest| SystemTime::try_from(ended(newest)?).ok()?.elapsed().ok();
+            Ok(page.executions.first().map(|newest| age(newest).unwrap_or_default()))
         })
+    }
+
+    fn running<'a>(&'a self, machine: &'a Arn, page: Option<&'a str>) -> Call<'a, RunningPage> {
+        Box::pin(async move {
+            let request = self.clients.get(machine.region()).list_executions().state_machine_arn(machine.as_str());
+            let request = request.status_filter(ExecutionStatus::Running).max_results(1_000);
+            let mut page = self.clients.check(request.set_next_token(page.map(str::to_owned)).send().await).await?;
+            Ok(RunningPage {
+                oldest: page.executions.pop().map(|execution| execution.execution_arn),
+                next_page: page.next_token.filter(|token| !token.is_empty()),
+            })
+        })
+    }
+
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String> {
+        let request = self.clients.get(region).describe_state_machine_for_execution().execution_arn(execution);
+        Box::pin(async move { Ok(self.clients.check(request.send().await).await?.definition) })
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use aws_config::SdkConfig;
 use aws_sdk_lambda::Client;
 use aws_sdk_lambda::config::Builder;
+use aws_sdk_lambda::operation::RequestId;
 use aws_sdk_lambda::primitives::Blob;
 use aws_sdk_lambda::types::InvocationType;
 use base64::Engine;
@@ -14,6 +15,8 @@ use base64::engine::general_purpose::STANDARD;
 
 pub(crate) use super::invoke_client::MakeRoom;
 use super::{Call, Clients, Sdk, invoke_client};
+
+const TRACE_HEADER: &str = "x-amzn-trace-id";
 
 /// A function's name, alias or ARN, and the region that holds it.
 pub(crate) struct FunctionRef {
@@ -32,8 +35,13 @@ impl FunctionRef {
 #[derive(Default)]
 pub(crate) struct Description {
     pub(crate) arn: String,
+    /// How long one call can take. For a durable function that is its whole execution.
     pub(crate) timeout: Duration,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the binary reads another worker's settings"))]
+    /// Every call must name a tenant.
+    pub(crate) isolates_tenants: bool,
+    /// On Managed Instances, Lambda answers at the timeout and lets the code run on.
+    pub(crate) outruns_timeout: bool,
+    #[cfg_attr(not(feature = "main"), expect(dead_code, reason = "only a command reads another worker's settings"))]
     pub(crate) environment: BTreeMap<String, String>,
 }
 
@@ -49,6 +57,8 @@ pub(crate) struct Returned {
     pub(crate) payload: Vec<u8>,
     /// The function threw an error, which Lambda also answers with HTTP 200.
     pub(crate) is_error: bool,
+    /// The function's own log lines have it.
+    pub(crate) request_id: Option<String>,
 }
 
 /// Each call is one attempt with no timeout.
@@ -65,6 +75,14 @@ impl Lambda {
     pub(crate) fn new(sdk: Arc<Sdk>) -> Self {
         Self(Clients::new(sdk, client))
     }
+
+    /// Lambda queues the event, and answers at once.
+    #[cfg(feature = "main")]
+    pub(crate) fn send_event<'a>(&'a self, function: &FunctionRef, event: &str) -> Call<'a, ()> {
+        let request = self.0.get(&function.region).invoke().function_name(&function.name).payload(Blob::new(event));
+        let request = request.invocation_type(InvocationType::Event);
+        Box::pin(async move { self.0.check(request.send().await.map(drop)).await })
+    }
 }
 
 fn client(sdk: &SdkConfig) -> Client {
@@ -77,9 +95,12 @@ impl Functions for Lambda {
         let request = self.0.get(&function.region).get_function_configuration().function_name(&function.name);
         Box::pin(async move {
             let reply = self.0.check(request.send().await).await?;
+            let seconds = reply.durable_config.and_then(|durable| durable.execution_timeout).max(reply.timeout);
             Ok(Description {
+                isolates_tenants: reply.tenancy_config.is_some(),
+                outruns_timeout: reply.capacity_provider_config.is_some(),
                 arn: reply.function_arn.unwrap_or_default(),
-                timeout: Duration::from_secs(reply.timeout.unwrap_or(3).unsigned_abs().into()),
+                timeout: Duration::from_secs(seconds.unwrap_or(3).unsigned_abs().into()),
                 environment: reply.environment.and_then(|it| it.variables).into_iter().flatten().collect(),
             })
         })
@@ -100,11 +121,14 @@ impl Functions for Lambda {
         let make_room = invocation.make_room.clone();
         let request = request.customize().mutate_request(move |request| {
             request.add_extension(make_room.clone());
-            trace.iter().for_each(|header| drop(request.headers_mut().insert("x-amzn-trace-id", header.clone())));
+            // The SDK has added the worker's own header, whose "not sampled" would turn the function's tracing off.
+            request.headers_mut().remove(TRACE_HEADER);
+            trace.iter().for_each(|header| drop(request.headers_mut().insert(TRACE_HEADER, header.clone())));
         });
         Box::pin(async move {
             let reply = self.0.check(request.send().await).await?;
             Ok(Returned {
+                request_id: reply.request_id().map(str::to_owned),
                 payload: reply.payload.map(Blob::into_inner).unwrap_or_default(),
                 is_error: reply.function_error.is_some(),
             })

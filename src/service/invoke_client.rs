@@ -29,6 +29,8 @@ use tower::{BoxError, ServiceExt};
 const KEEPALIVE: Duration = Duration::from_secs(60);
 /// A call on a connection that the server has just closed can't be told from one that ran, so none is kept for long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A connection keeps its buffer after a large reply. At hyper's own bound of 408 KiB, 64 of them crowd a small function.
+const BUFFER_BYTES: usize = 32 * 1024;
 
 /// Put in a request's extensions. It is called with the length of the reply's body, if that is known,
 /// and the body is read once it completes.
@@ -70,7 +72,7 @@ impl Connections {
             }
         });
         let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).http1_max_buf_size(BUFFER_BYTES);
         Self(builder.build(with_tls(tls, Transport::new(transport))))
     }
 

@@ -1,4 +1,6 @@
 //! Spares each call the SDK's work on headers that the worker has no use for.
+//!
+//! Only the binary does this, since it takes `aws-runtime`, a crate that AWS keeps for its own SDKs.
 
 use aws_runtime::invocation_id::InvocationIdInterceptor;
 use aws_runtime::request_info::RequestInfoInterceptor;

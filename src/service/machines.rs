@@ -3,27 +3,16 @@
 use std::time::Duration;
 
 use aws_sdk_sfn::types::StateMachineType;
-use futures_util::{StreamExt, stream};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 
 use super::aws::Aws;
-use super::{Call, Executions, ServiceError, retry_briefly};
+use super::{Call, Executions, Quota, Read, retry_briefly};
 use crate::model::{Arn, Resource};
 
 /// ListStateMachines refills at 5 a second.
 const BETWEEN_PAGES: Duration = Duration::from_millis(250);
 /// DescribeStateMachine allows a burst of 200 and then 20 a second. This leaves a quarter of each to others.
-const DESCRIBE_BURST: usize = 150;
-const DESCRIBE_GAP: Duration = Duration::from_millis(67);
-const DESCRIBES_AT_ONCE: usize = 8;
-
-/// Each error comes with the action that met it.
-type Read<T> = Result<T, (&'static str, ServiceError)>;
-
-/// How long reading this many definitions takes at least.
-pub(crate) fn time_to_describe(machines: usize) -> Duration {
-    DESCRIBE_GAP * machines.saturating_sub(DESCRIBE_BURST) as u32
-}
+pub(crate) const DESCRIBES: Quota = Quota { burst: 150, gap: Duration::from_millis(67) };
 
 impl Aws {
     /// Only a Standard machine can use an activity.
@@ -54,12 +43,10 @@ impl Aws {
 
     /// What `keep` makes of each machine's definition, in the same order. No other definition stays in memory.
     pub(crate) async fn read_definitions<T>(&self, machines: &[Arn], keep: impl Fn(&Arn, &str) -> T) -> Vec<Read<T>> {
-        let began = Instant::now();
-        let read = async |(place, machine): (usize, &Arn)| {
-            sleep_until(began + time_to_describe(place + 1)).await;
+        let read = async |machine: &Arn| {
             let described = retry_briefly("states:DescribeStateMachine", || self.describe_machine(machine)).await?;
             Ok(keep(machine, &described.definition))
         };
-        stream::iter(machines.iter().enumerate()).map(read).buffered(DESCRIBES_AT_ONCE).collect().await
+        DESCRIBES.for_each(machines, read).await
     }
 }

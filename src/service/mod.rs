@@ -1,24 +1,34 @@
 //! The narrow view of Step Functions that the worker needs.
 
 pub(crate) mod aws;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 pub(crate) mod backlog;
 mod calls;
 mod error;
 mod executions;
 #[cfg(feature = "functions")]
 pub(crate) mod functions;
+#[cfg(feature = "main")]
+mod histories;
 #[cfg(feature = "functions")]
 mod invoke_client;
 #[cfg(feature = "cli")]
 mod lean;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 pub(crate) mod machines;
 mod outage;
+#[cfg(feature = "main")]
+mod quota;
+#[cfg(feature = "main")]
+pub(crate) mod redrive;
 mod retry;
 #[cfg(feature = "s3")]
 mod s3;
 mod sdk;
+#[cfg(feature = "stacks")]
+pub(crate) mod stacks;
+#[cfg(feature = "main")]
+mod waiting;
 
 use std::future::Future;
 use std::pin::Pin;
@@ -30,11 +40,15 @@ use bytes::Bytes;
 use crate::model::{Arn, TaskToken};
 pub(crate) use calls::{CallFailed, Calls};
 pub(crate) use error::{ServiceError, ServiceFault};
+#[cfg(feature = "stand-in")]
+pub(crate) use executions::RunningPage;
 pub(crate) use executions::{Executions, MachineDescription, Progress};
 pub(crate) use outage::Outage;
-#[cfg(feature = "cli")]
-pub(crate) use retry::retry_briefly;
+#[cfg(feature = "main")]
+pub(crate) use quota::Quota;
 pub(crate) use retry::{GaveUp, retry, within};
+#[cfg(feature = "main")]
+pub(crate) use retry::{Read, retry_briefly};
 pub(crate) use sdk::{Clients, Sdk};
 
 /// The bound on one attempt at any call but a poll.

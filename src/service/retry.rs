@@ -48,12 +48,13 @@ pub(crate) async fn retry<'a, T>(
     }
 }
 
-/// For a call that no task waits on. The error comes with `action`.
-#[cfg(feature = "cli")]
-pub(crate) async fn retry_briefly<'a, T>(
-    action: &'static str,
-    call: impl Fn() -> Call<'a, T>,
-) -> Result<T, (&'static str, ServiceError)> {
+/// The error comes with the action that met it.
+#[cfg(feature = "main")]
+pub(crate) type Read<T> = Result<T, (&'static str, ServiceError)>;
+
+/// For a call that no task waits on.
+#[cfg(feature = "main")]
+pub(crate) async fn retry_briefly<'a, T>(action: &'static str, call: impl Fn() -> Call<'a, T>) -> Read<T> {
     let lifetime = Lifetime::from_now(Some(Duration::from_secs(10)));
     retry(action, lifetime, || lifetime.deadline(), call).await.map_err(|gave_up| (action, gave_up.error))
 }

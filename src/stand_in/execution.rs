@@ -7,12 +7,14 @@ use tokio::time::Instant;
 
 use super::definition::Definition;
 use crate::model::Arn;
-use crate::model::states::name_matches;
+use crate::model::states::{TIMEOUT, catcher};
 
 pub(crate) struct Machine {
     pub(crate) arn: Arn,
     pub(crate) definition: Definition,
     pub(crate) source: String,
+    /// In the test kit: the state of which it runs only the timeouts and the `Retry`.
+    pub(crate) users_state: Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +60,8 @@ pub(crate) struct Execution {
     /// What the states before the Task have made of it.
     pub(super) task_input: Arc<str>,
     pub(crate) began: Instant,
+    /// By its machine's timeout.
+    pub(super) deadline: Option<Instant>,
     pub(crate) stage: Stage,
     pub(crate) history: Vec<(Instant, Step)>,
     pub(crate) heartbeats: u32,
@@ -109,13 +113,22 @@ impl Execution {
 
     fn after_failure(&self, error: &str, cause: &str) -> Ending {
         let Definition { task, flow, .. } = &self.machine.definition;
-        let covers = |name: &Value| name.as_str().is_some_and(|name| name_matches(name, error));
-        let mut rules = task.iter().filter_map(|task| task.written["Catch"].as_array()).flatten();
-        match rules.find(|rule| rule["ErrorEquals"].as_array().is_some_and(|names| names.iter().any(covers))) {
+        match task.as_ref().and_then(|task| catcher(&task.written, error)) {
             Some(rule) => {
                 flow.after_task(rule, &self.task_input, json!({"Error": error, "Cause": cause}).to_string(), &self.arn)
             }
             None => Ending::Failed { error: error.into(), cause: cause.into() },
+        }
+    }
+
+    /// Whether it has ended in a Fail state, and not with its task's own error.
+    pub(super) fn has_entered_fail_state(&self) -> bool {
+        let Some(Ending::Failed { error, .. }) = self.ending() else { return false };
+        let is_caught = |error| self.machine.definition.task.iter().any(|task| catcher(&task.written, error).is_some());
+        match self.history.last().map(|(_, step)| step) {
+            Some(Step::Failed { error, .. }) => is_caught(error),
+            Some(Step::TimedOut) => is_caught(TIMEOUT),
+            _ => error != "States.Runtime",
         }
     }
 

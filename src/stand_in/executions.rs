@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::StandIn;
-use super::execution::Ending;
+use super::execution::{Ending, Stage};
 use crate::model::Arn;
-use crate::service::{Call, Executions, MachineDescription, Progress, Service};
+use crate::service::{Call, Executions, MachineDescription, Progress, RunningPage, Service};
 
 impl Executions for StandIn {
     fn describe_machine<'a>(&'a self, machine: &'a Arn) -> Call<'a, MachineDescription> {
@@ -36,12 +36,28 @@ impl Executions for StandIn {
         })
     }
 
-    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+    fn time_since_last_run<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
         Box::pin(async move {
             Ok(self.with(|model, now| {
-                let newest = model.executions.iter().rfind(|execution| execution.machine.arn == *machine)?;
-                Some(now - newest.began)
+                let own = model.executions.iter().filter(|execution| execution.machine.arn == *machine);
+                own.map(|it| if let Stage::Ended { at, .. } = it.stage { now - at } else { Duration::ZERO }).min()
             }))
+        })
+    }
+
+    fn running<'a>(&'a self, machine: &'a Arn, _: Option<&'a str>) -> Call<'a, RunningPage> {
+        Box::pin(async move {
+            Ok(self.with(|model, _| {
+                let oldest = model.executions.iter().find(|it| it.ending().is_none() && it.machine.arn == *machine);
+                RunningPage { oldest: oldest.map(|execution| execution.arn.clone()), next_page: None }
+            }))
+        })
+    }
+
+    fn definition_of<'a>(&'a self, _: &'a str, execution: &'a str) -> Call<'a, String> {
+        Box::pin(async move {
+            Ok(self
+                .with(|model, _| model.execution_id(execution).map(|id| model.executions[id].machine.source.clone()))?)
         })
     }
 }

@@ -1,23 +1,24 @@
 //! A stand-in for AWS: the model with a clock, and its front in memory.
 
 // Without the command line, nothing reads the parts of the model that its HTTP front shows.
-#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+#![cfg_attr(not(feature = "main"), allow(dead_code))]
 
 pub(crate) mod definition;
 pub(crate) mod execution;
 mod executions;
 mod flow;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 pub(crate) mod http;
 pub(crate) mod model;
 mod objects;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 mod operations;
 pub(crate) mod refusal;
 mod table;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 mod table_operations;
 pub(crate) mod vendor;
+pub(crate) mod wiring;
 
 use std::sync::{Arc, Weak};
 
@@ -91,7 +92,7 @@ impl StandIn {
 
 /// The fields of a Task with no timeout, and no `Retry` but the rule that the activity's settings need.
 pub(crate) fn plain_state(spec: &ActivitySpec) -> Value {
-    if spec.requeues { json!({"Retry": [names::requeue_rule()]}) } else { json!({}) }
+    if spec.given.requeues == Some(true) { json!({"Retry": [names::requeue_rule()]}) } else { json!({}) }
 }
 
 /// The ARN that the stand-in gives a resource.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -76,13 +77,15 @@ impl Model {
                     self.fail(at, id, Step::TimedOut, TIMEOUT, "");
                 }
                 Timer::Retry(id) if self.executions[id].stage == Stage::AwaitingRetry => self.schedule(at, id),
-                Timer::Execution(id) => self.executions[id].end(at, Ending::TimedOut),
+                Timer::Execution(id) if self.executions[id].deadline == Some(at) => {
+                    self.executions[id].end(at, Ending::TimedOut)
+                }
                 Timer::Wait(id) => {
                     if let Stage::Waiting { ending } = self.executions[id].stage.clone() {
                         self.executions[id].end(at, ending);
                     }
                 }
-                Timer::Task(_) | Timer::Retry(_) => {}
+                Timer::Task(_) | Timer::Retry(_) | Timer::Execution(_) => {}
             }
         }
     }
@@ -99,8 +102,23 @@ impl Model {
         if let Some(task) = &definition.task {
             self.require_activity(&task.activity)?;
         }
-        self.machines.insert(arn.clone(), Arc::new(Machine { arn: arn.clone(), definition, source: source.into() }));
+        let machine = Machine { arn: arn.clone(), definition, source: source.into(), users_state: Value::Null };
+        self.machines.insert(arn.clone(), Arc::new(machine));
         Ok(())
+    }
+
+    /// Gives a machine that has no execution yet another text than the one that it runs.
+    pub(crate) fn describe_as(&mut self, arn: &Arn, source: String, users_state: Value) {
+        let machine = self.machines.get_mut(arn).and_then(Arc::get_mut);
+        let machine = machine.expect("the machine should exist, and have no execution");
+        (machine.source, machine.users_state) = (source, users_state);
+    }
+
+    /// An execution that is running keeps the definition that it started with.
+    pub(crate) fn update_machine(&mut self, arn: &Arn, source: &str) -> Result<(), Refusal> {
+        let old = self.machine(arn)?.clone();
+        self.machines.remove(arn);
+        self.create_machine(arn, source).inspect_err(|_| drop(self.machines.insert(arn.clone(), old)))
     }
 
     pub(crate) fn require_activity(&self, arn: &Arn) -> Result<(), Refusal> {
@@ -145,7 +163,8 @@ impl Model {
             return if is_repeat { Ok(id) } else { Err(Refusal::new("ExecutionAlreadyExists", arn)) };
         }
         self.ids.insert(arn.clone(), id);
-        self.set_timer(machine.definition.timeout.map(|limit| now + limit), Timer::Execution(id));
+        let deadline = machine.definition.timeout.map(|limit| now + limit);
+        self.set_timer(deadline, Timer::Execution(id));
         let retries = vec![0; machine.definition.task.as_ref().map_or(0, |task| task.retry.len())];
         let (stage, history) = (Stage::Queued, Vec::new());
         let (task_input, ending) = match machine.definition.flow.run(&machine.definition.start_at, &input, &arn) {
@@ -159,6 +178,7 @@ impl Model {
             input,
             task_input,
             began: now,
+            deadline,
             stage,
             history,
             heartbeats: 0,
@@ -178,6 +198,26 @@ impl Model {
 
     pub(crate) fn stop(&mut self, now: Instant, id: usize) {
         self.executions[id].end(now, Ending::Aborted);
+    }
+
+    /// Schedules its task again, with all its retries and the machine's whole timeout. One that has failed in another
+    /// state would only fail there again.
+    pub(crate) fn redrive(&mut self, now: Instant, id: usize) -> Result<(), Refusal> {
+        let execution = &mut self.executions[id];
+        let has_left_its_task = match execution.ending() {
+            None | Some(Ending::Succeeded { .. }) => {
+                return Err(Refusal::new("ExecutionNotRedrivable", "the execution is running or has succeeded"));
+            }
+            Some(_) => matches!(execution.history.last(), None | Some((_, Step::Succeeded))),
+        };
+        if has_left_its_task || execution.has_entered_fail_state() {
+            return Ok(());
+        }
+        execution.retries.fill(0);
+        execution.deadline = execution.machine.definition.timeout.map(|limit| now + limit);
+        self.set_timer(self.executions[id].deadline, Timer::Execution(id));
+        self.schedule(now, id);
+        Ok(())
     }
 
     /// Opens a poll. Its channel closes if it ends empty.

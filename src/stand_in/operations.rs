@@ -12,6 +12,8 @@ use super::{StandIn, arn};
 use crate::model::{Arn, Resource};
 use crate::service::Report;
 
+const ROLE: &str = "arn:aws:iam::123456789012:role/stand-in";
+
 struct Fields(Map<String, Value>);
 
 impl Fields {
@@ -79,8 +81,17 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
             let machine = model.machine(&fields.arn(Resource::StateMachine)?)?;
             let mut description = describe(&machine.arn, Resource::StateMachine, date);
             description["definition"] = json!(machine.source);
-            description["roleArn"] = json!("arn:aws:iam::123456789012:role/stand-in");
+            description["roleArn"] = json!(ROLE);
             description
+        }
+        "UpdateStateMachine" => {
+            model.update_machine(&fields.arn(Resource::StateMachine)?, fields.text("definition")?)?;
+            json!({"updateDate": date})
+        }
+        "DescribeStateMachineForExecution" => {
+            let machine = &model.executions[execution_id(model)?].machine;
+            json!({"stateMachineArn": machine.arn.as_str(), "name": machine.arn.name(), "definition": machine.source,
+                "roleArn": ROLE, "updateDate": date})
         }
         "ListStateMachines" => {
             let machines = model.machines.keys().map(|arn| describe(arn, Resource::StateMachine, date));
@@ -95,6 +106,7 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
             model.stop(now, execution_id(model)?);
             json!({"stopDate": date})
         }
+        "RedriveExecution" => model.redrive(now, execution_id(model)?).map(|()| json!({"redriveDate": date}))?,
         "DescribeExecution" => describe_execution(&model.executions[execution_id(model)?]),
         "ListExecutions" => list_executions(model, fields)?,
         "GetExecutionHistory" => {
@@ -191,10 +203,15 @@ fn history(execution: &Execution, newest_first: bool) -> Value {
         };
         (*at, event)
     });
-    let end = match execution.stage {
-        Stage::Ended { at, .. } => Some((at, json!({"type": status(execution).1}))),
-        _ => None,
-    };
+    let mut end = Vec::new();
+    if let Stage::Ended { at, ending } = &execution.stage {
+        end.extend(execution.has_entered_fail_state().then(|| (*at, json!({"type": "FailStateEntered"}))));
+        let mut event = json!({"type": status(execution).1});
+        if let Ending::Failed { error, cause } = ending {
+            event["executionFailedEventDetails"] = json!({"error": error, "cause": cause});
+        }
+        end.push((*at, event));
+    }
     let events = [(execution.began, json!({"type": "ExecutionStarted"}))].into_iter().chain(steps).chain(end);
     let events = events.zip(1..).map(|((at, mut event), id)| {
         (event["id"], event["timestamp"]) = (json!(id), json!(epoch(at)));

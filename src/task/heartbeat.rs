@@ -8,22 +8,32 @@ use tracing::{debug, warn};
 
 use super::TaskRunner;
 use super::report::undelivered;
-use crate::model::TaskToken;
+use crate::model::{TaskToken, sleep_until_some};
 use crate::service::{CALL_TIMEOUT, Outage, ServiceFault, within};
 
 const ACTION: &str = "states:SendTaskHeartbeat";
 
 /// Sends a heartbeat at each interval, and returns only when one finds the task closed.
 pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
-    let Some(interval) = runner.scope.spec.heartbeat else { return pending().await };
-    // A heartbeat that hangs must not hold up the next for long, yet a slow one must get through.
-    let timeout = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
+    let (began, policy) = (Instant::now(), &runner.scope.policy);
+    if !policy.is_settled() {
+        // The state may turn out to need them more often. Both only wait.
+        tokio::select! {
+            biased;
+            () = policy.until_settled() => {}
+            () = sleep_until_some(policy.get().heartbeat.map(|interval| began + interval)) => {}
+        }
+    }
+    let Some(mut interval) = policy.get().heartbeat else { return pending().await };
     let to = runner.recipient(token);
-    let mut due = Instant::now() + interval;
+    let mut due = began + interval;
     let mut outage = None;
     loop {
         sleep_until(due).await;
+        interval = policy.get().heartbeat.unwrap_or(interval);
         due = Instant::now() + interval;
+        // A heartbeat that hangs must not hold up the next for long, yet a slow one must get through.
+        let timeout = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
         let Err(error) = within(timeout, to.service.heartbeat(to.region, to.token)).await else {
             outage = None;
             continue;

@@ -1,13 +1,15 @@
 //! One task, from receipt to report.
 
+mod group;
 mod heartbeat;
 mod hooks;
 pub(crate) mod report;
 mod running;
 mod span;
+mod tries;
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -17,15 +19,14 @@ use tracing::{Instrument, debug, info, warn};
 
 use crate::admission::{Outcome, PollPermit, TaskPermit, Verdict};
 use crate::builtin::payload;
-use crate::handler::{Answer, Context, Failure, Handler, Reply, Scope};
-use crate::lease::Digest;
+use crate::handler::{Answer, Context, Handler, Reply, Scope, names};
 use crate::model::{Error, TaskOutcome, TaskToken};
 use crate::service::{Service, Task};
 use crate::telemetry::CustomMetric;
 pub(crate) use hooks::Hooks;
 pub use hooks::TaskEnd;
 use report::{Delivery, Recipient};
-use running::{Running, Tries};
+use running::Running;
 
 /// Runs the tasks of one activity.
 #[derive(Clone)]
@@ -36,6 +37,7 @@ pub(crate) struct TaskRunner {
     pub(crate) handler_runtime: Handle,
     pub(crate) service: Arc<dyn Service>,
     pub(crate) hooks: Hooks,
+    pub(crate) warned_of_no_group: Arc<Once>,
     /// Takes an error that would hit every task, while the task that met it is still running.
     pub(crate) stop_claiming: Arc<dyn Fn(Error) + Send + Sync>,
 }
@@ -54,8 +56,9 @@ impl TaskRunner {
     /// task is answered and its handler has stopped.
     pub(crate) fn run(self: Arc<Self>, task: Task, poll: PollPermit, now: Instant) -> impl Future<Output = Ended> {
         let spec = &self.scope.spec;
-        let (permit, refusal) = poll.into_task(&task.input);
-        let (span, trace) = span::new(spec, &task, &self.hooks);
+        let group = group::of(spec, &task.input, &self.warned_of_no_group);
+        let (span, trace) = span::new(spec, &task, group.as_ref().map(|group| &*group.name), &self.hooks);
+        let (permit, refusal) = poll.into_task(&task.input, group);
         if spec.payload_bucket.is_none() && spec.job_machine.is_none() {
             span.in_scope(|| payload::warn_of_pointers(&task.input));
         }
@@ -65,11 +68,7 @@ impl TaskRunner {
             let input_digest = context.ticket().input();
             warn!(parent: &span, %input_digest, "this input was in hand when a worker died, so it runs alone");
         }
-        let tries = match refusal {
-            Some(why) => Tries::None(Failure::not_started(why)),
-            None if !spec.requeues && self.handler.may_be_unavailable() => Tries::UntilCalled,
-            None => Tries::One,
-        };
+        self.scope.policy.ask_for_reading();
         if refusal.is_none()
             && spec.starts_on_arrival()
             && let Some(started) = context.ticket().try_start(task.input.len(), context.latest_start())
@@ -77,8 +76,9 @@ impl TaskRunner {
             context.mark_started(started);
         }
         // Here and not in the future, so that tasks that arrive together wake the handlers' thread once.
-        let running = Running::start(&self, context.clone(), task.input, tries, &span);
-        async move { self.run_and_report(context, running, permit).await }.instrument(span)
+        let running = Running::start(&self, context.clone(), task.input, refusal, &span);
+        // It holds an SDK call, and would otherwise be copied whole by each layer on its way to the runtime.
+        Box::pin(async move { self.run_and_report(context, running, permit).await }.instrument(span))
     }
 
     pub(crate) fn recipient<'a>(&'a self, token: &'a TaskToken) -> Recipient<'a> {
@@ -115,7 +115,7 @@ impl TaskRunner {
         };
         let (delivery, stopped) = tokio::join!(biased; reporting, running.stop());
 
-        log_end(&delivery, duration, context.ticket().input());
+        log_end(&delivery, duration, &context);
         if !self.hooks.on_task_end.is_empty() {
             self.tell_hooks(&context, &delivery, duration).await;
         }
@@ -131,7 +131,7 @@ impl TaskRunner {
         match answer {
             Ok(Reply::Deferred) => {
                 permit
-                    .finish(if spec.job_machine.is_some() { &Outcome::JobStarted } else { &Outcome::Succeeded }, None);
+                    .finish(if spec.job_machine.is_some() { &Outcome::JobStarted } else { &Outcome::Succeeded }, units);
                 Delivery::new(TaskOutcome::Deferred)
             }
             // Step Functions may yet reject an output, so a success is known only after its report.
@@ -139,14 +139,14 @@ impl TaskRunner {
                 let delivery = report::deliver(to, Ok(output), end).await;
                 let outcome = match &delivery.failure {
                     _ if delivery.outcome == TaskOutcome::Revoked => self.revoked(context),
-                    Some(failure) => failure.outcome(spec),
+                    Some(failure) => failure.outcome(spec, &self.scope.policy.get()),
                     None => Outcome::Succeeded,
                 };
                 permit.finish(&outcome, units);
                 delivery
             }
             // A failure is told at once, so that a pause holds back the very next start.
-            Err(failure) => match permit.finish(&failure.outcome(spec), units) {
+            Err(failure) => match permit.finish(&failure.outcome(spec, &self.scope.policy.get()), units) {
                 Verdict::AsItIs => report::deliver(to, Err(failure), end).await,
                 Verdict::Requeue => report::deliver(to, Err(failure.requeued()), end).await,
             },
@@ -176,12 +176,20 @@ impl TaskRunner {
     }
 }
 
-fn log_end(delivery: &Delivery, duration: Duration, input: Digest) {
+fn log_end(delivery: &Delivery, duration: Duration, context: &Context) {
+    let input = context.ticket().input();
+    // Up to 90 a second are sent away from the lobby, and their lines would cost more than the worker does.
+    let is_sifted = context.ticket().group().is_some() && context.started().is_none();
     if let Some(failure) = &delivery.failure {
-        let stderr = failure.stderr.as_deref();
+        let stderr = failure.stderr();
         match failure.requeued_for() {
+            Some(error) if is_sifted => debug!(error, input_digest = %input, "task requeued"),
             Some(error) => info!(error, stderr, input_digest = %input, "task requeued"),
             None => warn!(error = failure.error(), stderr, input_digest = %input, "task failed"),
+        }
+        // A cause may quote data. But of an error with no name, it is all that there is to know.
+        if failure.error() == names::TASK_FAILED {
+            debug!(cause = failure.cause(), "the error has no name");
         }
     }
     debug!(outcome = ?delivery.outcome, milliseconds = duration.as_millis() as u64, "task ended");

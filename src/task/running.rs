@@ -1,6 +1,5 @@
 //! A handler at work on its own runtime.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
@@ -8,15 +7,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, Span};
 
-use super::TaskRunner;
-use crate::handler::{Answer, Context, Failure, Handler, Nature, Reply, interrupted};
+use super::{TaskRunner, tries};
+use crate::handler::{Answer, Context, Failure, Reply, interrupted};
 
 /// How long a handler that watches for cancellation has to clean up.
 const CLEAN_UP: Duration = Duration::from_secs(2);
-/// A task waits for a handler that can't be called no longer than it could in an invocation.
-const LONGEST_WAIT_FOR_HANDLER: Duration = Duration::from_secs(900);
-/// Between two tries, where no pause is in force.
-const SHORTEST_GAP: Duration = Duration::from_secs(1);
 
 pub(super) struct Running {
     context: Context,
@@ -25,18 +20,18 @@ pub(super) struct Running {
     can_be_cancelled: bool,
 }
 
-/// How often a task's handler is tried.
-pub(super) enum Tries {
-    /// Admission has said that it is not to be called.
-    None(Failure),
-    One,
-    /// A task that can't be requeued waits for a handler that can't be called.
-    UntilCalled,
-}
-
 impl Running {
-    pub(super) fn start(runner: &TaskRunner, context: Context, input: String, tries: Tries, span: &Span) -> Self {
-        let work = call(runner.handler.clone(), input, context.clone(), tries);
+    /// With a `refusal` from admission, the handler is not called.
+    pub(super) fn start(
+        runner: &TaskRunner,
+        context: Context,
+        input: String,
+        refusal: Option<&str>,
+        span: &Span,
+    ) -> Self {
+        let (refusal, calling) =
+            (refusal.map(Failure::not_started), tries::call(runner.handler.clone(), input, context.clone()));
+        let work = async move { if let Some(refusal) = refusal { Err(refusal) } else { calling.await } };
         let handler = runner.handler_runtime.spawn(work.instrument(span.clone()).with_current_subscriber());
         Self {
             context,
@@ -56,8 +51,20 @@ impl Running {
         answer
     }
 
-    /// Cancels the handler if it is still at work, and says whether it stopped in time.
+    /// Cancels the handler if it is still at work, and says whether it and its blocking work stopped in time.
     pub(super) async fn stop(mut self) -> bool {
+        if !self.stop_handler().await {
+            return false;
+        }
+        // Both only wait.
+        tokio::select! {
+            biased;
+            () = self.context.until_blocking_work_has_ended() => true,
+            () = self.context.scope().deadlines.until_io_end(self.context.received()) => false,
+        }
+    }
+
+    async fn stop_handler(&mut self) -> bool {
         if self.answered {
             return true;
         }
@@ -87,30 +94,5 @@ impl Running {
             _ = &mut self.handler => true,
             () = deadlines.until_io_end(received) => false,
         }
-    }
-}
-
-async fn call(handler: Arc<dyn Handler>, input: String, context: Context, tries: Tries) -> Answer {
-    match tries {
-        Tries::None(refusal) => Err(refusal),
-        Tries::One => handler.call(input, context).await,
-        Tries::UntilCalled => call_until_taken(&*handler, &input, &context).await,
-    }
-}
-
-async fn call_until_taken(handler: &dyn Handler, input: &str, context: &Context) -> Answer {
-    loop {
-        let failure = match handler.call(input.to_owned(), context.clone()).await {
-            Err(failure) if failure.nature == Nature::NotCalled => failure,
-            answer => return answer,
-        };
-        let now = Instant::now();
-        let patience = context.received() + LONGEST_WAIT_FOR_HANDLER;
-        let latest = context.latest_start().map_or(patience, |latest| latest.min(patience));
-        if now >= latest || context.has_been_cancelled() {
-            return Err(failure);
-        }
-        let pause_ends = context.ticket().step_back(&failure.outcome(&context.scope().spec));
-        context.sleep_until(pause_ends.unwrap_or(now + SHORTEST_GAP).min(latest)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Logs that follow Lambda's log level and format.
+//! Logs that follow Lambda's log level and format, and `RUST_LOG`.
 
 use std::env;
 
@@ -15,7 +15,7 @@ const TALKATIVE_CRATES: [&str; 5] = ["aws_", "h2", "hyper", "lambda_runtime", "r
 /// The target of the lines that a command writes to standard error.
 pub(crate) const COMMAND_TARGET: &str = "command";
 
-/// Installs a `tracing` subscriber that follows `AWS_LAMBDA_LOG_LEVEL` and `AWS_LAMBDA_LOG_FORMAT`.
+/// Installs a `tracing` subscriber that follows `AWS_LAMBDA_LOG_LEVEL`, `RUST_LOG` and `AWS_LAMBDA_LOG_FORMAT`.
 ///
 /// It writes to standard output inside Lambda and to standard error elsewhere, and does nothing if
 /// a subscriber is installed already. [`Worker::serve_lambda`](crate::Worker::serve_lambda) calls it.
@@ -24,18 +24,35 @@ pub fn init_logging() {
 }
 
 pub(crate) fn init_logging_at(default: LevelFilter) {
-    let level = lambda_level().unwrap_or(default);
-    let filter = Targets::new()
-        .with_default(level)
-        .with_target(COMMAND_TARGET, lambda_level().unwrap_or(LevelFilter::INFO))
-        .with_targets(TALKATIVE_CRATES.map(|name| (name, level.min(LevelFilter::WARN))));
+    let rust_log = env::var("RUST_LOG").unwrap_or_default();
+    let directives = Vec::from_iter(rust_log.split(',').map(str::trim).filter(|it| !it.is_empty()));
+    let wanted = if directives.is_empty() { Ok(Targets::new()) } else { directives.join(",").parse() };
+    let filter = filter(wanted.as_ref().unwrap_or(&Targets::new()), default);
     let lines = if variable("AWS_LAMBDA_LOG_FORMAT") == "JSON" {
         json_layer(|| Output).boxed()
     } else {
         tracing_subscriber::fmt::layer().with_target(false).with_writer(|| Output).boxed()
     };
     // The only error is that the program has its own subscriber, which then stays.
-    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    let is_installed = tracing_subscriber::registry().with(lines).with(filter).try_init().is_ok();
+    if is_installed && let Err(error) = wanted {
+        tracing::error!("RUST_LOG is ignored: {error}. Write it like info,my_crate=debug");
+    }
+}
+
+/// Lambda's level comes before one in `RUST_LOG`, as it does for lambda_runtime.
+fn filter(rust_log: &Targets, default: LevelFilter) -> Targets {
+    let chosen = lambda_level().or(rust_log.default_level());
+    let level = chosen.unwrap_or(default);
+    let talkative = TALKATIVE_CRATES.map(|name| (name, level));
+    let capped = talkative.into_iter().chain(rust_log.iter()).map(|(target, level)| {
+        let is_talkative = TALKATIVE_CRATES.iter().any(|name| target.starts_with(name));
+        (target.to_owned(), if is_talkative { level.min(LevelFilter::WARN) } else { level })
+    });
+    Targets::new()
+        .with_default(level)
+        .with_target(COMMAND_TARGET, chosen.unwrap_or(LevelFilter::INFO))
+        .with_targets(capped)
 }
 
 /// A level that Lambda's filter lets through, for a line that must not be dropped.

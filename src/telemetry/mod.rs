@@ -13,7 +13,7 @@ pub(crate) use json::json_layer;
 #[cfg(feature = "commands")]
 pub(crate) use logs::COMMAND_TARGET;
 pub use logs::init_logging;
-#[cfg(feature = "cli")]
+#[cfg(feature = "main")]
 pub(crate) use logs::init_logging_at;
 pub(crate) use logs::inside_lambda;
 #[cfg(feature = "runtimes")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::config::{Settings, default_activity};
+use crate::config::{LivePolicy, Policy, Settings, default_activity};
 use crate::handler::{Context, Scope};
 use crate::model::{Deadlines, Lifetime, Resource, Stop, TaskToken};
 use crate::service::Backends;
@@ -43,9 +43,10 @@ impl TestContext {
         let deadlines = Deadlines::new(Lifetime::from_now(time_left), Stop::default(), spec.task_time, Duration::ZERO);
         let scope = Scope {
             task_time: spec.task_time,
+            policy: LivePolicy::fixed(Policy::new(&spec, None)),
             spec: Arc::new(spec),
             deadlines,
-            cuts_probes_short: false,
+            can_cancel_probes: false,
             backends: Backends::default(),
             invocation: None,
         };

@@ -5,7 +5,7 @@ use std::fmt;
 use serde_json::Value;
 
 use crate::handler::names;
-use crate::model::states::TIMEOUT;
+use crate::model::states::{self, TIMEOUT};
 use crate::stand_in::StandIn;
 use crate::stand_in::execution::{Ending, Step};
 
@@ -85,6 +85,14 @@ impl Execution {
     /// How many times its task has been requeued, as [`Builder::requeue`](crate::Builder::requeue) does.
     pub fn requeues(&self) -> usize {
         self.attempts().iter().filter(|attempt| attempt.error.as_deref() == Some(names::REQUEUED)).count()
+    }
+
+    /// If its task has failed for good: the state that a `Catch` of [your state](super::TestKit::with_state) leads
+    /// to. The kit runs no further, so the outcome is the task's failure either way.
+    pub fn caught_by(&self) -> Option<String> {
+        let outcome = self.outcome();
+        let machine = self.stand_in.with(|model, _| model.executions[self.id].machine.clone());
+        Some(states::catcher(&machine.users_state, outcome.error()?)?["Next"].as_str()?.to_owned())
     }
 
     /// Stops the execution, as StopExecution would. The worker learns of it at its next heartbeat.

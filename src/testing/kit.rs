@@ -12,16 +12,17 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::blocking::Watched;
-use super::{Execution, Job, Outcome, state};
+use super::fast_forward::FastForward;
+use super::{Execution, Job, state};
 use crate::config::{PollMode, settings};
 use crate::drain::Host;
 use crate::invocation::Plan;
-use crate::lease::{BackPressure, Clock, Item, Pause};
-use crate::model::{Arn, Bucket, Error, ErrorKind, Lifetime, Resource, Stop, Summary};
+use crate::lease::Clock;
+use crate::model::{Arn, Bucket, Error, ErrorKind, Lifetime, Stop, Summary};
 use crate::service::Backends;
-use crate::stand_in::execution::Stage;
 use crate::stand_in::refusal::Refusal;
-use crate::stand_in::{StandIn, arn, plain_state};
+use crate::stand_in::wiring::with_own_activities;
+use crate::stand_in::{StandIn, plain_state};
 use crate::worker::{Activity, Builder, Callbacks};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
@@ -29,21 +30,24 @@ use crate::worker::{Activity, Builder, Callbacks};
 /// [requeue](Builder::requeue) on, it has the rule for that.
 ///
 /// Everything runs on the test's own runtime, so `#[tokio::test(start_paused = true)]` makes long
-/// handlers and deadlines pass at once.
+/// handlers and deadlines pass at once. A handler that does real I/O needs the real clock. Then
+/// [`run`](Self::run) and [`finish`](Self::finish) skip the time in which no handler runs, unless the runtime has
+/// several threads.
 pub struct TestKit {
-    stand_in: StandIn,
-    plan: Plan,
+    pub(super) stand_in: StandIn,
+    pub(super) plan: Plan,
     /// One for each activity.
     machines: Vec<Arn>,
-    clock: Clock,
+    pub(super) clock: Clock,
     has_blocked: Arc<AtomicBool>,
+    pub(super) fast_forward: FastForward,
     /// In CloudWatch's embedded format.
     metric_lines: Arc<Mutex<Vec<String>>>,
 }
 
 impl TestKit {
     /// Takes the builder that your `main` uses. It needs no ARN: activities are made for its
-    /// handlers. The kit sets release mode and, unless you set one, an idle bound of 10 ms, and a table for any jobs.
+    /// handlers, whatever `WORKER_ACTIVITY_ARN` says in the environment. The kit sets release mode and, unless you set one, an idle bound of 10 ms, and a table for any jobs.
     ///
     /// # Errors
     ///
@@ -53,19 +57,11 @@ impl TestKit {
     ///
     /// Outside a Tokio runtime.
     pub fn new(mut builder: Builder) -> Result<Self, Error> {
-        builder = builder.watch_arns("").or_set(settings::POLL_SECONDS, 0.01);
-        if builder.config().0.activities.is_empty() && !builder.is_set(settings::ACTIVITIES) {
-            let own = builder.activities.iter().map(|activity| activity.given.activity.as_str());
-            let has_default = builder.default_handler.is_some() || own.len() == 0;
-            let mut arns = Vec::new();
-            for name in has_default.then_some("test").into_iter().chain(own) {
-                let arn = Arn::parse(name, Resource::Activity).map_or_else(|| arn(Resource::Activity, name), Ok);
-                arns.extend(Some(arn.map_err(refused)?.to_string()).filter(|arn| !arns.contains(arn)));
-            }
-            builder = builder.or_set(settings::ACTIVITY_ARN, arns.join(","));
-        }
+        // A shell that is set up for `local` or for a deployment has this.
+        builder.variables.remove(settings::ACTIVITY_ARN.variable());
+        builder = with_own_activities(builder.watch_arns("").release_arn(""), "test").map_err(refused)?;
+        builder = builder.or_set(settings::POLL_SECONDS, 0.01);
         let (stand_in, mut machines) = (StandIn::new(), Vec::new());
-        builder = builder.release_arn("");
         for (index, spec) in builder.config().0.activities.iter().enumerate() {
             machines
                 .push(stand_in.add_machine(&format!("test-{index}"), &spec.arn, plain_state(spec)).map_err(refused)?);
@@ -80,17 +76,20 @@ impl TestKit {
             }
         }
         let (mut plan, has_blocked) = (builder.plan()?, Arc::<AtomicBool>::default());
+        let fast_forward = FastForward::default();
         for served in &mut plan.served {
-            served.handler = Arc::new(Watched { inner: served.handler.clone(), has_blocked: has_blocked.clone() });
+            let watched = Watched { inner: served.handler.clone(), has_blocked: has_blocked.clone() };
+            served.handler = fast_forward.in_real_time(Arc::new(watched));
         }
         let clock = Clock::Simulated(Clock::System.now(), Instant::now());
-        Ok(Self { stand_in, plan, machines, clock, has_blocked, metric_lines: Arc::default() })
+        Ok(Self { stand_in, plan, machines, clock, has_blocked, fast_forward, metric_lines: Arc::default() })
     }
 
     /// Gives the first activity's Task the timeouts and `Retry` of the state `name` in your definition.
-    /// The state may lie inside a Map or Parallel.
+    /// The state may lie inside a Map or Parallel. The worker reads the definition as it does a watched machine's, and
+    /// takes requeue, the breaker and the inputs' errors from it.
     ///
-    /// The definition is JSON. With the `cli` feature it may be anything that `check` reads, such as YAML or a
+    /// The definition is JSON. With the `main` feature it may be anything that `check` reads, such as YAML or a
     /// SAM template, and the files that it names are read from the current folder.
     ///
     /// # Errors
@@ -111,130 +110,22 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn with_state_on(mut self, activity: &str, definition: &str, name: &str) -> Result<Self, Error> {
-        let state = state::read(definition, name)
-            .map_err(|problem| Error::new(ErrorKind::InvalidSettings, format!("the definition {problem}")))?;
         let index = self.index_of(activity);
+        let activity = &self.plan.config.activities[index].arn;
+        let task = state::read(definition, name, activity)
+            .map_err(|problem| Error::new(ErrorKind::InvalidSettings, format!("the definition {problem}")))?;
         let machine = format!("own-{}", self.stand_in.with(|model, _| model.machines.len()));
-        self.machines[index] =
-            self.stand_in.add_machine(&machine, &self.plan.config.activities[index].arn, state).map_err(refused)?;
+        self.machines[index] = self.stand_in.add_machine(&machine, activity, task.fields).map_err(refused)?;
+        self.stand_in
+            .with(|model, _| model.describe_as(&self.machines[index], task.definition.to_string(), task.written));
+        self.plan.read_machines(self.machines.clone());
         Ok(self)
     }
 
-    /// Starts an execution with this input, runs an invocation, and returns how the execution ended.
-    /// While its `Retry` has another try to come, so does another invocation.
-    /// The timeout is the template's 300 s, or longer if the task time needs that.
-    ///
-    /// # Errors
-    ///
-    /// Whatever would fail the invocation.
-    ///
-    /// # Panics
-    ///
-    /// As [`start`](Self::start) does.
-    pub async fn run(&self, input: impl Serialize) -> Result<Outcome, Error> {
-        self.finish(&self.start(input)).await
-    }
-
-    /// Does what [`run`](Self::run) does for an execution that you have started, so that you can
-    /// look at its [attempts](Execution::attempts) afterwards.
-    ///
-    /// # Errors
-    ///
-    /// Whatever would fail an invocation.
-    pub async fn finish(&self, execution: &Execution) -> Result<Outcome, Error> {
-        let timeout = self.timeout();
-        let stage = || self.stand_in.with(|model, _| model.executions[execution.id].stage.clone());
-        loop {
-            let summary = self.invoke(json!({}), timeout).await?;
-            if !matches!(stage(), Stage::Queued | Stage::AwaitingRetry) || execution.attempts().is_empty() {
-                return Ok(execution.outcome());
-            }
-            // With nothing to do, the next tick would only come later.
-            if summary.received == 0 {
-                tokio::time::sleep(Duration::from_millis(250)).await;
-            }
-        }
-    }
-
-    /// Runs one invocation after another until none of these executions has a task in the queue or a
-    /// retry to come. Unlike [`finish`](Self::finish), it waits out pauses, so it never returns
-    /// while an operator's lasts.
-    ///
-    /// # Errors
-    ///
-    /// Whatever would fail an invocation.
-    pub async fn finish_all(&self, executions: &[Execution]) -> Result<(), Error> {
-        let is_waiting = |execution: &Execution| {
-            let is_waiting = |stage: &Stage| matches!(stage, Stage::Queued | Stage::AwaitingRetry);
-            self.stand_in.with(|model, _| is_waiting(&model.executions[execution.id].stage))
-        };
-        while executions.iter().any(is_waiting) {
-            if self.invoke(json!({}), self.timeout()).await?.received == 0 {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        }
-        Ok(())
-    }
-
-    fn timeout(&self) -> Duration {
+    pub(super) fn timeout(&self) -> Duration {
         let config = &self.plan.config;
         let task_time = config.activities.iter().map(|spec| spec.task_time).max().unwrap_or_default();
         (task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300))
-    }
-
-    /// The calls a second that the worker has learned from the throttles of the activity with this
-    /// name or ARN, or of the named limit. There is none before the first.
-    ///
-    /// # Panics
-    ///
-    /// If the worker has no such activity.
-    pub fn pace(&self, activity: &str) -> Option<f64> {
-        self.with_back_pressure(activity, |state| Some(state.pace.as_ref()?.per_second))
-    }
-
-    /// Pauses the activity or the named limit with this name until [`resume`](Self::resume), as an operator's `pause` does.
-    ///
-    /// # Panics
-    ///
-    /// If the worker has no such activity.
-    pub fn pause(&self, activity: &str) {
-        self.with_back_pressure(activity, |state| state.operator_pause = Some(Pause::by_operator(None)));
-    }
-
-    /// Ends its pause of any cause, closes its breaker and forgets its vendor's pace, as `resume` does.
-    ///
-    /// # Panics
-    ///
-    /// If the worker has no such activity.
-    pub fn resume(&self, activity: &str) {
-        self.with_back_pressure(activity, BackPressure::resume);
-    }
-
-    /// It is in the table if there is one, and otherwise in the worker.
-    fn with_back_pressure<T>(&self, activity: &str, edit: impl FnOnce(&mut BackPressure) -> T) -> T {
-        let named = self.plan.config.limits.iter().find(|limit| limit.name.eq_ignore_ascii_case(activity));
-        let member = named.and_then(|limit| self.plan.served.iter().find(|served| limit.covers(&served.spec)));
-        let (id, in_process) = match named.zip(member) {
-            Some((limit, member)) => (limit.id(), &member.shared_back_pressure),
-            None => {
-                let served = &self.plan.served[self.index_of(activity)];
-                (served.spec.arn.to_string(), &served.back_pressure)
-            }
-        };
-        if self.plan.config.table.is_none() {
-            let result = edit(&mut in_process.lock());
-            self.plan.changes.announce();
-            return result;
-        }
-        self.stand_in.with(|model, _| {
-            let mut item = Item::read(model.table.get(&id)).expect("only this worker writes the kit's table");
-            let before = item.back_pressure.clone();
-            let result = edit(&mut item.back_pressure);
-            if item.back_pressure != before {
-                model.table.update(&id, item.revision, item.next_revision());
-            }
-            result
-        })
     }
 
     /// Every value of this metric so far, from all activities: one of the worker's, or one from
@@ -272,7 +163,7 @@ impl TestKit {
         Execution { stand_in: self.stand_in.clone(), id }
     }
 
-    fn index_of(&self, activity: &str) -> usize {
+    pub(super) fn index_of(&self, activity: &str) -> usize {
         let index = self.plan.config.activities.iter().position(|spec| spec.is_called(activity));
         index.unwrap_or_else(|| panic!("the worker has no activity {activity:?}"))
     }
@@ -382,8 +273,7 @@ impl TestKit {
             }
         };
         if self.has_blocked.swap(false, Ordering::Relaxed) {
-            let message =
-                "a handler blocked its thread past its deadline. Move blocking work to tokio::task::spawn_blocking";
+            let message = "a handler blocked its thread past its deadline. Move blocking work to Context::blocking";
             result =
                 result.and_then(|summary| Err(Error::new(ErrorKind::HandlerBlocked, message).with_summary(summary)));
         }

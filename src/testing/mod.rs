@@ -20,12 +20,28 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! | To test | Use |
+//! | --- | --- |
+//! | Your real timeouts, `Retry` and `Catch` | [`TestKit::with_state`], then [`TestKit::finish`], [`Execution::attempts`] and [`Execution::caught_by`] |
+//! | A metric, the handler's or the worker's | [`TestKit::metric`] |
+//! | What happens during a pause | [`TestKit::pause`] and [`TestKit::resume`] |
+//! | Several tasks, a stopped execution or a chosen timeout | [`TestKit::start`] and [`TestKit::invoke`] |
+//! | Overlapping invocations | Several `invoke` calls at once, and `.table("any")` on the builder for shared limits |
+//! | That a task was requeued, and a vendor's pace kept | [`Vendor`] in your handler, [`TestKit::finish_all`], [`Execution::requeues`] and [`TestKit::pace`] |
+//! | A shutdown | [`TestKit::run_until`] |
+//! | Large payloads | [`TestKit::store`] and [`TestKit::load`] |
+//! | A handler alone, without the worker | [`TestContext`] |
+//! | Long jobs | [`TestKit::tick`], and [`TestKit::jobs`] to end them |
 
 mod blocking;
 mod context;
 mod execution;
+mod fast_forward;
+mod finishing;
 mod job;
 mod kit;
+mod operator;
 mod state;
 mod vendor;
 

@@ -40,9 +40,9 @@ impl Backlog {
         Self::on(STARTER, numbered(0..count))
     }
 
-    /// A table, requeue, the breaker, release mode and watching.
+    /// A table, release mode and watching. Requeue and the breaker come from the machine.
     pub(super) fn worker(&self) -> Builder {
-        self.rig.worker().table("limits").requeue(true).breaker_failures(10).watch_arns(self.rig.stack.machine.as_str())
+        self.rig.worker().table("limits").watch_arns(self.rig.stack.machine.as_str())
     }
 
     /// A tick a minute, each in a process of its own, until every execution has ended or this long has passed.

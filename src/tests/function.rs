@@ -24,6 +24,8 @@ struct Scripted {
     timeout: Duration,
     throttles_until: Option<Instant>,
     denies_dry_run: bool,
+    isolates_tenants: bool,
+    outruns_timeout: bool,
     batch_answer: Option<Value>,
     /// Until then every call meets this error, from Lambda or from the function's runtime.
     unavailable: Option<(&'static str, Instant)>,
@@ -38,7 +40,13 @@ impl Functions for Scripted {
             if self.throttles_describe.as_ref().is_some_and(|span| span.contains(&Instant::now())) {
                 return Err(ServiceError::refused(429, "TooManyRequestsException", ""));
             }
-            Ok(Description { arn: format!("{ARN}:live"), timeout: self.timeout, ..Description::default() })
+            Ok(Description {
+                arn: format!("{ARN}:live"),
+                timeout: self.timeout,
+                isolates_tenants: self.isolates_tenants,
+                outruns_timeout: self.outruns_timeout,
+                ..Description::default()
+            })
         })
     }
 
@@ -59,12 +67,12 @@ impl Functions for Scripted {
                 sleep(secs(0.02)).await;
                 let payload = json!({"errorType": error, "errorMessage": "the reason"}).to_string().into();
                 return match error.starts_with("Runtime.") {
-                    true => Ok(Returned { payload, is_error: true }),
+                    true => Ok(Returned { payload, is_error: true, request_id: None }),
                     false => Err(ServiceError::refused(502, error, "the reason")),
                 };
             }
             if let Some(answer) = &self.batch_answer {
-                return Ok(Returned { payload: answer.to_string().into(), is_error: false });
+                return Ok(Returned { payload: answer.to_string().into(), is_error: false, request_id: None });
             }
             let input: Value = serde_json::from_str(invocation.payload).unwrap();
             sleep(secs(input["seconds"].as_f64().unwrap_or(0.0))).await;
@@ -72,6 +80,7 @@ impl Functions for Scripted {
                 Some("") => Err(ServiceError::no_reply("connection reset")),
                 Some(code) => Err(ServiceError::refused(500, code, "")),
                 None => Ok(Returned {
+                    request_id: input["id"].as_str().map(str::to_owned),
                     payload: input["return"].to_string().into(),
                     is_error: input["return"]["errorType"].is_string(),
                 }),
@@ -232,6 +241,16 @@ async fn a_holder_whose_handler_cannot_start_makes_way_after_30_s() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_line_joins_the_functions_request_id_to_the_tasks_key() {
+    let (rig, logs) = (Rig::new(), Logs::capture());
+    rig.start(json!({"id": "request-7", "order": "order-42"}));
+    let plan = calling_worker(&rig).log_key("/order").plan().unwrap();
+    plan.invoke(&host(&rig, &Arc::new(function(3)), Some(secs(300))), "{}").await.unwrap();
+    let line = &logs.with("the function has answered")[0];
+    assert_eq!([&line["function_request_id"], &line["key"]], ["request-7", "order-42"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_budget_and_its_advice_go_by_the_functions_timeout() {
     let rig = Rig::new();
     let logs = Logs::capture();
@@ -293,4 +312,32 @@ async fn the_items_of_a_batch_count_by_their_names() {
         assert_eq!(summary.received < 20, cause.is_some());
         cause.inspect(|cause| assert_mentions(&logs.with("paused")[0]["cause"], &[cause]));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_function_that_the_worker_cannot_call_within_its_limits_is_refused_before_any_task() {
+    for (lambda, why) in [
+        (Scripted { isolates_tenants: true, ..function(3) }, "it isolates tenants"),
+        (Scripted { outruns_timeout: true, ..function(3) }, "on Managed Instances"),
+        (function(901), "ExecutionTimeout"),
+    ] {
+        let rig = Rig::new();
+        let execution = rig.start(json!({}));
+        assert_mentions(invoke(&rig, &Arc::new(lambda), "", |worker| worker.concurrency(3)).await.unwrap_err(), &[why]);
+        assert_eq!(rig.picked_up(execution), None);
+    }
+    let (rig, lambda) = (Rig::new(), Arc::new(Scripted { outruns_timeout: true, ..function(3) }));
+    rig.start(json!({}));
+    assert_eq!(invoke(&rig, &lambda, "", |worker| worker).await.unwrap().succeeded, 1, "it has no limit to pass");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_parameter_that_lambda_refuses_stops_the_claiming_with_its_message() {
+    let rig = Rig::new();
+    let unavailable = Some(("InvalidParameterValueException", Instant::now() + secs(900)));
+    rig.start_many(20, &json!({}));
+    let lambda = Arc::new(Scripted { unavailable, ..function(3) });
+    let error = invoke(&rig, &lambda, "", |worker| worker.concurrency(1).requeue(true)).await.unwrap_err();
+    assert_mentions(&error, &["InvalidParameterValueException: the reason"]);
+    assert_eq!(error.summary().unwrap().received, 1);
 }

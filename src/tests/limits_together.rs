@@ -102,7 +102,7 @@ async fn absurd_costs_hold_the_queue_for_ten_minutes_in_all_and_resume_clears_th
         let operator = async {
             let Some(second) = resumed_at else { return };
             sleep(secs(second)).await;
-            rig.edit_item(rig.stack.activity.as_str(), |item| item.back_pressure.resume());
+            rig.resume(rig.stack.activity.as_str());
         };
         tokio::join!(backlog.drain(&worker, secs(goes_on_by)), operator);
         let [held, later] = [14..100, goes_on_by..goes_on_by + 10].map(|seconds| calls.within(seconds).len());

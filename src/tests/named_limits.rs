@@ -155,7 +155,7 @@ async fn an_operators_limit_and_pause_reach_all_its_queues() {
         sleep(secs(50)).await;
         rig.edit_item(LIMIT_ID, |item| item.back_pressure.operator_pause = Some(Pause::by_operator(None)));
         sleep(secs(150)).await;
-        rig.edit_item(LIMIT_ID, |item| item.back_pressure.resume());
+        rig.resume(LIMIT_ID);
     };
     let worker = calls.serve(queues.worker.clone());
     tokio::join!(queues.tick(&worker, secs(600)), operator);
@@ -190,7 +190,6 @@ async fn bad_limits_are_refused_with_their_cause_and_fix() {
         (worker().limits_json(r#"{"vendor": {}, "sample": {}}"#), ["an activity's name too", "another"]),
         (worker().limits_json(r#"{"vendor": {}}"#).requeue(false), ["named limit", "WORKER_REQUEUE=true"]),
         (worker().limits_json(r#"{"vendor": {}}"#).weight(0), ["WORKER_WEIGHT", "from 1"]),
-        (worker().limits_json(r#"{"vendor": {"units_per_minute": 9}}"#), ["limit on units", "WORKER_UNITS_KEY"]),
         (rig.worker().units_per_minute(-9.0).units_key("/a"), ["WORKER_UNITS_PER_MINUTE is \"-9\"", "a number from"]),
         (rig.worker().units_per_minute(9.0).units_key("usage.tokens"), ["WORKER_UNITS_KEY", "starts with a slash"]),
         (rig.worker().function("theirs").task_timeout(secs(5)), ["WORKER_TASK_TIMEOUT_SECONDS", "timeout of its own"]),

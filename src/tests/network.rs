@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep};
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, Resource, TaskToken};
 use crate::service::{
-    Call, Executions, MachineDescription, Object, ObjectInfo, Progress, Report, Service, ServiceError, ServiceFault,
-    Store, Task,
+    Call, Executions, MachineDescription, Object, ObjectInfo, Progress, Report, RunningPage, Service, ServiceError,
+    ServiceFault, Store, Task,
 };
 use crate::stand_in::StandIn;
 
@@ -28,6 +28,8 @@ pub(super) enum Op {
     Upload,
     TableDelete,
     DescribeMachine,
+    ListRunning,
+    DescribeOlderMachine,
     StartJob,
     DescribeJob,
     StopJob,
@@ -310,13 +312,23 @@ impl Executions for Network {
         self.carry(Op::StopJob, About::Resource(machine), Box::pin(async move { service.stop(&own, &name).await }))
     }
 
-    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+    fn time_since_last_run<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
         let (service, own) = (self.stand_in.clone(), machine.clone());
-        self.carry(
-            Op::List,
-            About::Resource(machine),
-            Box::pin(async move { service.time_since_last_start(&own).await }),
-        )
+        self.carry(Op::List, About::Resource(machine), Box::pin(async move { service.time_since_last_run(&own).await }))
+    }
+
+    fn running<'a>(&'a self, machine: &'a Arn, page: Option<&'a str>) -> Call<'a, RunningPage> {
+        Box::pin(async move {
+            self.carry(Op::ListRunning, About::Resource(machine), Box::pin(async { Ok(()) })).await?;
+            self.stand_in.running(machine, page).await
+        })
+    }
+
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String> {
+        Box::pin(async move {
+            self.carry(Op::DescribeOlderMachine, About::Other, Box::pin(async { Ok(()) })).await?;
+            self.stand_in.definition_of(region, execution).await
+        })
     }
 }
 

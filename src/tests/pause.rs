@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::fleet::ticks;
-use super::rig::{EPOCH, Logs, Rig, assert_about, assert_mentions, secs};
+use super::rig::{EPOCH, Logs, Rig, assert_mentions, secs};
 use crate::cli::local::sample_state;
 use crate::config::PollMode;
 use crate::handler::Failure;
@@ -53,14 +53,18 @@ async fn a_broken_release_fails_at_most_the_concurrency_and_30_tasks_in_an_hour(
 #[tokio::test(start_paused = true)]
 async fn a_short_wait_is_sat_out_and_a_long_one_is_kept_by_the_process_and_not_billed() {
     let (rig, logs) = (Rig::new(), Logs::capture());
-    let worker = rig.worker().concurrency(1).handler(async |seconds: u32, _| match seconds {
-        0 => Ok(()),
-        _ => Err(Failure::retry_after(secs(seconds), "slow down")),
+    let is_first_call = std::sync::atomic::AtomicBool::new(true);
+    let worker = rig.worker().concurrency(1).handler(move |seconds: u32, _| {
+        std::future::ready(match seconds {
+            0 => Ok(()),
+            8 if !is_first_call.swap(false, std::sync::atomic::Ordering::Relaxed) => Ok(()),
+            _ => Err(Failure::retry_after(secs(seconds), "slow down")),
+        })
     });
     let (plan, tasks) = (worker.plan().unwrap(), [8, 100_000, 0].map(|seconds| rig.start(seconds)));
     let invoke = async || rig.invoke_plan(&plan, &json!({}), Some(secs(300))).await.unwrap();
-    assert_eq!((invoke().await.stopped, rig.failure(tasks[0]).0.as_str()), (Stopped::Paused, "Worker.Retryable"));
-    assert_about(rig.elapsed(), 8);
+    assert_eq!((invoke().await.stopped, rig.failure(tasks[1]).0.as_str()), (Stopped::Paused, "Worker.Retryable"));
+    assert!(rig.output(tasks[0]) == "null" && (secs(8)..secs(11)).contains(&rig.elapsed()));
     assert_mentions(&logs.with("paused")[1]["cause"], &["told to wait for 90000 s"]);
     assert_eq!(logs.with("cut to 25 hours").len(), 1);
     assert!(rig.metrics.lock().unwrap().iter().any(|(_, line)| line.contains(r#""Paused":1"#)));

@@ -78,7 +78,7 @@ impl Remote {
     pub(super) fn serve(self: &Arc<Self>, worker: Builder) -> Builder {
         let remote = self.clone();
         let call = move |input: Value, _| remote.clone().call(input["too_large"].as_u64());
-        worker.throttle_errors("RateLimitError").handler(call)
+        worker.handler(call)
     }
 
     /// The calls from then on.

@@ -204,6 +204,11 @@ impl Rig {
         });
     }
 
+    pub(super) fn resume(&self, id: &str) {
+        let now = EPOCH + self.elapsed().as_millis() as u64;
+        self.edit_item(id, |item| item.back_pressure.resume(now));
+    }
+
     /// As it is stored.
     pub(super) fn item(&self, id: &str) -> Value {
         Value::Object(self.stack.stand_in.with(|model, _| model.table.get(id)))

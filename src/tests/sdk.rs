@@ -17,7 +17,7 @@ use super::rig::{Rig, assert_mentions, secs};
 use crate::config::PollMode;
 use crate::model::{ErrorKind, Lifetime, Stop, Stopped};
 use crate::service::aws::Aws;
-use crate::service::{Sdk, Service, ServiceError, ServiceFault};
+use crate::service::{Executions, Sdk, Service, ServiceError, ServiceFault};
 use crate::stand_in::http::Server;
 use crate::worker::Builder;
 
@@ -244,4 +244,27 @@ async fn a_bad_signature_gives_the_explanation_and_the_clock_and_not_the_request
     let body = json!({"__type": "InvalidSignatureException", "message": message}).to_string();
     let error = poll_answered_with(400, &body).await.unwrap_err().to_string();
     assert!(error.contains("is now earlier than") && error.contains("clock") && !error.contains("SECRET"), "{error}");
+}
+
+#[tokio::test]
+async fn an_execution_that_was_redriven_or_has_just_ended_counts_as_recent_however_old_its_start() {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    for (status, stopped, is_recent) in [("RUNNING", 1_000, true), ("SUCCEEDED", now, true), ("FAILED", 1_000, false)] {
+        let newest = json!({"executionArn": "e", "stateMachineArn": "m", "name": "e", "status": status, "startDate": 1, "stopDate": stopped});
+        let rig = Rig::new();
+        let (sdk, _) = one_reply(&rig, 200, &json!({"executions": [newest]}).to_string()).await;
+        let age = Aws::new(Sdk::given(sdk)).time_since_last_run(&rig.stack.machine).await.unwrap().unwrap();
+        assert_eq!(age < secs(3_600), is_recent, "{status}");
+    }
+}
+
+#[test]
+fn the_advice_on_a_key_names_whoever_needs_the_grant() {
+    let error = ServiceError::refused(400, "KmsAccessDeniedException", "");
+    for action in ["StartExecution", "StopExecution", "SendTaskSuccess"] {
+        assert_mentions(error.advice(&format!("states:{action}")), &["the machine's role"]);
+    }
+    for action in ["DescribeExecution", "DescribeStateMachine", "GetActivityTask"] {
+        assert_mentions(error.advice(&format!("states:{action}")), &["allows the worker kms:Decrypt"]);
+    }
 }

@@ -20,7 +20,10 @@ fn the_defaults_are_the_documented_ones() {
     let config = &whole.activities[0];
     assert_eq!((config.concurrency, config.min_pollers, config.max_pollers), (64, 1, 16));
     assert_eq!((config.poll_time, config.task_time, whole.reserve), (secs(5), secs(30), secs(5)));
-    assert_eq!((config.poll_mode, config.heartbeat, whole.warnings.len()), (PollMode::Wait, Some(secs(10)), 0));
+    assert_eq!(
+        (config.poll_mode, crate::config::Policy::new(config, None).heartbeat, whole.warnings.len()),
+        (PollMode::Wait, Some(secs(10)), 0)
+    );
     assert_eq!(read(&[("WORKER_RELEASE_ARN", RELEASE)]).unwrap().activities[0].poll_mode, PollMode::Release);
     assert_eq!(read(&[("WORKER_MIN_POLLERS", "100")]).unwrap().activities[0].max_pollers, 100);
 }

@@ -161,6 +161,17 @@ async fn an_unusable_key_fails_the_task_bare_and_then_the_invocation() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_unusable_key_fails_the_invocation_though_the_task_has_timed_out_meanwhile() {
+    let rig = Rig::new();
+    rig.network.spoil(Op::Success, Effect::Refuse("KmsAccessDeniedException"), 1);
+    rig.network.spoil(Op::Failure, Effect::Refuse("TaskTimedOut"), 1);
+    rig.start(json!({}));
+    let error = rig.invoke(rig.worker()).await.unwrap_err();
+    assert_eq!(error.summary().unwrap().revoked, 1);
+    assert_mentions(error, &["the state machine's KMS key"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_unusable_key_after_a_lost_reply_sends_no_failure() {
     let rig = Rig::new();
     rig.network.spoil(Op::Success, Effect::Break, 1);

@@ -106,6 +106,28 @@ async fn such_an_input_costs_at_most_20_calls_in_its_first_hour_under_the_old_ru
 }
 
 #[tokio::test(start_paused = true)]
+async fn more_such_inputs_than_are_remembered_in_full_stall_no_queue() {
+    let mixed =
+        (0..1_500).flat_map(|number| numbered(4 * number..4 * number + 4).chain([json!({"too_large": number})]));
+    let backlog = Backlog::on(STARTER, mixed);
+    let (rig, remote) = (&backlog.rig, Remote::new(Habits::new(NO_LIMIT, Signal::ErrorName), 1));
+    let worker = remote.serve(backlog.worker());
+    let later = async {
+        let mut waits = Vec::new();
+        for number in 0..5 {
+            let execution = rig.start_after(300, json!({"late": number})).await;
+            waits.push((execution, rig.elapsed()));
+        }
+        waits
+    };
+    let (started, ()) = tokio::join!(later, backlog.drain(&worker, secs(1_800)));
+    assert_eq!(backlog.not_succeeded(), 1_500);
+    let waits = Vec::from_iter(started.iter().map(|(execution, at)| Some(rig.picked_up(*execution)? - *at)));
+    println!("beside 1,500 such inputs: {waits:?}");
+    assert!(waits.iter().all(|wait| wait.is_some_and(|wait| wait < secs(120))), "{waits:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn on_a_quiet_queue_such_inputs_hold_up_no_good_task() {
     for (count, longest) in [(1, 2.0), (10, 10.0)] {
         for (signal, after) in
@@ -131,23 +153,25 @@ async fn on_a_quiet_queue_such_inputs_hold_up_no_good_task() {
 
 #[tokio::test(start_paused = true)]
 async fn an_input_that_asks_for_a_days_wait_pauses_the_queue_once_and_the_log_names_it() {
-    let logs = Logs::capture();
-    let backlog = Backlog::on(STARTER, too_large(1));
-    let (rig, remote) = (&backlog.rig, Remote::new(Habits::new(NO_LIMIT, Signal::RetryAfter(86_400)), 1));
-    let operator = async {
-        let held = rig.start_after(100, json!({})).await;
-        sleep(secs(200)).await;
-        assert_eq!(rig.picked_up(held), None, "the first wait is kept in full");
-        rig.edit_item(rig.stack.activity.as_str(), |item| item.back_pressure.resume());
-        [held, rig.start_after(1_500, json!({"later": true})).await]
-    };
-    let worker = remote.serve(backlog.worker());
-    let ((), good) = tokio::join!(backlog.drain(&worker, secs(3_600)), operator);
-    assert!(good.iter().all(|execution| backlog.has_succeeded(*execution)));
-    assert_eq!(remote.since(rig.began).iter().filter(|call| call.too_large.is_some()).count(), 2);
-    let digest = Digest::of(r#"{"too_large":0}"#).to_string();
-    assert!(logs.with("task requeued").iter().any(|line| line["input_digest"] == digest));
-    assert!(!rig.item(rig.stack.activity.as_str()).to_string().contains("too_large"));
+    for resumed_after in [200, 7_200] {
+        let logs = Logs::capture();
+        let backlog = Backlog::on(STARTER, too_large(1));
+        let (rig, remote) = (&backlog.rig, Remote::new(Habits::new(NO_LIMIT, Signal::RetryAfter(86_400)), 1));
+        let operator = async {
+            let held = rig.start_after(100, json!({})).await;
+            sleep(secs(resumed_after)).await;
+            assert_eq!(rig.picked_up(held), None, "the first wait is kept in full");
+            rig.resume(rig.stack.activity.as_str());
+            [held, rig.start_after(1_500, json!({"later": true})).await]
+        };
+        let worker = remote.serve(backlog.worker());
+        let ((), good) = tokio::join!(backlog.drain(&worker, secs(resumed_after + 3_400)), operator);
+        assert!(good.iter().all(|execution| backlog.has_succeeded(*execution)), "{resumed_after}");
+        assert_eq!(remote.since(rig.began).iter().filter(|call| call.too_large.is_some()).count(), 2);
+        let digest = Digest::of(r#"{"too_large":0}"#).to_string();
+        assert!(logs.with("task requeued").iter().any(|line| line["input_digest"] == digest));
+        assert!(!rig.item(rig.stack.activity.as_str()).to_string().contains("too_large"));
+    }
 }
 
 /// Runs 500 tasks of a second two minutes after a first one, and returns how long they took.
@@ -155,7 +179,7 @@ async fn burst_after_one_task(is_throttled: bool) -> f64 {
     let backlog = Backlog::of(1);
     let (rig, calls, last) = (&backlog.rig, AtomicUsize::new(0), Arc::new(Mutex::new(Instant::now())));
     let ended = last.clone();
-    let worker = backlog.worker().throttle_errors("RateLimitError").handler(move |_: Value, _| {
+    let worker = backlog.worker().handler(move |_: Value, _| {
         let (is_stray, ended) = (is_throttled && calls.fetch_add(1, Ordering::Relaxed) == 0, ended.clone());
         async move {
             if is_stray {
@@ -209,7 +233,7 @@ async fn a_batch_that_is_partly_throttled_shrinks() {
         let backlog = Backlog::of(5_000);
         let vendor = Arc::new(Mutex::new(Vendor::new(limit, Instant::now())));
         let called = vendor.clone();
-        let worker = backlog.worker().throttle_errors("RateLimitError").batch_size(25);
+        let worker = backlog.worker().batch_size(25);
         let worker = worker.batch_handler(move |tasks: Vec<(Value, Context)>| {
             let item = |_| called.lock().unwrap().begin_call(Instant::now()).map_err(|wait| signal.failure(wait));
             let answers = Vec::from_iter(tasks.iter().map(item));

@@ -91,7 +91,12 @@ impl Trial {
         let has_ended = || good.clone().all(|execution| rig.ending(execution).is_some());
         let is_enough = || has_ended() || began.elapsed() > secs(7_200);
         tokio::join!(backlog.tick_until(&worker, is_enough), beside(remote.clone()));
-        assert!(good.all(|execution| matches!(rig.ending(execution), Some(Ending::Succeeded { .. }))));
+        let lost = good.find(|execution| !matches!(rig.ending(*execution), Some(Ending::Succeeded { .. })));
+        if let Some(execution) = lost {
+            let history = rig.stack.stand_in.with(|model, _| model.executions[execution].history.clone());
+            let steps = Vec::from_iter(history.iter().map(|(at, step)| (*at - began, step)));
+            panic!("a good execution did not succeed: {steps:?}");
+        }
         Record { began, calls: remote.since(began) }
     }
 

@@ -14,7 +14,7 @@ use crate::model::{Changes, Error, Memory};
 impl Builder {
     pub(crate) fn config(&self) -> (Config, Vec<String>) {
         let overrides = Vec::from_iter(self.activities.iter().map(|activity| activity.given.clone()));
-        let (mut config, problems) = Config::read(&self.settings, &overrides);
+        let (mut config, problems) = Config::read(&self.settings(), &overrides);
         if self.has_lambdas_limits {
             config.fit_defaults_in_lambda();
         }
@@ -31,6 +31,9 @@ impl Builder {
         let changes = Changes::default();
         let memory = Memory::of_function(changes.clone());
         for spec in &config.activities {
+            if self.rust_handler_of(spec).is_none() || spec.program.as_ref().is_some_and(|program| program.is_own) {
+                problems.extend(config.require_units_key(spec).err());
+            }
             let handler = self.handler_of(spec, &config, &memory, &changes, &mut warnings);
             match handler.and_then(|handler| self.wrap(handler, spec, &memory, &changes)) {
                 Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone(), &served)),
@@ -107,6 +110,15 @@ impl Builder {
         Ok(handler)
     }
 
+    fn own_handler_of(&self, spec: &ActivitySpec) -> Option<&Arc<dyn Handler>> {
+        let mut given = self.activities.iter().rev().filter(|activity| spec.is_called(&activity.given.activity));
+        given.find_map(|activity| activity.handler.as_ref())
+    }
+
+    pub(crate) fn rust_handler_of(&self, spec: &ActivitySpec) -> Option<&Arc<dyn Handler>> {
+        self.own_handler_of(spec).or(self.default_handler.as_ref())
+    }
+
     /// What is given for the activity alone comes before what is given for all.
     fn handler_of(
         &self,
@@ -116,13 +128,11 @@ impl Builder {
         changes: &Changes,
         warnings: &mut Vec<String>,
     ) -> Result<Arc<dyn Handler>, String> {
-        let mut given = self.activities.iter().rev().filter(|activity| spec.is_called(&activity.given.activity));
-        let own = given.find_map(|activity| activity.handler.as_ref());
-        let rust = own.or(self.default_handler.as_ref());
+        let (own, rust) = (self.own_handler_of(spec), self.rust_handler_of(spec));
         let Some(program) = &spec.program else {
             return rust.cloned().map_or_else(|| self.echo_for(spec, config), Ok);
         };
-        let is_inherited = self.inherited_command.as_ref().is_some_and(|command| command.trim() == program.value);
+        let is_inherited = !self.in_code.contains_key(COMMAND.variable());
         match (rust, own.is_some(), program.is_own) {
             (None, _, _) | (_, false, true) => {
                 from_setting(program, spec, memory, changes).map_err(|fix| format!("{}: {fix}", program.origin))

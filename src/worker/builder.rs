@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use aws_config::SdkConfig;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use super::setters::activity_setters;
-use super::{Activity, Worker, settings_machine};
+use super::{Activity, Limit, Worker, settings_machine};
 use crate::builtin::layers::BoxLayer;
 use crate::config::{Settings, refuse, settings};
-use crate::handler::{Context, Failure, Handler, Output, typed_batch_handler, typed_handler};
+use crate::handler::{Context, Failure, Handler, NamedError, Output, know_type, typed_batch_handler, typed_handler};
 use crate::invocation::ReplyHook;
 use crate::model::Error;
 use crate::task::Hooks;
@@ -22,9 +23,10 @@ use crate::task::Hooks;
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Builder {
-    pub(crate) settings: Settings,
-    /// `WORKER_COMMAND` as the environment had it, which a Rust handler overrides.
-    pub(super) inherited_command: Option<String>,
+    /// What the environment or a deployment has set.
+    pub(crate) variables: Settings,
+    /// What the setters have, which comes first.
+    pub(super) in_code: Settings,
     /// It runs in Lambda, or stands for a function there.
     pub(crate) has_lambdas_limits: bool,
     pub(crate) default_handler: Option<Arc<dyn Handler>>,
@@ -34,28 +36,15 @@ pub struct Builder {
     pub(crate) layers: Vec<BoxLayer>,
     pub(super) hooks: Hooks,
     pub(super) before_reply: Vec<ReplyHook>,
-    sdk: Option<SdkConfig>,
+    pub(crate) sdk: Option<SdkConfig>,
 }
 
 impl Builder {
     /// The handler for every activity that has none of its own.
     ///
     /// A handler is an async function from an input and a [`Context`] to an output or a
-    /// [`Failure`]. It runs on the Tokio runtime that the worker is started from. Handlers share
-    /// state the way closures do:
-    ///
-    /// ```
-    /// use std::sync::Arc;
-    /// use std::sync::atomic::{AtomicU64, Ordering};
-    /// use sfn_activity_worker::{Context, Failure, Worker};
-    ///
-    /// async fn add(total: Arc<AtomicU64>, amount: u64, _: Context) -> Result<u64, Failure> {
-    ///     Ok(total.fetch_add(amount, Ordering::Relaxed) + amount)
-    /// }
-    ///
-    /// let total = Arc::new(AtomicU64::new(0));
-    /// let builder = Worker::from_env().handler(move |amount, context| add(total.clone(), amount, context));
-    /// ```
+    /// [`Failure`]. It runs on the Tokio runtime that the worker is started from. [`handler_fn`](crate::handler_fn)
+    /// makes one of a function with another error type, and [`State`](crate::State) of one that borrows shared state.
     pub fn handler<F, Fut, I, O>(mut self, handler: F) -> Self
     where
         F: Fn(I, Context) -> Fut + Send + Sync + 'static,
@@ -112,14 +101,38 @@ impl Builder {
         self
     }
 
+    /// Makes the worker know this type wherever it lies in an error, so that it keeps its meaning through `?`, anyhow
+    /// and other errors' sources. A type that a handler returns is known already. This holds for the whole process.
+    pub fn error_type<E: NamedError + 'static>(self) -> Self {
+        know_type::<E>();
+        self
+    }
+
+    /// Adds a limit to `WORKER_LIMITS`, which holds over all activities that [name it](Self::limit).
+    ///
+    /// ```
+    /// use sfn_activity_worker::{Activity, Limit, Worker};
+    ///
+    /// let builder = Worker::from_env()
+    ///     .named_limit("vendor", Limit::new().concurrency(3).tasks_per_second(5.0))
+    ///     .activity(Activity::new("checkout").limit("vendor").weight(10))
+    ///     .activity(Activity::new("backfill").limit("vendor"))
+    ///     .requeue(true);
+    /// ```
+    pub fn named_limit(self, name: impl Into<String>, limit: Limit) -> Self {
+        let earlier = self.in_code.get(settings::LIMITS.variable()).map(|text| text.trim()).filter(|it| !it.is_empty());
+        // What `limits_json` has set wrongly stays, so that `build` can say so.
+        let Ok(mut limits) = serde_json::from_str::<Map<_, _>>(earlier.unwrap_or("{}")) else { return self };
+        limits.insert(name.into(), limit.into_json());
+        self.limits_json(Value::Object(limits).to_string())
+    }
+
     /// `WORKER_ACTIVITIES`: a JSON list of activities, each with its own settings.
     pub fn activities_json(self, list: impl Into<String>) -> Self {
         self.set(settings::ACTIVITIES, list.into())
     }
 
-    /// `WORKER_LIMITS`: a JSON object of named limits, like `{"vendor": {"concurrency": 3}}`. Each may have
-    /// `concurrency`, `tasks_per_second` and `units_per_minute`, which hold over all activities that
-    /// [name it](Self::limit).
+    /// `WORKER_LIMITS`: all [named limits](Self::named_limit) as one JSON object, like `{"vendor": {"concurrency": 3}}`.
     pub fn limits_json(self, limits: impl Into<String>) -> Self {
         self.set(settings::LIMITS, limits.into())
     }
@@ -184,7 +197,7 @@ impl Builder {
     /// One error that names each bad setting, its value and the fix.
     pub fn build(mut self) -> Result<Worker, Error> {
         let sdk = self.sdk.take();
-        settings_machine::load_blocking(&mut self.settings, sdk.clone())?;
+        self.variables = settings_machine::load_blocking(self.settings(), sdk.clone())?;
         let plan = self.plan()?;
         if plan.config.table.is_some() && cfg!(not(feature = "dynamodb")) {
             refuse(&[format!("{} is set: turn on the crate's `dynamodb` feature, or unset it", settings::TABLE)])?;
@@ -195,8 +208,15 @@ impl Builder {
         Ok(Worker::new(plan, sdk))
     }
 
+    /// Those in force.
+    pub(crate) fn settings(&self) -> Settings {
+        let mut settings = self.variables.clone();
+        settings.extend(self.in_code.clone());
+        settings
+    }
+
     pub(crate) fn set(mut self, setting: impl fmt::Display, value: impl ToString) -> Self {
-        self.settings.insert(setting.to_string(), value.to_string());
+        self.in_code.insert(setting.to_string(), value.to_string());
         self
     }
 
@@ -207,14 +227,14 @@ impl Builder {
     }
 
     pub(crate) fn is_set(&self, setting: impl fmt::Display) -> bool {
-        self.settings.get(&setting.to_string()).is_some_and(|text| !text.trim().is_empty())
+        self.settings().get(&setting.to_string()).is_some_and(|text| !text.trim().is_empty())
     }
 }
 
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder")
-            .field("settings", &self.settings)
+            .field("settings", &self.settings())
             .field("activities", &self.activities)
             .finish_non_exhaustive()
     }

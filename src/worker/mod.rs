@@ -7,6 +7,7 @@ mod callbacks;
 mod hooks;
 mod io_thread;
 mod lambda;
+mod limit;
 mod setters;
 pub(crate) mod settings_machine;
 pub(crate) mod signals;
@@ -23,7 +24,7 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use crate::config::{self, Config, settings};
+use crate::config::{self, Config};
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Clock, Table};
@@ -35,6 +36,7 @@ pub use activity::Activity;
 pub use builder::Builder;
 pub use callbacks::Callbacks;
 pub(crate) use io_thread::on_io_thread;
+pub use limit::Limit;
 pub(crate) use signals::Obey;
 
 /// Runs Step Functions activities. Cheap to clone.
@@ -53,11 +55,7 @@ struct Inner {
 impl Worker {
     /// Starts from the `WORKER_*` environment variables.
     pub fn from_env() -> Builder {
-        let mut builder = Builder::default();
-        builder.settings = config::from_env();
-        builder.has_lambdas_limits = inside_lambda();
-        builder.inherited_command = builder.settings.get(settings::COMMAND.variable()).cloned();
-        builder
+        Builder { variables: config::from_env(), has_lambdas_limits: inside_lambda(), ..Builder::default() }
     }
 
     /// Starts from the defaults, and reads no `WORKER_*` variable.
@@ -215,7 +213,7 @@ pub(crate) fn connect_table(config: &Config, sdk: Arc<Sdk>) -> Option<Arc<dyn Ta
 }
 
 #[cfg(not(feature = "dynamodb"))]
-fn connect_table(_: &Config, _: Arc<Sdk>) -> Option<Arc<dyn Table>> {
+pub(crate) fn connect_table(_: &Config, _: Arc<Sdk>) -> Option<Arc<dyn Table>> {
     None
 }
 

@@ -51,8 +51,8 @@ macro_rules! activity_setters {
             self.set(settings::TASKS_PER_SECOND, rate)
         }
 
-        /// `WORKER_UNITS_PER_MINUTE`: a limit on what calls cost, such as tokens. It needs
-        /// [`units_key`](Self::units_key). No limit by default.
+        /// `WORKER_UNITS_PER_MINUTE`: a limit on what calls cost, such as tokens. The handler gives them
+        /// to [`Context::add_units`](crate::Context::add_units), or has them [in its output](Self::units_key). No limit by default.
         pub fn units_per_minute(self, units: f64) -> Self {
             self.set(settings::UNITS_PER_MINUTE, units)
         }
@@ -63,7 +63,7 @@ macro_rules! activity_setters {
             self.set(settings::UNITS_KEY, pointer.into())
         }
 
-        /// `WORKER_LIMIT`: the [named limit](crate::Builder::limits_json) to share with other activities. It needs
+        /// `WORKER_LIMIT`: the [named limit](crate::Builder::named_limit) to share with other activities. It needs
         /// [`requeue`](Self::requeue).
         pub fn limit(self, name: impl Into<String>) -> Self {
             self.set(settings::LIMIT, name.into())
@@ -80,27 +80,55 @@ macro_rules! activity_setters {
             self.set(settings::LOG_KEY, pointer.into())
         }
 
+        /// `WORKER_GROUP_KEY`: a JSON pointer, like `/customer_id`, to a task's group in its input. Groups take turns,
+        /// and each has its own pace, pause and breaker. It turns requeue on, and keeps no order within a group.
+        pub fn group_key(self, pointer: impl Into<String>) -> Self {
+            self.set(settings::GROUP_KEY, pointer.into())
+        }
+
+        /// `WORKER_GROUP_CONCURRENCY`: tasks and jobs at once, for each [group](Self::group_key). No limit by default.
+        pub fn group_concurrency(self, tasks: usize) -> Self {
+            self.set(settings::GROUP_CONCURRENCY, tasks)
+        }
+
+        /// `WORKER_GROUP_TASKS_PER_SECOND`: handler starts per second, for each [group](Self::group_key). No limit by
+        /// default.
+        pub fn group_tasks_per_second(self, rate: f64) -> Self {
+            self.set(settings::GROUP_TASKS_PER_SECOND, rate)
+        }
+
         /// `WORKER_REQUEUE`: whether a task that failed through no fault of its own fails as `Worker.Requeued`.
-        /// Off by default, since its state needs a `Retry` rule for that name.
+        /// By default it does if every state of the watched machines has a `Retry` rule for that name.
         pub fn requeue(self, requeue: bool) -> Self {
             self.set(settings::REQUEUE, requeue)
         }
 
-        /// `WORKER_THROTTLE_ERRORS`: error names, with commas, that mean that the vendor throttles. After one, the
-        /// worker slows down to a pace that it learns.
+        /// `WORKER_THROTTLE_ERRORS`: error names, with commas, that mean that the vendor throttles, beside the errors
+        /// of common clients that the worker knows. With `off` among them it knows only these.
         pub fn throttle_errors(self, names: impl Into<String>) -> Self {
             self.set(settings::THROTTLE_ERRORS, names.into())
         }
 
+        /// [`throttle_errors`](Self::throttle_errors), as a list.
+        pub fn throttled_by(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+            self.throttle_errors(Vec::from_iter(names.into_iter().map(Into::into)).join(","))
+        }
+
         /// `WORKER_BREAKER_FAILURES`: this many failures in a row pause the activity until a probe
-        /// succeeds. Off by default, and at zero.
+        /// succeeds. Zero is off. By default it is 10 if the watched machines requeue and retry any error, and else off.
         pub fn breaker_failures(self, failures: u32) -> Self {
             self.set(settings::BREAKER_FAILURES, failures)
         }
 
-        /// `WORKER_BREAKER_IGNORE`: error names, with commas, that the breaker doesn't count.
+        /// `WORKER_BREAKER_IGNORE`: error names, with commas, that the breaker doesn't count, beside those that
+        /// a watched machine catches by name or gives no attempt.
         pub fn breaker_ignore(self, names: impl Into<String>) -> Self {
             self.set(settings::BREAKER_IGNORE, names.into())
+        }
+
+        /// [`breaker_ignore`](Self::breaker_ignore), as a list: the errors that an input is to blame for.
+        pub fn input_errors(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+            self.breaker_ignore(Vec::from_iter(names.into_iter().map(Into::into)).join(","))
         }
 
         /// `WORKER_BATCH_SIZE`: the most tasks in one call of the handler, which must take batches.

@@ -21,25 +21,25 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// an init that outlasts its 10 s again, within the invocation's timeout.
 const PATIENCE_IN_LAMBDA: Duration = Duration::from_secs(120);
 
-/// Adds the machine's variables, if the settings name one. A variable that is set already stays.
-pub(crate) async fn load(settings: &mut Settings, sdk: Option<SdkConfig>) -> Result<(), Error> {
-    let Some(written) = named_in(settings) else { return Ok(()) };
+/// The settings with the machine's variables, if they name one. A variable that is set already stays.
+pub(crate) async fn load(mut settings: Settings, sdk: Option<SdkConfig>) -> Result<Settings, Error> {
+    let Some(written) = named_in(&settings) else { return Ok(settings) };
     match read(&written, sdk.map(Sdk::given)).await {
         Ok(stored) => {
             settings.retain(|_, value| !value.trim().is_empty());
             for (name, value) in stored {
                 settings.entry(name).or_insert(value);
             }
-            Ok(())
         }
-        Err(fix) => refuse(&[format!("{SETTINGS_ARN} is {written:?}: {fix}")]),
+        Err(fix) => refuse(&[format!("{SETTINGS_ARN} is {written:?}: {fix}")])?,
     }
+    Ok(settings)
 }
 
 /// The same, for a caller that can't await. It may be on a runtime, so this takes a thread of its own.
-pub(super) fn load_blocking(settings: &mut Settings, sdk: Option<SdkConfig>) -> Result<(), Error> {
-    if named_in(settings).is_none() {
-        return Ok(());
+pub(super) fn load_blocking(settings: Settings, sdk: Option<SdkConfig>) -> Result<Settings, Error> {
+    if named_in(&settings).is_none() {
+        return Ok(settings);
     }
     let loading = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

@@ -18,7 +18,7 @@ pub(crate) enum Obey {
     /// SIGTERM and Ctrl-C.
     Terminate,
     /// SIGHUP too. A library leaves that to its program, which may reload on it.
-    #[cfg(feature = "cli")]
+    #[cfg(feature = "main")]
     HangUpToo,
 }
 

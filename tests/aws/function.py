@@ -33,6 +33,8 @@ def handler(event: dict[str, Any], _context: object) -> Any:
         case "log":
             print(json.dumps({"message": "bare line"}))
             log("WARN", "marked line")
+        case None if "detail" not in event:
+            return {"got": event}
         case None:
             log("WARN", f"scheduled with a {type(event.get('detail')).__name__}")
     return time.time()

@@ -31,6 +31,13 @@ def error_names(account: Account) -> Finding:
     return holds_if(names == ["Function.ResponseSizeTooLarge", "Sandbox.Timedout"], ", ".join(map(str, names)))
 
 
+def no_payload(account: Account) -> Finding:
+    execution = account.start("NoPayloadMachine", {"of the state": 1})
+    account.wait_for_end(execution)
+    output = account.sfn.describe_execution(executionArn=execution).get("output", "null")
+    return holds_if(json.loads(output) == {"got": {}}, output)
+
+
 def process_memory(account: Account) -> Finding:
     answer = account.answer("read memory")
     return Finding("seen", "PSS can be read" if answer is True else f"no PSS: {answer}")

@@ -20,13 +20,13 @@ LANES: list[list[Trial]] = [
     [sfn.event_link, sfn.cause_length, sfn.refusal_has_no_effect, sfn.closed_task, sfn.task_order, sfn.retry_delay],
     [sfn.marker_timeout, functions.prices, functions.runtime_clients],
     [functions.init_cpu, functions.reply_length, functions.error_names, functions.process_memory, functions.clocks],
-    [functions.bare_log_line, functions.scheduler_event],
+    [functions.bare_log_line, functions.scheduler_event, functions.no_payload],
 ]
 # These run alone. By then a new role can be assumed.
-LAST: list[Trial] = [sfn.scoped_role, sfn.machines_key, sfn.late_signature, functions.unavailable_function]
+LAST: list[Trial] = [sfn.redrive, sfn.scoped_role, sfn.machines_key, sfn.late_signature, functions.unavailable_function]
 
 NOTICE = """This creates the stack {stack} in account {account}, region {region}:
-  4 activities and 7 state machines, a Lambda function with its log group and a schedule,
+  4 activities and 8 state machines, a Lambda function with its log group and a schedule,
   a KMS key, an SQS queue, an EventBridge rule and 2 IAM roles.
 It takes about ten minutes and costs under $0.05, and then the stack is deleted. AWS keeps a deleted key
 for 7 days, at no charge. You need permission for those services, and for pricing:GetProducts."""

@@ -106,6 +106,14 @@ Resources:
       RoleArn: !GetAtt ServiceRole.Arn
       DefinitionString: '{"StartAt": "A", "States": {"A": {"Type": "Succeed"}}}'
 
+  NoPayloadMachine:
+    Type: AWS::StepFunctions::StateMachine
+    Properties:
+      RoleArn: !GetAtt ServiceRole.Arn
+      DefinitionString: !Sub |
+        {"StartAt": "A", "States": {"A": {"Type": "Task", "Resource": "arn:${AWS::Partition}:states:::lambda:invoke",
+          "Parameters": {"FunctionName": "${Function}"}, "OutputPath": "$.Payload", "End": true}}}
+
   Events:
     Type: AWS::SQS::Queue
 

@@ -125,6 +125,18 @@ def report_as_worker(account: Account, machine: str) -> Finding:
     return holds_if(code == "success", code)
 
 
+def redrive(account: Account) -> Finding:
+    execution, token = account.take_task()
+    account.sfn.send_task_failure(taskToken=token, error="Broken")
+    account.wait_for_end(execution)
+    first, again = (error_of(lambda: account.sfn.redrive_execution(executionArn=execution)) for _ in range(2))
+    if first != "success":
+        return Finding("differs", f"the redrive got {first}")
+    account.sfn.send_task_success(taskToken=account.poll()["taskToken"], output="{}")
+    status = account.wait_for_end(execution)
+    return holds_if((again, status) == ("ExecutionNotRedrivable", "SUCCEEDED"), f"{status}; a second one got {again}")
+
+
 def scoped_role(account: Account) -> Finding:
     return report_as_worker(account, "WorkMachine")
 

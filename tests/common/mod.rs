@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test crate uses a part of this module")]
 
+pub mod canned;
+
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -127,12 +129,7 @@ impl Local {
     }
 
     pub fn call(&self, operation: &str, request: Value) -> Value {
-        let mut stream = TcpStream::connect(self.settings["AWS_ENDPOINT_URL"].trim_start_matches("http://")).unwrap();
-        let (body, mut reply) = (request.to_string(), String::new());
-        let head = format!("POST / HTTP/1.0\r\nx-amz-target: AWSStepFunctions.{operation}");
-        write!(stream, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
-        stream.read_to_string(&mut reply).unwrap();
-        serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap()
+        call(&self.settings["AWS_ENDPOINT_URL"], operation, request)
     }
 
     pub fn start_execution(&self, input: Value) -> Value {
@@ -147,6 +144,16 @@ impl Local {
     pub fn history(&self, execution: &Value) -> String {
         self.call("GetExecutionHistory", execution.clone()).to_string()
     }
+}
+
+/// One operation of the Step Functions at `url`.
+pub fn call(url: &str, operation: &str, request: Value) -> Value {
+    let mut stream = TcpStream::connect(url.trim_start_matches("http://")).unwrap();
+    let (body, mut reply) = (request.to_string(), String::new());
+    let head = format!("POST / HTTP/1.0\r\nx-amz-target: AWSStepFunctions.{operation}");
+    write!(stream, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap()
 }
 
 /// A `WORKER_COMMAND` that runs this shell script.

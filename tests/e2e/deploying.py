@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,14 @@ def last_release(folder: Path) -> Path:
 def without_rust(shell: dict[str, str]) -> dict[str, str]:
     paths = [path for path in shell["PATH"].split(":") if not Path(path, "cargo").exists()]
     return {**shell, "PATH": ":".join(paths), "DIST": str(DIST)}
+
+
+def as_a_user(shell: dict[str, str], folder: Path) -> dict[str, str]:
+    """The binary is installed, and there is no Rust on PATH."""
+    (folder / "bin").mkdir()
+    shutil.copy(WORKER, folder / "bin/sfn-activity-worker")
+    user = without_rust(shell)
+    return {**user, "PATH": f"{folder / 'bin'}:{user['PATH']}"}
 
 
 def unzipped_template(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """Processes on loopback: an emulator of AWS, and a function under the emulator."""
 
+import fcntl
 import json
 import os
 import re
@@ -67,10 +68,19 @@ def process(command: list[Any], log: Path, env: dict[str, str]) -> Iterator[subp
         print(log.read_text()[-10_000:])
 
 
+@contextmanager
+def building() -> Iterator[None]:
+    """Waits for the turn to compile Rust, which `.ci/run` takes for its checks too."""
+    (ROOT / "target").mkdir(exist_ok=True)
+    with (ROOT / "target/build.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def run(command: list[Any] | str, env: dict[str, str], cwd: Path = ROOT) -> str:
     """The output of a command that must succeed. Text is a shell script."""
     arguments = ["bash", "-euc", command] if isinstance(command, str) else command
-    done = subprocess.run(arguments, env=env, cwd=cwd, capture_output=True, text=True, timeout=1200)
+    done = subprocess.run(arguments, env=env, cwd=cwd, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, f"{command}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
     return done.stdout
 

@@ -1,10 +1,12 @@
 """ministack, and the scenario that each way of deploying must pass on it."""
 
 import json
+import threading
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ ACTIONS = {
     "s3:GetObject",
     "s3:ListBucket",
     "s3:PutObject",
+    "states:DescribeStateMachine",
+    "states:DescribeStateMachineForExecution",
     "states:GetActivityTask",
     "states:ListExecutions",
     "states:SendTaskFailure",
@@ -74,6 +78,23 @@ class Ministack(StepFunctions):
         """On a busy machine ministack can be too slow for a call. That ends one invocation, and the next goes on."""
         answer = json.load(self.functions.invoke(FunctionName=function, Payload=b"{}")["Payload"])
         assert "stopped" in answer or "no reply within" in answer["errorMessage"], answer
+
+    @contextmanager
+    def ticking(self, function: str) -> Iterator[None]:
+        """A tick a second after each has ended."""
+        is_over = threading.Event()
+
+        def keep_ticking() -> None:
+            while not is_over.wait(1):
+                self.tick(function)
+
+        with ThreadPoolExecutor() as thread:
+            ticks = thread.submit(keep_ticking)
+            try:
+                yield
+            finally:
+                is_over.set()
+        ticks.result()
 
     def operate(self, *arguments: str) -> str:
         return run([WORKER, *arguments], {**self.environment, "AWS_ACCESS_KEY_ID": "operator"})
@@ -241,7 +262,12 @@ class Ministack(StepFunctions):
         self.pass_large_payloads(machine, worker)
 
         used = {"lambda:InvokeFunction", "dynamodb:UpdateItem", "s3:PutObject", "states:StartExecution"}
-        self.assert_granted(worker, ACTIONS, used)
+        self.assert_granted(worker, ACTIONS, used | {"states:DescribeStateMachine"})
+        [status] = json.loads(self.operate("status", "--json", "--no-search", "--worker", worker))["activities"]
+        in_force = status["in_force"]
+        assert in_force["requeue"] == {"value": True, "source": "machines"}, in_force
+        assert in_force["breaker_failures"]["value"] == 10
+        assert "InvalidOrder" in [error["value"] for error in in_force["input_errors"]]
 
         destroy()
         assert not self.functions.list_functions()["Functions"]

@@ -126,7 +126,7 @@ def test_the_cdk_deploys_25_activities(ministack: Ministack, cdk_packages: Path,
 
 
 def test_what_the_construct_synthesises(cdk_packages: Path) -> None:
-    assert "# pass 9" in run("node --test --test-reporter tap synth.js", dict(os.environ), cdk_packages)
+    assert "# pass 10" in run("node --test --test-reporter tap synth.js", dict(os.environ), cdk_packages)
     synthesised = json.loads((cdk_packages / "synthesised.json").read_text())
     assert_alarms_are_sams(synthesised["alarms"])
     assert retry_shape(synthesised["definition"]) == SAMPLE_RETRY

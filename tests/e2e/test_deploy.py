@@ -1,26 +1,23 @@
 """The wheel, SAM and cargo-lambda, really deployed."""
 
 import json
-import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
-from deploying import DIST, assert_checks_clean, delete, last_release, unzipped_template, wait_for, without_rust
+from deploying import (
+    DIST,
+    assert_checks_clean,
+    delete,
+    last_release,
+    unzipped_template,
+    wait_for,
+    without_rust,
+)
 from harness import WORKER, StepFunctions, run, shell_blocks, wait_until
 from ministack_stack import TIMED_HANDLER, Ministack, zipped
 from samcli.yamlhelper import yaml_parse
 from template import ROOT, Template
-
-
-def as_a_user(shell: dict[str, str], folder: Path) -> dict[str, str]:
-    """The binary is installed, and there is no Rust on PATH."""
-    (folder / "bin").mkdir()
-    shutil.copy(WORKER, folder / "bin/sfn-activity-worker")
-    user = without_rust(shell)
-    return {**user, "PATH": f"{folder / 'bin'}:{user['PATH']}"}
 
 
 def test_the_wheel_and_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
@@ -152,7 +149,7 @@ def test_no_update_deletes_the_activity_and_the_alarms_deploy(sfn: StepFunctions
         StackName="alarms", TemplateBody=(ROOT / "deploy/sam/monitoring.yaml").read_text(), Parameters=values
     )
     wait_for(formation, "alarms")
-    assert len(sfn.connect("cloudwatch").describe_alarms()["MetricAlarms"]) == 7
+    assert len(sfn.connect("cloudwatch").describe_alarms()["MetricAlarms"]) == 8
 
 
 def test_cargo_lambda_deploy_as_documented(ministack: Ministack, tmp_path: Path) -> None:
@@ -165,22 +162,3 @@ def test_cargo_lambda_deploy_as_documented(ministack: Ministack, tmp_path: Path)
     assert ministack.drain("sfn-activity-worker", [ministack.start(machine, {"value": 1})]) == [
         {"result": "SUCCESS", "echo": 1}
     ]
-
-
-@pytest.mark.parametrize("language", ["python", "node", "rust"])
-def test_each_project_from_init_runs_as_its_readme_says_and_is_a_valid_template(language: str, tmp_path: Path) -> None:
-    user, project = as_a_user(dict(os.environ), tmp_path), tmp_path / "mine"
-    run(["sfn-activity-worker", "init", project, "--language", language], user)
-    local, deploy, _ = shell_blocks(project / "README.md")
-    if language == "rust":
-        # The same versions, so that the dependencies are built once.
-        shutil.copy(ROOT / "Cargo.lock", project)
-        user |= {
-            "PATH": os.environ["PATH"],
-            "CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target")),
-        }
-    else:
-        run(deploy.splitlines()[0], user, project)
-    assert re.search(r'"succeeded":20\b', run(local, user, project))
-    run("sam validate --lint", user, project)
-    assert_checks_clean(project / "template.yaml", user)

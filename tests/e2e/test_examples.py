@@ -79,12 +79,13 @@ def test_the_vendor_never_sees_more_than_its_limits(
 def test_200_executions_all_succeed_against_a_vendor_that_throttles_with_no_limit_set(
     sfn: StepFunctions, launch: Callable[..., Function], tmp_path: Path
 ) -> None:
-    template = sfn.deploy(Requeue="true", BreakerFailures="10", Command=str(EXAMPLES / "vendor/quote.py"))
+    template = sfn.deploy(Command=str(EXAMPLES / "vendor/quote.py"))
     # LocalStack counts a task's time in the queue against its TimeoutSeconds, which is long enough here.
     executions, port = [sfn.start(template.ids["SampleMachine"], {"items": 1}) for _ in range(200)], free_port()
     with process([EXAMPLES / "vendor/vendor.py", str(port)], tmp_path / "vendor.log", dict(os.environ)):
         wait_until(lambda: is_listening(port))
-        function = launch(template, VENDOR=f"127.0.0.1:{port}", AWS_LAMBDA_FUNCTION_MEMORY_SIZE="3008")
+        settings = {"WORKER_WATCH_ARNS": template.ids["SampleMachine"], "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": "3008"}
+        function = launch(template, VENDOR=f"127.0.0.1:{port}", **settings)
         summaries = []
         wait_until(lambda: summaries.append(function.invoke()) or not any(map(sfn.is_running, executions)), 400)
     assert [sfn.result(execution)["cents"] for execution in executions] == [250] * 200

@@ -3,6 +3,7 @@
 import json
 import socket
 import ssl
+import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ class Lambda(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Call)
         self.all_open = threading.Barrier(calls, self.look_at_connections, timeout=60)
         self.inputs: list[Any] = []
+        self.traces: dict[int, str | None] = {}
+        self.durable: dict[str, int] | None = None
         self.kept_alive = 0
         self.tunnels = 0
 
@@ -36,7 +39,8 @@ class Call(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self) -> None:
-        self.respond(200, json.dumps({"FunctionArn": "arn:aws:lambda:us-east-1:1:function:theirs", "Timeout": 60}))
+        function = {"FunctionArn": "arn:aws:lambda:us-east-1:1:function:theirs", "Timeout": 60}
+        self.respond(200, json.dumps({**function, "DurableConfig": self.server.durable}))
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
@@ -44,6 +48,7 @@ class Call(BaseHTTPRequestHandler):
             return self.respond(204, "")
         task = json.loads(body)
         self.server.inputs.append(task)
+        self.server.traces[task["id"]] = self.headers.get("x-amzn-trace-id")
         self.server.all_open.wait()
         self.respond(200, json.dumps(str(task["id"]).ljust(task["bytes"])))
 
@@ -121,3 +126,23 @@ def test_64_replies_of_5_mb_all_succeed_within_a_function_of_128_mb(stand_in: St
         peak_kib = int(Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0])
     assert len({stand_in.result(execution)["@middy-store"] for execution in executions}) == 64
     assert peak_kib < 128 * 1024
+
+
+def test_a_function_gets_its_tasks_trace_and_never_the_workers(stand_in: StandIn) -> None:
+    server, trace = Lambda(1), "Root=1-5759e988-bd862e3fe1be46a994272793;Parent=53995c3f42cd8ad8;Sampled=1"
+    stand_in.start_all([{"id": 1, "bytes": 1, "trace": trace}, {"id": 2, "bytes": 1}])
+    own = {"AWS_LAMBDA_FUNCTION_NAME": "worker", "_X_AMZN_TRACE_ID": trace.replace("Sampled=1", "Sampled=0")}
+    with serving(server) as settings:
+        environment = {**stand_in.environment, **settings, **own, "WORKER_TRACE_KEY": "/trace"}
+        run([WORKER, "invoke", "events/schedule.json"], environment)
+    assert server.traces == {1: trace, 2: None}
+
+
+def test_a_durable_functions_whole_execution_must_fit_the_workers_time(stand_in: StandIn) -> None:
+    server, [execution] = Lambda(1), stand_in.start_all([{"id": 1, "bytes": 1}])
+    server.durable = {"ExecutionTimeout": 800}
+    with serving(server) as settings:
+        environment = {**stand_in.environment, **settings}
+        done = subprocess.run([WORKER, "invoke", "-"], env=environment, input="{}", capture_output=True, text=True)
+    assert "800 s (the timeout of theirs)" in done.stderr
+    assert (server.inputs, stand_in.is_running(execution)) == ([], True)

@@ -107,6 +107,4 @@ def test_the_same_python_handler_runs_as_a_real_function(ministack: Ministack, t
         run(invoke, {**settings, "WORKER_FUNCTION": "missing"})
     assert json.loads(run(invoke, settings))["received"] == 2
     assert ministack.result(priced) == ANSWER
-    # ministack gives every exception this name, where Lambda gives its class.
-    error, cause = ministack.result(thrown)
-    assert (error, json.loads(cause)["errorType"], "none left" in cause) == ("Runtime.HandlerError", error, True)
+    assert_caught(ministack.result(thrown))

@@ -50,5 +50,6 @@ def test_restores_keep_to_3_and_get_their_own_results_though_a_worker_is_killed(
     assert sorted(job["status"] for job in jobs()) == ["ABORTED", "FAILED", *["SUCCEEDED"] * 12]
     assert most_at_once([(job["startDate"].timestamp(), job["stopDate"].timestamp()) for job in jobs()]) == 3
     wait_until(lambda: status()["jobs"] == [], 120)
-    granted = {action for action in ACTIONS if not action.startswith(("s3:", "lambda:", "states:ListExecutions"))}
+    for_watching = {"states:ListExecutions", "states:DescribeStateMachineForExecution"}
+    granted = {action for action in ACTIONS - for_watching if not action.startswith(("s3:", "lambda:"))}
     ministack.assert_granted(worker, granted | JOB_ACTIONS, JOB_ACTIONS)

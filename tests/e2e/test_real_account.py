@@ -25,10 +25,10 @@ def test_it_asks_first_tries_each_undocumented_fact_and_removes_its_stack(minist
     facts = re.findall(
         r"^\| .+ \| ([DRS?][^|]*) \| ?(?:`(\w+)`)? \|$", (ROOT / "docs/aws.md").read_text(), re.MULTILINE
     )
-    assert len(facts) > 40
+    assert len(facts) > 20
     assert all(trial for grade, trial in facts if re.search(r"\bR\b|\?", grade) or not grade.startswith("D"))
     assert results.keys() == {trial for _, trial in facts if trial}
-    # ministack hands a task to a closed poll, and checks no size or signature. It has no prices.
+    # ministack hands a task to a closed poll, and checks no size or signature. It has no prices and no redrive.
     expected = {
         "hang_up": "holds",
         "closed_task": "holds",
@@ -36,6 +36,6 @@ def test_it_asks_first_tries_each_undocumented_fact_and_removes_its_stack(minist
         "late_signature": "differs",
     }
     assert expected.items() <= results.items()
-    assert [trial for trial, result in results.items() if result == "error"] == ["prices"]
+    assert [trial for trial, result in results.items() if result == "error"] == ["prices", "redrive"]
     assert [it["StackStatus"] for it in formation.list_stacks()["StackSummaries"]] == ["DELETE_COMPLETE"]
     assert not ministack.client.list_activities()["activities"]

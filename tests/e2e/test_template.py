@@ -50,16 +50,29 @@ def test_it_watches_the_listed_machines_and_otherwise_polls_at_every_tick() -> N
     assert template.environment()["WORKER_WATCH_ARNS"] == "one,two"
     assert grants(template)["states:ListExecutions"] == ["one", "two"]
     assert template.properties("Wake")["EventPattern"]["detail"]["stateMachineArn"] == ["one", "two"]
-    for template in [Template(), Template(ActivityArn=ACTIVITY), Template(PollEveryTick="true", WatchArns="one")]:
+    for template in [Template(), Template(ActivityArn=ACTIVITY)]:
         assert (template.environment()["WORKER_WATCH_ARNS"], template.exists("Sweep")) == ("", False)
+    template = Template(PollEveryTick="true", WatchArns="one")
+    assert (template.environment()["WORKER_WATCH_ARNS"], template.exists("Wake")) == ("one", False)
+    assert json.loads(template.properties("Worker")["Events"]["Tick"]["Properties"]["Input"])["worker"]["always_poll"]
     assert Template().properties("Wake")["EventPattern"]["detail"]["stateMachineArn"] == ["SampleMachine"]
     assert not Template(ActivityArn=ACTIVITY).exists("Wake")
+
+
+def test_it_may_read_the_watched_machines_and_passes_nothing_that_would_hide_them() -> None:
+    machines = [f"arn:aws:states:us-east-1:123456789012:stateMachine:{name}" for name in "ab"]
+    template = Template(WatchArns=",".join(machines), MachineKmsKeyArns=KEY)
+    assert (grants(template)["states:DescribeStateMachine"], grants(template)["kms:Decrypt"]) == (machines, [KEY])
+    executions = [f"arn:aws:states:us-east-1:123456789012:execution:{name}:*" for name in "ab"]
+    assert grants(template)["states:DescribeStateMachineForExecution"] == executions
+    names = ["REQUEUE", "BREAKER_FAILURES", "BREAKER_IGNORE", "THROTTLE_ERRORS", "HEARTBEAT_SECONDS"]
+    assert [template.environment()[f"WORKER_{name}"] for name in names] == [""] * 5
 
 
 def test_alarms_are_optional_and_a_topic_turns_them_on() -> None:
     plain, with_topic = Template(Alarms="true").monitoring(), Template(AlarmTopicArn="topic").monitoring()
     alarms = [name for name, it in plain.source["Resources"].items() if it["Type"] == "AWS::CloudWatch::Alarm"]
-    assert len(alarms) == 7
+    assert len(alarms) == 8
     assert not Template().exists("Monitoring")
     for alarm in alarms:
         assert not Template(Dashboard="true").monitoring().exists(alarm)

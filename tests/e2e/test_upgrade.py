@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from deploying import last_release
-from harness import WORKER, most_at_once, run, wait_until
+from harness import WORKER, building, most_at_once, run, wait_until
 from ministack_stack import Ministack, assert_rate
 from template import ROOT
 
@@ -23,7 +23,8 @@ def build_last_release(folder: Path) -> Path:
     (source / "Cargo.toml").write_text(manifest.replace('name = "bare-loop"', 'name = "released-loop"'))
     # An example brings in the development dependencies, and with them the features that the tests are built with.
     build = "cargo build --offline --bin released --example released-loop"
-    run(build, {**os.environ, "CARGO_TARGET_DIR": target}, source)
+    with building():
+        run(build, {**os.environ, "CARGO_TARGET_DIR": target}, source)
     return Path(target, "debug/released")
 
 

@@ -26,7 +26,7 @@ const worker = new ActivityWorker(stack, "Worker", {
 });
 const concurrency = Number(app.node.tryGetContext("concurrency") ?? 3);
 const limits = { concurrency, tasksPerSecond: 5 };
-const quote = worker.addActivity("quote", { handler, ...limits, requeue: true, breakerIgnore: ["InvalidOrder"] });
+const quote = worker.addActivity("quote", { handler, ...limits, breakerIgnore: ["InvalidOrder"] });
 
 const machine = new sfn.StateMachine(stack, "Machine", {
   definitionBody: sfn.DefinitionBody.fromChainable(quote.task(stack, "Quote", { wakeUp: true, retryAnyError: true })),

@@ -21,9 +21,9 @@ const worker = new ActivityWorker(stack, "Worker", { code: lambda.Code.fromAsset
 const all = new sfn.Parallel(stack, "All");
 for (let number = 0; number < 24; number++) {
   const name = `region-${number}`;
-  all.branch(worker.addActivity(name, { handler, tasksPerSecond: 5, requeue: true }).task(stack, name));
+  all.branch(worker.addActivity(name, { handler, tasksPerSecond: 5 }).task(stack, name));
 }
-all.branch(worker.addActivity("report", { stateMachine: report, concurrency: 1, requeue: true }).task(stack, "Job"));
+all.branch(worker.addActivity("report", { stateMachine: report, concurrency: 1 }).task(stack, "Job"));
 
 const machine = new sfn.StateMachine(stack, "Machine", {
   definitionBody: sfn.DefinitionBody.fromChainable(all),

@@ -57,6 +57,19 @@ export class Alarms {
       threshold: longestWait.toSeconds(),
     });
 
+    const stalled = new cloudwatch.MathExpression({
+      label: "Scheduled and not started",
+      expression: "FILL(IF(FILL(scheduled, 0) + FILL(started, 0) > 0, FILL(started, 0) == 0), REPEAT)",
+      usingMetrics: { scheduled: ofService("ActivitiesScheduled"), started: ofService("ActivitiesStarted") },
+      period: Duration.minutes(1),
+    });
+    this.add(`NoStarts-${name}`, stalled, {
+      alarmDescription:
+        "Tasks were scheduled, and for about a quarter of an hour none has started. See 'No task starts' in docs/runbook.md of sfn-activity-worker.",
+      evaluationPeriods: 15,
+      datapointsToAlarm: 13,
+    });
+
     const onlyFailures = new cloudwatch.MathExpression({
       label: "Failures without a success",
       expression: "IF(FILL(succeeded, 0) + FILL(deferred, 0) == 0, FILL(failed, 0), 0)",
@@ -71,7 +84,7 @@ export class Alarms {
 
     this.add(`Paused-${name}`, ofWorker("Paused"), {
       alarmDescription:
-        "The breaker, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.",
+        "The breaker, a vendor account with no credit left, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.",
     });
     this.add(`Unwatched-${name}`, ofWorker("Unwatched"), {
       alarmDescription:

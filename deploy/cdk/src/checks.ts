@@ -12,6 +12,7 @@ const YEAR = 31_536_000;
 const WHOLE_NUMBERS: Record<string, [number, number]> = {
   concurrency: [1, 100_000],
   weight: [1, 1_000_000],
+  group_concurrency: [1, 100_000],
   processes: [1, 100_000],
   breaker_failures: [0, 1_000_000],
   batch_size: [0, 10_000],
@@ -20,6 +21,7 @@ const WHOLE_NUMBERS: Record<string, [number, number]> = {
 };
 const AMOUNTS: Record<string, [number, number]> = {
   tasks_per_second: [0.0001, 100_000],
+  group_tasks_per_second: [0.0001, 100_000],
   units_per_minute: [0.01, 1e15],
   task_seconds: [0.01, YEAR],
   task_timeout_seconds: [0.01, YEAR],
@@ -58,6 +60,12 @@ export function requireUsable(name: string, options: ActivityOptions, worker: Su
   }
   if ((options.unitsPerMinute ?? shared?.unitsPerMinute) !== undefined && !options.unitsKey) {
     throw new Error(`${name} is under a limit on units: give it a unitsKey, like /usage/total_tokens`);
+  }
+  if ((options.groupConcurrency ?? options.groupTasksPerSecond) !== undefined && !options.groupKey) {
+    throw new Error(`${name} has a limit for each group: give it a groupKey, like /customer_id`);
+  }
+  if (options.groupKey && options.requeue === false) {
+    throw new Error(`a task whose group's turn doesn't come is requeued: leave requeue out of ${name}`);
   }
   if (options.stateMachine || options.countDeferred) {
     requireCountableJobs(name, options, shared);

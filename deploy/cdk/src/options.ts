@@ -1,4 +1,4 @@
-import { Duration, aws_lambda as lambda, aws_stepfunctions as sfn } from "aws-cdk-lib";
+import { Duration, aws_kms as kms, aws_lambda as lambda, aws_stepfunctions as sfn } from "aws-cdk-lib";
 
 /** A limit that several activities share. */
 export interface NamedLimit {
@@ -36,6 +36,11 @@ export interface ActivityOptions {
   /** @default - a new activity */
   readonly activity?: sfn.IActivity;
   /**
+   * The customer managed key that encrypts that activity.
+   * @default - the one in its `encryptionConfiguration`, which an imported activity lacks
+   */
+  readonly activityKey?: kms.IKey;
+  /**
    * Tasks in hand at once.
    * @default - 64, or fewer if the functions of many activities would run out of file descriptors
    */
@@ -63,6 +68,22 @@ export interface ActivityOptions {
    */
   readonly weight?: number;
   /**
+   * A JSON pointer to a task's group in its input, like `/customer_id`. Groups take turns, and each has its own pace,
+   * pause and breaker. There is no order within a group.
+   * @default - no groups
+   */
+  readonly groupKey?: string;
+  /**
+   * Tasks at once for each group.
+   * @default - no limit
+   */
+  readonly groupConcurrency?: number;
+  /**
+   * Handler starts per second for each group.
+   * @default - no limit
+   */
+  readonly groupTasksPerSecond?: number;
+  /**
    * The time that every task is guaranteed.
    * @default - the handler's timeout or `taskTimeout`, or else 30 seconds
    */
@@ -73,14 +94,13 @@ export interface ActivityOptions {
    */
   readonly taskTimeout?: Duration;
   /**
-   * A task that failed through no fault of its own fails as `Worker.Requeued`, which the states from `task` retry.
-   * Any other state that uses the activity needs that rule too.
-   * @default false
+   * Whether a task that failed through no fault of its own fails as `Worker.Requeued`.
+   * @default - true once every state of the watched machines retries that, as those from `task` do
    */
   readonly requeue?: boolean;
   /**
-   * Error names that mean that the vendor throttles. The worker then finds its pace.
-   * @default - only `RetryAfter` is a throttle
+   * Error names that mean that the vendor throttles. With "off", the errors of common clients are not known.
+   * @default - `RetryAfter`, and the errors of common clients
    */
   readonly throttleErrors?: string[];
   /**
@@ -88,7 +108,7 @@ export interface ActivityOptions {
    * @default 10
    */
   readonly breakerFailures?: number;
-  /** @default - the breaker counts every error that the handler throws */
+  /** @default - those that a watched machine catches by name or gives no attempt */
   readonly breakerIgnore?: string[];
   /**
    * The most tasks in one call of the handler, which then gets a list of inputs.
@@ -124,7 +144,7 @@ export interface ActivityOptions {
   readonly processes?: number;
   /**
    * The time between a task's heartbeats. Zero sends none.
-   * @default - 10 seconds
+   * @default - 10 seconds, or less if a watched machine needs that
    */
   readonly heartbeat?: Duration;
   /**
@@ -169,6 +189,9 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     units_key: options.unitsKey,
     limit: options.limit,
     weight: options.weight,
+    group_key: options.groupKey,
+    group_concurrency: options.groupConcurrency,
+    group_tasks_per_second: options.groupTasksPerSecond,
     task_seconds: seconds(options.taskTime),
     task_timeout_seconds: seconds(options.taskTimeout),
     requeue: options.requeue,

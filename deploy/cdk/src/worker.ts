@@ -10,6 +10,7 @@ import {
   aws_ec2 as ec2,
   aws_events as events,
   aws_iam as iam,
+  aws_kms as kms,
   aws_lambda as lambda,
   aws_logs as logs,
   aws_s3 as s3,
@@ -51,6 +52,11 @@ export interface ActivityWorkerProps {
    * @default - none
    */
   readonly watch?: sfn.IStateMachine[];
+  /**
+   * The customer managed keys that encrypt the watched machines or the machines of jobs.
+   * @default - none
+   */
+  readonly machineKeys?: kms.IKey[];
   /**
    * Adds an S3 bucket for inputs and outputs past 256 KiB, whose objects expire after this long.
    * @default - no bucket
@@ -163,6 +169,11 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
         [this.payloadBucket.bucketArn, this.payloadBucket.arnForObjects("*")],
       );
     }
+    if (props.machineKeys?.length) {
+      const conditions = { Null: { "kms:EncryptionContext:aws:states:stateMachineArn": "false" } };
+      const resourceArns = props.machineKeys.map((key) => key.keyArn);
+      iam.Grant.addToPrincipal({ grantee: this, actions: ["kms:Decrypt"], resourceArns, conditions });
+    }
     this.rules = new Rules(this.lambdaFunction);
     this.rules.tick(this, props.schedule ?? events.Schedule.rate(Duration.minutes(1)));
     if (props.alarmActions) {
@@ -186,7 +197,21 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     const arn = activity.activityArn;
     const release = { Type: "Task", Comment: "sfn-activity-worker:release", Resource: arn, End: true };
     const definition = { StartAt: "Release", TimeoutSeconds: 15, States: { Release: release } };
-    const releaseArn = options.hasOtherWorkers ? undefined : this.addStartedMachine(scope, "Release", definition);
+    const releaseMachine = options.hasOtherWorkers ? undefined : this.addOwnMachine(scope, "Release", definition);
+    const releaseArn = releaseMachine?.stateMachineArn;
+    if (releaseArn) {
+      this.allow(["states:StartExecution"], [releaseArn]);
+    }
+    const key = options.activityKey ?? keyOf(activity);
+    if (key) {
+      const conditions = { StringEquals: { "kms:EncryptionContext:aws:states:activityArn": arn } };
+      const allow = (grantee: iam.IGrantable, actions: string[]): iam.Grant =>
+        iam.Grant.addToPrincipal({ grantee, actions, resourceArns: [key.keyArn], conditions });
+      allow(this, ["kms:Decrypt"]);
+      if (releaseMachine) {
+        allow(releaseMachine, ["kms:Decrypt", "kms:GenerateDataKey"]);
+      }
+    }
     this.allow(
       ["states:GetActivityTask", "states:SendTaskHeartbeat", "states:SendTaskSuccess", "states:SendTaskFailure"],
       [arn],
@@ -196,9 +221,8 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     }
     if (options.stateMachine) {
       const machineArn = options.stateMachine.stateMachineArn;
-      const executions = `${Fn.join(":execution:", Fn.split(":stateMachine:", machineArn))}:*`;
       this.allow(["states:DescribeStateMachine", "states:StartExecution"], [machineArn]);
-      this.allow(["states:DescribeExecution", "states:StopExecution"], [executions]);
+      this.allow(["states:DescribeExecution", "states:StopExecution"], [executionsOf(machineArn)]);
     }
     this.alarms?.forActivity(name, arn, this.props.longestWait ?? Duration.minutes(5));
     const served = new WorkerActivity(activity, options.breakerIgnore, options);
@@ -221,12 +245,6 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     });
     this.ownMachines.add(machine.node.defaultChild as sfn.CfnStateMachine);
     return machine;
-  }
-
-  private addStartedMachine(scope: Construct, id: string, definition: object): string {
-    const arn = this.addOwnMachine(scope, id, definition).stateMachineArn;
-    this.allow(["states:StartExecution"], [arn]);
-    return arn;
   }
 
   private finish(): void {
@@ -266,13 +284,15 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     this.rules.executionStarted(this, arns);
     for (const machine of unnamed) {
       this.rules.executionStarted(new Construct(machine, `Wakes${this.node.addr}`), [machine.ref]);
-      const fix = "Give it a stateMachineName, so that an idle tick need not poll";
+      const fix = "Give it a stateMachineName, so that the worker reads its Retry rules and an idle tick need not poll";
       Annotations.of(this).addInfo(`${machine.node.path} lies in a stack that depends on this one. ${fix}`);
     }
     if (unnamed.length > 0) {
       return [];
     }
-    this.allow(["states:ListExecutions"], arns);
+    this.allow(["states:ListExecutions", "states:DescribeStateMachine"], arns);
+    // An execution keeps the definition that it started with.
+    this.allow(["states:DescribeStateMachineForExecution"], arns.map(executionsOf));
     this.rules.hourlyPoll(this);
     return arns;
   }
@@ -303,4 +323,14 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     // The worker reads that machine as it starts, and a change of any variable starts it again.
     this.lambdaFunction.addEnvironment("SETTINGS_REVISION", machine.stateMachineRevisionId);
   }
+}
+
+function executionsOf(machineArn: string): string {
+  return `${Fn.join(":execution:", Fn.split(":stateMachine:", machineArn))}:*`;
+}
+
+function keyOf({ encryptionConfiguration }: sfn.IActivity): kms.IKey | undefined {
+  return encryptionConfiguration instanceof sfn.CustomerManagedEncryptionConfiguration
+    ? encryptionConfiguration.kmsKey
+    : undefined;
 }

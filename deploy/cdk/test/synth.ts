@@ -3,21 +3,40 @@
 import { deepStrictEqual, match, ok, throws } from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";
 import { test } from "node:test";
-import { App, Duration, Stack, aws_lambda as lambda, aws_s3 as s3, aws_stepfunctions as sfn } from "aws-cdk-lib";
+import {
+  App,
+  Duration,
+  Stack,
+  aws_kms as kms,
+  aws_lambda as lambda,
+  aws_s3 as s3,
+  aws_stepfunctions as sfn,
+} from "aws-cdk-lib";
 import { Template } from "aws-cdk-lib/assertions";
 import { ActivityOptions, ActivityWorker, ActivityWorkerProps } from "sfn-activity-worker-cdk";
 
 const ACTIVITY = "arn:aws:states:us-east-1:123456789012:activity:theirs";
 
-function newWorker(props: Partial<ActivityWorkerProps> = {}): { app: App; stack: Stack; worker: ActivityWorker } {
+function newWorker(props: Partial<ActivityWorkerProps> = {}): {
+  app: App;
+  stack: Stack;
+  worker: ActivityWorker;
+} {
   const app = new App();
   const stack = new Stack(app, "Workers");
   const code = lambda.Code.fromBucket(s3.Bucket.fromBucketName(stack, "Code", "code"), "worker.zip");
-  return { app, stack, worker: new ActivityWorker(stack, "Worker", { code, ...props }) };
+  return {
+    app,
+    stack,
+    worker: new ActivityWorker(stack, "Worker", { code, ...props }),
+  };
 }
 
 function newMachine(stack: Stack, first: sfn.IChainable, props: sfn.StateMachineProps = {}): sfn.StateMachine {
-  return new sfn.StateMachine(stack, "Machine", { definitionBody: sfn.DefinitionBody.fromChainable(first), ...props });
+  return new sfn.StateMachine(stack, "Machine", {
+    definitionBody: sfn.DefinitionBody.fromChainable(first),
+    ...props,
+  });
 }
 
 function resources(stack: Stack, type: string): Record<string, unknown>[] {
@@ -25,7 +44,9 @@ function resources(stack: Stack, type: string): Record<string, unknown>[] {
 }
 
 /** Of the machine named Machine, with a name in place of each reference. */
-function definitionIn(stack: Stack): { States: Record<string, Record<string, unknown>> } {
+function definitionIn(stack: Stack): {
+  States: Record<string, Record<string, unknown>>;
+} {
   const machines = Template.fromStack(stack).findResources("AWS::StepFunctions::StateMachine");
   const written = Object.entries(machines).find(([id]) => id.startsWith("Machine"))?.[1].Properties.DefinitionString;
   const parts: unknown[] = written["Fn::Join"]?.[1] ?? [written];
@@ -36,7 +57,11 @@ test("a machine in another stack wakes the worker, and is watched if it has a na
   for (const stateMachineName of ["orders", undefined]) {
     const { app, stack, worker } = newWorker();
     const other = new Stack(app, "Orders");
-    worker.watch(newMachine(other, worker.addActivity("quote").task(other, "Quote"), { stateMachineName }));
+    worker.watch(
+      newMachine(other, worker.addActivity("quote").task(other, "Quote"), {
+        stateMachineName,
+      }),
+    );
     app.synth();
     ok(other.dependencies.includes(stack) && stack.dependencies.length === 0);
     const variables = JSON.stringify(resources(stack, "AWS::Lambda::Function"));
@@ -75,7 +100,14 @@ test("a deferred task that is counted may delete its item, and has no heartbeat"
   newMachine(stack, worker.addActivity("approve", { countDeferred: true }).task(stack, "Approve"));
   deepStrictEqual(definitionIn(stack).States.Approve.HeartbeatSeconds, undefined);
   match(JSON.stringify(resources(stack, "AWS::IAM::Policy")), /dynamodb:DeleteItem/);
-  throws(() => newWorker().worker.addActivity("a", { countDeferred: true, concurrency: 1001 }), /at most 1000/);
+  throws(
+    () =>
+      newWorker().worker.addActivity("a", {
+        countDeferred: true,
+        concurrency: 1001,
+      }),
+    /at most 1000/,
+  );
 });
 
 test("the most activities fit, and what cannot work is refused", () => {
@@ -109,8 +141,26 @@ test("the alarms and the Retry are written out, for a comparison with SAM's", ()
   writeFileSync("synthesised.json", JSON.stringify({ alarms, definition: definitionIn(stack) }));
 });
 
+test("an activity's key reaches the worker and the release machine, and a machine's key the worker", () => {
+  const machineKeys = [kms.Key.fromKeyArn(new Stack(), "Key", "arn:aws:kms:us-east-1:123456789012:key/machines")];
+  const { stack, worker } = newWorker({ machineKeys });
+  const encryptionConfiguration = new sfn.CustomerManagedEncryptionConfiguration(new kms.Key(stack, "Key"));
+  worker.addActivity("quote", {
+    activity: new sfn.Activity(stack, "Encrypted", { encryptionConfiguration }),
+  });
+  const policies = resources(stack, "AWS::IAM::Policy").map((policy) => JSON.stringify(policy));
+  const [ofWorker, ofRelease] = ["GetActivityTask", "GenerateDataKey"].map((it) =>
+    policies.find((p) => p.includes(it)),
+  );
+  match(`${ofWorker}`, /"kms:Decrypt","Condition":\{"Null".*key\/machines.*"kms:Decrypt".*states:activityArn/);
+  match(`${ofRelease}`, /states:activityArn.*ReleaseRole/);
+  ok(ofWorker !== ofRelease);
+});
+
 test("a table that is given stays the worker's", () => {
-  const { stack, worker } = newWorker({ environment: { WORKER_TABLE: "shared-with-others" } });
+  const { stack, worker } = newWorker({
+    environment: { WORKER_TABLE: "shared-with-others" },
+  });
   worker.addActivity("quote");
   match(JSON.stringify(resources(stack, "AWS::Lambda::Function")), /"WORKER_TABLE":"shared-with-others"/);
 });
@@ -120,12 +170,18 @@ test("the good settings are taken and the bad ones refused", () => {
     Object.fromEntries(
       Object.entries(settings).map(([key, it]) => [key.replace(/_(.)/g, (_, c) => c.toUpperCase()), it]),
     );
-  const durations = { taskSeconds: "taskTime", taskTimeoutSeconds: "taskTimeout", pollSeconds: "pollTime" };
+  const durations = {
+    taskSeconds: "taskTime",
+    taskTimeoutSeconds: "taskTimeout",
+    pollSeconds: "pollTime",
+  };
   const cases = readFileSync("settings.jsonl", "utf8").trim().split("\n");
   for (const { why, good, activity, limits = {} } of cases.map((line) => JSON.parse(line))) {
     const synthesise = (): void => {
       const named = Object.entries(limits).map(([name, values]) => [name, inCamelCase(values as object)]);
-      const { app, stack, worker } = newWorker({ limits: Object.fromEntries(named) });
+      const { app, stack, worker } = newWorker({
+        limits: Object.fromEntries(named),
+      });
       const options = inCamelCase(activity);
       for (const [key, option] of Object.entries(durations).filter(([it]) => it in options)) {
         options[option] = Duration.millis((options[key] as number) * 1000);

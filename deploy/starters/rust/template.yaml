@@ -19,16 +19,17 @@ Resources:
           WORKER_CONCURRENCY: 3
           WORKER_TASKS_PER_SECOND: 5
           WORKER_TABLE: !Ref Limits
-          WORKER_REQUEUE: "true"
-          WORKER_BREAKER_FAILURES: 10
-          WORKER_WATCH_ARNS: !Ref Machine # Every machine that uses the queue: here, and in two places below.
+          WORKER_WATCH_ARNS: !Ref Machine # Every machine that uses the queue: here, and in three places below.
       Policies:
         - Statement:
             - Effect: Allow
               Action: [states:GetActivityTask, states:SendTaskHeartbeat, states:SendTaskSuccess, states:SendTaskFailure]
               Resource: !Ref Queue
             - { Effect: Allow, Action: states:StartExecution, Resource: !Ref Release }
-            - { Effect: Allow, Action: states:ListExecutions, Resource: [!Ref Machine] }
+            - { Effect: Allow, Action: [states:ListExecutions, states:DescribeStateMachine], Resource: [!Ref Machine] }
+            - Effect: Allow
+              Action: states:DescribeStateMachineForExecution
+              Resource: [!Sub "arn:${AWS::Partition}:states:${AWS::Region}:${AWS::AccountId}:execution:${Machine.Name}:*"]
             - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:UpdateItem], Resource: !GetAtt Limits.Arn }
       Events:
         Tick: { Type: Schedule, Properties: { Schedule: rate(1 minute) } }

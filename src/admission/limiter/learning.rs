@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::blame::SEVERAL_GROUPS;
 use super::{Call, Limiter};
 use crate::admission::backoff::{Backoff, LONGEST_ROUND};
 use crate::admission::inputs::Throttle;
-use crate::admission::outcome::{Outcome, Verdict};
+use crate::admission::outcome::{Fault, Outcome, Verdict};
 use crate::admission::pace::{Attempt, Lesson};
 use crate::admission::rows;
+use crate::config::USUAL_BREAKER_FAILURES;
 use crate::lease::{Digest, Now, Pause, PauseKind, Place, ThrottledInput, millis};
 
 /// After a job's throttle that names no wait. Jobs are too few and too slow to learn a pace from.
@@ -86,26 +88,45 @@ impl Limiter {
         outcome.clone()
     }
 
-    /// Learns from a job that has ended, in any invocation. Says whether that was news of the vendor.
-    pub(crate) fn hear_of_job(&mut self, outcome: &Outcome, job: Place, input: Option<Digest>, now: Now) -> bool {
+    /// Learns from a job that has ended, in any invocation. Returns what that says of the vendor, if it is news.
+    pub(crate) fn hear_of_job(
+        &mut self,
+        outcome: &Outcome,
+        job: Place,
+        input: Option<Digest>,
+        group: Option<(Digest, &mut Self)>,
+        now: Now,
+    ) -> Option<Outcome> {
         // A job that is newer than all that are known may be in an index that is newer too.
         let newest = self.open_jobs.last().copied().max(Some(job));
         self.state.counted_jobs.retain(|it| *it == job || self.open_jobs.contains(it) || Some(*it) > newest);
         if self.state.counted_jobs.contains(&job) {
-            return false;
+            return None;
         }
-        let is_counted = self.breaker_failures.is_some() && matches!(outcome, Outcome::Failed { .. });
+        let is_counted = self.threshold(outcome).is_some() && matches!(outcome, Outcome::Failed { .. });
         if is_counted || matches!(outcome, Outcome::Throttled { .. }) {
             self.state.counted_jobs.push(job);
         }
         self.open_jobs.retain(|it| *it != job && !self.state.counted_jobs.contains(it));
-        let outcome = &input.map_or(outcome.clone(), |input| self.hear_of_input(input, outcome, job, false, now));
+        let mut outcome = input.map_or(outcome.clone(), |input| self.hear_of_input(input, outcome, job, false, now));
+        let call = Call { place: job, attempt: Attempt::of_one(now.instant), is_probe: true, was_busy: false };
+        if let Some((digest, group)) = group {
+            group.open_jobs.retain(|it| self.open_jobs.contains(it));
+            let heard = self.share_blame((digest, group), &outcome, call, false, now);
+            // A group's round is not stored, so it ends with each probe.
+            group.hear_end_of_job(&heard.by_group, call, Duration::ZERO, now);
+            outcome = heard.by_activity;
+        }
+        self.hear_end_of_job(&outcome, call, LONGEST_ROUND, now);
+        Some(outcome)
+    }
+
+    fn hear_end_of_job(&mut self, outcome: &Outcome, call: Call, dry_after: Duration, now: Now) {
         if let (Outcome::Throttled { wait }, true) = (outcome, self.learns_pace) {
             self.pause_for(wait.unwrap_or(WAIT_AFTER_A_JOB), "the vendor has throttled a job".to_owned(), now);
         }
-        self.tell_breaker(outcome, Call { place: job, attempt: Attempt::of_one(now.instant), is_probe: true }, now);
-        self.end_round(LONGEST_ROUND, now);
-        *outcome != Outcome::ThrottledAgain
+        self.tell_breaker(outcome, call, now);
+        self.end_round(dry_after, now);
     }
 
     fn throttled(&mut self, wait: Option<Duration>, call: Call, now: Now) {
@@ -120,8 +141,12 @@ impl Limiter {
             }
         }
         if let Some(wait) = wait {
-            self.pause_for(wait, format!("the handler was told to wait for {} s", wait.as_secs_f64()), now);
+            self.pause_as_told(wait, now);
         }
+    }
+
+    pub(super) fn pause_as_told(&mut self, wait: Duration, now: Now) {
+        self.pause_for(wait, format!("the handler was told to wait for {} s", wait.as_secs_f64()), now);
     }
 
     fn pause_for(&mut self, wait: Duration, cause: String, now: Now) {
@@ -134,9 +159,22 @@ impl Limiter {
         }
     }
 
+    /// Nothing, if the breaker is not to hear of this outcome.
+    fn threshold(&self, outcome: &Outcome) -> Option<usize> {
+        let has_no_credit =
+            self.state.has_no_credit || matches!(outcome, Outcome::Failed { fault: Fault::NoCredit, .. });
+        // A success doesn't wait for the policy, and must still end the row of a breaker that turns out to be on.
+        let may_end_row = !self.is_policy_known && self.failures_in_a_row() > 0 && *outcome == Outcome::Succeeded;
+        let is_needed = !self.is_shared && (has_no_credit || may_end_row || self.is_breaker_open());
+        self.breaker_failures.or(is_needed.then_some(USUAL_BREAKER_FAILURES))
+    }
+
     /// Failures in a row open the breaker, and one success closes it.
     fn tell_breaker(&mut self, outcome: &Outcome, call: Call, now: Now) {
-        let Some(threshold) = self.breaker_failures.filter(|_| call.place > self.state.horizon) else { return };
+        let Some(threshold) = self.threshold(outcome).filter(|_| call.place > self.state.horizon) else { return };
+        if outcome.is_taken() {
+            self.state.has_no_credit = matches!(outcome, Outcome::Failed { fault: Fault::NoCredit, .. });
+        }
         let error = match outcome {
             Outcome::Failed { error, .. } => Some(error.as_str()),
             Outcome::Hung => Some(TIMED_OUT),
@@ -163,9 +201,15 @@ impl Limiter {
         let is_any_running = |places: Range<Place>| {
             running.range(places.clone()).next().is_some() || open_jobs.range(places).next().is_some()
         };
-        if rows::join(state, is_any_running) as usize >= threshold && !self.is_breaker_open() {
+        rows::join(state, is_any_running);
+        let is_widespread = !self.has_groups || self.state.groups.failed.len() >= SEVERAL_GROUPS;
+        if self.failures_in_a_row() >= threshold && is_widespread && !self.is_breaker_open() {
             self.open_breaker(threshold, call.place, now);
         }
+    }
+
+    fn failures_in_a_row(&self) -> usize {
+        rows::longest(&self.state) as usize
     }
 
     fn open_breaker(&mut self, threshold: usize, last: Place, now: Now) {
@@ -191,10 +235,16 @@ impl Limiter {
         if probes.tasks > 0 { probes.until } else { backoff.end_round(&mut self.state, dry_after, self.requeues, now) }
     }
 
-    /// A task is requeued if it is not to blame.
-    pub(crate) fn verdict(&self, outcome: &Outcome) -> Verdict {
-        let is_blameless =
-            outcome.is_refusal() || (matches!(outcome, Outcome::Failed { .. }) && self.is_breaker_open());
+    /// A task is requeued if it is not to blame. `group` is its group's limiter.
+    pub(crate) fn verdict(&self, outcome: &Outcome, group: Option<&Self>) -> Verdict {
+        let is_open = self.is_breaker_open() || group.is_some_and(Self::is_breaker_open);
+        // Failures of too few groups open no breaker, but they may be an outage all the same.
+        let looks_like_outage =
+            self.has_groups && self.breaker_failures.is_some_and(|it| self.failures_in_a_row() > it);
+        let is_blameless = match outcome {
+            Outcome::Failed { fault, .. } => *fault == Fault::NoCredit || is_open || looks_like_outage,
+            _ => outcome.is_refusal(),
+        };
         if is_blameless && self.requeues { Verdict::Requeue } else { Verdict::AsItIs }
     }
 }

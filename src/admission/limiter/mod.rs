@@ -1,5 +1,7 @@
-//! The limits of an activity or of a named limit: whether a poll may open, and whether a call may start.
+//! The limits of an activity, a named limit or a group: whether a poll may open, and whether a call may start.
 
+mod blame;
+mod group;
 mod learning;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,9 +15,10 @@ use super::inputs::Inputs;
 use super::pace::{self, Attempt, Pacer};
 use super::rate::Rate;
 use super::units::Units;
-use crate::config::{ActivitySpec, Limits};
+use crate::config::{ActivitySpec, Limits, Policy};
 use crate::lease::{BOOKED_AHEAD, BackPressure, Needs, Now, PauseKind, Place, Standing, time_of};
 use crate::model::before;
+pub(super) use blame::Heard;
 
 /// Under a named limit, no task is claimed while the next start is known to be further away.
 const CLAIM_AHEAD: Duration = Duration::from_secs(10);
@@ -27,10 +30,14 @@ pub(crate) struct Limiter {
     pub(crate) deployed: Limits,
     /// A named limit sets no slot aside for a poll, or an idle queue would hold it. Its slots are for calls.
     pub(super) is_shared: bool,
+    /// It is an activity's, and each task has its group's limiter too.
+    has_groups: bool,
     /// Under a named limit, the vendor's throttles are kept there, so that they slow all its activities.
     learns_pace: bool,
     /// Without a threshold the breaker is off.
     breaker_failures: Option<usize>,
+    /// Until it is, a breaker that is open stays so.
+    is_policy_known: bool,
     requeues: bool,
     /// What outlasts the drain. Its keeper brings what others have changed.
     pub(crate) state: BackPressure,
@@ -43,6 +50,8 @@ pub(crate) struct Limiter {
     running: BTreeMap<Place, Call>,
     /// By calls, from their starts until their tasks are reported.
     pub(super) slots_taken: usize,
+    /// Of a group: those that earlier holders may still have. The lease says that of the others.
+    slots_elsewhere: usize,
     last_start: Option<Instant>,
     /// From an earlier holder's last start.
     not_before: Instant,
@@ -57,6 +66,8 @@ pub(super) struct Call {
     pub(super) attempt: Attempt,
     /// It started during a backoff.
     pub(super) is_probe: bool,
+    /// For a group: it was busy or held back, so that a throttle may be its own doing.
+    pub(super) was_busy: bool,
 }
 
 /// What stands before the task of one more poll, if every open poll brings one.
@@ -74,9 +85,10 @@ impl Limiter {
     pub(crate) fn of_activity(spec: &ActivitySpec, now: Now) -> Self {
         Self {
             is_shared: false,
+            has_groups: spec.groups.is_some(),
             learns_pace: spec.limit.is_none(),
-            breaker_failures: spec.breaker_failures,
-            requeues: spec.requeues,
+            is_policy_known: false,
+            requeues: false,
             ..Self::shared(&spec.name, spec.limits(), now)
         }
     }
@@ -86,8 +98,10 @@ impl Limiter {
             name: name.to_owned(),
             deployed,
             is_shared: true,
+            has_groups: false,
             learns_pace: true,
             breaker_failures: None,
+            is_policy_known: true,
             requeues: true,
             state: BackPressure::default(),
             lease: Standing::NoTable,
@@ -95,6 +109,7 @@ impl Limiter {
             overridden: Limits::default(),
             running: BTreeMap::new(),
             slots_taken: 0,
+            slots_elsewhere: 0,
             last_start: None,
             not_before: now.instant,
             pacer: Pacer::default(),
@@ -102,10 +117,16 @@ impl Limiter {
         }
     }
 
+    pub(crate) fn follow_policy(&mut self, policy: &Policy) {
+        self.breaker_failures = policy.breaker_failures;
+        self.is_policy_known = policy.is_known;
+        self.requeues = policy.requeues;
+    }
+
     /// Takes up the override in force, and drops what time or a deploy has made stale. Returns an override that is new.
     pub(crate) fn follow(&mut self, now: Now) -> Option<Limits> {
         let before = std::mem::replace(&mut self.overridden, self.state.overrides.at(now.wall));
-        if self.breaker_failures.is_none() {
+        if self.is_policy_known && self.breaker_failures.is_none() && !self.state.has_no_credit {
             self.state.close_breaker();
         }
         if !self.learns_pace {
@@ -148,7 +169,7 @@ impl Limiter {
         self.last_start.map_or(self.not_before, |last| self.not_before.max(last + rate.interval()))
     }
 
-    fn next_start(&self) -> Instant {
+    pub(super) fn next_start(&self) -> Instant {
         self.next_start_at(self.pace())
     }
 
@@ -173,7 +194,7 @@ impl Limiter {
         let slots = self.limits().concurrency.unwrap_or(usize::MAX);
         match self.lease {
             Standing::Holder(holding) => slots.saturating_sub(holding.elsewhere.all).min(holding.renewed_slots),
-            Standing::NoTable | Standing::NotHolder => slots,
+            Standing::NoTable | Standing::NotHolder => slots.saturating_sub(self.slots_elsewhere),
         }
     }
 
@@ -251,7 +272,7 @@ impl Limiter {
     /// Whether a call of this many tasks may start. Nothing goes against these.
     pub(super) fn check_limits(&self, tasks: usize, now: Now) -> Result<(), Blocked> {
         // A successor knows nothing of this worker's starts, and only of the slots that it had set aside.
-        if (self.is_shared || self.rate().0.is_some()) && !self.lease.is_held_at(now.wall) {
+        if (self.is_shared || self.has_groups || self.rate().0.is_some()) && !self.lease.is_held_at(now.wall) {
             return Err(Blocked::by(Reason::NotHolder));
         }
         self.units().map_or(Ok(()), |units| units.check_debt(self.state.units, 0.0, now))?;

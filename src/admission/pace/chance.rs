@@ -12,7 +12,7 @@ const HIGHEST_SHARE: f64 = 0.4;
 const BAD_LUCK: f64 = 4.0;
 const LOWEST_SHARE: f64 = 0.003;
 /// How far the true share may be above the counted one, in standard errors.
-const DOUBT: f64 = 2.0;
+const DOUBT: f64 = 1.5;
 /// Chance alone is to cut the pace about this seldom.
 const SECONDS_TO_A_FALSE_ALARM: f64 = 200.0;
 /// Older dips count for no more than this many calls, so that a change shows.

@@ -8,7 +8,6 @@ use crate::lease::Pace;
 const DOUBLING: f64 = 0.7;
 const QUICK: f64 = 0.025;
 const LINGERING: f64 = 0.00065;
-const LINGERING_AMONG_CHANCE: f64 = 0.0012;
 /// A long window hides for a long time that the pace is too fast.
 const IN_A_LONG_WINDOW: f64 = 0.0017;
 /// Among throttles that come by chance, it takes many calls to notice a limit. This is a share of the pace.
@@ -28,7 +27,6 @@ pub(super) fn step(pace: &Pace, chance: f64) -> f64 {
     let share = pace.per_second / known;
     let mut near = match pace.ceiling {
         Some(_) if share < NEAR_CEILING.start => QUICK,
-        Some(_) if share < NEAR_CEILING.end && chance > 0.0 => LINGERING_AMONG_CHANCE,
         Some(_) if share < NEAR_CEILING.end => LINGERING,
         _ if pace.has_long_window => IN_A_LONG_WINDOW,
         _ if chance > 0.0 => QUICK.min(PAST_CEILING_BY_CHANCE * pace.per_second),

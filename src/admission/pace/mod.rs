@@ -194,3 +194,17 @@ fn start_over(state: &mut BackPressure, throttled_at: Millis) {
     }
     pace.throttled_at = throttled_at;
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lasting_refusal_forgets_the_cuts_and_keeps_the_size_of_a_batch() {
+        let kept = Pace { per_second: 50.0, last_burst: 40, batch_size: Some(12), ..Pace::default() };
+        let pace = Pace { ceiling: Some(60.0), early_cuts: 2, ..kept };
+        let mut state = BackPressure { pace: Some(pace), throttle_wait: Some(NO_BAD_LUCK), ..BackPressure::default() };
+        start_over(&mut state, 7);
+        assert_eq!(state.pace, Some(Pace { throttled_at: 7, ..kept }));
+    }
+}

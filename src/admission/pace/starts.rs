@@ -13,8 +13,6 @@ const FEW_SLOTS: usize = 6;
 const FEW_SECONDS: Duration = Duration::from_secs(3);
 /// Most vendors let a caller be a second's worth of calls ahead of their rate.
 const HEAD_START: f64 = 1.0;
-/// The best of many spells was a lucky one. In standard errors.
-const LUCK: f64 = 1.0;
 
 #[derive(Default)]
 pub(super) struct Starts(VecDeque<Slot>);
@@ -50,8 +48,9 @@ impl Starts {
         let (mut taken, mut highest) = (0.0, 0.0_f64);
         for slot in self.back_from(at) {
             taken += slot.calls - slot.throttled;
-            highest =
-                highest.max((taken - LUCK * (chance * taken).sqrt()) / ((at - slot.began).as_secs_f64() + HEAD_START));
+            // The best of many spells was a lucky one, so one standard error comes off.
+            let surely_taken = taken - (chance * taken).sqrt();
+            highest = highest.max(surely_taken / ((at - slot.began).as_secs_f64() + HEAD_START));
         }
         highest / (1.0 - chance)
     }

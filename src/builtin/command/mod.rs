@@ -124,10 +124,9 @@ impl Launcher {
             });
         }
         let last_lines = stderr.finish();
-        status.and_then(|status| verdict::of(status, stdout, &last_lines)).map_err(|mut failure| {
-            failure.stderr = (!last_lines.is_empty()).then(|| last_lines.into());
-            failure
-        })
+        status
+            .and_then(|status| verdict::of(status, stdout, &last_lines))
+            .map_err(|failure| failure.with_stderr(&last_lines))
     }
 }
 

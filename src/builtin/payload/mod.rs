@@ -68,10 +68,6 @@ impl Handler for Storing {
         self.0.fault.lock().clone().or_else(|| self.0.inner.error())
     }
 
-    fn may_be_unavailable(&self) -> bool {
-        true
-    }
-
     fn inner(&self) -> Option<&dyn Handler> {
         Some(&*self.0.inner)
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::pointers::POINTER_KEY;
-use crate::model::{Bucket, MAX_PAYLOAD_BYTES, MAX_STORED_BYTES};
+use crate::model::{Bucket, MAX_PAYLOAD_BYTES, MAX_STORED_BYTES, sha256};
 use crate::service::{Call, Object, ObjectInfo, Outage, ServiceError, Store, within};
 
 const ATTEMPTS: u32 = 3;
@@ -53,8 +53,7 @@ impl Payloads<'_> {
             return Ok(output);
         }
         // Under its hash, a retry writes the same object again.
-        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, output.as_bytes());
-        let url = self.bucket.url(String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}"))));
+        let url = self.bucket.url(hex::encode(sha256(&output)));
         let key = self.bucket.key_of(&url).unwrap_or_default();
         let body = Bytes::from(output);
         // Other uploads share the network, so each gets the time of the largest.

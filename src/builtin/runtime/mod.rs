@@ -137,10 +137,6 @@ impl Handler for Runtime {
         self.0.error()
     }
 
-    fn may_be_unavailable(&self) -> bool {
-        true
-    }
-
     fn is_lambda_handler(&self) -> bool {
         true
     }

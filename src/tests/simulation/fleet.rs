@@ -1,5 +1,6 @@
 //! With a table, the limits and the pauses hold for all invocations and long-running workers together.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::history::{Checked, Held, History, Invoked, ROUNDING, Span, most_at_once, require};
-use super::operator::{Orders, timeline};
+use super::operator::{Orders, id_of_group, timeline};
 use super::settings::{Own, UNITS_PER_MINUTE, UNITS_PER_TASK, Work};
 use crate::config::Limits;
 use crate::tests::network::{Effect, Op};
@@ -21,6 +22,8 @@ const TIME_TO_FOLLOW: Duration = Duration::from_secs(11);
 struct Start<'a> {
     invoked: &'a Invoked,
     own: &'a Own,
+    /// That of a job is not on record.
+    group: Option<&'a str>,
     at: Instant,
     /// When its tasks ran.
     running: Vec<Span>,
@@ -39,6 +42,10 @@ pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {
         let starts = Vec::from_iter(starts.iter().filter(|start| start.own.arn == own.arn));
         let running = Vec::from_iter(starts.iter().flat_map(|start| start.running.clone()));
         starts_hold(history, own.arn.as_str(), &starts, &running, |start| start.own.limits())?;
+        if own.groups.is_some() {
+            let groups = BTreeSet::from_iter(starts.iter().filter_map(|start| start.group));
+            groups.into_iter().try_for_each(|group| limits_of_group_hold(history, own, group, &starts))?;
+        }
     }
     let starts = Vec::from_iter(starts.iter().filter(|start| start.own.weight.is_some()));
     let whole_call = |start: &&Start| {
@@ -46,6 +53,17 @@ pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {
     };
     let running = Vec::from_iter(starts.iter().filter_map(whole_call));
     starts_hold(history, LIMIT_ID, &starts, &running, |start| start.invoked.settings.named_limit)
+}
+
+fn limits_of_group_hold(history: &History, own: &Own, group: &str, starts: &[&Start]) -> Checked {
+    let id = id_of_group(own.arn.as_str(), group);
+    let starts = Vec::from_iter(starts.iter().copied().filter(|start| start.group == Some(group)));
+    for start in &starts {
+        let is_paused = orders(history, &id, behind(history, start.invoked, start.at)).iter().all(|it| it.is_paused);
+        require!(!is_paused, "{} started a task of {id} during its pause", start.invoked.name);
+    }
+    let running = Vec::from_iter(starts.iter().flat_map(|start| start.running.clone()));
+    starts_hold(history, &id, &starts, &running, |start| start.own.groups.unwrap_or_default())
 }
 
 fn starts<'a>(history: &'a History, tasks: &'a [Held]) -> Vec<Start<'a>> {
@@ -61,12 +79,14 @@ fn starts<'a>(history: &'a History, tasks: &'a [Held]) -> Vec<Start<'a>> {
                 starts.push(Start {
                     invoked,
                     own: task.own,
+                    group: Some(&task.group),
                     at: run.began,
                     running: Vec::new(),
                     tasks_that_spent_units: 0,
                 });
             }
             let start = starts.last_mut().expect("a batch has a first task");
+            assert_eq!(start.group, Some(task.group.as_str()), "a batch should hold one group");
             // A task that is revoked leaves its batch, and its slot with it.
             let end = run.ended.unwrap_or(invoked.ended);
             let end = if task.reports.is_empty() && run.deferred { end } else { end.min(task.freed) };
@@ -81,6 +101,7 @@ fn starts<'a>(history: &'a History, tasks: &'a [Held]) -> Vec<Start<'a>> {
             starts.extend(calls.map(|call| Start {
                 invoked,
                 own,
+                group: None,
                 at: call.began,
                 running: Vec::new(),
                 tasks_that_spent_units: 0,
@@ -130,10 +151,10 @@ pub(super) fn most_slots(history: &History, own: &Own) -> usize {
     deployed.filter_map(ever).max().unwrap()
 }
 
-/// A poll has a slot too.
+/// A poll has a slot too, unless its task is to wait for its group's turn.
 fn slots_hold(history: &History, own: &Own, tasks: &[Held]) -> Checked {
     let mut slots = slots_in_use(own, tasks);
-    for invoked in &history.invocations {
+    for invoked in history.invocations.iter().filter(|_| own.groups.is_none()) {
         for poll in invoked.polls_of(&own.arn) {
             slots.extend(poll.ended.map(|ended| while_awake(invoked, poll.began, ended)).unwrap_or_default());
         }
@@ -173,14 +194,19 @@ fn starts_hold(
     running: &[Span],
     deployed: fn(&Start) -> Limits,
 ) -> Checked {
-    let limits = |start: &Start| loosest(history, id, deployed(start), behind(history, start.invoked, start.at));
+    let limits_at = |start: &Start| loosest(history, id, deployed(start), behind(history, start.invoked, start.at));
     let mut last: Option<(Instant, Duration)> = None;
     // The units that are not paid off, as of a moment.
     let (mut debt, mut as_of) = (0.0, history.began);
     for start in starts {
-        let (limits, when) = (limits(start), start.at - history.began);
+        let (limits, when) = (limits_at(start), start.at - history.began);
         let at_once = running.iter().filter(|(from, to)| (*from..*to).contains(&start.at)).count();
-        let is_within = limits.concurrency.is_none_or(|most| at_once <= most);
+        let is_within = |limits: Limits| limits.concurrency.is_none_or(|most| at_once <= most);
+        // A task's further try is in the slot that it had, beside a successor whose deploy may allow more.
+        let is_successor = |it: &&&Start| it.invoked.began > start.invoked.began && it.at < start.at;
+        let is_of_other_deploy = |it: &&&Start| !Arc::ptr_eq(&it.invoked.settings, &start.invoked.settings);
+        let mut successors = starts.iter().filter(is_successor).filter(is_of_other_deploy);
+        let is_within = is_within(limits) || successors.any(|it| is_within(limits_at(it)));
         require!(is_within, "the fleet passed the concurrency of {id} at {when:?}");
 
         let interval = secs(limits.tasks_per_second.map_or(0.0, f64::recip));
@@ -207,7 +233,8 @@ fn starts_hold(
 /// When each task of the activity had a slot.
 pub(super) fn slots_in_use(own: &Own, tasks: &[Held]) -> Vec<Span> {
     let tasks = tasks.iter().filter(|task| task.own.arn == own.arn);
-    tasks.flat_map(|task| while_awake(task.invoked, task.received, task.left_its_slot())).collect()
+    let spans = |task: &Held| Some(while_awake(task.invoked, task.got_its_slot()?, task.left_its_slot()));
+    tasks.filter_map(spans).flatten().collect()
 }
 
 /// A frozen process uses no slot, and nor does the work that it only ends as it thaws.

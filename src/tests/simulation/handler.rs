@@ -83,6 +83,8 @@ pub(super) struct Run {
     pub(super) ended: Option<Instant>,
     /// When it was not the handler that answered, but Lambda.
     pub(super) was_not_called: bool,
+    /// It has asked to be called again after this long.
+    pub(super) asked_to_wait: Option<Duration>,
     pub(super) deferred: bool,
     /// It was not cancelled.
     pub(super) completed: bool,
@@ -137,10 +139,6 @@ impl Handler for Scripted {
         let work = |(index, (input, context))| self.clone().work(reception.clone(), input, context, index > 0);
         Box::pin(join_all(tasks.into_iter().enumerate().map(work)).map(Ok))
     }
-
-    fn may_be_unavailable(&self) -> bool {
-        true
-    }
 }
 
 impl Scripted {
@@ -173,6 +171,7 @@ impl Scripted {
             time_left: context.time_left(),
             ended: None,
             was_not_called: false,
+            asked_to_wait: None,
             deferred: false,
             completed: false,
             has_spent_units: false,
@@ -181,10 +180,17 @@ impl Scripted {
         });
         let note = |change: fn(&mut Run)| change(&mut self.runs.lock().unwrap()[index]);
         let _ending = OnDrop(|| note(|run| run.ended = Some(Instant::now())));
+        let fail = |failure: Failure| {
+            let run = &mut self.runs.lock().unwrap()[index];
+            run.completed = true;
+            run.was_not_called = failure.nature() == Nature::NotCalled;
+            if let Nature::Throttled { wait } = failure.nature() {
+                run.asked_to_wait = Some(wait.unwrap_or_default());
+            }
+            Err(failure)
+        };
         if let Err(failure) = reception.await {
-            note(|run| run.completed = true);
-            self.runs.lock().unwrap()[index].was_not_called = failure.nature == Nature::NotCalled;
-            return Err(failure);
+            return fail(failure);
         }
         let Input { mut behaviour, mut length, parent, seconds } = decode(&input)?;
         // With requeue, an input that always fails or overruns would keep its seed going for days.
@@ -208,8 +214,8 @@ impl Scripted {
             Behaviour::Throw => Err(Failure::thrown("ValueError", "", "")),
             Behaviour::Fail => Err(Failure::new("Mine", "as asked")),
             Behaviour::AskForRetry => Err(Failure::retryable("as asked")),
-            Behaviour::AskToWait => Err(Failure::retry_after(length.min(secs(20)), "asked to wait")),
-            Behaviour::TooLarge => Err(self.scenario.vendor.unwrap().signal.failure(Duration::ZERO)),
+            Behaviour::AskToWait => fail(Failure::retry_after(length.min(secs(20)), "asked to wait")),
+            Behaviour::TooLarge => fail(self.scenario.vendor.unwrap().signal.failure(Duration::ZERO)),
             // Unlike `panic!`, this prints nothing.
             Behaviour::Panic => std::panic::resume_unwind(Box::new("as asked")),
             Behaviour::PrintTooMuch => Ok(Reply::Now("1".repeat(MAX_PAYLOAD_BYTES + 1))),

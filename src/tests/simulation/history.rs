@@ -74,10 +74,12 @@ pub(super) struct Invoked {
 pub(super) struct Held<'a> {
     pub(super) invoked: &'a Invoked,
     pub(super) own: &'a Own,
+    /// Empty, in an activity without groups.
+    pub(super) group: String,
     pub(super) received: Instant,
     /// When its handler had stopped and its last call had ended.
     pub(super) freed: Instant,
-    /// All but the last could not be called.
+    /// All but the last could not be called, or asked to wait.
     pub(super) runs: Vec<&'a Run>,
     pub(super) heartbeats: Vec<&'a Record>,
     pub(super) reports: Vec<&'a Record>,
@@ -123,6 +125,11 @@ impl Held<'_> {
         self.run().filter(|_| self.own.batch_size == 0)?.ended
     }
 
+    /// With groups, a task has no slot before its turn, which only the start of its handler shows.
+    pub(super) fn got_its_slot(&self) -> Option<Instant> {
+        if self.own.groups.is_some() { self.runs.first().map(|run| run.began) } else { Some(self.received) }
+    }
+
     /// A report may outlast the lease, so for the fleet only its first try counts, and only if that went well.
     pub(super) fn left_its_slot(&self) -> Instant {
         let Some(first) = self.reports.first().filter(|call| call.effect != Effect::Pass) else { return self.freed };
@@ -153,6 +160,7 @@ impl History {
             let mut task = Held {
                 invoked,
                 own: invoked.settings.of(poll.resource.as_ref()?),
+                group: group_of(execution),
                 received: poll.replied?,
                 freed: poll.replied?,
                 runs: runs.remove(token).unwrap_or_default(),
@@ -176,6 +184,11 @@ impl History {
         let mut steps = execution.history.iter().filter(|(_, step)| *step != Step::Scheduled);
         steps.nth(2 * tries as usize - 1).map(|(at, _)| *at).or(ended_at(execution))
     }
+}
+
+pub(super) fn group_of(execution: &Execution) -> String {
+    let group = execution.input.split_once(r#""group":"#).and_then(|(_, rest)| rest.get(..1));
+    group.unwrap_or_default().to_owned()
 }
 
 pub(super) fn ended_at(execution: &Execution) -> Option<Instant> {

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::fleet::most_slots;
+use super::fleet::{loosest, most_slots};
 use super::handler::Input;
-use super::history::{Checked, Held, History, Span, ended_at, most_at_once, require};
+use super::history::{Checked, Held, History, ROUNDING, Span, ended_at, group_of, most_at_once, require};
 use super::incidents::Kind;
+use super::operator::id_of_group;
 use super::scenario::FAULTS_END;
 use super::settings::{Own, Work};
 use crate::handler::names;
 use crate::stand_in::execution::{Ending, Execution, Step};
 use crate::tests::network::{Effect, Op};
-use crate::tests::rig::EPOCH;
+use crate::tests::rig::{EPOCH, secs};
 
 /// As docs/long-work.md states it: from a job's end or the last fault, whichever is later.
 const SLOT_BOUND: Duration = Duration::from_secs(7 * 60);
@@ -22,7 +23,8 @@ const SLOT_BOUND: Duration = Duration::from_secs(7 * 60);
 pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {
     for own in history.scenario.settings().activities.iter().filter(|own| own.work != Work::Tasks) {
         let running = running(history, own, tasks);
-        let is_within = most_at_once(running.into_iter()) <= most_slots(history, own);
+        let is_within = most_at_once(running.iter().map(|(_, span)| *span)) <= most_slots(history, own)
+            && running.iter().all(|(group, _)| is_group_within_limits(history, own, group, &running));
         require!(
             is_within || (own.work == Work::CountedTasks && has_disowned_a_token(history)),
             "more jobs ran than the limit"
@@ -35,18 +37,32 @@ pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {
     Ok(())
 }
 
+fn is_group_within_limits(history: &History, own: &Own, group: &str, running: &[(String, Span)]) -> bool {
+    let Some(deployed) = own.groups else { return true };
+    let limits = loosest(history, &id_of_group(own.arn.as_str(), group), deployed, history.began..history.ended);
+    let mut spans = Vec::from_iter(running.iter().filter(|(other, _)| other == group).map(|(_, span)| *span));
+    spans.sort();
+    // A start that is held up on its way arrives close to the next.
+    let rate = limits.tasks_per_second.filter(|_| own.work == Work::Jobs && !history.scenario.has_faults());
+    let is_spaced = |pair: &[Span]| rate.is_none_or(|rate| pair[1].0 - pair[0].0 + ROUNDING >= secs(1.0 / rate));
+    spans.windows(2).all(is_spaced) && limits.concurrency.is_none_or(|most| most_at_once(spans.into_iter()) <= most)
+}
+
 /// A deferred task whose token the service doesn't know gives its slot up, or it would keep it for good.
 fn has_disowned_a_token(history: &History) -> bool {
     let mut calls = history.invocations.iter().flat_map(|invoked| &invoked.calls);
     calls.any(|call| call.op == Op::Heartbeat && call.effect == Effect::Refuse("InvalidToken"))
 }
 
-/// A deferred task's job is over when the task is closed.
-fn running(history: &History, own: &Own, tasks: &[Held]) -> Vec<Span> {
-    let executions = history.executions(own.machine("job")).map(|(_, job)| (job.began, ended_at(job)));
-    let deferred = tasks.iter().filter(|task| task.own.arn == own.arn).filter_map(Held::run).filter(|run| run.deferred);
-    let deferred = deferred.map(|run| (run.began, history.closed_at(run.token.as_str())));
-    executions.chain(deferred).map(|(began, ended)| (began, ended.unwrap_or(history.ended))).collect()
+/// Each job with its group. A deferred task's job is over when the task is closed.
+fn running(history: &History, own: &Own, tasks: &[Held]) -> Vec<(String, Span)> {
+    let executions = history.executions(own.machine("job")).map(|(_, job)| (group_of(job), job.began, ended_at(job)));
+    let deferred = |task: &Held| {
+        let run = task.run().filter(|run| run.deferred)?;
+        Some((task.group.clone(), run.began, history.closed_at(run.token.as_str())))
+    };
+    let all = executions.chain(tasks.iter().filter(|task| task.own.arn == own.arn).filter_map(deferred));
+    all.map(|(group, began, ended)| (group, (began, ended.unwrap_or(history.ended)))).collect()
 }
 
 /// A slot that is older than the bound must belong to a job that ran within it.

@@ -5,13 +5,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::handler::{Behaviour, CANNOT_BE_CALLED, Input, THROTTLED};
-use super::history::{Checked, History, ROUNDING, ended_at, require};
+use super::history::{Checked, History, Invoked, ROUNDING, ended_at, require};
 use super::operator::Action;
 use super::scenario::{FAULTS_END, Trouble};
 use super::settings::{Own, Work};
 use crate::config::PollMode;
 use crate::handler::names;
 use crate::stand_in::execution::{Ending, Execution, Step};
+use crate::tests::network::{Effect, Op};
 use crate::tests::rig::secs;
 
 pub(super) fn none(history: &History) -> Checked {
@@ -32,7 +33,8 @@ fn one_execution(history: &History, own: &Own, execution: &Execution, input: Opt
     // A queue of only bad inputs is held.
     require!(execution.ending().is_some() || behaviour == Some(Behaviour::Throw), "never ended");
     if own.requeues {
-        require!(!execution.history.iter().any(|(_, step)| is_blameless(step)), "was not requeued");
+        let is_missed = |(at, step): &(Instant, Step)| is_blameless(step) && !could_not_read_machines(history, *at);
+        require!(!execution.history.iter().any(is_missed), "was not requeued");
     }
     let Some(input) = input.filter(|input| is_good(history, own, input)) else { return Ok(()) };
     let has_succeeded = matches!(execution.ending(), Some(Ending::Succeeded { .. } | Ending::Aborted));
@@ -51,6 +53,20 @@ fn one_execution(history: &History, own: &Own, execution: &Execution, input: Opt
         require!(!is_plain || execution.history.len() == 3, "met nothing at all, and yet");
     }
     Ok(())
+}
+
+/// Whether a worker may have had to go by the defaults then, with nothing kept and its reading spoiled.
+fn could_not_read_machines(history: &History, at: Instant) -> bool {
+    let settings = history.scenario.settings();
+    let is_for_reading = |op| matches!(op, Op::DescribeMachine | Op::ListRunning | Op::DescribeOlderMachine);
+    let is_for_table = |op| matches!(op, Op::TableRead | Op::TableWrite);
+    let was_spoiled = |invoked: &Invoked, is_kind: &dyn Fn(Op) -> bool| {
+        let mut calls = invoked.calls.iter().filter(|call| is_kind(call.op) && call.began < at);
+        invoked.frozen.is_some() || calls.any(|call| call.effect != Effect::Pass)
+    };
+    let mut recent = history.invocations.iter().filter(|it| it.began < at && at < it.ended + secs(310));
+    settings.leaves_it_to_machines
+        && recent.any(|it| was_spoiled(it, &is_for_reading) || was_spoiled(it, &is_for_table))
 }
 
 /// A failure that requeue is there to replace.
@@ -126,5 +142,5 @@ fn may_wait(history: &History, own: &Own, at: Instant) -> bool {
             .iter()
             .any(|(when, step)| matches!(step, Step::Failed { .. } | Step::TimedOut) && *when < at + secs(300))
     };
-    is_limited || history.executions(own.machine("work")).any(has_failed)
+    is_limited || own.groups.is_some() || history.executions(own.machine("work")).any(has_failed)
 }

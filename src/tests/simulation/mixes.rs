@@ -21,7 +21,7 @@ const NEVER_TOGETHER: [(&str, &str); 9] = [
     ("wait", "hang-up"),
 ];
 
-fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, bool); 30] {
+fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, bool); 33] {
     let settings = scenario.settings();
     let vendor = scenario.vendor.filter(|_| own.work != Work::Jobs);
     let has = |is_kind: fn(Kind) -> bool| scenario.incidents.iter().any(|incident| is_kind(incident.kind));
@@ -32,11 +32,14 @@ fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, boo
         ("rate", own.rate.is_some()),
         ("units", settings.counts_units(own)),
         ("named", own.weight.is_some()),
+        ("groups", own.groups.is_some()),
+        ("per-group", own.groups.is_some_and(|limits| limits != Default::default())),
         ("batch", own.batch_size > 0),
         ("bucket", own.has_bucket),
         ("jobs", own.work == Work::Jobs),
         ("counted", own.work == Work::CountedTasks),
         ("watch", settings.watches),
+        ("contract", settings.leaves_it_to_machines && own.requeues),
         ("wait", settings.mode == PollMode::Wait),
         ("hang-up", settings.mode == PollMode::HangUp),
         ("daemon", scenario.daemons > 0),

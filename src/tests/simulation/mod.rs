@@ -21,6 +21,7 @@ mod losses;
 mod mixes;
 mod promises;
 mod stalls;
+mod turns;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
@@ -62,6 +63,7 @@ fn broken_promises(history: &History) -> Vec<String> {
         jobs::limits_hold(history, &tasks),
         losses::none(history),
         stalls::none(history, &tasks),
+        turns::are_fair(history, &tasks),
     ];
     checks.into_iter().filter_map(Result::err).collect()
 }
@@ -207,7 +209,7 @@ fn a_seed_replays_exactly() {
 
 #[track_caller]
 fn assert_caught(sabotage: Sabotage, complaint: &str) {
-    let mut lossless = (0..4_000).filter(|seed| {
+    let mut lossless = (0..100_000).filter(|seed| {
         let scenario = Scenario::new(*seed);
         scenario.settings().mode != PollMode::HangUp && sabotage.can_show_in(&scenario)
     });
@@ -245,4 +247,6 @@ it_catches! {
     a_pause_that_is_ignored: IgnoreOperator, "polled during a pause";
     an_override_that_is_ignored: IgnoreOperator, "the fleet passed the";
     units_that_are_overspent: SpendTenfold, "passed the units";
+    a_group_that_passes_its_limits: MixGroups, ", group ";
+    a_group_that_waits_behind_a_backlog: OneGroup, "pass the group";
 }

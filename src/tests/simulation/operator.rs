@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::random::{one_in, pick, up_to};
 use super::settings::{Settings, concurrency};
 use crate::config::Limits;
-use crate::lease::{BackPressure, Overrides, Pause, millis};
+use crate::lease::{BackPressure, GroupKey, Millis, Overrides, Pause, millis};
 use crate::tests::queues::LIMIT_ID;
 use crate::tests::rig::{EPOCH, secs};
 
@@ -19,6 +19,7 @@ pub(super) struct Command {
     pub(super) at: Duration,
     /// Of an activity's item, or of the named limit's.
     pub(super) id: String,
+    pub(super) group: Option<String>,
     pub(super) action: Action,
 }
 
@@ -46,10 +47,11 @@ pub(super) fn plan(random: &mut Rng, settings: &Settings) -> Vec<Command> {
         let length = random.bool().then(|| up_to(random, secs(200)));
         let [limit, pause] = [Action::Limit(limits, length), Action::Pause(length)];
         let action = pick(random, [limit, limit, limit, pause, pause, Action::Reset, Action::Resume]);
-        commands.push(Command { at: up_to(random, LAST_COMMAND - secs(200)), id: id.clone(), action });
+        commands.push(Command { at: up_to(random, LAST_COMMAND - secs(200)), id: id.clone(), group: None, action });
         commands.extend([Action::Reset, Action::Resume].map(|action| Command {
             at: LAST_COMMAND,
             id: id.clone(),
+            group: None,
             action,
         }));
     }
@@ -57,15 +59,46 @@ pub(super) fn plan(random: &mut Rng, settings: &Settings) -> Vec<Command> {
     commands
 }
 
+/// Repeats each command for an activity with groups for one of those, at another time.
+pub(super) fn add_for_groups(random: &mut Rng, settings: &Settings, commands: &mut Vec<Command>) {
+    let group = Some(pick(random, ["0", "0", "1"]).to_owned());
+    let has_groups = |id: &str| settings.activities.iter().any(|own| own.arn.as_str() == id && own.groups.is_some());
+    for command in commands.clone().into_iter().filter(|command| has_groups(&command.id)) {
+        let at = if command.at == LAST_COMMAND { command.at } else { up_to(random, LAST_COMMAND - secs(200)) };
+        commands.push(Command { at, group: group.clone(), ..command });
+    }
+    commands.sort_by_key(|command| command.at);
+}
+
+/// What stands for a group where others have the id of their item.
+pub(super) fn id_of_group(activity: &str, group: &str) -> String {
+    format!("{activity}, group {group:?}")
+}
+
 impl Command {
+    /// To resume an activity is to resume its groups too.
+    fn concerns(&self, id: &str) -> bool {
+        match &self.group {
+            Some(group) => id == id_of_group(&self.id, group),
+            None => id == self.id || (self.action == Action::Resume && id.starts_with(&format!("{},", self.id))),
+        }
+    }
+
     pub(super) fn apply(&self, state: &mut BackPressure) {
         let now = EPOCH + millis(self.at);
+        match &self.group {
+            Some(group) => state.groups.edit(&GroupKey::of(group), now, |state| self.edit(state, now)),
+            None => self.edit(state, now),
+        }
+    }
+
+    fn edit(&self, state: &mut BackPressure, now: Millis) {
         let end = |length: Option<Duration>| length.map(|length| now + millis(length));
         match self.action {
             Action::Limit(limits, length) => state.overrides.set(limits, end(length), now),
             Action::Reset => state.overrides = Overrides::default(),
             Action::Pause(length) => state.operator_pause = Some(Pause::by_operator(end(length))),
-            Action::Resume => state.resume(),
+            Action::Resume => state.resume(now),
         }
     }
 }
@@ -80,7 +113,7 @@ pub(super) struct Orders {
 
 /// Each change, as the docs describe the commands. This uses none of the worker's own code.
 pub(super) fn timeline(commands: &[Command], id: &str) -> Vec<Orders> {
-    let commands = Vec::from_iter(commands.iter().filter(|command| command.id == id));
+    let commands = Vec::from_iter(commands.iter().filter(|command| command.concerns(id)));
     let end = |command: &Command| match command.action {
         Action::Limit(_, length) | Action::Pause(length) => length.map(|length| command.at + length),
         Action::Reset | Action::Resume => None,

@@ -107,7 +107,8 @@ fn limits(history: &History, own: &Own, invoked: &Invoked, tasks: &[Held]) -> Ch
     let tasks = Vec::from_iter(tasks.iter().filter(|task| task.own.arn == own.arn));
     require!(invoked.max_tasks.is_none_or(|most| tasks.len() as u64 <= most), "passed max_tasks");
     let polls = Vec::from_iter(invoked.polls_of(&own.arn).filter_map(|poll| Some((poll.began, poll.ended?))));
-    let slots = polls.iter().copied().chain(tasks.iter().map(|task| (task.received, task.freed)));
+    let with_slots = polls.iter().copied().filter(|_| own.groups.is_none());
+    let slots = with_slots.chain(tasks.iter().filter_map(|task| Some((task.got_its_slot()?, task.freed))));
     require!(Some(most_at_once(slots)) <= limits.concurrency, "passed its concurrency");
     require!(most_at_once(polls.iter().copied()) <= own.max_pollers, "passed its most pollers");
     let Some(rate) = limits.tasks_per_second else { return Ok(()) };
@@ -118,7 +119,8 @@ fn limits(history: &History, own: &Own, invoked: &Invoked, tasks: &[Held]) -> Ch
     require!(began.windows(2).all(is_spaced), "passed its rate");
     let waiting = tasks.iter().filter_map(|task| Some((task.received, task.runs.first()?.began - ROUNDING)));
     let most = rate.max(1.0) * own.batch_size.max(1) as f64;
-    require!(most_at_once(waiting.chain(polls)) as f64 <= most, "claimed more than a second's worth");
+    let has_claimed_ahead = most_at_once(waiting.chain(polls)) as f64 > most;
+    require!(!has_claimed_ahead || own.groups.is_some(), "claimed more than a second's worth");
     Ok(())
 }
 
@@ -178,8 +180,11 @@ fn accounts(invoked: &Invoked, tasks: &[Held]) -> Checked {
     ];
     let sum: usize = fields.iter().map(|(field, _)| count(field)).sum();
     require!([sum, count("received")] == [tasks.len(); 2], "received {} tasks and says {summary}", tasks.len());
-    let called = |task: &Held| task.runs.iter().rev().skip(1).any(|run| !run.was_not_called);
-    require!(!tasks.iter().any(called), "ran a handler twice for a task");
+    let was_asked_for = |pair: &[&Run]| {
+        let has_waited = |wait| pair[0].ended.is_some_and(|ended| pair[1].began + ROUNDING >= ended + wait);
+        pair[0].was_not_called || pair[0].asked_to_wait.is_some_and(has_waited)
+    };
+    require!(tasks.iter().all(|task| task.runs.windows(2).all(was_asked_for)), "ran a handler twice for a task");
     require!(
         invoked.runs.len() == tasks.iter().map(|task| task.runs.len()).sum::<usize>(),
         "ran a handler for a marker"

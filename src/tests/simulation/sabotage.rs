@@ -14,7 +14,7 @@ use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, TaskToken};
-use crate::service::{Call, Executions, MachineDescription, Progress, Report, Service, Task};
+use crate::service::{Call, Executions, MachineDescription, Progress, Report, RunningPage, Service, Task};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Sabotage {
@@ -48,6 +48,10 @@ pub(super) enum Sabotage {
     IgnoreOperator,
     /// Each invocation lets ten times the units through.
     SpendTenfold,
+    /// Each task is a group of its own.
+    MixGroups,
+    /// All tasks are one group.
+    OneGroup,
 }
 
 impl Sabotage {
@@ -58,7 +62,10 @@ impl Sabotage {
         let first = &settings.activities[0];
         let is_protected = first.requeues && first.breaker_failures > 0 && settings.has_table;
         let trouble = scenario.bad_release.as_ref().map(|release| release.trouble);
+        // A batch of several groups is noticed at once, which would hide the promise that is tried.
+        let has_batches = settings.activities.iter().any(|own| own.batch_size > 0);
         match self {
+            Self::MixGroups | Self::OneGroup if has_batches => false,
             Self::DropPolls | Self::BudgetNoTaskTime | Self::StopHeartbeats => true,
             Self::HideHolder | Self::HideFinishing => settings.has_table,
             Self::HoldForLong => settings.has_table && kinds.any(|kind| kind == Kind::Kill),
@@ -70,6 +77,10 @@ impl Sabotage {
             Self::KeepNamedLimitAlone => settings.has_table && settings.has_named_limit(),
             Self::IgnoreOperator => !scenario.commands.is_empty(),
             Self::SpendTenfold => settings.has_table && first.has_units && !scenario.has_faults(),
+            Self::MixGroups => settings.has_table && first.groups.is_some_and(|limits| limits.concurrency.is_some()),
+            Self::OneGroup => {
+                first.groups == Some(Default::default()) && scenario.has_sound_handler() && !scenario.has_faults()
+            }
         }
     }
 
@@ -77,9 +88,16 @@ impl Sabotage {
         for spec in plan.served.iter_mut().map(|served| Arc::make_mut(&mut served.spec)) {
             match self {
                 Self::BudgetNoTaskTime => spec.task_time = Duration::ZERO,
-                Self::NeverRequeue => spec.requeues = false,
-                Self::NeverOpenBreaker => spec.breaker_failures = None,
                 Self::SpendTenfold => spec.units_per_minute = spec.units_per_minute.map(|units| units * 10.0),
+                Self::MixGroups => spec.groups.iter_mut().for_each(|groups| groups.key = "/parent".into()),
+                Self::OneGroup => spec.groups.iter_mut().for_each(|groups| groups.key = "/nothing".into()),
+                _ => {}
+            }
+        }
+        for spec in &mut plan.config.activities {
+            match self {
+                Self::NeverRequeue => spec.given.requeues = Some(false),
+                Self::NeverOpenBreaker => spec.given.breaker_failures = Some(None),
                 _ => {}
             }
         }
@@ -162,8 +180,16 @@ impl Executions for Renaming {
         self.inner.stop(machine, name)
     }
 
-    fn time_since_last_start<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
-        self.inner.time_since_last_start(machine)
+    fn time_since_last_run<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>> {
+        self.inner.time_since_last_run(machine)
+    }
+
+    fn running<'a>(&'a self, machine: &'a Arn, page: Option<&'a str>) -> Call<'a, RunningPage> {
+        self.inner.running(machine, page)
+    }
+
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String> {
+        self.inner.definition_of(region, execution)
     }
 }
 

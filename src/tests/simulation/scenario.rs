@@ -70,7 +70,12 @@ impl Scenario {
     pub(super) fn new(seed: u64) -> Self {
         let mut own = Rng::with_seed(seed);
         let random = &mut own;
-        let first = Settings::new(random);
+        let mut first = Settings::new(random);
+        // Streams of their own, so that what is drawn from them leads no pinned seed elsewhere.
+        let [later, last, of_groups] =
+            &mut [!seed, seed.rotate_left(32) ^ 1, seed.rotate_left(16) ^ 2].map(Rng::with_seed);
+        first.add_groups(of_groups);
+        first.leaves_it_to_machines = first.watches && !one_in(last, 4);
         let mut deploys = vec![(Duration::ZERO, Arc::new(first.clone()))];
         if one_in(random, 4) {
             deploys.push((up_to(random, FAULTS_END), Arc::new(first.redeployed(random))));
@@ -81,8 +86,6 @@ impl Scenario {
         let needs_time = deploys.iter().any(|(_, settings)| settings.has_jobs() || settings.has_named_limit());
         let polling_time = secs(pick(random, [if needs_time { 20 } else { 2 }, 20, 200, 200, 700]));
         let mishaps = pick(random, [0.0, 0.0, 0.0, 0.01, 0.05, 0.3]);
-        // A stream of its own, so that what is drawn from it leads no pinned seed elsewhere.
-        let later = &mut Rng::with_seed(!seed);
         let mut scenario = Self {
             timeout: longest_poll + longest_wait + first.task_time() + first.reserve + polling_time,
             polling_time,
@@ -102,7 +105,15 @@ impl Scenario {
             deploys,
             random: own,
         };
+        if !scenario.commands.is_empty() {
+            operator::add_for_groups(of_groups, &first, &mut scenario.commands);
+        }
         scenario.has_large_inputs = scenario.vendor.is_some() && later.bool();
+        if scenario.mishaps > 0.0 && scenario.settings().watches && last.bool() {
+            let start = up_to(last, FAULTS_END);
+            let effect = pick(last, [DENY, Effect::Refuse("KmsAccessDeniedException"), THROTTLE, Effect::LoseRequest]);
+            scenario.storms.push((start..start + up_to(last, secs(400)), Op::DescribeMachine, effect));
+        }
         scenario
     }
 

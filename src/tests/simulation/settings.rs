@@ -23,6 +23,8 @@ pub(super) struct Settings {
     pub(super) reserve: Duration,
     pub(super) has_table: bool,
     pub(super) watches: bool,
+    /// What the watched machines say too is not set.
+    pub(super) leaves_it_to_machines: bool,
     /// The worker also serves an activity that doesn't exist.
     pub(super) has_deleted_activity: bool,
     pub(super) named_limit: Limits,
@@ -49,6 +51,8 @@ pub(super) struct Own {
     pub(super) breaker_failures: u32,
     /// Its weight, if it is under the named limit.
     pub(super) weight: Option<u32>,
+    /// The limits of each group, if it has groups.
+    pub(super) groups: Option<Limits>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,6 +92,7 @@ impl Settings {
             reserve: secs(pick(random, [1.0, 1.5, 5.0, 12.0])),
             has_table,
             watches: random.bool(),
+            leaves_it_to_machines: false,
             has_deleted_activity: one_in(random, 12),
             named_limit: Limits { concurrency, tasks_per_second, units_per_minute },
             activities: Vec::new(),
@@ -102,6 +107,14 @@ impl Settings {
             settings.activities.push(own);
         }
         settings
+    }
+
+    pub(super) fn add_groups(&mut self, random: &mut Rng) {
+        for own in self.activities.iter_mut().filter(|own| own.requeues) {
+            let concurrency = pick(random, [None, None, Some(1), Some(3)]);
+            let tasks_per_second = pick(random, [None, None, None, Some(0.2), Some(2.0)]);
+            own.groups = one_in(random, 3).then_some(Limits { concurrency, tasks_per_second, units_per_minute: None });
+        }
     }
 
     /// A named limit counts neither the slots nor the units of jobs.
@@ -154,7 +167,7 @@ impl Settings {
 
     pub(super) fn worker(&self) -> Builder {
         let mut worker = Worker::builder().poll_mode(self.mode).poll_time(self.poll_time).reserve_time(self.reserve);
-        worker = worker.table(if self.has_table { "limits" } else { "" }).throttle_errors("RateLimitError");
+        worker = worker.table(if self.has_table { "limits" } else { "" });
         if self.has_named_limit() {
             worker = worker.limits_json(json!({"vendor": self.named_limit}).to_string());
         }
@@ -166,7 +179,11 @@ impl Settings {
         let deleted = Activity::new(arn(Resource::Activity, "deleted").unwrap().as_str()).task_time(secs(0.5));
         let deleted = deleted.release_arn(arn(Resource::StateMachine, "deleted").unwrap().as_str());
         let deleted = self.has_deleted_activity.then_some(deleted);
-        self.activities.iter().map(Own::activity).chain(deleted).fold(worker, Builder::activity)
+        self.activities
+            .iter()
+            .map(|own| own.activity(self.leaves_it_to_machines))
+            .chain(deleted)
+            .fold(worker, Builder::activity)
     }
 }
 
@@ -194,6 +211,7 @@ impl Own {
             requeues: random.bool(),
             breaker_failures: pick(random, [0, 0, 3, 10, 10]),
             weight: None,
+            groups: None,
         }
     }
 
@@ -213,23 +231,33 @@ impl Own {
         self.has_bucket || self.work != Work::Tasks
     }
 
-    fn activity(&self) -> Activity {
+    fn activity(&self, leaves_it_to_machines: bool) -> Activity {
         let mut activity = Activity::new(self.arn.as_str())
             .release_arn(self.machine("release").as_str())
             .concurrency(self.concurrency)
             .task_time(self.task_time)
-            .heartbeat_interval(self.heartbeat)
             .min_pollers(self.min_pollers)
             .max_pollers(self.max_pollers)
             .batch_size(self.batch_size)
             .payload_bucket(if self.has_bucket { "s3://sim" } else { "" })
-            .count_deferred(self.work == Work::CountedTasks)
-            .requeue(self.requeues)
-            .breaker_failures(self.breaker_failures);
+            .count_deferred(self.work == Work::CountedTasks);
+        if !(leaves_it_to_machines && self.requeues && self.weight.is_none()) {
+            activity = activity.requeue(self.requeues);
+        }
+        if !(leaves_it_to_machines && self.requeues && self.breaker_failures == 10) {
+            activity = activity.breaker_failures(self.breaker_failures);
+        }
+        if !(leaves_it_to_machines && self.heartbeat == secs(10)) {
+            activity = activity.heartbeat_interval(self.heartbeat);
+        }
         activity = match self.work {
             Work::Jobs => activity.state_machine(self.machine("job").as_str()),
             Work::Tasks | Work::CountedTasks => activity.units_key("/units"),
         };
+        if let Some(limits) = self.groups {
+            activity = limits.concurrency.into_iter().fold(activity.group_key("/group"), Activity::group_concurrency);
+            activity = limits.tasks_per_second.into_iter().fold(activity, Activity::group_tasks_per_second);
+        }
         activity = self.rate.into_iter().fold(activity, Activity::tasks_per_second);
         activity = self.limits().units_per_minute.into_iter().fold(activity, Activity::units_per_minute);
         self.weight.into_iter().fold(activity, |activity, weight| activity.limit("vendor").weight(weight))

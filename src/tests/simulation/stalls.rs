@@ -17,35 +17,35 @@ use crate::tests::queues::LIMIT_ID;
 use crate::tests::rig::secs;
 
 /// Activities that have ever been under the named limit take turns, so they count as one.
-type Group<'a> = [&'a Own];
+type Queues<'a> = [&'a Own];
 
 /// Every set of limits that has applied to one of them.
-fn all_limits(history: &History, group: &Group) -> Vec<Limits> {
+fn all_limits(history: &History, queues: &Queues) -> Vec<Limits> {
     let scenario = &history.scenario;
-    let deployed = scenario.all_settings().flat_map(|settings| group.iter().map(|own| settings.of(&own.arn).limits()));
+    let deployed = scenario.all_settings().flat_map(|settings| queues.iter().map(|own| settings.of(&own.arn).limits()));
     let overridden =
-        ids(history, group).into_iter().flat_map(|id| timeline(&scenario.commands, id)).map(|it| it.limits);
-    deployed.chain(overridden).chain(is_shared(history, group[0]).then_some(scenario.settings().named_limit)).collect()
+        ids(history, queues).into_iter().flat_map(|id| timeline(&scenario.commands, id)).map(|it| it.limits);
+    deployed.chain(overridden).chain(is_shared(history, queues[0]).then_some(scenario.settings().named_limit)).collect()
 }
 
 fn is_shared(history: &History, own: &Own) -> bool {
     history.scenario.all_settings().any(|settings| settings.of(&own.arn).weight.is_some())
 }
 
-fn ids<'a>(history: &History, group: &Group<'a>) -> Vec<&'a str> {
-    group.iter().map(|own| own.arn.as_str()).chain(is_shared(history, group[0]).then_some(LIMIT_ID)).collect()
+fn ids<'a>(history: &History, queues: &Queues<'a>) -> Vec<&'a str> {
+    queues.iter().map(|own| own.arn.as_str()).chain(is_shared(history, queues[0]).then_some(LIMIT_ID)).collect()
 }
 
 /// As docs/limits.md states it.
-fn bound(history: &History, group: &Group) -> Duration {
+fn bound(history: &History, queues: &Queues) -> Duration {
     let scenario = &history.scenario;
     let gap = |limits: &Limits| {
         let for_units = limits.units_per_minute.map_or(0.0, |_| 4.0 * UNITS_PER_TASK * 60.0 / UNITS_PER_MINUTE);
         secs(limits.tasks_per_second.map_or(0.0, f64::recip) + for_units)
     };
-    let gap_between_starts = all_limits(history, group).iter().map(gap).max().unwrap();
+    let gap_between_starts = all_limits(history, queues).iter().map(gap).max().unwrap();
     // After a death, a task of any activity may have to run alone.
-    let may_hold_up = |own: &&Own| scenario.has_faults() || group.iter().any(|member| member.arn == own.arn);
+    let may_hold_up = |own: &&Own| scenario.has_faults() || queues.iter().any(|member| member.arn == own.arn);
     let task_time = scenario.settings().activities.iter().filter(may_hold_up).map(|own| own.task_time).max().unwrap();
     let batch_wait = scenario.all_settings().map(|settings| settings.longest_wait()).max().unwrap();
     secs(200) + task_time + scenario.settings().reserve + gap_between_starts + batch_wait
@@ -57,22 +57,22 @@ pub(super) fn none(history: &History, tasks: &[Held]) -> Checked {
     alone.chunks(1).chain(Some(&shared[..]).filter(|it| !it.is_empty())).try_for_each(|it| none_in(history, it, tasks))
 }
 
-fn none_in(history: &History, group: &Group, tasks: &[Held]) -> Checked {
-    let executions = group.iter().flat_map(|own| history.executions(own.machine("work")));
+fn none_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
+    let executions = queues.iter().flat_map(|own| history.executions(own.machine("work")));
     let waits = Vec::from_iter(executions.flat_map(|(_, execution)| waits(history, execution)));
     // The end of a wait is a start, or an execution that was stopped.
     let mut excuses = Vec::from_iter(waits.iter().map(|(_, end)| (*end, *end)));
     excuses.extend(faults(history));
-    excuses.extend(all_slots_in_use(history, group, tasks));
-    excuses.extend(pauses(history, group, tasks));
+    excuses.extend(all_slots_in_use(history, queues, tasks));
+    excuses.extend(pauses(history, queues, tasks));
     excuses.extend(suspects_running_alone(tasks));
     excuses.sort();
-    let bound = bound(history, group);
+    let bound = bound(history, queues);
     for (from, to) in gaps(&excuses, history.began).into_iter().filter(|(from, to)| *to - *from > bound) {
         // No wait ends inside a gap, so one that began before the gap's end lasts to there.
         let waiting_since = waits.iter().filter(|(began, ended)| *began < to && *ended >= to).min();
         let Some(stall) = waiting_since.map(|(began, _)| to - from.max(*began)) else { continue };
-        require!(stall <= bound, "{} stalled for {stall:?}, until {:?}", group[0].arn, to - history.began);
+        require!(stall <= bound, "{} stalled for {stall:?}, until {:?}", queues[0].arn, to - history.began);
     }
     Ok(())
 }
@@ -130,15 +130,15 @@ fn suspects_running_alone(tasks: &[Held]) -> Vec<Span> {
     suspects.map(|task| (task.received, task.freed.min(task.received + task.own.task_time + secs(65)))).collect()
 }
 
-fn all_slots_in_use(history: &History, group: &Group, tasks: &[Held]) -> Vec<Span> {
-    let fewest = all_limits(history, group).iter().filter_map(|limits| limits.concurrency).min().unwrap();
-    let mut slots = Vec::from_iter(group.iter().flat_map(|own| slots_in_use(own, tasks)));
-    for sample in history.indexes.iter().filter(|sample| group.iter().any(|own| own.arn == sample.activity)) {
+fn all_slots_in_use(history: &History, queues: &Queues, tasks: &[Held]) -> Vec<Span> {
+    let fewest = all_limits(history, queues).iter().filter_map(|limits| limits.concurrency).min().unwrap();
+    let mut slots = Vec::from_iter(queues.iter().flat_map(|own| slots_in_use(own, tasks)));
+    for sample in history.indexes.iter().filter(|sample| queues.iter().any(|own| own.arn == sample.activity)) {
         slots.extend(sample.jobs.keys().map(|_| (sample.at - JOB_STEP, sample.at)));
     }
     // A deferred task of a batch makes no call that shows when it left its slot, so any batch may have the last one.
     let batched =
-        tasks.iter().filter(|task| task.own.batch_size > 0 && group.iter().any(|own| own.arn == task.own.arn));
+        tasks.iter().filter(|task| task.own.batch_size > 0 && queues.iter().any(|own| own.arn == task.own.arn));
     let deferred = batched.filter(|task| task.run().is_some_and(|run| run.deferred));
     let call_of = |task: &Held| {
         let began = task.run()?.began;
@@ -161,21 +161,21 @@ fn all_slots_in_use(history: &History, group: &Group, tasks: &[Held]) -> Vec<Spa
 
 /// The operator's, and those that a failure may begin. A probe holds back the rest, and so does a first task
 /// whose cost is not known.
-fn pauses(history: &History, group: &Group, tasks: &[Held]) -> Vec<Span> {
+fn pauses(history: &History, queues: &Queues, tasks: &[Held]) -> Vec<Span> {
     let scenario = &history.scenario;
     let mut pauses = Vec::new();
-    for id in ids(history, group) {
+    for id in ids(history, queues) {
         let orders = timeline(&scenario.commands, id);
         let paused = orders.windows(2).filter(|pair| pair[0].is_paused);
         pauses.extend(paused.map(|pair| (history.began + pair[0].since, history.began + pair[1].since)));
     }
     let has_breaker = |own: &&Own| scenario.all_settings().any(|settings| settings.of(&own.arn).breaker_failures > 0);
-    let can_pause = group.iter().any(has_breaker) || !scenario.has_sound_handler() || scenario.mishaps > 0.0;
-    let mut tasks = Vec::from_iter(tasks.iter().filter(|task| group.iter().any(|own| own.arn == task.own.arn)));
+    let can_pause = queues.iter().any(has_breaker) || !scenario.has_sound_handler() || scenario.mishaps > 0.0;
+    let mut tasks = Vec::from_iter(tasks.iter().filter(|task| queues.iter().any(|own| own.arn == task.own.arn)));
     tasks.sort_by_key(|task| task.received);
     let mut may_be_probe = false;
     for task in tasks {
-        let was_not_called = task.runs.iter().any(|run| run.was_not_called);
+        let was_not_called = task.runs.iter().any(|run| run.was_not_called || run.asked_to_wait.is_some());
         let has_failed = was_not_called || (can_pause && task.verdict != Some(&Step::Succeeded));
         let closed = task.closed.unwrap_or(history.ended).max(task.freed);
         may_be_probe |= has_failed;

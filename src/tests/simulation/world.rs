@@ -150,10 +150,16 @@ impl World {
     fn start(&self, random: &mut Rng, own: &Own, input: Input) -> usize {
         let stand_in = &self.rig.stack.stand_in;
         let parent = stand_in.with(|model, _| model.executions.len());
-        if input.behaviour != Behaviour::Throw {
+        // A job succeeds whatever its input's behaviour is.
+        if input.behaviour != Behaviour::Throw || own.work == Work::Jobs {
             self.awaited.lock().unwrap().push(parent);
         }
-        let mut input = json!(Input { parent, ..input }).to_string();
+        let mut input = json!(Input { parent, ..input });
+        if own.groups.is_some() {
+            // One is large, and five are small.
+            input["group"] = json!(if parent.is_multiple_of(2) { 0 } else { 1 + parent % 5 });
+        }
+        let mut input = input.to_string();
         if own.work != Work::Jobs && self.scenario.has_odd_inputs && one_in(random, 50) {
             input = json!("no input").to_string();
         }

@@ -4,7 +4,8 @@ import json
 import threading
 from typing import Any
 
-from ministack.services import cloudformation, stepfunctions
+from ministack.core import lambda_runtime
+from ministack.services import cloudformation, lambda_svc, stepfunctions
 from ministack.services.cloudformation import changesets, engine, handlers, provisioners, stacks
 
 check_capabilities = provisioners._check_nested_stack_capabilities
@@ -13,8 +14,14 @@ evaluate_conditions = engine._evaluate_conditions
 create_activity = stepfunctions._create_activity
 add_event = stepfunctions._add_event
 execute_task = stepfunctions._execute_task
+invoke_resource = stepfunctions._invoke_resource
+apply_parameters = stepfunctions._apply_parameters
 get_activity_task = stepfunctions._get_activity_task
 stop_execution = stepfunctions._stop_execution
+execute_function = lambda_svc._execute_function_warm
+
+# A function's process passes on only a message, so the error's name goes in front of this.
+AFTER_NAME = " is the name of: "
 
 # The execution that this thread is running, and its latest event.
 running = threading.local()
@@ -70,6 +77,15 @@ def execute_task_of(state: dict[str, Any], task: Any, execution: dict[str, Any],
     return execute_task(state, task, execution, context)
 
 
+def invoke_with_payload(resource: str, request: Any) -> Any:
+    """With no payload, a function gets an empty object, and not the request."""
+    return invoke_resource(resource, {"Payload": {}, **request} if resource.endswith("lambda:invoke") else request)
+
+
+def apply_even_empty_parameters(state: dict[str, Any], data: Any, context: Any = None) -> Any:
+    return {} if state.get("Parameters") == {} else apply_parameters(state, data, context)
+
+
 def add_activity_event(execution: dict[str, Any], kind: str, details: Any = None) -> Any:
     """An activity's task is `ActivityScheduled`, and not `TaskScheduled`."""
     resource = (details or {}).get("taskScheduledEventDetails", {}).get("resource", "")
@@ -105,12 +121,31 @@ def stop_and_close_tasks(request: dict[str, Any]) -> Any:
     return response
 
 
+def execute_and_name_error(*arguments: Any, **options: Any) -> Any:
+    result = execute_function(*arguments, **options)
+    if result.get("error") and AFTER_NAME in result["body"]["errorMessage"]:
+        name, _, message = result["body"]["errorMessage"].partition(AFTER_NAME)
+        result["body"] = {"errorType": name, "errorMessage": message}
+    return result
+
+
+def name_errors_in(script: str, message: str, name: str) -> None:
+    source = getattr(lambda_runtime, script)
+    assert message in source
+    setattr(lambda_runtime, script, source.replace(message, f'{name} + "{AFTER_NAME}" + {message}'))
+
+
 def install() -> None:
+    name_errors_in("_PYTHON_WORKER_SCRIPT", 'str(e), "trace"', "type(e).__name__")
+    name_errors_in("_NODEJS_WORKER_SCRIPT", "String(err.message || err), trace", "err.name")
+    lambda_svc._execute_function_warm = execute_and_name_error
     activity = {"create": provision_activity, "delete": remove_activity}
     provisioners._RESOURCE_HANDLERS["AWS::StepFunctions::Activity"] = activity
     stepfunctions._task_tokens = Tokens()
     stepfunctions._add_event = add_activity_event
     stepfunctions._execute_task = execute_task_of
+    stepfunctions._invoke_resource = invoke_with_payload
+    stepfunctions._apply_parameters = apply_even_empty_parameters
     stepfunctions._get_activity_task = get_and_record_task
     stepfunctions._stop_execution = stop_and_close_tasks
     stepfunctions._create_activity = create_activity_once

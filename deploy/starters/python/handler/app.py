@@ -4,11 +4,11 @@ from typing import Any
 
 
 class RetryAfter(Exception):
-    """Raise RetryAfter(30) when a vendor says to wait. The whole queue then pauses, and slows down."""
+    """A 429 from a common client needs nothing. To pass on a vendor's wait, raise RetryAfter(30)."""
 
 
 class InvalidOrder(Exception):
-    """The input is at fault. The breaker ignores this error and no rule retries it, unlike any other."""
+    """The input is at fault. machine.asl.json gives this error no retry, so it never pauses the queue."""
 
 
 def handler(event: dict[str, Any], _context: object) -> dict[str, int]:

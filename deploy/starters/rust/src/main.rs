@@ -1,5 +1,7 @@
+use std::process::ExitCode;
+
 use serde::{Deserialize, Serialize};
-use sfn_activity_worker::{Builder, Context, Error, Failure, Worker};
+use sfn_activity_worker::{Builder, Context, Failure, Worker};
 
 #[derive(Deserialize)]
 struct Order {
@@ -23,15 +25,14 @@ fn worker() -> Builder {
     Worker::from_env().handler(quote)
 }
 
+/// In Lambda this serves invocations. Elsewhere it has the commands that `cargo run` lists.
 #[tokio::main]
-async fn main() -> Result<(), Error> {
-    worker().build()?.serve_lambda().await
+async fn main() -> ExitCode {
+    worker().main().await
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use serde_json::{Value, json};
     use sfn_activity_worker::testing::{Outcome, TestKit};
 
@@ -41,7 +42,7 @@ mod tests {
         let kit = TestKit::new(super::worker().concurrency(3).tasks_per_second(5.0)).unwrap();
         let tasks = include_str!("../tasks.jsonl").lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let executions: Vec<_> = tasks.map(|task| kit.start(task)).collect();
-        println!("{}", json!(kit.invoke(json!({}), Duration::from_secs(300)).await.unwrap()));
+        kit.finish_all(&executions).await.unwrap();
         assert_eq!(executions[1].outcome(), Outcome::Succeeded(json!({"cents": 500})));
     }
 }

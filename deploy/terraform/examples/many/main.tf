@@ -32,8 +32,8 @@ module "worker" {
   function_zip = var.function_zip
   watch_arns   = [aws_sfn_state_machine.regions.arn]
   activities = merge(
-    { for name in local.regions : name => { function = aws_lambda_function.handler.arn, tasks_per_second = 5, requeue = true } },
-    { report = { state_machine = aws_sfn_state_machine.report.arn, concurrency = 1, requeue = true } },
+    { for name in local.regions : name => { function = aws_lambda_function.handler.arn, tasks_per_second = 5 } },
+    { report = { state_machine = aws_sfn_state_machine.report.arn, concurrency = 1 } },
   )
 }
 

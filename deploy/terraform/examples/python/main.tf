@@ -22,8 +22,6 @@ module "worker" {
       function         = aws_lambda_function.handler.arn
       concurrency      = var.concurrency
       tasks_per_second = 5
-      requeue          = true
-      breaker_ignore   = ["InvalidOrder"]
     }
   }
 }

@@ -1,0 +1,16 @@
+  Queue:
+    Type: AWS::StepFunctions::Activity
+    Properties:
+      Name: !Ref AWS::StackName
+
+  # worker/template.yaml lists its parameters, such as Concurrency and TasksPerSecond.
+  Worker:
+    Type: AWS::Serverless::Application
+    Properties:
+      Location: worker/template.yaml
+      Parameters:
+        ActivityArn: !Ref Queue
+        Function: !GetAtt YourFunction.Arn
+        WatchArns: !Ref YourMachine
+        PollMode: release
+        Sample: "false"

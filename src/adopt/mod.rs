@@ -1,0 +1,144 @@
+//! Turns a state that calls a function into one that uses an activity. The handler gets the same input, and the next
+//! state the same result. What can't be kept the same is refused.
+
+mod data;
+mod json_text;
+mod rendering;
+mod retry;
+mod yaml_text;
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::check::document;
+use crate::model::states::{self, Placed};
+
+const WEEK: u32 = 604_800;
+/// No execution lasts longer anyway.
+const YEAR: u32 = 31_536_000;
+
+pub(crate) struct Wanted<'a> {
+    pub(crate) state: &'a str,
+    pub(crate) activity: &'a str,
+    pub(crate) retries_any_error: bool,
+}
+
+pub(crate) struct Adopted {
+    /// The file with only the changed fields written anew.
+    pub(crate) text: String,
+    /// What was added, and what is left to do.
+    pub(crate) notes: Vec<String>,
+}
+
+/// What is to change in the file.
+struct Change<'a> {
+    document: &'a Value,
+    /// JSON pointers into it.
+    definition: String,
+    state: String,
+    name: &'a str,
+    new_state: Value,
+    /// For a machine that has none.
+    timeout: Option<u32>,
+}
+
+impl Change<'_> {
+    fn old_state(&self) -> &Value {
+        self.document.pointer(&self.state).expect("the pointer should lead to the state")
+    }
+
+    /// The document as the new text must read.
+    fn result(&self, with_timeout: bool) -> Value {
+        let mut result = self.document.clone();
+        *result.pointer_mut(&self.state).expect("the pointer should lead to the state") = self.new_state.clone();
+        if let Some((definition, seconds)) =
+            result.pointer_mut(&self.definition).zip(self.timeout).filter(|_| with_timeout)
+        {
+            definition["TimeoutSeconds"] = json!(seconds);
+        }
+        result
+    }
+}
+
+/// The error is a sentence about the file.
+pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted, String> {
+    if text.trim().is_empty() {
+        return Err("it is empty. If the output was sent to this same file, the shell has emptied it".to_owned());
+    }
+    let is_yaml = document::is_yaml(path, text);
+    let document = if is_yaml { document::plain_yaml(text)? } else { document::json(text)? };
+    let (definition, placed) = find(&document, wanted.state)?;
+    let name = placed.name;
+
+    let mut notes = Vec::new();
+    let mut new_state = data::convert(definition, &placed, wanted.activity, &mut notes)
+        .map_err(|why| format!("{name:?} can't be kept the same, since {why}"))?;
+    retry::add_rules(&mut new_state, wanted.retries_any_error, &mut notes)
+        .map_err(|why| format!("{name:?} can't be converted, since {why}"))?;
+    let timeout =
+        definition.get("TimeoutSeconds").is_none().then(|| if may_wait_long(definition) { YEAR } else { WEEK });
+    notes.extend(
+        timeout.map(|seconds| {
+            format!("Gave the machine a TimeoutSeconds of {seconds}, which bounds the time in the queue.")
+        }),
+    );
+
+    let pointer = |part| pointer_to(part, &document).expect("it should lie in its document");
+    let change = Change {
+        document: &document,
+        definition: pointer(definition),
+        state: pointer(placed.state),
+        name,
+        new_state,
+        timeout,
+    };
+    let text = if is_yaml { yaml_text::edit(text, &change)? } else { json_text::edit(text, &change)? };
+    Ok(Adopted { text, notes })
+}
+
+fn find<'a>(document: &'a Value, name: &str) -> Result<(&'a Value, Placed<'a>), String> {
+    let definitions = definitions(document);
+    if definitions.is_empty() {
+        return Err("it holds no definition with a \"States\" object. Give the definition's own file".to_owned());
+    }
+    let all = definitions.into_iter().flat_map(|it| states::all(it).into_iter().map(move |placed| (it, placed)));
+    let (mut named, others): (Vec<_>, Vec<_>) = all.partition(|(_, it)| it.name == name || it.name == name.trim());
+    match named.pop() {
+        Some(only) if named.is_empty() => Ok(only),
+        Some(_) => Err(format!("it has several states named {name:?}. Rename the others first")),
+        None => {
+            let tasks = others.iter().filter(|(_, it)| it.state["Type"] == "Task");
+            let tasks = Vec::from_iter(tasks.map(|(_, it)| format!("{:?}", it.name))).join(", ");
+            Err(format!("it has no state {name:?}. Its Tasks are {}", if tasks.is_empty() { "none" } else { &tasks }))
+        }
+    }
+}
+
+/// The outermost ones.
+fn definitions(json: &Value) -> Vec<&Value> {
+    if json["States"].is_object() { vec![json] } else { parts(json).flat_map(|(_, part)| definitions(part)).collect() }
+}
+
+/// An object's values or a list's items, each with its step in a JSON pointer.
+fn parts(json: &Value) -> impl Iterator<Item = (String, &Value)> {
+    let fields =
+        json.as_object().into_iter().flatten().map(|(key, it)| (key.replace('~', "~0").replace('/', "~1"), it));
+    fields.chain(states::items(json).enumerate().map(|(index, it)| (index.to_string(), it)))
+}
+
+fn pointer_to(target: &Value, json: &Value) -> Option<String> {
+    if std::ptr::eq(target, json) {
+        return Some(String::new());
+    }
+    parts(json).find_map(|(step, part)| Some(format!("/{step}{}", pointer_to(target, part)?)))
+}
+
+/// Whether a week might cut an execution short that ends well today.
+fn may_wait_long(definition: &Value) -> bool {
+    let waits = |it: &Placed| {
+        it.state["Type"] == "Wait"
+            || [".waitForTaskToken", ".sync", ":activity:"].iter().any(|part| it.resource.contains(part))
+    };
+    states::all(definition).iter().any(waits)
+}

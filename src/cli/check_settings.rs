@@ -1,0 +1,88 @@
+//! The worker's settings that `check` holds a machine against.
+
+use std::time::Duration;
+
+use super::source::{Function, OTHER_CODE, is_in_other_code};
+use super::{CliResult, deployed, print_error};
+use crate::check::finding::Finding;
+use crate::check::functions::{self, time_to_poll};
+use crate::config::{self, ActivitySpec, Config};
+use crate::stand_in::wiring::with_own_activities;
+use crate::worker::Builder;
+
+pub(super) struct Assumed {
+    /// Where they come from, in words.
+    pub(super) origin: String,
+    pub(super) config: Config,
+    /// For a Task whose activity is not known.
+    pub(super) defaults: ActivitySpec,
+    /// A definition can be checked before its activity exists.
+    pub(super) knows_arns: bool,
+    /// What is wrong with them, whatever the machine.
+    pub(super) findings: Vec<Finding>,
+}
+
+impl Assumed {
+    /// Those of a deployed worker or the environment, and of the program's code.
+    pub(super) async fn given(builder: &Builder, worker: Option<&Function>) -> CliResult<Self> {
+        let origin = match worker {
+            Some(worker) => format!("the settings of {}", worker.name),
+            None if builder.settings().is_empty() && builder.activities.is_empty() => "the default settings".to_owned(),
+            None if builder.has_echo => "the settings in the environment".to_owned(),
+            None => "the settings in this program and its environment".to_owned(),
+        };
+        let (mut assumed, problems) = Self::new(builder, origin);
+        config::refuse(&problems)?;
+        assumed.config.warnings.iter().for_each(|warning| print_error(format_args!("warning: {warning}")));
+        let Some(worker) = worker else { return Ok(assumed) };
+        for spec in &assumed.config.activities {
+            let timeout = handlers_timeout(spec).await;
+            assumed.findings.extend(time_to_poll(spec, assumed.config.reserve, worker.timeout, timeout));
+        }
+        Ok(assumed)
+    }
+
+    /// Those of the template's worker, if it has just one. What `builder` has comes first.
+    pub(super) fn by_template(builder: &Builder, functions: &[functions::Function]) -> Option<Self> {
+        let mut workers = functions.iter().filter_map(|function| Some((function, function.variables.clone()?)));
+        let (Some((worker, mut variables)), None) = (workers.next(), workers.next()) else { return None };
+        let mut builder = builder.clone();
+        variables.append(&mut builder.variables);
+        builder.variables = variables;
+        // A template leaves some values to the deploy, so settings that seem to lack something may not.
+        let (mut assumed, _) = Self::new(&builder, format!("the settings of the template's function {}", worker.name));
+        let Self { config, defaults, findings, .. } = &mut assumed;
+        let specs = if config.activities.is_empty() { std::slice::from_ref(defaults) } else { &config.activities[..] };
+        for (spec, workers_timeout) in specs.iter().filter_map(|spec| Some((spec, worker.timeout?))) {
+            let name = spec.function().and_then(|arn| arn.split(":function:").nth(1));
+            let handler = functions.iter().find(|function| Some(function.name.as_str()) == name);
+            findings.extend(time_to_poll(spec, config.reserve, workers_timeout, handler.and_then(|it| it.timeout)));
+        }
+        Some(assumed)
+    }
+
+    fn new(builder: &Builder, mut origin: String) -> (Self, Vec<String>) {
+        let (mut config, problems) = builder.config();
+        let knows_arns = !config.activities.is_empty();
+        if config.activities.iter().any(|spec| is_in_other_code(builder, &config, spec)) {
+            origin = format!("{origin}. But {OTHER_CODE}");
+        }
+        // What the code sets for an activity counts for a Task whose resource has that name.
+        if !knows_arns
+            && !builder.activities.is_empty()
+            && let Ok(named) = with_own_activities(builder.clone(), "default")
+        {
+            config = named.config().0;
+        }
+        let defaults = config::default_activity(&builder.settings());
+        (Self { origin, config, defaults, knows_arns, findings: Vec::new() }, problems)
+    }
+}
+
+async fn handlers_timeout(spec: &ActivitySpec) -> Option<Duration> {
+    let function = spec.timing_function()?;
+    let timeout = deployed::timeout_of(function, spec.arn.region()).await;
+    timeout
+        .inspect_err(|why| print_error(format_args!("warning: the timeout of {function} is not checked: {why}")))
+        .ok()
+}

@@ -1,0 +1,24 @@
+//! What takes the place of `deployed.rs` in a program that is built without Lambda's SDK.
+
+use std::time::Duration;
+
+use super::CliResult;
+use super::source::Function;
+use crate::config::Settings;
+
+const NO_SDK: &str = "--worker needs the crate's `functions` feature, and --stack its `stacks` feature. Turn that on, \
+    or put the worker's variables in the environment";
+
+pub(super) async fn worker(_: &str) -> CliResult<(Function, Settings)> {
+    Err(NO_SDK.into())
+}
+
+pub(super) use worker as worker_in;
+
+pub(super) async fn timeout_of(_: &str, _: &str) -> CliResult<Duration> {
+    Err(NO_SDK.into())
+}
+
+pub(super) async fn wake(_: &Function) -> CliResult {
+    Err(NO_SDK.into())
+}

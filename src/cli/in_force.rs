@@ -1,0 +1,101 @@
+//! What `status` says of an activity's policy: each value in force, and where it comes from.
+
+use serde::Serialize;
+
+use crate::config::{ActivitySpec, Config, Contract, Policy};
+use crate::invocation::{Mark, Reading};
+use crate::lease::Millis;
+
+/// Programs read this, so no field ever changes.
+#[derive(Serialize)]
+pub(super) struct InForce {
+    pub(super) requeue: Sourced<bool>,
+    /// 0 is off, in both.
+    pub(super) breaker_failures: Sourced<usize>,
+    pub(super) heartbeat_seconds: Sourced<f64>,
+    pub(super) input_errors: Vec<Sourced<String>>,
+    /// Why the machines count for less than they could.
+    pub(super) note: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Sourced<T> {
+    pub(super) value: T,
+    pub(super) source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Source {
+    Setting,
+    Machines,
+    Default,
+}
+
+/// `stored` is what the table has, if that could be read.
+pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Reading, Mark)>, now: Millis) -> InForce {
+    let (contract, note) = contract_of(spec, config, stored, now);
+    let [policy, without] = [contract, None].map(|contract| Policy::new(spec, contract));
+    let source = |is_set, differs| match (is_set, differs) {
+        (true, _) => Source::Setting,
+        (false, true) => Source::Machines,
+        (false, false) => Source::Default,
+    };
+    let given = &spec.given;
+    let input_error =
+        |name: &String| Sourced { value: name.clone(), source: source(given.breaker_ignore.contains(name), true) };
+    InForce {
+        requeue: Sourced { value: policy.requeues, source: source(given.requeues.is_some(), contract.is_some()) },
+        breaker_failures: Sourced {
+            value: policy.breaker_failures.unwrap_or(0),
+            source: source(given.breaker_failures.is_some(), contract.is_some()),
+        },
+        heartbeat_seconds: Sourced {
+            value: policy.heartbeat.unwrap_or_default().as_secs_f64(),
+            source: source(given.heartbeat.is_some(), policy.heartbeat != without.heartbeat),
+        },
+        input_errors: policy.input_errors.iter().map(input_error).collect(),
+        note,
+    }
+}
+
+fn contract_of<'a>(
+    spec: &ActivitySpec,
+    config: &Config,
+    stored: Option<&'a (Reading, Mark)>,
+    now: Millis,
+) -> (Option<&'a Contract>, Option<String>) {
+    let without = |why: &str| (None, Some(why.to_owned()));
+    if config.watched.is_empty() {
+        return without("no machine is watched, so no definition is read");
+    }
+    let Some((reading, mark)) = stored else {
+        return without("what the worker has read is not known without its table");
+    };
+    if mark.activities(config, now).contains(&spec.name) {
+        return without("a machine that is not watched uses the activity, so no definition counts");
+    }
+    let unread = reading.problem.as_ref().map(|problem| format!("the definitions can't be read: {problem}"));
+    let Some(contracts) = &reading.contracts else {
+        return without(unread.as_deref().unwrap_or("the definitions are read when the first task comes"));
+    };
+    let Some(contract) = contracts.get(spec.arn.as_str()) else {
+        return without("no watched machine uses the activity");
+    };
+    let why_less = match contract {
+        _ if spec.given.requeues.is_some() => None,
+        _ if reading.held_back.contains(spec.arn.as_str()) => {
+            Some("requeue waits for the executions that started before its rule was added")
+        }
+        Contract { requeues: false, .. } => Some("a state has no Retry rule for Worker.Requeued"),
+        _ if spec.given.breaker_failures.is_some() => None,
+        Contract { retries_any_error: false, .. } => {
+            Some("the breaker needs a Retry rule for States.TaskFailed in each state")
+        }
+        Contract { passes_over_bad_rows: true, .. } => {
+            Some("a Map goes on after any error, and a breaker would hold its bad rows")
+        }
+        _ => None,
+    };
+    (Some(contract), unread.or(why_less.map(str::to_owned)))
+}

@@ -1,0 +1,50 @@
+//! Where a command's settings come from: the environment or a deployed worker, and over those the program's code.
+
+use std::time::Duration;
+
+use super::{CliResult, deployed};
+use crate::config::{ActivitySpec, Config, Echo};
+use crate::worker::{Builder, settings_machine};
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+pub(super) struct Source {
+    /// Read the settings from this deployed worker, by its function's name or ARN, and not from the environment
+    #[arg(long, value_name = "FUNCTION")]
+    worker: Option<String>,
+    /// The same, for the worker in this CloudFormation stack or in one that it nests
+    #[arg(long, value_name = "NAME")]
+    stack: Option<String>,
+}
+
+/// A deployed worker's function.
+#[cfg_attr(not(feature = "functions"), expect(dead_code))]
+pub(super) struct Function {
+    pub(super) name: String,
+    pub(super) region: String,
+    pub(super) timeout: Duration,
+}
+
+impl Source {
+    /// The builder with the variables that are in force, and the function that has them.
+    pub(super) async fn read(&self, mut builder: Builder) -> CliResult<(Builder, Option<Function>)> {
+        let found = match (&self.worker, &self.stack) {
+            (Some(function), _) => Some(deployed::worker(function.trim()).await?),
+            (_, Some(stack)) => Some(deployed::worker_in(stack.trim()).await?),
+            _ => None,
+        };
+        let (function, variables) = found.unzip();
+        builder.variables = variables.unwrap_or(builder.variables);
+        builder.variables = settings_machine::load(builder.settings(), None).await?;
+        builder.has_lambdas_limits = function.is_some();
+        Ok((builder, function))
+    }
+}
+
+/// Whether the activity's handler is in another Rust program than this one, whose code may override any variable.
+pub(super) fn is_in_other_code(builder: &Builder, config: &Config, spec: &ActivitySpec) -> bool {
+    spec.program.is_none() && builder.rust_handler_of(spec).is_none() && config.echo == Echo::Off
+}
+
+pub(super) const OTHER_CODE: &str = "the handler is in a Rust program, and what its code sets is not known here. \
+    Run that program's own command to take it into account";

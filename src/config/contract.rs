@@ -1,0 +1,100 @@
+//! What the states that use an activity say about it. This is stored data.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::model::states::{
+    self, Placed, REQUEUED, error_names, is_catch_all, items, number, retries, retries_by_name,
+};
+
+/// No rule names this, so only one that catches all retries it.
+const ANY_OTHER_ERROR: &str = "any other error";
+
+/// By each activity's ARN. One that no state uses has none.
+pub(crate) type Contracts = BTreeMap<String, Contract>;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Contract {
+    /// All retry `Worker.Requeued` by name.
+    pub(crate) requeues: bool,
+    /// All retry any other error.
+    pub(crate) retries_any_error: bool,
+    /// What all retry. It matters only if they don't retry any error.
+    pub(crate) retried_errors: BTreeSet<String>,
+    /// One catches these, or gives them no attempt.
+    pub(crate) input_errors: BTreeSet<String>,
+    /// One is in a Map that goes on after any error. A breaker would hold its bad rows, which would fill the Map.
+    pub(crate) passes_over_bad_rows: bool,
+    /// The shortest of each.
+    pub(crate) heartbeat_seconds: Option<u32>,
+    pub(crate) timeout_seconds: Option<u32>,
+}
+
+impl Contract {
+    /// Adds what a definition says about these activities.
+    pub(crate) fn add_all(contracts: &mut Contracts, definition: &Value, is_served: impl Fn(&str) -> bool) {
+        for task in states::all(definition) {
+            if is_served(task.resource) && !states::is_release(task.state) {
+                Self::of(&task).add_to(contracts, task.resource);
+            }
+        }
+    }
+
+    pub(crate) fn add_to(self, contracts: &mut Contracts, activity: &str) {
+        let both = match contracts.remove(activity) {
+            Some(others) => others.and(self),
+            None => self,
+        };
+        contracts.insert(activity.to_owned(), both);
+    }
+
+    fn of(task: &Placed) -> Self {
+        let state = task.state;
+        let rules = items(&state["Retry"]).chain(items(&state["Catch"]));
+        let named = rules.flat_map(error_names).filter(|name| !name.starts_with("States.")).map(str::to_owned);
+        // A rule that catches all is there for bad releases, and doesn't outweigh a `Catch` that names the error.
+        let (retried_errors, input_errors) = named.partition(|name| retries_by_name(state, name));
+        let seconds = |field: &str| number(&state[field]).map(|seconds| seconds as u32).filter(|seconds| *seconds > 0);
+        Self {
+            requeues: retries_by_name(state, REQUEUED),
+            retries_any_error: retries(state, &[ANY_OTHER_ERROR]),
+            retried_errors,
+            input_errors,
+            passes_over_bad_rows: passes_over_bad_rows(task),
+            heartbeat_seconds: seconds("HeartbeatSeconds"),
+            timeout_seconds: seconds("TimeoutSeconds"),
+        }
+    }
+
+    fn and(self, other: Self) -> Self {
+        let both_retry = |name: &&String| self.retries(name) && other.retries(name);
+        let shorter = |one: Option<u32>, another| one.into_iter().chain(another).min();
+        Self {
+            requeues: self.requeues && other.requeues,
+            retries_any_error: self.retries_any_error && other.retries_any_error,
+            retried_errors: self.retried_errors.union(&other.retried_errors).filter(both_retry).cloned().collect(),
+            input_errors: &self.input_errors | &other.input_errors,
+            passes_over_bad_rows: self.passes_over_bad_rows || other.passes_over_bad_rows,
+            heartbeat_seconds: shorter(self.heartbeat_seconds, other.heartbeat_seconds),
+            timeout_seconds: shorter(self.timeout_seconds, other.timeout_seconds),
+        }
+    }
+
+    pub(crate) fn retries(&self, error: &str) -> bool {
+        self.retries_any_error || self.retried_errors.contains(error)
+    }
+}
+
+/// By a `Catch` for all errors anywhere inside a Map, or by a Map that tolerates failed rows.
+fn passes_over_bad_rows(task: &Placed) -> bool {
+    let Some(outermost) = task.holders.iter().position(|holder| holder["Type"] == "Map") else { return false };
+    let catches_all = |state: &&Value| items(&state["Catch"]).flat_map(error_names).any(is_catch_all);
+    let tolerates = |holder: &&Value| {
+        let mut fields = holder.as_object().into_iter().flatten();
+        fields.any(|(name, value)| name.starts_with("ToleratedFailure") && number(value) != Some(0.0))
+    };
+    task.holders[outermost + 1..].iter().chain([&task.state]).any(catches_all) || task.holders.iter().any(tolerates)
+}

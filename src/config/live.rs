@@ -1,0 +1,135 @@
+//! The policies of one invocation, which change as the machines' definitions are read.
+//!
+//! An idle invocation reads nothing. A task asks for a reading as it arrives, if one is due, and runs meanwhile. Only
+//! its failure has to wait, since the policy says how that is reported.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::Policy;
+
+/// From the first task on, failures wait this long for the reading: if an older one is at hand, and if none is. The
+/// second outlasts one request that is lost.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
+
+pub(crate) struct LivePolicies {
+    current: Mutex<Policies>,
+    /// A `watch` channel would wake the waiting failures in a random order, and the breaker goes by their order.
+    changed: Notify,
+    wanted: Notify,
+    expects_tasks: Notify,
+    first_wanted: Mutex<Option<Instant>>,
+}
+
+pub(crate) struct Policies {
+    /// In the order of the activities.
+    pub(crate) each: Vec<Arc<Policy>>,
+    /// When the definitions are to be read again. Never, if no machine is watched.
+    pub(crate) due: Option<Instant>,
+    /// Whether they have been up to date at any moment of this invocation.
+    pub(crate) is_settled: bool,
+}
+
+impl LivePolicies {
+    pub(crate) fn new(policies: Policies) -> Arc<Self> {
+        Arc::new(Self {
+            current: Mutex::new(policies),
+            changed: Notify::new(),
+            wanted: Notify::new(),
+            expects_tasks: Notify::new(),
+            first_wanted: Mutex::new(None),
+        })
+    }
+
+    pub(crate) fn of(self: &Arc<Self>, activity: usize) -> LivePolicy {
+        LivePolicy { all: self.clone(), activity }
+    }
+
+    /// For an invocation's drain, after its sweep. It may find that the policies are not settled after all.
+    pub(crate) fn begin_again(&self, policies: Policies) {
+        *self.current.lock() = policies;
+        *self.first_wanted.lock() = None;
+        self.changed.notify_waiters();
+    }
+
+    pub(crate) fn set(&self, policies: Policies) {
+        let mut current = self.current.lock();
+        *current = Policies { is_settled: current.is_settled || policies.is_settled, ..policies };
+        self.changed.notify_waiters();
+    }
+
+    pub(crate) fn is_due(&self) -> bool {
+        self.current.lock().due.is_some_and(|due| due <= Instant::now())
+    }
+
+    /// The drain is taking a lease, so what the table has kept is worth having before the first task.
+    pub(crate) fn expect_tasks(&self) {
+        self.expects_tasks.notify_one();
+    }
+
+    pub(crate) async fn until_tasks_are_expected(&self) {
+        self.expects_tasks.notified().await;
+    }
+
+    /// Completes when a task has found that a reading is due.
+    pub(crate) async fn until_wanted(&self) {
+        self.wanted.notified().await;
+    }
+}
+
+/// That of one activity. Cheap to clone.
+#[derive(Clone)]
+pub(crate) struct LivePolicy {
+    all: Arc<LivePolicies>,
+    activity: usize,
+}
+
+impl LivePolicy {
+    #[cfg(feature = "stand-in")]
+    pub(crate) fn fixed(policy: Policy) -> Self {
+        LivePolicies::new(Policies { each: vec![Arc::new(policy)], due: None, is_settled: true }).of(0)
+    }
+
+    pub(crate) fn get(&self) -> Arc<Policy> {
+        self.all.current.lock().each[self.activity].clone()
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.all.current.lock().is_settled
+    }
+
+    /// Returns when it was first asked for in this invocation, if a reading is due.
+    pub(crate) fn ask_for_reading(&self) -> Option<Instant> {
+        self.all.is_due().then(|| {
+            self.all.wanted.notify_one();
+            *self.all.first_wanted.lock().get_or_insert_with(Instant::now)
+        })
+    }
+
+    pub(crate) async fn until_settled(&self) {
+        loop {
+            let changed = self.all.changed.notified();
+            if self.is_settled() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// The policy for a result, after a short wait for it that ends by `latest`.
+    pub(crate) async fn settled(&self, latest: Option<Instant>) -> Arc<Policy> {
+        if let Some(since) = self.ask_for_reading().filter(|_| !self.is_settled()) {
+            for patience in PATIENCE {
+                let end = latest.map_or(since + patience, |latest| latest.min(since + patience));
+                if timeout_at(end, self.until_settled()).await.is_ok() || self.get().is_known {
+                    break;
+                }
+            }
+        }
+        self.get()
+    }
+}

@@ -1,0 +1,57 @@
+//! Finds what an error means, however deeply anyhow, thiserror or a box has wrapped it.
+
+use std::any::TypeId;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::error::Error;
+
+use parking_lot::RwLock;
+
+use super::named::Meaning;
+use super::{Failure, NamedError, Nature, names};
+use crate::model::chain;
+
+type Link = dyn Error + 'static;
+type AsNamed = fn(&Link) -> Option<&dyn NamedError>;
+
+/// A `dyn Error` can be asked only whether it is of one given type. What a type says of itself is the same for every
+/// worker, so one list serves the process.
+static NAMED_TYPES: RwLock<BTreeMap<TypeId, AsNamed>> = RwLock::new(BTreeMap::new());
+
+thread_local! {
+    /// While an error is being searched: the failures that have been displayed.
+    static SHOWN: RefCell<Option<Vec<Failure>>> = const { RefCell::new(None) };
+}
+
+pub(crate) fn know_type<E: NamedError + 'static>() {
+    NAMED_TYPES.write().insert(TypeId::of::<E>(), |link| Some(link.downcast_ref::<E>()?));
+}
+
+/// anyhow and `transparent` hide the error that they hold from `source` and from a downcast, but both display it. So
+/// that is how a failure makes itself known.
+pub(super) fn note_shown(failure: impl FnOnce() -> Failure) {
+    // This fails only as the thread ends, when no search is under way.
+    let _ = SHOWN.try_with(|shown| {
+        if let Some(shown) = &mut *shown.borrow_mut() {
+            shown.push(failure());
+        }
+    });
+}
+
+/// A throttle anywhere in the chain comes first, then a failure or a request for a retry, and then the outermost name.
+pub(super) fn failure_in(error: &Link) -> Failure {
+    let outer_search = SHOWN.replace(Some(Vec::new()));
+    let cause = chain(error);
+    let shown = SHOWN.replace(outer_search).unwrap_or_default();
+
+    let plain = Failure::new(names::TASK_FAILED, cause);
+    let types = Vec::from_iter(NAMED_TYPES.read().values().copied());
+    let links = std::iter::successors(Some(error), |link| (*link).source());
+    let named = links.filter_map(|link| types.iter().find_map(|as_named| as_named(link)));
+    let named = named.map(|error| Meaning::of(error).given_to(plain.clone()));
+    let (retried, only_named): (Vec<_>, Vec<_>) = named.partition(|failure| failure.error() == names::RETRYABLE);
+
+    let mut found = Vec::from_iter(shown.into_iter().chain(retried).chain(only_named));
+    found.retain(|failure| *failure != plain);
+    found.into_iter().min_by_key(|failure| !matches!(failure.nature(), Nature::Throttled { .. })).unwrap_or(plain)
+}

@@ -1,0 +1,142 @@
+//! What `adopt` writes and refuses. tests/e2e/test_adopt.py runs its results.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use common::{Finished, binary, run};
+use serde_json::{Value, json};
+
+const EXAMPLE: &str = "tests/inputs/calls-a-function.asl.json";
+const LOCATE: &str = "/States/Each/ItemProcessor/States/Locate";
+
+fn adopt(text: impl ToString) -> Finished {
+    run(&mut binary(&["adopt", "-", "--state", "Call"]), text.to_string())
+}
+
+fn machine(changes: Value) -> Value {
+    let request = json!({"FunctionName": "locate", "Payload.$": "$"});
+    let mut state =
+        json!({"Type": "Task", "Resource": "arn:aws:states:::lambda:invoke", "Parameters": request, "End": true});
+    let fields = state.as_object_mut().unwrap();
+    fields.extend(changes.as_object().unwrap().clone());
+    fields.retain(|_, value| !value.is_null());
+    json!({"StartAt": "Call", "States": {"Call": state}})
+}
+
+#[track_caller]
+fn checked(adopted: &Finished) -> Value {
+    assert_eq!(adopted.code, Some(0), "{adopted:?}");
+    run(&mut binary(&["check", "-"]), &adopted.stdout).assert_prints(&["1 activity Task(s)"]);
+    serde_saphyr::from_str(&adopted.stdout).unwrap()
+}
+
+#[test]
+fn only_the_state_changes_and_it_keeps_its_own_rules_and_the_file() {
+    let text = std::fs::read_to_string(EXAMPLE).unwrap();
+    let adopted = run(&mut binary(&["adopt", EXAMPLE, "--state", "Locate"]), "");
+    let (mut before, mut after) = (serde_json::from_str::<Value>(&text).unwrap(), checked(&adopted));
+    let [old, mut new] = [&mut before, &mut after].map(|machine| machine.pointer_mut(LOCATE).unwrap().take());
+    assert_eq!(before, after);
+    let rules = new["Retry"].take();
+    assert_eq!([&rules[0]["ErrorEquals"][0], &rules[2]], [&json!("Worker.Requeued"), &old["Retry"][0]]);
+    let expected = json!({"Type": "Task", "Resource": "${ActivityArn}", "Parameters": old["Parameters"]["Payload"],
+        "ResultSelector": {"lat.$": "$.lat", "lon.$": "$.lon"}, "ResultPath": "$.place", "TimeoutSeconds": 35,
+        "Retry": null, "Catch": old["Catch"], "End": true});
+    assert_eq!(new, expected);
+    assert!(adopted.stderr.contains("${LocateArn}") && adopted.stderr.contains("--retry-any-error"), "{adopted:?}");
+    assert_eq!(std::fs::read_to_string(EXAMPLE).unwrap(), text);
+    run(&mut binary(&["adopt", "-", "--state", "Locate"]), adopted.stdout).assert_fails(&["uses an activity already"]);
+}
+
+#[test]
+fn the_rule_for_any_error_leaves_out_what_a_catch_names() {
+    let mut adopted = checked(&run(&mut binary(&["adopt", EXAMPLE, "--state", "Locate", "--retry-any-error"]), ""));
+    let rules = adopted.pointer_mut(LOCATE).unwrap()["Retry"].take();
+    assert_eq!(rules[3], json!({"ErrorEquals": ["BadAddress"], "MaxAttempts": 0}));
+    assert_eq!(rules[4]["ErrorEquals"], json!(["States.TaskFailed"]));
+}
+
+#[test]
+fn what_cannot_be_kept_the_same_is_refused_with_its_reason() {
+    let request = |fields: Value| {
+        let mut request = json!({"FunctionName": "locate"});
+        request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        json!({"Parameters": request})
+    };
+    for (changes, reason) in [
+        (json!({"Resource": "arn:aws:states:::lambda:invoke.waitForTaskToken"}), "waits for a task token"),
+        (json!({"Resource": "arn:aws:states:::sqs:sendMessage"}), "not lambda:invoke"),
+        (json!({"Type": "Pass"}), "it is a \"Pass\" state"),
+        (json!({"ResultSelector": {"code.$": "$.StatusCode"}}), "reads StatusCode"),
+        (json!({"OutputPath": "$.StatusCode"}), "reads StatusCode"),
+        (json!({"ResultSelector": {"all.$": "$"}}), "reads all of Lambda's reply"),
+        (json!({"Assign": {"version.$": "$.ExecutedVersion"}}), "reads ExecutedVersion"),
+        (json!({"Credentials": {"RoleArn": "other"}}), "Credentials"),
+        (json!({"Parameters": {"FunctionName.$": "$.name"}}), "chosen at run time"),
+        (request(json!({"InvocationType": "Event"})), "InvocationType"),
+        (request(json!({"ClientContext": "e30="})), "ClientContext"),
+        (request(json!({"Payload.$": "States.JsonMerge($.a, $.b, false)"})), "Pass state"),
+        (request(json!({"Payload": "text"})), "neither an object nor a path"),
+    ] {
+        let refused = adopt(machine(changes));
+        refused.assert_fails(&["\"Call\" can't be kept the same", reason]);
+        assert_eq!(refused.stdout, "");
+    }
+    adopt(json!({"States": {"Other": {"Type": "Task"}}}))
+        .assert_fails(&["no state \"Call\"", "Its Tasks are \"Other\""]);
+    adopt("").assert_fails(&["the shell has emptied it"]);
+}
+
+#[test]
+fn a_machine_without_a_timeout_gets_one_and_is_told_so_however_its_file_was_saved() {
+    let text = format!("{:#}\n", machine(json!({"OutputPath": "$.Payload"})));
+    let clean = adopt(&text);
+    assert!(checked(&clean)["TimeoutSeconds"] == 604_800 && clean.stderr.contains("a TimeoutSeconds of 604800"));
+    for saved in
+        [text.replace('\n', "\r\n"), format!("\u{feff}\n{text}\n\n"), text.replace("  ", "\t"), text.replace('\n', "")]
+    {
+        assert_eq!(checked(&adopt(saved)), checked(&clean));
+    }
+}
+
+const TEMPLATE: &str = "\
+Transform: AWS::Serverless-2016-10-31
+Resources:
+  Queue:
+    Type: AWS::StepFunctions::Activity
+    Properties: {Name: queue}
+  Machine:
+    Type: AWS::Serverless::StateMachine
+    Properties:
+      DefinitionSubstitutions:
+        ActivityArn: !Ref Queue # as it was
+      Definition:
+        StartAt: Call
+        States:
+          # This comment stays.
+          Call:
+            Type: Task
+            Resource: arn:aws:states:::lambda:invoke
+            Parameters:
+              FunctionName: !GetAtt Locate.Arn
+              Payload:
+                table: !Ref Table
+                country: 'NO'
+            OutputPath: $.Payload
+            Next: Done
+
+          Done: {Type: Succeed}
+";
+
+#[test]
+fn a_template_in_yaml_keeps_its_comments_and_tags() {
+    for template in [TEMPLATE.to_owned(), TEMPLATE.replace('\n', "\r\n"), TEMPLATE.replace('\n', "\r")] {
+        let adopted = adopt(&template);
+        let definition = checked(&adopted)["Resources"]["Machine"]["Properties"]["Definition"].take();
+        assert_eq!(definition["States"]["Call"]["Parameters"]["country"], "NO");
+        adopted.assert_prints(&["!Ref Queue # as it was", "# This comment stays.", "Done: {Type: Succeed}"]);
+        assert!(!adopted.stdout.contains("Payload") && !adopted.stdout.contains("lambda:invoke"), "{adopted:?}");
+        assert_eq!(adopted.stdout.matches("Ref").count(), 2, "{adopted:?}");
+    }
+}
