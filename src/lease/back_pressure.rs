@@ -157,7 +157,8 @@ impl BackPressure {
         attributes.into_iter().find(|(_, is_possible)| !is_possible).map(|(name, _)| name)
     }
 
-    /// Whether the two differ only in what changes with every task, and so can wait for the next write.
+    /// Whether the two differ only in what changes with every task, and so can wait for the next write. So do
+    /// the groups, since with a thousand of them one or another is always changing, and each write is large.
     pub(super) fn is_nearly(&self, other: &Self) -> bool {
         let last_throttle = |state: &Self| state.pace.as_ref().map(|pace| pace.throttled_at);
         let rest = Self {

@@ -30,13 +30,18 @@ def test_small_tenants_pass_a_large_one_and_a_revoked_key_holds_only_its_own(
     def start(customer: str, count: int) -> list[str]:
         return [ministack.start(machine, {"customer_id": customer, "number": number}) for number in range(count)]
 
+    def read_status() -> Any:
+        return json.loads(run([WORKER, "status", "--json"], settings))["activities"][0]
+
     large, revoked = start("large", 100), start("gone", 12)
     small = [execution for customer in "abc" for execution in start(customer, 3)]
     with process([EXAMPLE / "keyed_vendor.py", str(port)], tmp_path / "vendor.log", dict(os.environ)):
         wait_until(lambda: is_listening(port))
         with process([WORKER, "run"], tmp_path / "worker.log", settings):
             wait_until(lambda: not any(map(ministack.is_running, large + small)), 240)
-            [status] = json.loads(run([WORKER, "status", "--json"], settings))["activities"]
+            # What holds a group back is written with the lease's next renewal.
+            wait_until(lambda: any(group["breaker_open"] for group in read_status()["groups"]))
+            status = read_status()
     [of_large, of_small] = [sorted(ministack.result(it)["synced_at"] for it in each) for each in [large, small]]
     assert of_small[-1] < of_large[50]
     assert all(map(ministack.is_running, revoked))
