@@ -16,6 +16,8 @@ const LONGEST_PAUSE: Millis = 300_000;
 const LARGEST_ROUND: usize = 256;
 /// A requeued task may be back within 10 s, so a longer round could take the tasks of a short queue too many times.
 pub(super) const LONGEST_ROUND: Duration = Duration::from_secs(60);
+/// A round of probes that gets no further task for this long has tried all that there are.
+pub(super) const DRY_QUEUE: Duration = Duration::from_secs(2);
 /// A refusal comes quickly. A probe that is still running after this long holds back no other.
 const TIME_TO_BE_REFUSED: Millis = 10_000;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::backoff::LONGEST_ROUND;
+use super::backoff::{DRY_QUEUE, LONGEST_ROUND};
 use super::blocked::{Blocked, Reason};
 use super::budget::Budget;
 use super::limiter::{Ahead, Call, Limiter};
@@ -16,9 +16,6 @@ use super::start_queue::{Stage, StartQueue, Started, Waiting};
 use super::{turns, units};
 use crate::config::{ActivitySpec, LONGEST_WAIT_FOR_TURN, Policy};
 use crate::lease::{Digest, GroupKey, Now, Pause, Place};
-
-/// A round of probes that gets no further task for this long has tried all that there are.
-const DRY_QUEUE: Duration = Duration::from_secs(2);
 
 pub(super) const PAUSED: &str = "the activity is paused";
 const GROUP_HELD_BACK: &str = "its group was held back just as its turn had come";

@@ -209,9 +209,11 @@ impl Core {
         if self.check_suspects(index, now.instant).is_err() {
             return Vec::from_iter(all(NOT_ALONE).into_iter().filter(|(number, _)| !queue.tasks[number].is_suspect));
         }
+        if !has_swept {
+            return Vec::new();
+        }
         let latest = now.instant + queue.longest_wait_for_turn;
-        let looked_at = lobby.groups().take(if has_swept { usize::MAX } else { 0 });
-        let paused = looked_at.filter(|group| is_paused_past(&groups.get(*group).limiter, latest, now));
+        let paused = lobby.groups().filter(|group| is_paused_past(&groups.get(*group).limiter, latest, now));
         paused.flat_map(|group| lobby.line_of(group)).map(|number| (number, GROUP_PAUSED)).collect()
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::backoff::DRY_QUEUE;
 use super::limiter::Limiter;
 use super::rate::Rate;
 use crate::config::Limits;
@@ -20,8 +21,6 @@ use crate::lease::{
 /// Its recent starts are what its next throttle is judged by.
 const KEPT_WHEN_IDLE: Duration = Duration::from_secs(60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// A round of probes that gets no further task for this long has tried all that there are.
-const DRY_LINE: Duration = Duration::from_secs(2);
 
 pub(super) struct Groups {
     deployed: Limits,
@@ -215,7 +214,7 @@ impl Groups {
         self.refresh_all(activity, now);
         let in_a_round = self.all().filter(|(_, group)| group.limiter.state.round.is_some());
         for digest in Vec::from_iter(in_a_round.map(|(digest, _)| digest)) {
-            let dry_after = if is_claiming { DRY_LINE + self.get(digest).limiter.gap() } else { Duration::ZERO };
+            let dry_after = if is_claiming { DRY_QUEUE + self.get(digest).limiter.gap() } else { Duration::ZERO };
             self.change(digest, activity, now, |group, _| group.end_round(dry_after, now));
         }
         true

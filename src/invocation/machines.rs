@@ -264,13 +264,9 @@ fn log(config: &Config, before: &Reading, reading: &Reading) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lease::Attributes;
 
     #[test]
     fn the_stored_reading_opens_whole() {
-        let mut sample: Attributes = serde_json::from_str(include_str!("../../tests/stored/machines-1.json")).unwrap();
-        let reading: Reading = stored::read(sample.clone()).unwrap();
-        sample.remove("id");
-        assert_eq!(stored::after(reading.revision - 1, &reading), sample);
+        stored::assert_opens_whole::<Reading>(include_str!("../../tests/stored/machines-1.json"));
     }
 }

@@ -153,13 +153,9 @@ fn read<'a>(table: &'a dyn Table, id: &'a str) -> Call<'a, Mark> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lease::Attributes;
 
     #[test]
     fn the_stored_mark_opens_whole() {
-        let mut sample: Attributes = serde_json::from_str(include_str!("../../tests/stored/unwatched-1.json")).unwrap();
-        let mark: Mark = stored::read(sample.clone()).unwrap();
-        sample.remove("id");
-        assert_eq!(stored::after(mark.revision - 1, &mark), sample);
+        stored::assert_opens_whole::<Mark>(include_str!("../../tests/stored/unwatched-1.json"));
     }
 }

@@ -92,12 +92,11 @@ impl OpenJobs {
         let mut all = BTreeSet::new();
         let mut by_group = BTreeMap::<_, BTreeSet<_>>::new();
         for (name, since) in known.index.jobs.iter().filter(|(name, _)| !known.in_hand.contains_key(*name)) {
-            all.insert(place(name, *since));
-            known
-                .index
-                .groups
-                .get(name)
-                .inspect(|group| _ = by_group.entry(**group).or_default().insert(place(name, *since)));
+            let place = place(name, *since);
+            all.insert(place);
+            if let Some(group) = known.index.groups.get(name) {
+                by_group.entry(*group).or_default().insert(place);
+            }
         }
         core.limiters[activity].open_jobs = all;
         core.follow_jobs_of_groups(activity, by_group, now);

@@ -70,13 +70,10 @@ impl Edited for Visits {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lease::{Attributes, stored};
+    use crate::lease::stored;
 
     #[test]
     fn the_stored_item_opens_whole() {
-        let mut sample: Attributes = serde_json::from_str(include_str!("../../tests/stored/visits-1.json")).unwrap();
-        let visits: Visits = stored::read(sample.clone()).unwrap();
-        sample.remove("id");
-        assert_eq!(stored::after(visits.revision - 1, &visits), sample);
+        stored::assert_opens_whole::<Visits>(include_str!("../../tests/stored/visits-1.json"));
     }
 }

@@ -239,7 +239,7 @@ impl UnitsAccount {
 }
 
 /// Takes their value, unless this worker has changed its own.
-fn follow<T: Clone + PartialEq>(own: &mut T, base: &T, theirs: &T) {
+pub(super) fn follow<T: Clone + PartialEq>(own: &mut T, base: &T, theirs: &T) {
     if own == base {
         own.clone_from(theirs);
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::back_pressure::follow;
 use super::pace::is_default;
 use super::{BackPressure, Digest, Millis, Overrides, Pace, Pause, PauseKind, Place, Row};
 use crate::config::Limits;
@@ -239,12 +240,8 @@ impl StoredGroups {
 
     /// Takes over what others have changed since `base`, group by group.
     pub(super) fn merge(&mut self, base: &Self, theirs: &Self) {
-        if self.throttled == base.throttled {
-            self.throttled.clone_from(&theirs.throttled);
-        }
-        if self.failed == base.failed {
-            self.failed.clone_from(&theirs.failed);
-        }
+        follow(&mut self.throttled, &base.throttled, &theirs.throttled);
+        follow(&mut self.failed, &base.failed, &theirs.failed);
         if theirs.held == base.held {
             return;
         }

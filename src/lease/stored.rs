@@ -98,3 +98,13 @@ pub(crate) async fn edit<S: Edited, T>(
         }
     }
 }
+
+/// Checks that a sample from tests/stored is read, and written again, with nothing lost.
+#[cfg(test)]
+#[track_caller]
+pub(crate) fn assert_opens_whole<S: Edited>(sample: &str) {
+    let mut sample: Attributes = serde_json::from_str(sample).unwrap();
+    let item: S = read(sample.clone()).unwrap();
+    sample.remove("id");
+    assert_eq!(after(item.revision() - 1, &item), sample);
+}
