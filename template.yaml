@@ -123,7 +123,7 @@ Parameters:
     ConstraintDescription: must be empty or a JSON pointer, like /customer_id
     Description: >-
       Where an input names its group. Groups take turns, and each has its own pace, pause and breaker.
-      It keeps no order within a group, and every state needs the Retry rule for Worker.Requeued.
+      It keeps no order within a group. Groups can pass each other only while Requeue is in force.
   GroupConcurrency:
     Type: String
     Default: ""
@@ -377,8 +377,6 @@ Rules:
     Assertions:
       - Assert: !Or [!Not [!Equals [!Ref GroupKey, ""]], !And [!Equals [!Ref GroupConcurrency, ""], !Equals [!Ref GroupTasksPerSecond, ""]]]
         AssertDescription: A limit for each group needs GroupKey, like /customer_id.
-      - Assert: !Or [!Equals [!Ref GroupKey, ""], !Not [!Equals [!Ref Requeue, "false"]]]
-        AssertDescription: A task whose group's turn doesn't come is requeued, so set Requeue to auto.
   BatchHasNoToken:
     Assertions:
       - Assert: !Or [!Equals [!Ref BatchSize, "0"], !Equals [!Ref PassToken, "false"]]

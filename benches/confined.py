@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from processes import COMMANDS, OURS, PYTHON, Process, Settings, service, worker
+from receiver import receiver
 
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -81,3 +82,22 @@ def large_payloads() -> None:
         s3.request("PUT", "/bench/large", '{"delay_ms": 100, "rest": "' + "x" * (10 << 20) + '"}')
         assert s3.getresponse().status == 200
         invoke("128 MB: 100 inputs of 10 MiB", [], {**settings, "WORKER_PAYLOAD_BUCKET": "s3://bench"})
+
+
+def large_inputs() -> None:
+    """The largest inputs that Step Functions carries itself, with every slot in use."""
+    task = {"delay_ms": 1_000, "rest": "x" * 250_000}
+    with service(task, 600, 20) as settings:
+        invoke("128 MB: 600 inputs of 250 KB, echoed", [], settings)
+    with service(task, 600, 20) as settings, receiver(1) as function:
+        invoke("128 MB: the same, by a function", [], {**settings, **function.settings()})
+
+
+def rates() -> None:
+    """Half a minute at each rate, as the function that gets the calls counts them."""
+    for rate in [5, 25, 50]:
+        with service({}, 30 * rate, 20) as settings, receiver(0.02) as function, seven_percent_of_a_core() as quota:
+            limit = {"WORKER_TASKS_PER_SECOND": str(rate), "WORKER_TABLE": "limits"}
+            invoke(f"7% of a core, {rate} a second", quota, {**settings, **function.settings(), **limit})
+        most = f"at most {function.most_within(1)} in a second and {function.most_within(10)} in ten"
+        print(f"| As they arrived | {most}, {function.per_second() / rate:.0%} of the rate used |", flush=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from confined import large_payloads, small_function
+from confined import large_inputs, large_payloads, rates, small_function
 from floor import client_microseconds
 from processes import BARE, COMMANDS, NODE, OURS, PYTHON, TOOLS, behind_tls, has_execution, service, worker
 
@@ -185,10 +185,9 @@ def idle() -> None:
 
 
 def main() -> None:
-    parts: dict[str, Callable[[], None]] = {
-        part.__name__: part
-        for part in [peers, baseline, headers, handlers, first, scale, throughput, idle, small_function, large_payloads]
-    }
+    timed = [peers, baseline, headers, handlers, first, scale, throughput, idle]
+    confined = [small_function, large_payloads, large_inputs, rates]
+    parts: dict[str, Callable[[], None]] = {part.__name__: part for part in timed + confined}
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"there is no part {', '.join(unknown)}: name any of {', '.join(parts)}")
     for name in sys.argv[1:] or parts:

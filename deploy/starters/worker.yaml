@@ -1,5 +1,8 @@
+  # It is retained, since executions may still wait in it when this template is reverted or deleted.
   Queue:
     Type: AWS::StepFunctions::Activity
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
     Properties:
       Name: !Ref AWS::StackName
 

@@ -67,9 +67,6 @@ locals {
     "A limit for each group needs group_key, like /customer_id." = (
       it.group_key != null || (it.group_concurrency == null && it.group_tasks_per_second == null)
     )
-    "A task whose group's turn doesn't come is requeued, so give group_key without requeue = false." = (
-      it.group_key == null || tobool(it.requeue) != false
-    )
     "That is a limit's name too: give the limit another." = !contains(keys(local.limit_names), lower(name))
     "poll_mode is release, wait or hang-up."              = contains(["release", "wait", "hang-up"], it.poll_mode)
     "max_pollers is at least min_pollers."                = coalesce(it.max_pollers, 1000) >= coalesce(it.min_pollers, 1)

@@ -45,6 +45,7 @@ resource "aws_sfn_state_machine" "settings" {
   tags       = var.tags
 }
 
+# The table once had a count. Without this, an update from such a state would destroy it.
 moved {
   from = aws_dynamodb_table.this[0]
   to   = aws_dynamodb_table.this

@@ -15,6 +15,7 @@ pub(crate) enum Reason {
     Rate,
     Units,
     NamedLimit,
+    Group,
     HandlerStarting,
     NoRoom,
     Budget,
@@ -32,6 +33,7 @@ impl Reason {
             Self::Rate => "rate",
             Self::Units => "units",
             Self::NamedLimit => "named_limit",
+            Self::Group => "group",
             Self::HandlerStarting => "handler_starting",
             Self::NoRoom => "no_room",
             Self::Budget => "budget",
@@ -41,7 +43,7 @@ impl Reason {
 
     /// Whether it is only a limit at work, as under any backlog.
     pub(crate) fn is_a_limit(self) -> bool {
-        matches!(self, Self::Concurrency | Self::Rate | Self::Units | Self::NamedLimit | Self::NoRoom)
+        matches!(self, Self::Concurrency | Self::Rate | Self::Units | Self::NamedLimit | Self::Group | Self::NoRoom)
     }
 
     /// Whose pause this is.

@@ -1,18 +1,17 @@
 //! A call from its start until its tasks have left: what it takes from the limiters, and what they hear of it.
 
-use std::time::Duration;
+use tokio::time::Instant;
 
 use super::blocked::Reason;
 use super::core::{Core, OpenCall, Step, TaskId};
 use super::limiter::{Call, Heard, Limiter};
 use super::outcome::{Fault, Outcome, Verdict};
 use super::pace::Attempt;
+use super::rate::MOST_LATENESS;
 use super::start_queue::{Stage, Started};
 use super::{turns, units};
 use crate::lease::{Digest, Now, Place};
-
-/// A start counts from when it was due if its timer was no later than this, so that lateness doesn't add up.
-const MOST_LATENESS: Duration = Duration::from_millis(50);
+use crate::model::before;
 
 /// A call as the activity's limiters have it, and as its group's has.
 type Calls = (Call, Option<Call>);
@@ -26,12 +25,21 @@ impl Core {
         Call { place: self.last_place, attempt, is_probe, was_busy: false }
     }
 
+    /// When the call that starts now would have started on a host that is never late. Only a wait for a rate is caught
+    /// up, and each of the starts that follow it is due one gap after the last.
+    fn due_time(&self, index: usize, group: Option<Digest>, now: Instant) -> Instant {
+        let waited_for_rate = self.queues[index].told.filter(|told| told.reason == Reason::Rate);
+        let Some(end_of_wait) = waited_for_rate.and_then(|told| told.until) else { return now };
+        let limiters = self.limiters_of(index).chain(self.group_limiter(index, group));
+        let allowed = limiters.map(Limiter::next_start).fold(end_of_wait, Instant::max);
+        allowed.clamp(before(now, MOST_LATENESS).min(now), now)
+    }
+
     pub(super) fn start_call(&mut self, index: usize, tasks: usize, now: Now) -> Step {
         let (queue, own) = (&self.queues[index], self.own_limiter(index));
         let numbers = Vec::from_iter(queue.first_call().take(tasks));
         let group = queue.tasks[&numbers[0]].group;
-        let due = queue.told.filter(|told| told.reason == Reason::Rate).and_then(|told| told.until);
-        let due = now.instant - due.map_or(Duration::ZERO, |due| MOST_LATENESS.min(now.instant - due));
+        let due = self.due_time(index, group, now.instant);
         let attempt = Attempt {
             started: now.instant,
             tasks,
@@ -94,7 +102,7 @@ impl Core {
                 self.tell_limiters(id, &outcome, calls, 0, now);
             }
         }
-        // A probe is cancelled early, which is no fault of its own even if another has closed the breaker since.
+        // A probe that ran out of time met the outage, even if another has closed the breaker since.
         let was_probe = matches!(stage, Stage::Started(Started { is_breakers_probe: true, .. }));
         let was_cut_short = was_probe && matches!(outcome, Outcome::Failed { fault: Fault::OutOfTime, .. });
         let outcome = if was_cut_short { &Outcome::NotStarted } else { outcome };
@@ -157,7 +165,8 @@ impl Core {
 
     /// Puts a task's true cost in place of what its start was `charged`. One whose cost is not known pays the mean.
     fn settle_units(&mut self, index: usize, outcome: &Outcome, cost: Option<f64>, charged: f64, now: Now) {
-        let is_absurd = |cost| self.limiters_of(index).filter_map(Limiter::units).any(|units| units.is_absurd(cost));
+        let mut limits = self.limiters_of(index).filter_map(Limiter::units);
+        let is_absurd = move |cost| cost > units::HIGHEST_COST || limits.any(|units| units.is_absurd(cost));
         let (is_absurd, counts_units) = (cost.is_some_and(is_absurd), self.counts_units(index));
         let queue = &self.queues[index];
         if !counts_units && queue.spec.units_key.is_none() && cost.is_none() {

@@ -14,7 +14,7 @@ use super::limiter::{Ahead, Call, Limiter};
 use super::outcome::Outcome;
 use super::start_queue::{Stage, StartQueue, Started, Waiting};
 use super::{turns, units};
-use crate::config::{ActivitySpec, LONGEST_WAIT_FOR_TURN, Policy};
+use crate::config::{ActivitySpec, Policy};
 use crate::lease::{Digest, GroupKey, Now, Pause, Place};
 
 pub(super) const PAUSED: &str = "the activity is paused";
@@ -105,7 +105,8 @@ impl Core {
     pub(crate) fn follow_policy(&mut self, queue: usize, policy: &Policy) {
         let queue = &mut self.queues[queue];
         queue.requeues = policy.requeues;
-        queue.longest_wait_for_turn = LONGEST_WAIT_FOR_TURN.min(policy.time_to_wait(queue.budget.task_time));
+        queue.claims_ahead = policy.claims_ahead;
+        queue.longest_wait_for_turn = policy.time_to_wait_for_turn(queue.budget.task_time);
         self.limiters[queue.limiters[0]].follow_policy(policy);
     }
 
@@ -163,11 +164,13 @@ impl Core {
         if queue.polls > 0 && queue.watch.expects_a_suspect() {
             return Err(Blocked::by(Reason::Crash));
         }
-        if let Some((_, lobby)) = &queue.groups {
+        if let Some((_, lobby)) = queue.groups.as_ref().filter(|_| queue.claims_ahead) {
             return self.check_claim_ahead(index, lobby, now).map(|()| None);
         }
-        let ahead = self.ahead(index, queue.polls);
-        self.check_room(index, ahead, now).map(|()| Some(ahead.slots))
+        let ahead = self.ahead(index, queue.polls + queue.without_turn);
+        self.check_room(index, ahead, now)?;
+        self.check_room_in_every_group(index, now)?;
+        Ok(Some(ahead.slots))
     }
 
     /// Whether the limiters have room for one more task, behind those that are ahead of it.
@@ -328,7 +331,12 @@ impl Core {
         let tasks = self.size_of_next_call(index, first, now);
         let tasks = tasks.map_err(|due| Obstacle::Wait(Blocked::until(Reason::Concurrency, due)))?;
 
-        if let Err(advice) = self.limiters_of(index).try_for_each(|limiter| limiter.check_advice(now)) {
+        // One group must not hold up the line, unless its task can't be requeued.
+        let group = self.group_limiter(index, queue.tasks[&queue.line[0]].group);
+        let (awaited_group, requeued_group) = if queue.requeues { (None, group) } else { (group, None) };
+        if let Err(advice) =
+            self.limiters_of(index).chain(awaited_group).try_for_each(|limiter| limiter.check_advice(now))
+        {
             match wait(advice, queue.heeds_advice_until(first, advice, now.instant)) {
                 Some(obstacle) => return Err(obstacle),
                 None if queue.requeues && advice.reason == Reason::Rate => return Err(Obstacle::Refuse(NO_TURN)),
@@ -341,14 +349,15 @@ impl Core {
             return Err(Obstacle::Refuse(SET_ASIDE));
         }
         self.check_watch(index, tasks, first, now.instant).map_err(Obstacle::Wait)?;
-        // One group must not hold up the line.
-        if let Some(group) = self.group_limiter(index, queue.tasks[&queue.line[0]].group)
+        if let Some(group) = requeued_group
             && let Err(soon) = group.check_start(tasks, now)
         {
             let waits = soon.and_then(|soon| wait(soon, queue.waits_for_limits_until(first)));
             return Err(waits.unwrap_or(Obstacle::Refuse(GROUP_HELD_BACK)));
         }
         let allowed = self.limiters_of(index).try_for_each(|limiter| limiter.check_limits(tasks, now));
+        let allowed =
+            allowed.and_then(|()| awaited_group.map_or(Ok(()), |it| it.check_limits(it.open_jobs.len() + tasks, now)));
         let allowed = allowed.and_then(|()| self.check_turn(index, now));
         match allowed.and(if has_room { Ok(()) } else { Err(Blocked::by(Reason::NoRoom)) }) {
             Ok(()) => Ok(tasks),

@@ -32,6 +32,9 @@ impl Core {
                     None => format!("it waits for its turn under the limit {named}"),
                 };
             }
+            (Reason::Group, ..) => {
+                "one group is paused or at its limit. Requeue is off, so the next task, which may be that group's, stays in the queue"
+            }
             (Reason::HandlerStarting, ..) => "the handler is not ready yet",
             (Reason::NoRoom, ..) => "the handler has no room: memory or CPU is short, or Lambda throttles it",
             (Reason::Budget, ..) => "the invocation has no time for another poll and its task",

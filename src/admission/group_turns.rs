@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::blocked::{Blocked, Reason};
 use super::core::{Core, LEASE_LOST, NO_TURN, NOT_ALONE, PAUSED};
-use super::groups::Groups;
+use super::groups::{Group, Groups};
 use super::limiter::{Ahead, Limiter};
 use super::lobby::{CLAIM_GAP, Lobby};
 use super::start_queue::{PATIENCE_WITH_REQUEUE, Stage, StartQueue};
@@ -56,7 +56,7 @@ impl Core {
     /// Takes a task that a poll has brought into the lobby, or says why not.
     pub(super) fn enter_lobby(&mut self, index: usize, number: u64, key: &GroupKey, now: Now) -> Option<&'static str> {
         let queue = &self.queues[index];
-        let (groups, lobby) = queue.groups.as_ref()?;
+        let (groups, lobby) = queue.groups.as_ref().filter(|_| queue.uses_lobby())?;
         let group = &groups.get(key.digest).limiter;
         let latest = now.instant + queue.longest_wait_for_turn;
         let gap = self.limiters_of(index).chain([group]).map(Limiter::gap).max().unwrap_or_default();
@@ -113,6 +113,22 @@ impl Core {
         Blocked::before(Reason::Rate, lobby.next_claim, now.instant)
     }
 
+    /// Without requeue a task has to start, and nobody knows its group before it has come. So a poll opens only if any
+    /// group could take its task, and those of the polls that are open already.
+    pub(super) fn check_room_in_every_group(&self, index: usize, now: Now) -> Result<(), Blocked> {
+        let queue = &self.queues[index];
+        let Some((groups, _)) = queue.groups.as_ref().filter(|_| !queue.uses_lobby()) else { return Ok(()) };
+        let check = |(digest, group): (Digest, &Group)| {
+            let tasks = queue.polls + group.unstarted;
+            let calls = (tasks / queue.spec.tasks_per_call()) as u32;
+            let ahead = Ahead { slots: queue.polls + group.with_turn, tasks, calls, units: 0.0 };
+            group.limiter.check_pause(now)?;
+            group.limiter.check_poll(ahead, now)?;
+            if groups.can_remember(digest) { Ok(()) } else { Err(Blocked::until(Reason::Rate, groups.next_sweep())) }
+        };
+        groups.all().try_for_each(check).map_err(|blocked| Blocked { reason: Reason::Group, ..blocked })
+    }
+
     /// What stands before one more call, if the tasks of this many polls come first.
     pub(super) fn ahead(&self, index: usize, polls: usize) -> Ahead {
         let mean = self.own_limiter(index).state.mean_units.map_or(0.0, |mean| mean.units);
@@ -155,7 +171,9 @@ impl Core {
         let slots = own.slots().saturating_sub(own.open_jobs.len()).min(group.limiter.slots());
         let full = limiters.map(Limiter::largest_call).fold(batch.size.min(slots), usize::min).max(1);
         let tasks = lobby.line_of(digest).len().min(free).min(full);
-        let due = lobby.waits_since(digest).map(|since| since + batch.wait).filter(|due| *due > now.instant);
+        // A batch that waited too long to fill would be requeued each time.
+        let time_to_fill = batch.wait.min(queue.longest_wait_for_turn / 2);
+        let due = lobby.waits_since(digest).map(|since| since + time_to_fill).filter(|due| *due > now.instant);
         if tasks < full && due.is_some() { Err(due) } else { Ok(tasks) }
     }
 
@@ -175,14 +193,21 @@ impl Core {
 
     /// Turns away the tasks that can have no turn in time, and says when to look again.
     pub(crate) fn tidy_lobby(&mut self, index: usize, is_claiming: bool, now: Now) -> Option<Instant> {
+        let uses_lobby = self.queues[index].uses_lobby();
         let (groups, own) = self.groups_mut(index)?;
         let has_swept = groups.sweep(own, is_claiming, now);
+        if !uses_lobby {
+            groups.give_each_a_limiter(own, now);
+        }
         let hopeless = self.hopeless(index, is_claiming, has_swept, now);
         let queue = &mut self.queues[index];
         hopeless.into_iter().for_each(|(number, why)| queue.move_to(number, Stage::TurnedAway(why)));
         loop {
             let (groups, lobby) = queue.groups.as_ref()?;
-            let (number, since) = lobby.oldest()?;
+            // A sweep is what tells a group of an operator's command.
+            let Some((number, since)) = lobby.oldest() else {
+                return (is_claiming && !uses_lobby).then(|| groups.next_sweep());
+            };
             let at_the_end = queue.budget.last_poll().map(|last| last.max(since) + WAIT_AT_THE_END);
             let latest = [at_the_end, queue.budget.last_receipt()].into_iter().flatten();
             let latest = latest.fold(since + queue.longest_wait_for_turn, Instant::min);

@@ -91,23 +91,31 @@ impl Groups {
 
     /// A task of this group has come.
     pub(super) fn receive(&mut self, key: &GroupKey, activity: &Limiter, now: Now) {
-        if !self.live.contains_key(&key.digest) {
-            let limiter = activity.for_group(&key.name, self.deployed, Default::default(), now);
-            let group = Group {
-                key: key.clone(),
-                limiter,
-                stored: None,
-                tasks: 0,
-                with_turn: 0,
-                unstarted: 0,
-                last_task: now.instant,
-            };
-            self.live.insert(key.digest, group);
-            self.refresh(key.digest, activity, now);
-        }
+        self.add_limiter(key.digest, activity, now);
         let group = self.get_mut(key.digest);
+        group.key.name.clone_from(&key.name);
         group.tasks += 1;
         group.last_task = now.instant;
+    }
+
+    /// To each group that anything is known of, and to one that stands for all the others.
+    pub(super) fn give_each_a_limiter(&mut self, activity: &Limiter, now: Now) {
+        let known = activity.state.groups.held.keys().chain(self.last_starts.keys());
+        let known = known.chain(self.slots_elsewhere.known.keys()).chain(self.open_jobs.keys()).copied();
+        let missing = Vec::from_iter(known.chain([Digest::default()]).filter(|digest| !self.live.contains_key(digest)));
+        missing.into_iter().for_each(|digest| self.add_limiter(digest, activity, now));
+    }
+
+    fn add_limiter(&mut self, digest: Digest, activity: &Limiter, now: Now) {
+        if self.live.contains_key(&digest) {
+            return;
+        }
+        let name = activity.state.groups.held.get(&digest).map(|held| held.name.clone()).unwrap_or_default();
+        let limiter = activity.for_group(&name, self.deployed, Default::default(), now);
+        let key = GroupKey { digest, name };
+        let group = Group { key, limiter, stored: None, tasks: 0, with_turn: 0, unstarted: 0, last_task: now.instant };
+        self.live.insert(digest, group);
+        self.refresh(digest, activity, now);
     }
 
     /// Brings a group up to date with what operators, jobs and earlier holders have done.

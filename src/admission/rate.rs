@@ -1,5 +1,10 @@
 //! A rate of calls. Starts are spaced evenly and nothing is saved up, so a quiet spell earns no burst.
+//!
+//! Timers are always somewhat late, and on a small function very late. If each gap counted from the real start, that
+//! would add up and waste much of the rate. So gaps count from when a start was due, and the next ones catch up.
+//! `RecentStarts` sees to it that catching up never puts more starts into one second than the rate allows.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,6 +13,9 @@ use super::blocked::{Blocked, Reason};
 use crate::config::Batch;
 use crate::model::before;
 
+/// The most lateness that is caught up. Two starts can be this much closer than the rate's gap, as the manual says.
+pub(super) const MOST_LATENESS: Duration = Duration::from_millis(50);
+
 /// Calls a second, if there is a limit.
 #[derive(Clone, Copy)]
 pub(super) struct Rate(pub(super) Option<f64>);
@@ -15,6 +23,11 @@ pub(super) struct Rate(pub(super) Option<f64>);
 impl Rate {
     pub(super) fn interval(self) -> Duration {
         self.0.map_or(Duration::ZERO, |rate| Duration::from_nanos((1e9 / rate).ceil() as u64))
+    }
+
+    /// Rounded up. Without a limit there is nothing to count.
+    fn calls_in_a_second(self) -> usize {
+        self.0.map_or(0, |rate| rate.ceil() as usize)
     }
 
     /// Open polls and waiting tasks stay within a second's worth of calls, and at least one.
@@ -34,5 +47,24 @@ impl Rate {
     pub(super) fn check_poll(self, calls_ahead: u32, next_start: Instant, now: Instant) -> Result<(), Blocked> {
         let spare_calls = (self.most_calls_ahead() - 1).checked_sub(calls_ahead).ok_or(Blocked::by(Reason::Rate))?;
         Blocked::before(Reason::Rate, before(next_start, self.interval() * spare_calls), now)
+    }
+}
+
+/// When the calls of the last second really started, oldest first. Most vendors count by the second.
+#[derive(Default)]
+pub(super) struct RecentStarts(VecDeque<Instant>);
+
+impl RecentStarts {
+    pub(super) fn add(&mut self, rate: Rate, now: Instant) {
+        self.0.push_back(now);
+        let surplus = self.0.len().saturating_sub(rate.calls_in_a_second());
+        self.0.drain(..surplus);
+    }
+
+    /// When there is room for another start, if the second is full.
+    pub(super) fn full_until(&self, rate: Rate) -> Option<Instant> {
+        let calls = rate.calls_in_a_second();
+        let oldest = self.0.get(self.0.len().checked_sub(calls)?)?;
+        Some(*oldest + rate.interval() * calls as u32)
     }
 }

@@ -32,6 +32,7 @@ const TIME_FOR_NEXT_TASK: Duration = Duration::from_millis(250);
 pub(crate) struct StartQueue {
     pub(super) spec: Arc<ActivitySpec>,
     pub(super) requeues: bool,
+    pub(super) claims_ahead: bool,
     /// Its own limiter, and then that of its named limit.
     pub(crate) limiters: Vec<usize>,
     pub(crate) budget: Budget,
@@ -105,6 +106,7 @@ impl StartQueue {
         Self {
             spec,
             requeues: false,
+            claims_ahead: false,
             limiters,
             budget,
             max_tasks,
@@ -147,7 +149,7 @@ impl StartQueue {
         Ahead { slots: polls + self.tasks.len() - self.without_turn, tasks, calls, units }
     }
 
-    /// A poll has brought a task. Returns its number. One with a group has no place yet.
+    /// A poll has brought a task. Returns its number.
     pub(super) fn receive(&mut self, input: Digest, group: Option<Digest>, bytes: usize, is_suspect: bool) -> u64 {
         self.polls -= 1;
         self.received += 1;
@@ -165,10 +167,15 @@ impl StartQueue {
             bell: None,
         };
         self.tasks.insert(self.received, task);
-        if group.is_none() {
+        if !self.uses_lobby() {
             self.give_turn(self.received);
         }
         self.received
+    }
+
+    /// A task that can't be requeued can't be turned away from the lobby, so it goes straight to the line.
+    pub(super) fn uses_lobby(&self) -> bool {
+        self.groups.is_some() && self.requeues
     }
 
     pub(super) fn await_turn(&mut self, number: u64, now: Instant) {
@@ -286,7 +293,7 @@ impl StartQueue {
         let is_ordinary = |number: &u64| !self.tasks[number].is_suspect;
         let can_join = match (&self.groups, self.tasks[&self.line[0]].group) {
             // Its batch was filled in the lobby, and only waits for those that are still preparing.
-            (Some((groups, _)), Some(group)) if self.suspects == 0 => groups.get(group).unstarted,
+            (Some((groups, _)), Some(group)) if self.suspects == 0 && self.uses_lobby() => groups.get(group).unstarted,
             _ if self.ordinary_in_line() < self.line.len() => self.first_call().take_while(is_ordinary).count(),
             _ => usize::MAX,
         };
@@ -313,7 +320,7 @@ impl StartQueue {
             (Blocked { reason: Reason::Breaker, .. }, true) => Some(now),
             (Blocked { reason: Reason::Rate, .. }, false) => None,
             (Blocked { reason: Reason::Rate, .. } | Blocked { until: None, .. }, true) => {
-                Some(task.since + self.budget.longest_wait.max(LONGEST_WAIT_FOR_TURN))
+                Some(task.since + self.budget.longest_wait.max(self.longest_wait_for_turn))
             }
             (Blocked { until: None, .. }, false) => Some(task.since + PATIENCE_WITHOUT),
             (_, true) => Some(now + PATIENCE_WITH_REQUEUE),
@@ -326,7 +333,7 @@ impl StartQueue {
     pub(super) fn waits_for_limits_until(&self, task: Waiting) -> Option<Instant> {
         let longest_wait = self.budget.longest_wait;
         let out_of_time = task.latest.map(|latest| latest.max(task.since) + longest_wait);
-        let out_of_patience = self.requeues.then(|| task.since + longest_wait.max(LONGEST_WAIT_FOR_TURN));
+        let out_of_patience = self.requeues.then(|| task.since + longest_wait.max(self.longest_wait_for_turn));
         out_of_time.into_iter().chain(out_of_patience).min()
     }
 }

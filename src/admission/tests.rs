@@ -1,5 +1,6 @@
 //! The core by itself. It is given the time, so these need no runtime and wait for no clock.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -9,7 +10,7 @@ use super::{Admission, Budget, Core, Fault, Limiter, Outcome, Reason, Verdict, r
 use crate::config::{Config, Limits, Policy, Settings};
 use crate::lease::{
     BackPressure, Clock, Crashes, Digest, GroupKey, GroupSlots, GroupStarts, GroupsElsewhere, Holding, Millis, Needs,
-    Now, PauseKind, Place, Round, SlotsElsewhere, Standing,
+    Now, Pace, PauseKind, Place, Round, SlotsElsewhere, Standing,
 };
 use crate::model::{Changes, Lifetime};
 
@@ -133,6 +134,39 @@ fn starts_are_spaced_and_a_quiet_spell_earns_no_burst() {
     assert_eq!([bench.ask(second), bench.ask(third)], [Told::Wait(Some(250)), Told::Wait(None)]);
     bench.pass(250);
     assert_eq!([bench.ask(second), bench.ask(third)], [Told::Start(1), Told::Wait(Some(250))]);
+}
+
+/// The starts of a backlog over ten seconds, in milliseconds, on a host that stands still for 40 in each 500.
+fn starts_on_a_stalling_host(mut bench: Bench) -> Vec<Millis> {
+    let (mut line, mut starts) = (VecDeque::new(), Vec::new());
+    for time in 0..10_000 {
+        while time % 500 < 460 && bench.why_no_poll(0).is_none() {
+            line.push_back(bench.claim(0));
+        }
+        while time % 500 < 460
+            && let Some(task) = line.pop_front_if(|first| bench.ask(*first) == Told::Start(1))
+        {
+            bench.end(task, &Outcome::Nothing);
+            starts.push(time);
+        }
+        bench.pass(1);
+    }
+    starts
+}
+
+#[test]
+fn late_starts_are_caught_up_but_no_second_has_more_than_the_rate() {
+    let starts = starts_on_a_stalling_host(Bench::new(1, &[("TASKS_PER_SECOND", "50")]));
+    assert!(starts.len() >= 485, "{} starts", starts.len());
+    assert_eq!(starts.windows(51).map(|run| run[50] - run[0]).min(), Some(1_000));
+}
+
+#[test]
+fn a_learned_pace_holds_on_a_stalling_host_too() {
+    let mut bench = Bench::new(1, &[]);
+    bench.core.limiters[0].state.pace = Some(Pace { per_second: 50.0, throttled_at: EPOCH, ..Pace::default() });
+    let starts = starts_on_a_stalling_host(bench).len();
+    assert!((495..=500).contains(&starts), "{starts} starts");
 }
 
 #[test]

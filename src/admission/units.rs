@@ -12,6 +12,8 @@ use crate::lease::{BackPressure, Mean, MissingUnits, Now, UnitsAccount};
 const MOST_CREDIT: Duration = Duration::from_secs(10);
 /// Absurd numbers in outputs must not stall the queue.
 const MOST_DEBT: Duration = Duration::from_secs(600);
+/// Ten minutes' worth of the highest limit that can be set. More is absurd even while there is no limit.
+pub(super) const HIGHEST_COST: f64 = 1e16;
 /// The mean follows about this many of the latest tasks.
 const TASKS_IN_MEAN: u32 = 10;
 /// After this many outputs with no number and still no mean, the pointer is taken to be wrong.

@@ -44,15 +44,17 @@ pub(super) fn convert(
     Ok(state)
 }
 
+/// In a template, `!Sub` may fill a part of it in.
+pub(super) fn resource_text<'a>(placed: &Placed<'a>) -> &'a str {
+    intrinsic(&placed.state["Resource"]).map_or(Some(placed.resource), |(_, text)| text.as_str()).unwrap_or_default()
+}
+
 /// Or else by the function's own ARN, which has no wrappers.
 fn calls_through_invoke(placed: &Placed) -> Result<bool, String> {
     if placed.state["Type"] != "Task" {
         return Err(format!("it is a {} state. Name the Task that calls the function", placed.state["Type"]));
     }
-    // In a template, `!Sub` may fill the partition in.
-    let written = &placed.state["Resource"];
-    let resource =
-        intrinsic(written).map_or(Some(placed.resource), |(_, argument)| argument.as_str()).unwrap_or_default();
+    let (written, resource) = (&placed.state["Resource"], resource_text(placed));
     let is_placeholder = !resource.starts_with("arn:") && (resource.starts_with("${") || intrinsic(written).is_some());
     match resource {
         _ if resource.ends_with(":states:::lambda:invoke") => Ok(true),

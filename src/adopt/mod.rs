@@ -22,6 +22,8 @@ pub(crate) struct Wanted<'a> {
     pub(crate) state: &'a str,
     pub(crate) activity: &'a str,
     pub(crate) retries_any_error: bool,
+    /// The user's word that the states which use the activity already called the same function.
+    pub(crate) is_same_function: bool,
 }
 
 pub(crate) struct Adopted {
@@ -74,6 +76,13 @@ pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted,
     let mut notes = Vec::new();
     let mut new_state = data::convert(definition, &placed, wanted.activity, &mut notes)
         .map_err(|why| format!("{name:?} can't be kept the same, since {why}"))?;
+    if let Some(other) = state_on(&document, wanted.activity).filter(|_| !wanted.is_same_function) {
+        return Err(format!(
+            "{other:?} already uses {}. An activity has one handler, so {name:?} would get that function's answer. Give \
+             it an activity of its own with --activity, or pass --same-function if both states call one function",
+            wanted.activity
+        ));
+    }
     retry::add_rules(&mut new_state, wanted.retries_any_error, &mut notes)
         .map_err(|why| format!("{name:?} can't be converted, since {why}"))?;
     let timeout =
@@ -113,6 +122,12 @@ fn find<'a>(document: &'a Value, name: &str) -> Result<(&'a Value, Placed<'a>), 
             Err(format!("it has no state {name:?}. Its Tasks are {}", if tasks.is_empty() { "none" } else { &tasks }))
         }
     }
+}
+
+/// The name of a state that uses this activity, in any of the file's definitions.
+fn state_on<'a>(document: &'a Value, activity: &str) -> Option<&'a str> {
+    let mut all = definitions(document).into_iter().flat_map(states::all);
+    all.find(|placed| data::resource_text(placed) == activity).map(|placed| placed.name)
 }
 
 /// The outermost ones.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -74,7 +75,7 @@ struct Known {
 impl Handler for Function {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
         let caller = self.0.clone();
-        Box::pin(async move { caller.invoke(&input, &context).await })
+        Box::pin(async move { caller.invoke(&Bytes::from(input), &context).await })
     }
 
     fn start(&self, scope: &Arc<Scope>) -> Option<Starting> {
@@ -177,7 +178,7 @@ impl Caller {
         Ok(())
     }
 
-    async fn invoke(&self, input: &str, context: &Context) -> Answer {
+    async fn invoke(&self, input: &Bytes, context: &Context) -> Answer {
         let functions = functions(context.scope())?;
         let timeout = self.known().timeout.unwrap_or_default();
         let mut outage: Option<Outage> = None;
@@ -218,7 +219,7 @@ impl Caller {
     async fn call_once(
         &self,
         functions: &dyn Functions,
-        input: &str,
+        input: &Bytes,
         context: &Context,
         timeout: Duration,
     ) -> Result<Returned, ServiceError> {

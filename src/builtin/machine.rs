@@ -68,7 +68,7 @@ async fn require_usable(machine: &Arn, scope: &Scope) -> Result<(), Error> {
         if error.is_worth_a_retry(scope.deadlines.lifetime) { refusal.passing() } else { refusal }
     };
     let described = within(CALL_TIMEOUT, executions(scope).describe_machine(machine)).await;
-    let MachineDescription { definition, is_express } =
+    let MachineDescription { definition, is_express, .. } =
         described.map_err(|error| failed("states:DescribeStateMachine", error))?;
     if is_express {
         return Err(refuse("an Express machine's executions can't be read or stopped. Use a Standard machine"));

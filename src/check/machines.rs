@@ -84,7 +84,7 @@ async fn describe(source: &str) -> Result<Machine, String> {
         Arn::parse(source, Resource::StateMachine).ok_or(format!("it is not {form}, with no version or alias"))?;
     let service = Aws::new(Sdk::load(arn.region()).await);
     let described = retry_briefly("states:DescribeStateMachine", || service.describe_machine(&arn)).await;
-    let MachineDescription { definition, is_express } =
+    let MachineDescription { definition, is_express, .. } =
         described.map_err(|(action, error)| format!("{action} failed: {error}. {}", error.advice(action)))?;
     Ok(Machine::deployed(arn, &definition, is_express))
 }

@@ -105,7 +105,7 @@ impl Rules<'_> {
                 "give it with --set NAME=VALUE, or check the deployed machine",
             ));
         } else if self.is_meant_to_requeue(task, all) {
-            findings.extend(requeue_retry(task, spec.given.requeues == Some(true)));
+            findings.extend(requeue_retry(task, spec.given.requeues == Some(true) || spec.groups.is_some()));
         }
         findings.extend(invoke::leftovers(task.state));
         findings.extend(time_for_turn(task, spec));
@@ -123,12 +123,13 @@ impl Rules<'_> {
         findings
     }
 
-    /// By the setting, or else because a state of its machine on the same activity has a rule for that.
+    /// By the setting or for its groups, or else because a state of its machine on the same activity has a rule for that.
     fn is_meant_to_requeue(&self, task: &Task, all: &[Task]) -> bool {
         let has_rule =
             |other: &Task| items(&other.state["Retry"]).flat_map(error_names).any(|it| it == names::REQUEUED);
         let mut users = all.iter().filter(|other| other.resource == task.resource);
-        self.spec_of(task).given.requeues.unwrap_or_else(|| users.any(has_rule))
+        let spec = self.spec_of(task);
+        spec.given.requeues.unwrap_or_else(|| spec.groups.is_some() || users.any(has_rule))
     }
 
     /// Unless both ARNs are known and differ, the task counts as this worker's.

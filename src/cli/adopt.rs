@@ -22,10 +22,13 @@ pub(super) struct Options {
     /// fails then runs more often than before
     #[arg(long)]
     retry_any_error: bool,
+    /// Let the state share the activity with states that use it already, since they all call one function
+    #[arg(long)]
+    same_function: bool,
 }
 
-pub(super) fn run(Options { file, state, activity, retry_any_error }: &Options) -> CliResult {
-    let wanted = Wanted { state, activity, retries_any_error: *retry_any_error };
+pub(super) fn run(Options { file, state, activity, retry_any_error, same_function }: &Options) -> CliResult {
+    let wanted = Wanted { state, activity, retries_any_error: *retry_any_error, is_same_function: *same_function };
     let adopted =
         adopt(file, &files::text(file, MAX_MIB)?, &wanted).map_err(|why| format!("{file:?}: {}", one_line(&why)))?;
     print(adopted.text.strip_suffix('\n').unwrap_or(&adopted.text))?;

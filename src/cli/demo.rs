@@ -58,6 +58,10 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
         stack.stand_in.add_job_machine(machine, JOB_SECONDS)?;
         print(format_args!("Here each job of {} takes a second, and gives its input back.", machine.name()))?;
     }
+    // No machine is watched here, but those of activities with groups have the rules for requeue.
+    let with_groups = specs.iter().filter(|spec| spec.groups.is_some());
+    let builder =
+        with_groups.map(|spec| Activity::new(spec.arn.as_str()).requeue(true)).fold(builder, Builder::activity);
     let builder =
         if specs.iter().any(ActivitySpec::has_jobs) { builder.or_set(settings::TABLE, "demo") } else { builder };
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;

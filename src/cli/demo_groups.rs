@@ -39,7 +39,8 @@ async fn drain(group_key: &str) -> CliResult {
         record.lock().push((input["tenant"] == "small", began.elapsed()));
         std::future::ready(Ok(()))
     });
-    let builder = builder.group_key(group_key).tasks_per_second(PER_SECOND).poll_time(Duration::from_millis(300));
+    let builder =
+        builder.requeue(true).group_key(group_key).tasks_per_second(PER_SECOND).poll_time(Duration::from_millis(300));
     demo::invoke(&demo::connect(builder, &[stack], &server).build()?).await?;
 
     let starts = starts.lock();

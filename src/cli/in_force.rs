@@ -44,6 +44,10 @@ pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Readin
     let given = &spec.given;
     let input_error =
         |name: &String| Sourced { value: name.clone(), source: source(given.breaker_ignore.contains(name), true) };
+    // Until the first task has made the worker read them, nothing is known to be amiss.
+    let is_known = contract.is_some() || config.watched.is_empty();
+    let for_groups = policy.why_groups_are_held_back().filter(|_| spec.groups.is_some() && is_known);
+    let note = note.into_iter().chain(for_groups.map(str::to_owned)).reduce(|one, other| format!("{one}; {other}"));
     InForce {
         requeue: Sourced { value: policy.requeues, source: source(given.requeues.is_some(), contract.is_some()) },
         breaker_failures: Sourced {
@@ -85,7 +89,7 @@ fn contract_of<'a>(
     let why_less = match contract {
         _ if spec.given.requeues.is_some() => None,
         _ if reading.held_back.contains(spec.arn.as_str()) => {
-            Some("requeue waits for the executions that started before its rule was added")
+            Some("requeue waits until every running execution is known to have its rule")
         }
         Contract { requeues: false, .. } => Some("a state has no Retry rule for Worker.Requeued"),
         _ if spec.given.breaker_failures.is_some() => None,

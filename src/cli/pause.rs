@@ -24,11 +24,14 @@ pub(super) async fn pause(builder: Builder, activities: &Activities, time: Optio
     let fleet = Fleet::find(builder, &activities.source).await?;
     let until = time.map(|time| Clock::System.now().saturating_add(millis(time)));
     let length = time.map_or("until `resume`".to_owned(), |time| format!("for {} s", time.as_secs_f64()));
-    let stop = if activities.group.is_some() { "requeue its tasks" } else { "stop claiming" };
+    let (stop, caveat) = match activities.group {
+        Some(_) => ("requeue its tasks", ". If requeue is off, the whole queue waits instead"),
+        None => ("stop claiming", ""),
+    };
     change(&fleet, activities, Unnamed::Activities, |item, target| {
         target.edit(item, |state| {
             state.operator_pause = Some(Pause::by_operator(until));
-            format!("paused {length}. Workers {stop} within 10 s, and finish the tasks in hand")
+            format!("paused {length}. Workers {stop} within 10 s, and finish the tasks in hand{caveat}")
         })
     })
     .await

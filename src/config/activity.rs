@@ -167,7 +167,7 @@ impl ActivitySpec {
             task_timeout,
             log_key: reader.optional(&LOG_KEY),
             given: Given {
-                requeues: reader.optional(&REQUEUE).or(groups.as_ref().map(|_| true)),
+                requeues: reader.optional(&REQUEUE),
                 breaker_failures: reader.optional(&BREAKER_FAILURES).map(unless_zero),
                 heartbeat: reader.optional(&HEARTBEAT_SECONDS),
                 breaker_ignore: reader.optional(&BREAKER_IGNORE).unwrap_or_default(),
@@ -312,12 +312,6 @@ fn groups(reader: &mut Reader) -> Option<Grouping> {
         );
     }
     let key = reader.optional(&GROUP_KEY)?;
-    if reader.optional(&REQUEUE) == Some(false) {
-        reader.reject(
-            &REQUEUE,
-            format!("a task whose group's turn doesn't come is requeued; unset it, or unset {GROUP_KEY}"),
-        );
-    }
     Some(Grouping { key, limits })
 }
 

@@ -1,16 +1,19 @@
 //! What the states that use an activity say about it. This is stored data.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::model::states::{
-    self, Placed, REQUEUED, error_names, is_catch_all, items, number, retries, retries_by_name,
+    self, Placed, REQUEUED, TIMEOUT, error_names, is_catch_all, items, number, retries, retries_by_name,
 };
 
 /// No rule names this, so only one that catches all retries it.
 const ANY_OTHER_ERROR: &str = "any other error";
+/// The worker can't see what a path or an expression is worth, so it allows for one as short as this.
+pub(super) const COMPUTED_SECONDS: u32 = 6;
 
 /// By each activity's ARN. One that no state uses has none.
 pub(crate) type Contracts = BTreeMap<String, Contract>;
@@ -31,6 +34,15 @@ pub(crate) struct Contract {
     /// The shortest of each.
     pub(crate) heartbeat_seconds: Option<u32>,
     pub(crate) timeout_seconds: Option<u32>,
+    /// The longest, if each state gives a number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) longest_timeout_seconds: Option<u32>,
+    /// One works its timeout out from each input.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub(crate) has_computed_timeout: bool,
+    /// All retry a task that has timed out.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub(crate) retries_timeouts: bool,
 }
 
 impl Contract {
@@ -58,14 +70,21 @@ impl Contract {
         // A rule that catches all is there for bad releases, and doesn't outweigh a `Catch` that names the error.
         let (retried_errors, input_errors) = named.partition(|name| retries_by_name(state, name));
         let seconds = |field: &str| number(&state[field]).map(|seconds| seconds as u32).filter(|seconds| *seconds > 0);
+        let is_computed = |field: &str| {
+            state.get(format!("{field}Path")).is_some() || (state[field].is_string() && seconds(field).is_none())
+        };
         Self {
             requeues: retries_by_name(state, REQUEUED),
             retries_any_error: retries(state, &[ANY_OTHER_ERROR]),
             retried_errors,
             input_errors,
             passes_over_bad_rows: passes_over_bad_rows(task),
-            heartbeat_seconds: seconds("HeartbeatSeconds"),
+            heartbeat_seconds: seconds("HeartbeatSeconds")
+                .or(is_computed("HeartbeatSeconds").then_some(COMPUTED_SECONDS)),
             timeout_seconds: seconds("TimeoutSeconds"),
+            longest_timeout_seconds: seconds("TimeoutSeconds"),
+            has_computed_timeout: is_computed("TimeoutSeconds"),
+            retries_timeouts: retries(state, &[TIMEOUT]),
         }
     }
 
@@ -80,6 +99,12 @@ impl Contract {
             passes_over_bad_rows: self.passes_over_bad_rows || other.passes_over_bad_rows,
             heartbeat_seconds: shorter(self.heartbeat_seconds, other.heartbeat_seconds),
             timeout_seconds: shorter(self.timeout_seconds, other.timeout_seconds),
+            longest_timeout_seconds: self
+                .longest_timeout_seconds
+                .zip(other.longest_timeout_seconds)
+                .map(|(one, another)| one.max(another)),
+            has_computed_timeout: self.has_computed_timeout || other.has_computed_timeout,
+            retries_timeouts: self.retries_timeouts && other.retries_timeouts,
         }
     }
 

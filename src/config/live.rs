@@ -4,10 +4,12 @@
 //! its failure has to wait, since the policy says how that is reported.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 use tokio::time::{Instant, timeout_at};
 
 use super::Policy;
@@ -21,6 +23,7 @@ pub(crate) struct LivePolicies {
     /// A `watch` channel would wake the waiting failures in a random order, and the breaker goes by their order.
     changed: Notify,
     wanted: Notify,
+    is_doubted: AtomicBool,
     expects_tasks: Notify,
     first_wanted: Mutex<Option<Instant>>,
 }
@@ -40,6 +43,7 @@ impl LivePolicies {
             current: Mutex::new(policies),
             changed: Notify::new(),
             wanted: Notify::new(),
+            is_doubted: AtomicBool::new(false),
             expects_tasks: Notify::new(),
             first_wanted: Mutex::new(None),
         })
@@ -73,6 +77,11 @@ impl LivePolicies {
 
     pub(crate) async fn until_tasks_are_expected(&self) {
         self.expects_tasks.notified().await;
+    }
+
+    /// Whether a task has timed out since the last call.
+    pub(crate) fn take_doubt(&self) -> bool {
+        self.is_doubted.swap(false, Ordering::Relaxed)
     }
 
     /// Completes when a task has found that a reading is due.
@@ -110,9 +119,22 @@ impl LivePolicy {
         })
     }
 
-    pub(crate) async fn until_settled(&self) {
+    /// Step Functions has closed a task, perhaps under a timeout that is newer than the last reading.
+    pub(crate) fn doubt(&self) {
+        let has_machines = self.all.current.lock().due.is_some();
+        if has_machines {
+            self.all.is_doubted.store(true, Ordering::Relaxed);
+            self.all.wanted.notify_one();
+        }
+    }
+
+    pub(crate) fn next_change(&self) -> Notified<'_> {
+        self.all.changed.notified()
+    }
+
+    async fn until_settled(&self) {
         loop {
-            let changed = self.all.changed.notified();
+            let changed = self.next_change();
             if self.is_settled() {
                 return;
             }

@@ -3,15 +3,18 @@
 
 use std::time::Duration;
 
+use super::contract::COMPUTED_SECONDS;
 use super::kinds::Kind;
 use super::settings::HEARTBEAT_SECONDS;
-use super::{ActivitySpec, Contract};
+use super::{ActivitySpec, Contract, LONGEST_WAIT_FOR_TURN};
 use crate::model::is_same_error;
 
 /// The breaker of an activity whose states suit one.
 pub(crate) const USUAL_BREAKER_FAILURES: usize = 10;
 /// So many fit in a state's `HeartbeatSeconds`, and one that is lost does no harm.
 const HEARTBEATS_PER_TIMEOUT: u32 = 3;
+/// A state's timeout counts from before the task arrives, until after its report has.
+const TIME_FOR_REPORT: Duration = Duration::from_secs(2);
 
 /// The settings that a state can stand in for. Each is `None` if it is unset, and may be set to off.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +28,9 @@ pub(crate) struct Given {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Policy {
     pub(crate) requeues: bool,
+    /// Whether an activity with groups may take more tasks than it can start. The surplus is requeued, and times out
+    /// if the worker dies, so every execution has to retry both.
+    pub(crate) claims_ahead: bool,
     pub(crate) breaker_failures: Option<usize>,
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) input_errors: Vec<String>,
@@ -47,11 +53,28 @@ impl Policy {
         input_errors.extend(contract.input_errors.iter().filter(|name| !given.breaker_ignore.contains(name)).cloned());
         Self {
             requeues,
+            claims_ahead: given.requeues.unwrap_or(contract.requeues && contract.retries_timeouts),
             breaker_failures: given.breaker_failures.unwrap_or(suits_a_breaker.then_some(USUAL_BREAKER_FAILURES)),
             heartbeat: given.heartbeat.unwrap_or(usual_heartbeat.into_iter().chain(needed_heartbeat).min()),
             input_errors,
             contract,
             is_known: true,
+        }
+    }
+
+    /// What an activity with groups loses, and the fix, if it may not claim ahead.
+    pub(crate) fn why_groups_are_held_back(&self) -> Option<&'static str> {
+        match (self.claims_ahead, self.requeues) {
+            (true, _) => None,
+            (false, true) => Some(
+                "no task is claimed ahead, so a small group can't pass a large one. Give each state that uses the \
+                 activity a Retry rule for States.Timeout. It counts once every running execution has it",
+            ),
+            (false, false) => Some(
+                "no task is claimed ahead or requeued, so the queue waits whenever one group has to. Give each state \
+                 that uses the activity Retry rules for Worker.Requeued and States.Timeout. They count once the \
+                 machine is watched and every running execution has them, or once WORKER_REQUEUE is true",
+            ),
         }
     }
 
@@ -67,7 +90,27 @@ impl Policy {
 
     /// How long a task in hand can wait. Its state's timeout runs meanwhile, and must leave time for the call.
     pub(crate) fn time_to_wait(&self, task_time: Duration) -> Duration {
-        let timeout = Duration::from_secs(self.contract.timeout_seconds.unwrap_or(u32::MAX).into());
-        timeout - task_time.min(timeout / 2)
+        time_left_for_waiting(self.contract.timeout_seconds.unwrap_or(u32::MAX), task_time)
     }
+
+    /// The same for a task that is requeued if its turn doesn't come. That loses nothing, so it takes no chance on a
+    /// timeout that is not known.
+    pub(crate) fn time_to_wait_for_turn(&self, task_time: Duration) -> Duration {
+        let longest = LONGEST_WAIT_FOR_TURN.min(self.time_to_wait(task_time));
+        match self.contract.has_computed_timeout {
+            true => longest.min(time_left_for_waiting(COMPUTED_SECONDS, task_time)),
+            false => longest,
+        }
+    }
+
+    /// From a task's receipt to the last moment at which any state would still take its report, if that is known.
+    pub(crate) fn time_to_report(&self) -> Option<Duration> {
+        let timeout = Duration::from_secs(self.contract.longest_timeout_seconds?.into());
+        Some(timeout - TIME_FOR_REPORT.min(timeout / 10))
+    }
+}
+
+fn time_left_for_waiting(timeout_seconds: u32, task_time: Duration) -> Duration {
+    let timeout = Duration::from_secs(timeout_seconds.into());
+    timeout - task_time.min(timeout / 2)
 }

@@ -55,9 +55,13 @@ impl ActivityDrain {
             self.holdups.clear(now);
         }
         self.long_wait = None;
+        // No task will come to ask for the reading that may turn requeue on, so the drain asks, and stays for it.
+        let awaits_reading = opened.is_err_and(|blocked| blocked.reason == Reason::Group)
+            && self.runner.scope.policy.ask_for_reading().is_some();
         // A probe may end at any moment, so only a limit's time is certain.
         if let Err(Blocked { reason, until: Some(until) }) = opened
             && reason.is_a_limit()
+            && !awaits_reading
         {
             self.long_wait = Some(LongWait { reason, until, explanation: None });
         }

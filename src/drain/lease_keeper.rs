@@ -8,16 +8,16 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::host::Host;
-use super::work::{Event, TableReply, Work};
+use super::work::{Event, Found, TableReply, Work};
 use super::{TICK, earliest};
 use crate::admission::{Budget, Limiter, POLL_TIMEOUT};
 use crate::jobs::OpenJobs;
 use crate::lease::{
     Crashes, Digest, GroupsElsewhere, Holding, Lease, Needs, News, Now, Recent, Request, SlotsElsewhere, Standing,
-    Step, Table, Tenure, Terms, millis,
+    Step, Table, Tenure, Terms, millis, stored, wake_ups,
 };
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, Stop, before};
-use crate::service::{Outage, ServiceError, within};
+use crate::service::{Outage, ServiceError, ServiceFault, retry, within};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const MIN_CALL_TIME: Duration = Duration::from_secs(1);
@@ -230,20 +230,29 @@ impl LeaseKeeper {
         self.calls = Calls::Open;
         let Subject { index, id, table, jobs, .. } = &self.subject;
         let (table, id, lifetime) = (table.clone(), id.clone(), self.lifetime);
-        let jobs = jobs.clone().map(|jobs| (jobs, self.lease.terms.owner.clone()));
+        let (jobs, owner, was_listening) =
+            (jobs.clone(), self.lease.terms.owner.clone(), self.lease.listens_for_wake_ups());
         work.spawn(*index, async move {
             let calls = async {
-                let item = within(timeout, request.send(&*table, &id)).await?;
-                let holder = item.as_ref().and_then(|item| item.holder.as_ref());
-                if let Some(((jobs, owner), holder)) = jobs.as_ref().zip(holder)
-                    && holder.owner == *owner
-                {
+                let Some(item) = within(timeout, request.send(&*table, &id)).await? else { return Ok(None) };
+                let is_holder = item.holder.as_ref().is_some_and(|holder| holder.owner == owner);
+                if let Some(jobs) = jobs.filter(|_| is_holder) {
                     within(call_timeout(lifetime, Instant::now()), jobs.refresh()).await?;
                 }
-                Ok(item)
+                // A long-running worker polls all the time, so it needs no wake-up.
+                if lifetime == Lifetime::LongRunning || !(is_holder || was_listening) {
+                    return Ok(Some(Found { item, wake_ups: None }));
+                }
+                // A failure here would throw away the item that has just come back, so this call has tries of its own.
+                // The first gets half of their time.
+                let end = Instant::now() + CALL_TIMEOUT * 2;
+                let end = lifetime.deadline().map_or(end, |deadline| end.min(before(deadline, REPLY_MARGIN)));
+                let count = retry(stored::GET, lifetime, || Some(end), || Box::pin(wake_ups::read(&*table, &id)));
+                let wake_ups = Some(count.await.map_err(|gave_up| gave_up.error)?);
+                Ok(Some(Found { item, wake_ups }))
             };
-            let item = calls.await;
-            Event::TableReplied(Box::new(TableReply { request, item }))
+            let found = calls.await;
+            Event::TableReplied(Box::new(TableReply { request, found }))
         });
     }
 
@@ -263,18 +272,24 @@ impl LeaseKeeper {
     pub(super) fn replied(&mut self, reply: TableReply, limiter: &mut Limiter, now: Now) -> Result<News, Error> {
         self.calls = Calls::None;
         let mut news = News::default();
-        match reply.item {
-            Ok(Some(item)) => {
+        match reply.found {
+            Ok(Some(Found { item, wake_ups })) => {
                 self.last_reply = now.instant;
                 if reply.request != Request::Read {
                     self.outage = None;
                 }
-                news = self.lease.received(now.wall, &reply.request, item, &mut limiter.state);
+                news = self.lease.received(now.wall, &reply.request, item, wake_ups, &mut limiter.state);
                 news.first_start_in.inspect(|wait| limiter.start_nothing_before(now.moment_of(now.wall + wait)));
                 limiter.lease = self.standing(now);
             }
             // A write came second, so the next call is a read.
             Ok(None) => {}
+            // Wake-ups come in crowds, and their retries would take the holder's share of the table.
+            Err(error) if reply.request == Request::CountWakeUp && error.fault == ServiceFault::Throttled => {
+                warn!(activity = self.subject.name, %error, "the table throttled this wake-up, so it leaves the queue to others");
+                self.outage = None;
+                self.lease.give_up();
+            }
             Err(error) => self.failed(reply.request.action(), error, now.instant)?,
         }
         // An invocation outlasts an outage while it has a claim. Without one it soon leaves the queue to the next tick.

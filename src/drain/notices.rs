@@ -20,6 +20,7 @@ pub(super) struct Notices {
     activity: String,
     pause: Option<LoggedPause>,
     next_reminder: Instant,
+    groups_held_back: Option<&'static str>,
 }
 
 struct LoggedPause {
@@ -30,7 +31,7 @@ struct LoggedPause {
 
 impl Notices {
     pub(super) fn new(activity: &str, now: Instant) -> Self {
-        Self { activity: activity.to_owned(), pause: None, next_reminder: now }
+        Self { activity: activity.to_owned(), pause: None, next_reminder: now, groups_held_back: None }
     }
 
     /// Logs a pause with its cause and counts it, and says when to look again.
@@ -67,6 +68,13 @@ impl Notices {
             return;
         }
         warn!(activity = self.activity, group, seconds = left / 1_000, cause = pause.cause, "a group is paused");
+    }
+
+    /// Logs why groups get less than they could, once in a drain.
+    pub(super) fn groups_held_back(&mut self, why: Option<&'static str>) {
+        if std::mem::replace(&mut self.groups_held_back, why) != why {
+            why.inspect(|why| warn!(activity = self.activity, "{why}"));
+        }
     }
 
     /// The drain's own error comes only at its end, which other activities may put off for ever.

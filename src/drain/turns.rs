@@ -14,6 +14,10 @@ impl ActivityDrain {
             return (None, None);
         }
         let Drain { admission, now, .. } = drain;
+        let policy = &self.runner.scope.policy;
+        if self.tally.summary.received > 0 && policy.is_settled() {
+            self.notices.groups_held_back(policy.get().why_groups_are_held_back());
+        }
         let (for_lobby, pauses) =
             admission.with(|core| (core.tidy_lobby(self.index, is_claiming, *now), core.take_new_pauses(self.index)));
         for (group, pause) in pauses {

@@ -35,8 +35,14 @@ pub(super) enum PollReply {
 
 pub(super) struct TableReply {
     pub(super) request: Request,
-    /// There is no item if a write came second.
-    pub(super) item: Result<Option<Item>, ServiceError>,
+    /// Nothing is found if a write came second.
+    pub(super) found: Result<Option<Found>, ServiceError>,
+}
+
+pub(super) struct Found {
+    pub(super) item: Item,
+    /// Only an invocation that holds the lease, or has just freed it, reads their count.
+    pub(super) wake_ups: Option<u64>,
 }
 
 /// Each piece is tagged with the index of its activity, which for a call to the table is its limiter's.

@@ -15,7 +15,7 @@ use tracing::{Span, warn};
 
 use crate::admission::{Started, Ticket};
 use crate::config::{ActivitySpec, LivePolicy};
-use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext, sleep_until_some};
+use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext, before, sleep_until_some};
 use crate::service::Backends;
 use crate::telemetry::{CustomMetric, Unit};
 
@@ -56,9 +56,11 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    /// A probe that hangs would be revoked, and then couldn't be requeued. So it gets only its guaranteed time.
-    fn cuts_probes_short(&self) -> bool {
-        self.can_cancel_probes && self.policy.get().requeues
+    /// A probe is an ordinary call, since the work may need any time. But one that its state timed out would spend a
+    /// retry, so it is cancelled just before that, and requeued. This counts from its task's receipt.
+    fn time_for_probe(&self) -> Option<Duration> {
+        let policy = self.policy.get();
+        policy.time_to_report().filter(|_| self.can_cancel_probes && policy.requeues)
     }
 }
 
@@ -179,16 +181,12 @@ impl Context {
         }
     }
 
-    /// The time that it has from its start, if it has a limit of its own.
-    pub(super) fn time_limit(&self) -> Option<Duration> {
-        let scope = &self.0.scope;
-        let is_probe = self.0.started.lock().is_some_and(|started| started.is_breakers_probe);
-        let is_cut_short = is_probe && scope.cuts_probes_short();
-        scope.spec.task_timeout.into_iter().chain(is_cut_short.then_some(scope.task_time)).min()
-    }
-
+    /// The end of its time, if it has started and has a limit of its own.
     fn own_end(&self) -> Option<(Instant, Cutoff)> {
-        Some((self.started()? + self.time_limit()?, Cutoff::TimeLimit))
+        let (scope, started) = (&self.0.scope, (*self.0.started.lock())?);
+        let by_setting = scope.spec.task_timeout.map(|limit| (started.at + limit, Cutoff::TimeLimit));
+        let as_probe = if started.is_breakers_probe { scope.time_for_probe() } else { None };
+        by_setting.into_iter().chain(as_probe.map(|time| (self.0.received + time, Cutoff::StateTimeout))).min()
     }
 
     /// When the handler is cancelled, and why.
@@ -217,7 +215,7 @@ impl Context {
     async fn until_own_end(&self, lead: Duration) {
         loop {
             let start_changed = self.0.start_changed.notified();
-            let end = self.started().zip(self.time_limit()).map(|(at, limit)| at + limit.saturating_sub(lead));
+            let end = self.own_end().map(|(end, _)| before(end, lead));
             // Both only wait.
             tokio::select! {
                 biased;

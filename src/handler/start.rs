@@ -61,13 +61,14 @@ impl Context {
             Some(Cutoff::Shutdown) => {
                 Failure::new(names::SHUTDOWN, format!("{cancelled} because the worker was told to stop; {fix}"))
             }
-            Some(Cutoff::TimeLimit) if self.time_limit() == self.scope().spec.task_timeout => Failure::new(
+            Some(Cutoff::TimeLimit) => Failure::new(
                 names::DEADLINE_EXCEEDED,
                 format!("{cancelled}; raise {TASK_TIMEOUT_SECONDS} if tasks need longer"),
             ),
-            Some(Cutoff::TimeLimit) => {
-                Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled}, as a probe of the breaker; {fix}"))
-            }
+            Some(Cutoff::StateTimeout) => Failure::new(
+                names::DEADLINE_EXCEEDED,
+                format!("{cancelled}, just before its state's timeout; raise TimeoutSeconds if tasks need longer"),
+            ),
             Some(Cutoff::Deadline) | None => {
                 Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled} at the invocation's deadline; {fix}"))
             }

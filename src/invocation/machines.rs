@@ -1,7 +1,8 @@
 //! Keeps what the watched machines say, and has them read again when that is due.
 //!
 //! One item in the table holds the last reading for the whole fleet. So the machines are read once in five minutes
-//! however many processes there are, and a reading that fails changes nothing.
+//! however many processes there are, and a reading that fails changes nothing. A task that times out may show that a
+//! definition has changed, so then they are read sooner.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{Plan, definitions};
+use super::Plan;
+use super::definitions::{self, Found, Survey};
 use crate::config::{Config, Contracts, LivePolicies, Policies, Policy};
 use crate::drain::Host;
 use crate::lease::stored::{self, Edited, Stored};
@@ -24,6 +26,9 @@ const READ_INTERVAL: Millis = 300_000;
 /// With nothing kept, a reading that has failed is made again this soon, and later each time. A new role takes
 /// seconds to work.
 const FIRST_RETRY: Millis = 10_000;
+/// A reading that comes early waits this long for each page that the last one listed, and at least `FIRST_RETRY`. That
+/// keeps them within a quarter of ListExecutions' quota.
+const TIME_FOR_A_PAGE: Millis = 2_000;
 /// Others leave a reading to the worker that has begun it for this long, and look for its result this often.
 const TURN: Millis = 4_000;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
@@ -37,12 +42,14 @@ pub(crate) struct Reading {
     revision: u64,
     /// From the last time that every definition was read.
     pub(crate) contracts: Option<Contracts>,
-    caught_up: BTreeSet<Digest>,
+    survey: Option<Survey>,
     pub(crate) held_back: BTreeSet<String>,
     /// Why the latest try failed, and how many have in a row.
     pub(crate) problem: Option<String>,
     failures: u32,
     next_read: Millis,
+    /// No reading comes before this, whatever doubt there is.
+    earliest_read: Millis,
     /// A worker is reading until then, and knows its turn by this number.
     taken_until: Millis,
     taken_by: u32,
@@ -65,30 +72,39 @@ impl Reading {
         format!("machines:{}", Digest::of(&Vec::from_iter(arns.map(|arn| arn.as_str())).join(",")))
     }
 
+    fn is_due(&self, is_doubted: bool, now: Millis) -> bool {
+        self.next_read <= now || (is_doubted && self.earliest_read <= now)
+    }
+
     /// Says whether the caller is to read the definitions.
-    fn take_turn(&mut self, own_turn: u32, now: Millis) -> bool {
-        if self.next_read <= now && self.taken_until <= now {
+    fn take_turn(&mut self, own_turn: u32, is_doubted: bool, now: Millis) -> bool {
+        if self.is_due(is_doubted, now) && self.taken_until <= now {
             self.taken_until = now + TURN;
             self.taken_by = own_turn;
         }
-        self.next_read <= now && self.taken_by == own_turn
+        self.is_due(is_doubted, now) && self.taken_by == own_turn
     }
 
-    fn after(self, result: Result<definitions::Found, String>, now: Millis) -> Self {
+    fn after(self, result: Result<Found, String>, now: Millis) -> Self {
         match result {
-            Ok(definitions::Found { contracts, caught_up, held_back }) => Self {
-                contracts: Some(contracts),
-                caught_up,
-                held_back,
-                next_read: now + READ_INTERVAL,
-                ..Self::default()
-            },
+            Ok(Found { contracts, held_back, survey, is_urgent, pages }) => {
+                let earliest_read = now + FIRST_RETRY.max(TIME_FOR_A_PAGE * pages as Millis);
+                Self {
+                    contracts: Some(contracts),
+                    survey,
+                    held_back,
+                    next_read: if is_urgent { earliest_read } else { now + READ_INTERVAL },
+                    earliest_read,
+                    ..Self::default()
+                }
+            }
             Err(problem) => {
                 let soon = FIRST_RETRY.saturating_mul(2_u64.saturating_pow(self.failures)).min(READ_INTERVAL);
                 Self {
                     problem: Some(cut(&problem, MAX_PROBLEM_BYTES).to_owned()),
                     failures: self.failures.saturating_add(1),
                     next_read: now + if self.contracts.is_some() { READ_INTERVAL } else { soon },
+                    earliest_read: now + soon,
                     taken_until: 0,
                     ..self
                 }
@@ -102,10 +118,10 @@ impl Reading {
 pub(super) struct Machines(Mutex<Reading>);
 
 impl Machines {
-    /// Of two, the later reading has the later `next_read`.
+    /// Keeps the later of the two.
     fn keep(&self, reading: Reading) {
         let mut kept = self.0.lock();
-        if reading.next_read > kept.next_read {
+        if (reading.earliest_read, reading.next_read) > (kept.earliest_read, kept.next_read) {
             let contracts = reading.contracts.or(kept.contracts.take());
             *kept = Reading { contracts, ..reading };
         }
@@ -167,7 +183,7 @@ impl Plan {
                     let is_watched = super::unwatched::may_have_run(&self.config, host, began).await;
                     senders = if is_watched { Senders::Watched } else { Senders::Unlisted };
                 }
-                self.refresh(host, || self.publish(host, live, senders)).await;
+                self.refresh(host, live.take_doubt(), || self.publish(host, live, senders)).await;
                 live.until_wanted().await;
             }
         };
@@ -195,13 +211,13 @@ impl Plan {
     }
 
     /// Calls `publish` whenever it has learned something.
-    async fn refresh(&self, host: &Host, publish: impl Fn()) {
-        let is_fresh = || self.machines.0.lock().next_read > host.clock.now();
+    async fn refresh(&self, host: &Host, is_doubted: bool, publish: impl Fn()) {
+        let is_fresh = || !self.machines.0.lock().is_due(is_doubted, host.clock.now());
         if !is_fresh() {
             self.unwatched.load(&self.config, host, TIME_FOR_TABLE).await;
         }
         while !is_fresh() {
-            let is_own_turn = self.take_turn(host).await;
+            let is_own_turn = self.take_turn(host, is_doubted).await;
             publish();
             if is_own_turn {
                 return self.read(host, publish).await;
@@ -214,10 +230,10 @@ impl Plan {
     }
 
     /// Without the table's word, it goes ahead.
-    async fn take_turn(&self, host: &Host) -> bool {
+    async fn take_turn(&self, host: &Host, is_doubted: bool) -> bool {
         let Some(table) = &host.table else { return true };
         let (id, own_turn) = (Reading::id(&self.config), fastrand::u32(..));
-        let take = |reading: &mut Reading| reading.take_turn(own_turn, host.clock.now());
+        let take = |reading: &mut Reading| reading.take_turn(own_turn, is_doubted, host.clock.now());
         let edited = stored::edit(&**table, &id, Calls::within(TIME_FOR_TABLE), None, take).await;
         let Ok((reading, is_own_turn)) = edited else { return true };
         self.machines.keep(reading);
@@ -227,7 +243,7 @@ impl Plan {
     async fn read(&self, host: &Host, publish: impl Fn()) {
         let service = host.backends.executions.as_deref().expect("no reading should be due without executions");
         let before = self.machines.0.lock().clone();
-        let result = definitions::read(&self.config, service, &before.caught_up).await;
+        let result = definitions::read(&self.config, service, before.contracts.as_ref(), before.survey.clone()).await;
         let reading = before.clone().after(result, host.clock.now());
         log(&self.config, &before, &reading);
         *self.machines.0.lock() = reading.clone();
@@ -263,10 +279,25 @@ fn log(config: &Config, before: &Reading, reading: &Reading) {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+    use crate::lease::Attributes;
 
     #[test]
     fn the_stored_reading_opens_whole() {
-        stored::assert_opens_whole::<Reading>(include_str!("../../tests/stored/machines-1.json"));
+        stored::assert_opens_whole::<Reading>(include_str!("../../tests/stored/machines-1-survey.json"));
+    }
+
+    #[test]
+    fn a_reading_from_before_surveys_opens_too() {
+        let sample: Attributes = serde_json::from_str(include_str!("../../tests/stored/machines-1.json")).unwrap();
+        let reading: Reading = stored::read(sample.clone()).unwrap();
+        // As the table has it after a write, which leaves alone what it doesn't set.
+        let mut written = sample.clone();
+        written.extend(stored::after(reading.revision - 1, &reading));
+        assert_eq!([written.remove("survey"), written.remove("earliest_read")], [Some(json!(null)), Some(json!(0))]);
+        assert_eq!(written, sample);
+        assert_eq!(reading.contracts.unwrap().into_values().next().unwrap().timeout_seconds, Some(900));
     }
 }

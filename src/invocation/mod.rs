@@ -5,6 +5,7 @@ mod event;
 mod jobs;
 mod machines;
 mod plan;
+mod revisions;
 mod unwatched;
 mod watch;
 

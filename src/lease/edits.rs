@@ -11,22 +11,19 @@ use super::{Item, Millis, Needs};
 pub(crate) const STANDBY_WINDOW: Millis = 65_000;
 /// Wake-ups come often, so they wait only briefly.
 const WAKE_UP_STANDBY_WINDOW: Millis = 5_000;
-/// A holder of the last release may have booked starts this far ahead.
-pub(crate) const BOOKED_AHEAD: Millis = 1_000;
 
 /// Takes the lease, which must be free or have lapsed.
 pub(super) fn take(item: &mut Item, terms: &Terms, now: Millis) {
-    let longest_gap = if terms.start_interval == 0 { 0 } else { BOOKED_AHEAD + terms.start_interval };
     if let Some(holder) = &item.holder {
         item.crashes.note(holder, now);
         // It never said when its last task started, but it starts none once its renewal has lapsed.
         let lapsed = item.renewal.as_ref().map_or(now, |renewal| renewal.lapses);
         keep_slots_of_lapsed_holder(item, now);
         item.group_starts.unseen_until = lapsed;
-        set_next_start(item, now.max(lapsed + longest_gap), now);
-    } else if wait_for_first_start(item, now) > longest_gap + CLOCK_MARGIN {
+        set_next_start(item, now.max(lapsed + terms.start_interval), now);
+    } else if wait_for_first_start(item, now) > terms.start_interval + CLOCK_MARGIN {
         // The last holder had a slower rate, which no longer applies.
-        set_next_start(item, now + longest_gap, now);
+        set_next_start(item, now + terms.start_interval, now);
     }
     item.standby = None;
 }

@@ -223,12 +223,13 @@ impl Lease {
     }
 
     /// Takes the item that `request` came back with. After an error or a failed condition there is
-    /// nothing to take, and the next call is a read.
+    /// nothing to take, and the next call is a read. `wake_ups` is their count, if it was read after the item.
     pub(crate) fn received(
         &mut self,
         now: Millis,
         request: &Request,
         item: Item,
+        wake_ups: Option<u64>,
         back_pressure: &mut BackPressure,
     ) -> News {
         let known = match request {
@@ -241,7 +242,7 @@ impl Lease {
         if item.revision < self.item.revision {
             self.resigned_on = None;
         }
-        let was_woken = self.wake_ups_seen.is_some_and(|seen| seen != item.wake_ups);
+        let was_woken = self.wake_ups_seen.zip(wake_ups).is_some_and(|(seen, count)| seen != count);
         let mut first_start_in = None;
         let holds = self.is_holder_in(&item) && self.resigned_on < Some(item.revision);
         if !holds {
@@ -254,7 +255,7 @@ impl Lease {
         if !self.is_holder_in(&item) {
             self.wake_ups_seen = None;
         } else if holds {
-            self.wake_ups_seen = Some(item.wake_ups);
+            self.wake_ups_seen = wake_ups;
         }
         self.item = item;
         self.view = View::Current;
@@ -299,6 +300,16 @@ impl Lease {
 
     pub(crate) fn is_turned_away(&self) -> bool {
         self.role == Role::TurnedAway
+    }
+
+    /// Whether wake-ups may be counting on this worker.
+    pub(crate) fn listens_for_wake_ups(&self) -> bool {
+        self.wake_ups_seen.is_some()
+    }
+
+    /// For one that has written nothing to the item.
+    pub(crate) fn give_up(&mut self) {
+        self.role = Role::TurnedAway;
     }
 
     /// For one that was turned away.

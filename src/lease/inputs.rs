@@ -11,7 +11,7 @@ use super::pace::is_default;
 use crate::model::sha256;
 
 /// The first 16 digits of an input's SHA-256. The input itself is never stored or logged.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(into = "String", try_from = "String")]
 pub(crate) struct Digest([u8; 8]);
 

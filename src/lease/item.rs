@@ -32,9 +32,6 @@ pub(crate) struct Item {
     /// Shared, since a drain copies the item at each turn of its loop.
     #[serde(skip_serializing_if = "Recent::is_blank")]
     pub(crate) recent: Arc<Recent>,
-    /// Counted without a condition, so a write must leave it alone.
-    #[serde(skip_serializing)]
-    pub(crate) wake_ups: u64,
     #[serde(flatten)]
     pub(crate) back_pressure: BackPressure,
 }
@@ -173,10 +170,7 @@ mod tests {
     #[test]
     fn an_item_of_format_1_opens_whole() {
         let item = Item::read(stored()).unwrap();
-        assert_eq!(
-            (item.wake_ups, item.finishing[0].slots, item.back_pressure.breaker_pause),
-            (41, Some(2), Some(20_000))
-        );
+        assert_eq!((item.finishing[0].slots, item.back_pressure.breaker_pause), (Some(2), Some(20_000)));
         assert_written_back_whole(stored());
     }
 
@@ -185,6 +179,7 @@ mod tests {
         let item = Item::read(stored.clone()).unwrap();
         let mut written = item.next_revision();
         assert_eq!(written.insert("revision".to_owned(), json!(item.revision)), Some(json!(item.revision + 1)));
+        // A write leaves alone what it doesn't set.
         for (name, value) in stored.iter().filter(|(name, _)| *name != "id" && *name != "wake_ups") {
             let mut kept = written[name].clone();
             // An older pause gains its kind.

@@ -18,6 +18,7 @@ pub(crate) mod stored;
 mod terms;
 #[cfg(test)]
 mod tests;
+pub(crate) mod wake_ups;
 
 use serde_json::{Map, Value};
 
@@ -25,7 +26,7 @@ use crate::service::Call;
 pub(crate) use back_pressure::{BackPressure, Mean, MissingUnits, Place, Round, Row, UnitsAccount};
 pub(crate) use clock::{Clock, Millis, Now, millis, time_of};
 pub(crate) use crashes::{Crashes, MOST_WATCHED};
-pub(crate) use edits::{BOOKED_AHEAD, STANDBY_WINDOW};
+pub(crate) use edits::STANDBY_WINDOW;
 pub(crate) use elector::{Lease, Needs, News, Step};
 pub(crate) use groups::{
     GroupKey, GroupSlots, GroupStarts, GroupThrottle, GroupsElsewhere, HeldGroup, MOST_GROUPS, StoredGroups,
@@ -110,6 +111,7 @@ pub(crate) trait Table: Send + Sync {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Request {
     Read,
+    /// Counts a wake-up, and then reads.
     CountWakeUp,
     Write(Box<Item>),
 }
@@ -124,7 +126,10 @@ impl Request {
         Box::pin(async move {
             let attributes = match self {
                 Self::Read => Some(table.get(id).await?),
-                Self::CountWakeUp => Some(table.count_wake_up(id).await?),
+                Self::CountWakeUp => {
+                    wake_ups::add_one(table, id).await?;
+                    Some(table.get(id).await?)
+                }
                 Self::Write(item) => table.update(id, item.revision, item.next_revision()).await?,
             };
             attributes.map(Item::read).transpose()

@@ -28,6 +28,9 @@ pub(crate) struct Pace {
     /// The calls of the last burst that ended in a long wait.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) last_burst: usize,
+    /// The long refusals that are still to be taken for outages, and not for the ends of windows.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) expected_outages: u32,
     /// The most tasks in a call, after the vendor has taken only a part of one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) batch_size: Option<usize>,
@@ -70,7 +73,7 @@ impl Pace {
     }
 }
 
-/// What an earlier release didn't write is left out while it says nothing.
+/// What says nothing is left out, since a write is billed by its size.
 pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

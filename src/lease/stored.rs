@@ -13,6 +13,9 @@ pub(crate) const GET: &str = "dynamodb:GetItem";
 pub(crate) const UPDATE: &str = "dynamodb:UpdateItem";
 /// A later release may add attributes at the top without changing this, since a write keeps them.
 const FORMAT: u64 = 1;
+/// Well within DynamoDB's range, which is from 1e-130 to just under 1e126.
+const SMALLEST_NUMBER: f64 = 1e-100;
+const LARGEST_NUMBER: f64 = 1e100;
 /// A write that came second waits for a random time up to a bound, which doubles between these.
 const AFTER_A_CONFLICT: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
 
@@ -38,7 +41,7 @@ pub(crate) fn read<T: Stored>(attributes: Attributes) -> Result<T, ServiceError>
     let unreadable = |why: String| ServiceError::new(ServiceFault::Rejected, format!("the table's item{id} {why}"));
     let damaged = |place: &str| unreadable(format!("is damaged at {place}; {}", T::REPAIR));
     match attributes.get("format") {
-        // A wake-up may have made the item, with nothing but its count.
+        // The item doesn't exist, or has nothing but a count of wake-ups.
         None if !attributes.contains_key("revision") => {}
         Some(format) if *format == FORMAT => {}
         format => {
@@ -55,10 +58,26 @@ pub(crate) fn read<T: Stored>(attributes: Attributes) -> Result<T, ServiceError>
 
 /// What a write of this item sets, on top of this revision.
 pub(crate) fn after(revision: u64, item: &impl Stored) -> Attributes {
-    let Value::Object(mut attributes) = json!(item) else { unreachable!("an item is a struct") };
+    let mut item = json!(item);
+    keep_numbers_in_range(&mut item);
+    let Value::Object(mut attributes) = item else { unreachable!("an item is a struct") };
     attributes.insert("format".to_owned(), json!(FORMAT));
     attributes.insert("revision".to_owned(), json!(revision + 1));
     attributes
+}
+
+/// A mean or a debt can shrink or grow without bound, and one such number would make DynamoDB refuse every write.
+fn keep_numbers_in_range(value: &mut Value) {
+    match value {
+        Value::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
+            Some(tiny) if tiny.abs() < SMALLEST_NUMBER => *value = json!(0.0),
+            Some(huge) if huge.abs() > LARGEST_NUMBER => *value = json!(LARGEST_NUMBER.copysign(huge)),
+            _ => {}
+        },
+        Value::Array(items) => items.iter_mut().for_each(keep_numbers_in_range),
+        Value::Object(fields) => fields.values_mut().for_each(keep_numbers_in_range),
+        _ => {}
+    }
 }
 
 pub(crate) async fn get<S: Stored>(table: &dyn Table, id: &str, calls: Calls) -> Result<S, CallFailed> {

@@ -18,13 +18,18 @@ fn invocation(owner: &str, began: Millis, is_wake_up: bool) -> Lease {
     })
 }
 
+/// The table's two items.
+#[derive(Default)]
+struct Stored {
+    item: Item,
+    wake_ups: u64,
+}
+
 /// What the table does with a request. False if a write came second.
-fn serve(request: &Request, stored: &mut Item) -> bool {
+fn serve(request: &Request, stored: &mut Stored) -> bool {
     match request {
-        Request::Write(item) if item.revision != stored.revision => return false,
-        Request::Write(item) => {
-            *stored = Item { revision: item.revision + 1, wake_ups: stored.wake_ups, ..*item.clone() }
-        }
+        Request::Write(item) if item.revision != stored.item.revision => return false,
+        Request::Write(item) => stored.item = Item { revision: item.revision + 1, ..*item.clone() },
         Request::CountWakeUp => stored.wake_ups += 1,
         Request::Read => {}
     }
@@ -32,14 +37,14 @@ fn serve(request: &Request, stored: &mut Item) -> bool {
 }
 
 /// Makes every call that is due. Returns their number, and what the last one meant.
-fn settle(lease: &mut Lease, stored: &mut Item, now: Millis, needs: &Needs) -> (usize, News) {
+fn settle(lease: &mut Lease, stored: &mut Stored, now: Millis, needs: &Needs) -> (usize, News) {
     let mut calls = 0;
     let mut news = News::default();
     let mut back_pressure = BackPressure::default();
     while let Step::Call(request) = lease.next(now, needs, &mut back_pressure) {
         calls += 1;
         if serve(&request, stored) {
-            news = lease.received(now, &request, stored.clone(), &mut back_pressure);
+            news = lease.received(now, &request, stored.item.clone(), Some(stored.wake_ups), &mut back_pressure);
         }
     }
     (calls, news)
@@ -54,9 +59,9 @@ fn slots_elsewhere(lease: &Lease, now: Millis) -> usize {
 }
 
 /// A holder that began at 0 and has last renewed at `now`.
-fn held(now: Millis) -> (Lease, Item) {
+fn held(now: Millis) -> (Lease, Stored) {
     let mut holder = invocation("holder", 0, false);
-    let mut stored = Item::default();
+    let mut stored = Stored::default();
     assert!(settle(&mut holder, &mut stored, now, &polling()).0 == 2 && may_poll(&holder, now));
     (holder, stored)
 }
@@ -91,16 +96,16 @@ fn a_holder_that_stops_renewing_stops_polling_and_its_slots_outlast_its_right_to
     let mut next = invocation("next", 60_000, false);
     settle(&mut next, &mut stored, 111_999, &polling());
     assert!(!may_poll(&next, 111_999) && !next.is_turned_away());
-    assert_eq!(settle(&mut next, &mut stored, 112_000, &polling()).1.first_start_in, Some(1_200));
+    assert_eq!(settle(&mut next, &mut stored, 112_000, &polling()).1.first_start_in, Some(200));
     assert_eq!([146_999, 147_000].map(|now| slots_elsewhere(&next, now)), [3, 0]);
     assert_eq!(holder.work_ends(), Some(145_000));
 }
 
 #[test]
-fn a_wake_up_that_comes_as_the_holder_closes_is_seen_in_the_reply_that_frees_the_lease() {
+fn a_wake_up_that_comes_as_the_holder_closes_is_seen_as_it_frees_the_lease() {
     let (mut holder, mut stored) = held(0);
     settle(&mut invocation("woken", 100, true), &mut stored, 100, &polling());
-    assert!(settle(&mut holder, &mut stored, 101, &Needs::default()).1.was_woken && stored.holder.is_none());
+    assert!(settle(&mut holder, &mut stored, 101, &Needs::default()).1.was_woken && stored.item.holder.is_none());
 }
 
 #[test]
@@ -109,7 +114,7 @@ fn a_write_that_frees_the_lease_and_arrives_late_cannot_free_it_under_an_open_po
     let mut back_pressure = BackPressure::default();
     let Step::Call(late) = holder.next(1, &Needs::default(), &mut back_pressure) else { panic!("no write") };
     assert_eq!(holder.next(2, &polling(), &mut back_pressure), Step::Call(Request::Read));
-    holder.received(2, &Request::Read, stored.clone(), &mut back_pressure);
+    holder.received(2, &Request::Read, stored.item.clone(), Some(stored.wake_ups), &mut back_pressure);
     assert!(!may_poll(&holder, 2));
     assert!(settle(&mut holder, &mut stored, 3, &polling()).0 == 1 && may_poll(&holder, 3));
     assert!(!serve(&late, &mut stored));

@@ -71,6 +71,8 @@ pub(crate) enum Cutoff {
     LeaseEnd,
     /// One task's own.
     TimeLimit,
+    /// Just before its state would time it out.
+    StateTimeout,
 }
 
 #[derive(Clone)]

@@ -174,7 +174,9 @@ impl ServiceError {
                 "Check that reports go to the endpoint and the account that polls go to".into()
             }
             ServiceFault::Rejected if action.starts_with("dynamodb:") => {
-                "The table must be the workers' own, with the string partition key id and no sort key".into()
+                "Either the table has another key than the string partition key id with no sort key, or the item is \
+                 past one of DynamoDB's limits. In that case delete the item, and report the fault"
+                    .into()
             }
             ServiceFault::Throttled => format!("Check the account's quota for {action}"),
             _ if self.is_transient() => "Check the credentials, the endpoint and the network path to AWS".into(),

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use aws_sdk_sfn::operation::describe_execution::DescribeExecutionOutput;
+use aws_sdk_sfn::primitives::DateTime;
 use aws_sdk_sfn::types::{ExecutionListItem, ExecutionStatus, StateMachineType};
 
 use super::aws::Aws;
@@ -14,14 +15,29 @@ const STOP_CAUSE: &str = "the task that started this execution timed out, or its
 
 pub(crate) struct MachineDescription {
     pub(crate) definition: String,
+    /// It changes with each update. A machine that has had none has none.
+    pub(crate) revision_id: Option<String>,
     pub(crate) is_express: bool,
 }
 
-/// One page of a machine's running executions, which come newest first.
-#[derive(Default)]
+/// The definition that an execution started with.
+pub(crate) struct Revision {
+    pub(crate) definition: String,
+    pub(crate) id: Option<String>,
+    pub(crate) made: SystemTime,
+}
+
+/// One page of a machine's running executions, which come by their latest start or redrive, newest first.
 pub(crate) struct RunningPage {
-    pub(crate) oldest: Option<String>,
+    pub(crate) executions: Vec<Running>,
     pub(crate) next_page: Option<String>,
+}
+
+pub(crate) struct Running {
+    pub(crate) arn: String,
+    pub(crate) started: SystemTime,
+    /// The version's ARN, if it was started on one or through an alias.
+    pub(crate) version: Option<String>,
 }
 
 /// How far an execution has got.
@@ -55,8 +71,8 @@ pub(crate) trait Executions: Send + Sync {
     /// How long ago the machine last had a running execution, if it ever had one.
     fn time_since_last_run<'a>(&'a self, machine: &'a Arn) -> Call<'a, Option<Duration>>;
     fn running<'a>(&'a self, machine: &'a Arn, page: Option<&'a str>) -> Call<'a, RunningPage>;
-    /// The one that it started with. The execution is given by its ARN.
-    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String>;
+    /// The execution is given by its ARN.
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, Revision>;
 }
 
 impl Executions for Aws {
@@ -67,6 +83,7 @@ impl Executions for Aws {
             Ok(MachineDescription {
                 is_express: reply.r#type == StateMachineType::Express,
                 definition: reply.definition,
+                revision_id: reply.revision_id,
             })
         })
     }
@@ -109,18 +126,30 @@ impl Executions for Aws {
         Box::pin(async move {
             let request = self.clients.get(machine.region()).list_executions().state_machine_arn(machine.as_str());
             let request = request.status_filter(ExecutionStatus::Running).max_results(1_000);
-            let mut page = self.clients.check(request.set_next_token(page.map(str::to_owned)).send().await).await?;
+            let page = self.clients.check(request.set_next_token(page.map(str::to_owned)).send().await).await?;
+            let listed = |it: ExecutionListItem| Running {
+                arn: it.execution_arn,
+                started: date(it.start_date),
+                version: it.state_machine_version_arn,
+            };
             Ok(RunningPage {
-                oldest: page.executions.pop().map(|execution| execution.execution_arn),
+                executions: page.executions.into_iter().map(listed).collect(),
                 next_page: page.next_token.filter(|token| !token.is_empty()),
             })
         })
     }
 
-    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String> {
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, Revision> {
         let request = self.clients.get(region).describe_state_machine_for_execution().execution_arn(execution);
-        Box::pin(async move { Ok(self.clients.check(request.send().await).await?.definition) })
+        Box::pin(async move {
+            let reply = self.clients.check(request.send().await).await?;
+            Ok(Revision { definition: reply.definition, id: reply.revision_id, made: date(reply.update_date) })
+        })
     }
+}
+
+fn date(date: DateTime) -> SystemTime {
+    date.try_into().unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
 fn progress(reply: DescribeExecutionOutput) -> Progress {

@@ -12,6 +12,7 @@ use aws_sdk_lambda::primitives::Blob;
 use aws_sdk_lambda::types::InvocationType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
 
 pub(crate) use super::invoke_client::MakeRoom;
 use super::{Call, Clients, Sdk, invoke_client};
@@ -46,7 +47,8 @@ pub(crate) struct Description {
 }
 
 pub(crate) struct Invocation<'a> {
-    pub(crate) payload: &'a str,
+    /// Shared with the SDK's request, since a copy for each slot would crowd a small function.
+    pub(crate) payload: &'a Bytes,
     /// As JSON.
     pub(crate) client_context: Option<&'a str>,
     pub(crate) xray_header: Option<String>,
@@ -114,8 +116,8 @@ impl Functions for Lambda {
     }
 
     fn invoke<'a>(&'a self, function: &'a FunctionRef, invocation: &'a Invocation<'a>) -> Call<'a, Returned> {
-        let request =
-            self.0.get(&function.region).invoke().function_name(&function.name).payload(Blob::new(invocation.payload));
+        let payload = Blob::from_maybe_shared(invocation.payload.clone());
+        let request = self.0.get(&function.region).invoke().function_name(&function.name).payload(payload);
         let request = request.set_client_context(invocation.client_context.map(|json| STANDARD.encode(json)));
         let trace = invocation.xray_header.clone();
         let make_room = invocation.make_room.clone();

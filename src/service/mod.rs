@@ -42,7 +42,7 @@ pub(crate) use calls::{CallFailed, Calls};
 pub(crate) use error::{ServiceError, ServiceFault};
 #[cfg(feature = "stand-in")]
 pub(crate) use executions::RunningPage;
-pub(crate) use executions::{Executions, MachineDescription, Progress};
+pub(crate) use executions::{Executions, MachineDescription, Progress, Revision, Running};
 pub(crate) use outage::Outage;
 #[cfg(feature = "main")]
 pub(crate) use quota::Quota;

@@ -13,6 +13,9 @@ pub(crate) struct Machine {
     pub(crate) arn: Arn,
     pub(crate) definition: Definition,
     pub(crate) source: String,
+    /// How often it had been updated, and when it got this definition.
+    pub(crate) revision: u32,
+    pub(crate) updated: Instant,
     /// In the test kit: the state of which it runs only the timeouts and the `Retry`.
     pub(crate) users_state: Value,
 }
@@ -56,6 +59,8 @@ pub(crate) enum Stage {
 pub(crate) struct Execution {
     pub(crate) arn: String,
     pub(crate) machine: Arc<Machine>,
+    /// It was started on a version of its machine, or through an alias.
+    pub(super) is_on_version: bool,
     pub(crate) input: Arc<str>,
     /// What the states before the Task have made of it.
     pub(super) task_input: Arc<str>,
@@ -71,7 +76,18 @@ pub(crate) struct Execution {
     pub(super) retries: Vec<u32>,
 }
 
+impl Machine {
+    /// A machine that has never been updated has none.
+    pub(super) fn revision_id(&self) -> Option<String> {
+        (self.revision > 0).then(|| format!("revision-{}", self.revision))
+    }
+}
+
 impl Execution {
+    pub(super) fn version_arn(&self) -> Option<String> {
+        self.is_on_version.then(|| format!("{}:{}", self.machine.arn, self.machine.revision + 1))
+    }
+
     pub(crate) fn ending(&self) -> Option<&Ending> {
         match &self.stage {
             Stage::Ended { ending, .. } => Some(ending),

@@ -1,17 +1,31 @@
 //! The stand-in's executions, as jobs and watching see them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio::time::Instant;
 
 use super::StandIn;
-use super::execution::{Ending, Stage};
+use super::execution::{Ending, Execution, Stage};
+use super::model::MAX_PAGE;
 use crate::model::Arn;
-use crate::service::{Call, Executions, MachineDescription, Progress, RunningPage, Service};
+use crate::service::{Call, Executions, MachineDescription, Progress, Revision, Running, RunningPage, Service};
+
+impl StandIn {
+    /// Only the order of these dates matters, and on a paused clock that must not depend on real time.
+    fn date(&self, at: Instant) -> SystemTime {
+        UNIX_EPOCH + (at - self.0.began)
+    }
+}
 
 impl Executions for StandIn {
     fn describe_machine<'a>(&'a self, machine: &'a Arn) -> Call<'a, MachineDescription> {
         Box::pin(async move {
-            let definition = self.with(|model, _| model.machine(machine).map(|machine| machine.source.clone()))?;
-            Ok(MachineDescription { definition, is_express: false })
+            let machine = self.with(|model, _| model.machine(machine).cloned())?;
+            Ok(MachineDescription {
+                definition: machine.source.clone(),
+                revision_id: machine.revision_id(),
+                is_express: false,
+            })
         })
     }
 
@@ -45,19 +59,26 @@ impl Executions for StandIn {
         })
     }
 
-    fn running<'a>(&'a self, machine: &'a Arn, _: Option<&'a str>) -> Call<'a, RunningPage> {
+    fn running<'a>(&'a self, machine: &'a Arn, page: Option<&'a str>) -> Call<'a, RunningPage> {
+        let listed =
+            |it: &Execution| Running { arn: it.arn.clone(), started: self.date(it.began), version: it.version_arn() };
         Box::pin(async move {
-            Ok(self.with(|model, _| {
-                let oldest = model.executions.iter().find(|it| it.ending().is_none() && it.machine.arn == *machine);
-                RunningPage { oldest: oldest.map(|execution| execution.arn.clone()), next_page: None }
-            }))
+            self.with(|model, _| {
+                let (page, next_page) = model.list(machine, page, MAX_PAGE, |it| it.ending().is_none())?;
+                Ok(RunningPage { executions: page.into_iter().map(listed).collect(), next_page })
+            })
         })
     }
 
-    fn definition_of<'a>(&'a self, _: &'a str, execution: &'a str) -> Call<'a, String> {
+    fn definition_of<'a>(&'a self, _: &'a str, execution: &'a str) -> Call<'a, Revision> {
         Box::pin(async move {
-            Ok(self
-                .with(|model, _| model.execution_id(execution).map(|id| model.executions[id].machine.source.clone()))?)
+            let machine =
+                self.with(|model, _| model.execution_id(execution).map(|id| model.executions[id].machine.clone()))?;
+            Ok(Revision {
+                definition: machine.source.clone(),
+                id: machine.revision_id(),
+                made: self.date(machine.updated),
+            })
         })
     }
 }

@@ -147,7 +147,8 @@ async fn call(stand_in: &StandIn, request: Request<Incoming>) -> Result<Value, R
         Refusal::new("SerializationException", format!("the request is not a JSON object: {error}"))
     })?;
     if let Some(operation) = target.strip_prefix("DynamoDB_20120810.") {
-        return stand_in.with(|model, _| table_operations::call(&mut model.table, operation, &Value::Object(fields)));
+        return stand_in
+            .with(|model, now| table_operations::call(&mut model.table, now, operation, &Value::Object(fields)));
     }
     operations::call(stand_in, target.strip_prefix("AWSStepFunctions.").unwrap_or(target), fields).await
 }

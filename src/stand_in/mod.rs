@@ -15,6 +15,7 @@ mod objects;
 mod operations;
 pub(crate) mod refusal;
 mod table;
+pub(crate) mod table_limits;
 #[cfg(feature = "main")]
 mod table_operations;
 pub(crate) mod vendor;
@@ -29,6 +30,7 @@ use tokio::time::Instant;
 
 use crate::config::ActivitySpec;
 use crate::handler::names;
+use crate::model::states::TIMEOUT;
 use crate::model::{Arn, Resource, TaskToken, sleep_until_some};
 use crate::service::{Call, Report, Service, Task};
 use model::Model;
@@ -40,13 +42,14 @@ pub(crate) struct StandIn(Arc<Inner>);
 struct Inner {
     model: Mutex<Model>,
     next_timer: watch::Sender<Option<Instant>>,
+    began: Instant,
 }
 
 impl StandIn {
     /// Its timers run on the current Tokio runtime, until the last clone is dropped.
     pub(crate) fn new() -> Self {
         let (next_timer, changes) = watch::channel(None);
-        let inner = Arc::new(Inner { model: Mutex::default(), next_timer });
+        let inner = Arc::new(Inner { model: Mutex::default(), next_timer, began: Instant::now() });
         tokio::spawn(keep_time(Arc::downgrade(&inner), changes));
         Self(inner)
     }
@@ -80,19 +83,23 @@ impl StandIn {
     pub(crate) fn add_job_machine(&self, machine: &Arn, seconds: u32) -> Result<(), Refusal> {
         let definition =
             json!({"StartAt": "Job", "States": {"Job": {"Type": "Wait", "Seconds": seconds, "End": true}}});
-        self.with(|model, _| model.create_machine(machine, &definition.to_string()))
+        self.with(|model, now| model.create_machine(now, machine, &definition.to_string()))
     }
 
     pub(crate) fn add_definition(&self, name: &str, definition: &str) -> Result<Arn, Refusal> {
         let arn = arn(Resource::StateMachine, name)?;
-        self.with(|model, _| model.create_machine(&arn, definition))?;
+        self.with(|model, now| model.create_machine(now, &arn, definition))?;
         Ok(arn)
     }
 }
 
-/// The fields of a Task with no timeout, and no `Retry` but the rule that the activity's settings need.
+/// The fields of a Task with no timeout, and no `Retry` but the rules that the activity's settings need.
 pub(crate) fn plain_state(spec: &ActivitySpec) -> Value {
-    if spec.given.requeues == Some(true) { json!({"Retry": [names::requeue_rule()]}) } else { json!({}) }
+    match (&spec.groups, spec.given.requeues) {
+        (Some(_), _) => json!({"Retry": [names::requeue_rule(), {"ErrorEquals": [TIMEOUT]}]}),
+        (None, Some(true)) => json!({"Retry": [names::requeue_rule()]}),
+        (None, _) => json!({}),
+    }
 }
 
 /// The ARN that the stand-in gives a resource.

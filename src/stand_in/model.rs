@@ -24,6 +24,7 @@ use crate::service::{Report, Task};
 
 const POLL_HOLD: Duration = Duration::from_secs(60);
 const MAX_POLLS: usize = 1_000;
+pub(super) const MAX_PAGE: usize = 1_000;
 /// Tokens are long, and hold the characters of Base64 that a URL would mangle.
 const TOKEN_PADDING: usize = 600;
 
@@ -36,6 +37,8 @@ pub(crate) struct Model {
     pub(crate) objects: Objects,
     /// Without it, a `Retry` always takes its longest pause, so that a test goes the same way each time.
     pub(crate) jitter: Option<fastrand::Rng>,
+    /// A listing may give fewer executions at a time than its caller asks for.
+    pub(crate) longest_page: Option<usize>,
     ids: HashMap<String, usize>,
     timers: BinaryHeap<Reverse<(Instant, Timer)>>,
 }
@@ -94,7 +97,7 @@ impl Model {
         self.queue(activity);
     }
 
-    pub(crate) fn create_machine(&mut self, arn: &Arn, source: &str) -> Result<(), Refusal> {
+    pub(crate) fn create_machine(&mut self, now: Instant, arn: &Arn, source: &str) -> Result<(), Refusal> {
         let definition = Definition::parse(source)?;
         if self.machines.get(arn).is_some_and(|machine| machine.source != source) {
             return Err(Refusal::new("StateMachineAlreadyExists", format!("{arn} has another definition")));
@@ -102,23 +105,29 @@ impl Model {
         if let Some(task) = &definition.task {
             self.require_activity(&task.activity)?;
         }
-        let machine = Machine { arn: arn.clone(), definition, source: source.into(), users_state: Value::Null };
+        let (source, users_state) = (source.to_owned(), Value::Null);
+        let machine = Machine { arn: arn.clone(), definition, source, revision: 0, updated: now, users_state };
         self.machines.insert(arn.clone(), Arc::new(machine));
         Ok(())
     }
 
     /// Gives a machine that has no execution yet another text than the one that it runs.
     pub(crate) fn describe_as(&mut self, arn: &Arn, source: String, users_state: Value) {
-        let machine = self.machines.get_mut(arn).and_then(Arc::get_mut);
-        let machine = machine.expect("the machine should exist, and have no execution");
+        let machine = self.unused_machine(arn);
         (machine.source, machine.users_state) = (source, users_state);
     }
 
     /// An execution that is running keeps the definition that it started with.
-    pub(crate) fn update_machine(&mut self, arn: &Arn, source: &str) -> Result<(), Refusal> {
+    pub(crate) fn update_machine(&mut self, now: Instant, arn: &Arn, source: &str) -> Result<(), Refusal> {
         let old = self.machine(arn)?.clone();
         self.machines.remove(arn);
-        self.create_machine(arn, source).inspect_err(|_| drop(self.machines.insert(arn.clone(), old)))
+        self.create_machine(now, arn, source).inspect_err(|_| drop(self.machines.insert(arn.clone(), old.clone())))?;
+        self.unused_machine(arn).revision = old.revision + 1;
+        Ok(())
+    }
+
+    fn unused_machine(&mut self, arn: &Arn) -> &mut Machine {
+        self.machines.get_mut(arn).and_then(Arc::get_mut).expect("the machine should exist, and have no execution")
     }
 
     pub(crate) fn require_activity(&self, arn: &Arn) -> Result<(), Refusal> {
@@ -137,6 +146,24 @@ impl Model {
         Ok(self.executions.iter().rev().any(is_running))
     }
 
+    /// One page of the machine's executions that are `wanted`, newest first, and the token of the next page.
+    pub(super) fn list(
+        &self,
+        machine: &Arn,
+        page: Option<&str>,
+        size: usize,
+        wanted: impl Fn(&Execution) -> bool,
+    ) -> Result<(Vec<&Execution>, Option<String>), Refusal> {
+        self.machine(machine)?;
+        let newest = page.map_or(Ok(usize::MAX), str::parse);
+        let newest = newest.map_err(|_| Refusal::new("InvalidToken", "not a page token"))?;
+        let older = self.executions.iter().enumerate().take(newest.saturating_add(1)).rev();
+        let mut found = older.filter(|(_, execution)| execution.machine.arn == *machine && wanted(execution));
+        let size = size.min(self.longest_page.unwrap_or(MAX_PAGE));
+        let page = found.by_ref().take(size).map(|(_, execution)| execution).collect();
+        Ok((page, found.next().map(|(id, _)| id.to_string())))
+    }
+
     pub(crate) fn execution_id(&self, arn: &str) -> Result<usize, Refusal> {
         let missing = || Refusal::new("ExecutionDoesNotExist", format!("there is no execution {arn}"));
         self.ids.get(arn).copied().ok_or_else(missing)
@@ -149,7 +176,24 @@ impl Model {
         name: Option<&str>,
         input: Arc<str>,
     ) -> Result<usize, Refusal> {
-        let machine = self.machine(machine)?.clone();
+        self.start_revision(now, self.machine(machine)?.clone(), name, input)
+    }
+
+    /// As through an alias that leads to this version.
+    #[cfg(all(test, feature = "cli"))]
+    pub(crate) fn start_version(&mut self, now: Instant, version: Arc<Machine>, input: &str) -> Result<usize, Refusal> {
+        let id = self.start_revision(now, version, None, input.into())?;
+        self.executions[id].is_on_version = true;
+        Ok(id)
+    }
+
+    fn start_revision(
+        &mut self,
+        now: Instant,
+        machine: Arc<Machine>,
+        name: Option<&str>,
+        input: Arc<str>,
+    ) -> Result<usize, Refusal> {
         Refusal::if_longer("input", &input, MAX_PAYLOAD_BYTES)?;
         Refusal::unless_json("InvalidExecutionInput", &input)?;
         let id = self.executions.len();
@@ -175,6 +219,7 @@ impl Model {
         self.executions.push(Execution {
             arn,
             machine,
+            is_on_version: false,
             input,
             task_input,
             began: now,

@@ -74,7 +74,7 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
                 return Err(Refusal::new("InvalidDefinition", "Express workflows have no activities"));
             }
             let machine = arn(Resource::StateMachine, fields.text("name")?)?;
-            model.create_machine(&machine, fields.text("definition")?)?;
+            model.create_machine(now, &machine, fields.text("definition")?)?;
             json!({"stateMachineArn": machine.as_str(), "creationDate": date})
         }
         "DescribeStateMachine" => {
@@ -82,16 +82,17 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
             let mut description = describe(&machine.arn, Resource::StateMachine, date);
             description["definition"] = json!(machine.source);
             description["roleArn"] = json!(ROLE);
+            description["revisionId"] = json!(machine.revision_id());
             description
         }
         "UpdateStateMachine" => {
-            model.update_machine(&fields.arn(Resource::StateMachine)?, fields.text("definition")?)?;
+            model.update_machine(now, &fields.arn(Resource::StateMachine)?, fields.text("definition")?)?;
             json!({"updateDate": date})
         }
         "DescribeStateMachineForExecution" => {
             let machine = &model.executions[execution_id(model)?].machine;
             json!({"stateMachineArn": machine.arn.as_str(), "name": machine.arn.name(), "definition": machine.source,
-                "roleArn": ROLE, "updateDate": date})
+                "roleArn": ROLE, "updateDate": epoch(machine.updated), "revisionId": machine.revision_id()})
         }
         "ListStateMachines" => {
             let machines = model.machines.keys().map(|arn| describe(arn, Resource::StateMachine, date));
@@ -170,19 +171,13 @@ fn describe_execution(execution: &Execution) -> Value {
     description
 }
 
-/// Newest first. The page token is the index to go on from.
 fn list_executions(model: &Model, fields: &Fields) -> Result<Value, Refusal> {
-    let machine = &model.machine(&fields.arn(Resource::StateMachine)?)?.arn;
-    let page = fields.0.get("maxResults").and_then(Value::as_u64).filter(|size| *size > 0).unwrap_or(100);
-    let newest = fields.optional("nextToken").map_or(Ok(usize::MAX), str::parse);
-    let newest = newest.map_err(|_| Refusal::new("InvalidToken", "not a page token"))?;
-    let wanted = fields.optional("statusFilter");
-    let mut found = model.executions.iter().enumerate().rev().filter(|(id, execution)| {
-        *id <= newest && execution.machine.arn == *machine && wanted.is_none_or(|wanted| wanted == status(execution).0)
-    });
-    let items: Vec<_> =
-        found.by_ref().take(page.min(1_000) as usize).map(|(_, execution)| list_item(execution)).collect();
-    Ok(json!({"executions": items, "nextToken": found.next().map(|(id, _)| id.to_string())}))
+    let size = fields.0.get("maxResults").and_then(Value::as_u64).filter(|size| *size > 0).unwrap_or(100);
+    let filter = fields.optional("statusFilter");
+    let is_wanted = |execution: &Execution| filter.is_none_or(|wanted| wanted == status(execution).0);
+    let (page, next) =
+        model.list(&fields.arn(Resource::StateMachine)?, fields.optional("nextToken"), size as usize, is_wanted)?;
+    Ok(json!({"executions": Vec::from_iter(page.into_iter().map(list_item)), "nextToken": next}))
 }
 
 fn history(execution: &Execution, newest_first: bool) -> Value {

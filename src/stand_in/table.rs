@@ -3,55 +3,96 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::StandIn;
+use super::refusal::Refusal;
+use super::table_limits::{self, Capacity};
 use crate::lease::{Attributes, Table};
 use crate::service::Call;
 
-#[derive(Default)]
-pub(crate) struct Items(pub(crate) BTreeMap<String, Attributes>);
+pub(crate) struct Items {
+    pub(crate) by_id: BTreeMap<String, Attributes>,
+    pub(crate) reads: Capacity,
+    pub(crate) writes: Capacity,
+}
+
+impl Default for Items {
+    fn default() -> Self {
+        Self { by_id: BTreeMap::new(), reads: Capacity::for_reads(), writes: Capacity::for_writes() }
+    }
+}
 
 impl Items {
+    /// A look from outside, which uses no capacity.
     pub(crate) fn get(&self, id: &str) -> Attributes {
-        self.0.get(id).cloned().unwrap_or_default()
+        self.by_id.get(id).cloned().unwrap_or_default()
     }
 
-    pub(crate) fn update(&mut self, id: &str, revision: u64, set: Attributes) -> Option<Attributes> {
-        (self.number(id, "revision") == revision).then(|| self.set(id, set))
+    pub(super) fn read(&mut self, now: Instant, id: &str) -> Result<Attributes, Refusal> {
+        self.reads.take(now, id, self.size(id))?;
+        Ok(self.get(id))
     }
 
-    pub(super) fn add_one(&mut self, id: &str, name: &str) -> Attributes {
-        self.set(id, Attributes::from_iter([(name.to_owned(), json!(self.number(id, name) + 1))]))
+    /// Returns nothing if the item has another revision. That uses capacity too.
+    pub(crate) fn update(
+        &mut self,
+        now: Instant,
+        id: &str,
+        revision: u64,
+        set: Attributes,
+    ) -> Result<Option<Attributes>, Refusal> {
+        if self.number(id, "revision") != revision {
+            self.writes.take(now, id, self.size(id))?;
+            return Ok(None);
+        }
+        self.set(now, id, set).map(Some)
+    }
+
+    pub(super) fn add_one(&mut self, now: Instant, id: &str, name: &str) -> Result<Attributes, Refusal> {
+        self.set(now, id, Attributes::from_iter([(name.to_owned(), json!(self.number(id, name) + 1))]))
+    }
+
+    pub(super) fn delete(&mut self, now: Instant, id: &str) -> Result<(), Refusal> {
+        self.writes.take(now, id, self.size(id))?;
+        self.by_id.remove(id);
+        Ok(())
     }
 
     fn number(&self, id: &str, name: &str) -> u64 {
-        self.0.get(id).and_then(|item| item.get(name)?.as_u64()).unwrap_or(0)
+        self.by_id.get(id).and_then(|item| item.get(name)?.as_u64()).unwrap_or(0)
     }
 
-    fn set(&mut self, id: &str, attributes: Attributes) -> Attributes {
-        let item = self.0.entry(id.to_owned()).or_insert_with(|| Attributes::from_iter([("id".to_owned(), json!(id))]));
+    fn size(&self, id: &str) -> usize {
+        self.by_id.get(id).map_or(0, table_limits::item_size)
+    }
+
+    /// However little it sets, it uses capacity for the whole item, as that was before or is after.
+    fn set(&mut self, now: Instant, id: &str, attributes: Attributes) -> Result<Attributes, Refusal> {
+        let mut item = self.get(id);
+        item.insert("id".to_owned(), json!(id));
         item.extend(attributes);
-        item.clone()
+        let size = table_limits::check_item(&item)?;
+        self.writes.take(now, id, size.max(self.size(id)))?;
+        self.by_id.insert(id.to_owned(), item.clone());
+        Ok(item)
     }
 }
 
 impl Table for StandIn {
     fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
-        Box::pin(async move { Ok(self.with(|model, _| model.table.get(id))) })
+        Box::pin(async move { Ok(self.with(|model, now| model.table.read(now, id))?) })
     }
 
     fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>> {
-        Box::pin(async move { Ok(self.with(|model, _| model.table.update(id, revision, set))) })
+        Box::pin(async move { Ok(self.with(|model, now| model.table.update(now, id, revision, set))?) })
     }
 
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
-        Box::pin(async move { Ok(self.with(|model, _| model.table.add_one(id, "wake_ups"))) })
+        Box::pin(async move { Ok(self.with(|model, now| model.table.add_one(now, id, "wake_ups"))?) })
     }
 
     fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
-        Box::pin(async move {
-            self.with(|model, _| model.table.0.remove(id));
-            Ok(())
-        })
+        Box::pin(async move { Ok(self.with(|model, now| model.table.delete(now, id))?) })
     }
 }

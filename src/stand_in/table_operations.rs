@@ -1,23 +1,24 @@
 //! The DynamoDB operations that the HTTP front serves: GetItem, DeleteItem, and the worker's own two updates.
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::refusal::Refusal;
 use super::table::Items;
 use crate::lease::Attributes;
 
-pub(super) fn call(items: &mut Items, operation: &str, request: &Value) -> Result<Value, Refusal> {
+pub(super) fn call(items: &mut Items, now: Instant, operation: &str, request: &Value) -> Result<Value, Refusal> {
     let unknown = || Refusal::new("ValidationException", "the stand-in's table takes only the worker's own calls");
     let id = request["Key"]["id"]["S"].as_str().ok_or_else(unknown)?;
     let mut values =
         decode(&json!({"M": request["ExpressionAttributeValues"]})).as_object().cloned().unwrap_or_default();
     let (field, item) = match (operation, request["UpdateExpression"].as_str().and_then(|text| text.split_once(' '))) {
-        ("GetItem", _) => ("Item", items.get(id)),
+        ("GetItem", _) => ("Item", items.read(now, id)?),
         ("DeleteItem", _) => {
-            items.0.remove(id);
+            items.delete(now, id)?;
             return Ok(json!({}));
         }
-        ("UpdateItem", Some(("ADD", "wake_ups :one"))) => ("Attributes", items.add_one(id, "wake_ups")),
+        ("UpdateItem", Some(("ADD", "wake_ups :one"))) => ("Attributes", items.add_one(now, id, "wake_ups")?),
         ("UpdateItem", Some(("SET", _))) => {
             let revision = match request["ConditionExpression"].as_str() {
                 Some("attribute_not_exists(#revision)") => 0,
@@ -28,7 +29,7 @@ pub(super) fn call(items: &mut Items, operation: &str, request: &Value) -> Resul
             };
             let set = Attributes::from_iter(values.into_iter().map(|(name, value)| (name.replacen(':', "", 1), value)));
             let conflict = || Refusal::new("ConditionalCheckFailedException", "The conditional request failed");
-            ("Attributes", items.update(id, revision, set).ok_or_else(conflict)?)
+            ("Attributes", items.update(now, id, revision, set)?.ok_or_else(conflict)?)
         }
         _ => return Err(unknown()),
     };

@@ -34,7 +34,7 @@ pub(crate) struct Vendor {
     last_call: Instant,
     /// When each call that counts against the current window came.
     counted: VecDeque<Instant>,
-    open: usize,
+    pub(crate) open: usize,
     pub(crate) accepted: u64,
     pub(crate) rejected: u64,
 }

@@ -8,30 +8,19 @@ use tracing::{debug, warn};
 
 use super::TaskRunner;
 use super::report::undelivered;
-use crate::model::{TaskToken, sleep_until_some};
+use crate::config::LivePolicy;
+use crate::model::TaskToken;
 use crate::service::{CALL_TIMEOUT, Outage, ServiceFault, within};
 
 const ACTION: &str = "states:SendTaskHeartbeat";
 
 /// Sends a heartbeat at each interval, and returns only when one finds the task closed.
 pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
-    let (began, policy) = (Instant::now(), &runner.scope.policy);
-    if !policy.is_settled() {
-        // The state may turn out to need them more often. Both only wait.
-        tokio::select! {
-            biased;
-            () = policy.until_settled() => {}
-            () = sleep_until_some(policy.get().heartbeat.map(|interval| began + interval)) => {}
-        }
-    }
-    let Some(mut interval) = policy.get().heartbeat else { return pending().await };
     let to = runner.recipient(token);
-    let mut due = began + interval;
-    let mut outage = None;
+    let (mut last, mut retry_at, mut outage) = (Instant::now(), None, None);
     loop {
-        sleep_until(due).await;
-        interval = policy.get().heartbeat.unwrap_or(interval);
-        due = Instant::now() + interval;
+        let interval = until_due(&runner.scope.policy, last, retry_at.take()).await;
+        last = Instant::now();
         // A heartbeat that hangs must not hold up the next for long, yet a slow one must get through.
         let timeout = interval.clamp(Duration::from_secs(1), CALL_TIMEOUT);
         let Err(error) = within(timeout, to.service.heartbeat(to.region, to.token)).await else {
@@ -52,11 +41,26 @@ pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
                     warn!(%error, "{ACTION} failed, and is retried");
                 }
                 if error.is_worth_a_retry(runner.scope.deadlines.lifetime) {
-                    due = due.min(now + outage.pause());
+                    retry_at = Some(now + outage.pause());
                 } else if fault == ServiceFault::Permanent {
                     (runner.stop_claiming)(undelivered(ACTION, &error));
                 }
             }
+        }
+    }
+}
+
+/// Returns the interval in force. A new reading of the states may shorten it while a task runs.
+async fn until_due(policy: &LivePolicy, last: Instant, retry_at: Option<Instant>) -> Duration {
+    loop {
+        let changed = policy.next_change();
+        let Some(interval) = policy.get().heartbeat else { return pending().await };
+        let due = retry_at.into_iter().fold(last + interval, Instant::min);
+        // Both only wait.
+        tokio::select! {
+            biased;
+            () = sleep_until(due) => return interval,
+            () = changed => {}
         }
     }
 }

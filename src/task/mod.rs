@@ -93,7 +93,12 @@ impl TaskRunner {
         let answer = tokio::select! {
             biased;
             answer = running.answer() => Some(answer),
-            () = context.until_cutoff() => Some(Err(context.out_of_time())),
+            () = context.until_cutoff() => {
+                let failure = context.out_of_time();
+                // Unlike a handler's cause, this one quotes no data. It names the setting to raise.
+                warn!("{}", failure.cause());
+                Some(Err(failure))
+            }
             () = &mut gone => None,
         };
         let duration = context.started().map_or(Duration::ZERO, |started| started.elapsed());
@@ -115,6 +120,9 @@ impl TaskRunner {
         };
         let (delivery, stopped) = tokio::join!(biased; reporting, running.stop());
 
+        if delivery.outcome == TaskOutcome::Revoked {
+            self.scope.policy.doubt();
+        }
         log_end(&delivery, duration, &context);
         if !self.hooks.on_task_end.is_empty() {
             self.tell_hooks(&context, &delivery, duration).await;

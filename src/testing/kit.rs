@@ -27,7 +27,7 @@ use crate::worker::{Activity, Builder, Callbacks};
 
 /// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
 /// Task. That has no timeouts and no `Retry`, unless you give it [yours](Self::with_state). With
-/// [requeue](Builder::requeue) on, it has the rule for that.
+/// [requeue](Builder::requeue) on or a [group key](Builder::group_key), it has the rule for requeue.
 ///
 /// Everything runs on the test's own runtime, so `#[tokio::test(start_paused = true)]` makes long
 /// handlers and deadlines pass at once. A handler that does real I/O needs the real clock. Then
@@ -76,6 +76,10 @@ impl TestKit {
             }
         }
         let (mut plan, has_blocked) = (builder.plan()?, Arc::<AtomicBool>::default());
+        // Groups take turns only once the worker has seen their rules.
+        if plan.config.activities.iter().any(|spec| spec.groups.is_some()) {
+            plan.read_machines(machines.clone());
+        }
         let fast_forward = FastForward::default();
         for served in &mut plan.served {
             let watched = Watched { inner: served.handler.clone(), has_blocked: has_blocked.clone() };

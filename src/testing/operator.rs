@@ -82,12 +82,13 @@ impl TestKit {
             self.plan.changes.announce();
             return result;
         }
-        self.stand_in.with(|model, _| {
+        self.stand_in.with(|model, now| {
             let mut item = Item::read(model.table.get(&id)).expect("only this worker writes the kit's table");
             let before = item.back_pressure.clone();
             let result = edit(&mut item.back_pressure);
             if item.back_pressure != before {
-                model.table.update(&id, item.revision, item.next_revision());
+                let written = model.table.update(now, &id, item.revision, item.next_revision());
+                written.expect("the kit's table should take an operator's command");
             }
             result
         })

@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::rig::{Rig, secs};
+use crate::model::states::error_names;
 use crate::stand_in::execution::{Ending, Step};
 use crate::worker::Builder;
 
@@ -18,6 +19,19 @@ pub(super) const STARTER: &str = include_str!("../../deploy/starters/machine.asl
 /// Inputs that all differ.
 pub(super) fn numbered(numbers: Range<usize>) -> impl Iterator<Item = Value> {
     numbers.map(|number| json!({"number": number}))
+}
+
+/// The machine that `init` writes, with a change to its Task.
+pub(super) fn starter_with(change: impl FnOnce(&mut Value)) -> String {
+    let mut machine: Value = serde_json::from_str(STARTER).unwrap();
+    change(&mut machine["States"]["Work"]);
+    machine.to_string()
+}
+
+/// The same, without the `Retry` rules that name any of these errors.
+pub(super) fn starter_without_rules_for(errors: &[&str]) -> String {
+    let names_one = |rule: &Value| error_names(rule).any(|name| errors.contains(&name));
+    starter_with(|state| state["Retry"].as_array_mut().unwrap().retain(|rule| !names_one(rule)))
 }
 
 pub(super) struct Backlog {
@@ -38,6 +52,17 @@ impl Backlog {
 
     pub(super) fn of(count: usize) -> Self {
         Self::on(STARTER, numbered(0..count))
+    }
+
+    pub(super) fn add(&mut self, inputs: impl IntoIterator<Item = Value>) {
+        self.executions.extend(inputs.into_iter().map(|input| self.rig.start(input)));
+    }
+
+    /// Deploys another definition.
+    pub(super) fn update(&self, definition: &str) {
+        let stack = &self.rig.stack;
+        let definition = definition.replace("${ActivityArn}", stack.activity.as_str());
+        stack.stand_in.with(|model, now| model.update_machine(now, &stack.machine, &definition)).unwrap();
     }
 
     /// A table, release mode and watching. Requeue and the breaker come from the machine.
@@ -76,6 +101,13 @@ impl Backlog {
     /// Those that have failed, and those that have not ended.
     pub(super) fn not_succeeded(&self) -> usize {
         self.executions.iter().filter(|execution| !self.has_succeeded(**execution)).count()
+    }
+
+    pub(super) fn timeouts(&self) -> usize {
+        self.rig.stack.stand_in.with(|model, _| {
+            let steps = self.executions.iter().flat_map(|execution| &model.executions[*execution].history);
+            steps.filter(|(_, step)| *step == Step::TimedOut).count()
+        })
     }
 
     /// The most times that one task was requeued, and the times in all.

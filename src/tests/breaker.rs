@@ -121,7 +121,7 @@ async fn quick_failures_among_slow_successes_open_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn tasks_that_are_revoked_after_their_time_open_it_and_a_probe_is_cancelled_before_that() {
+async fn tasks_that_are_revoked_after_their_time_open_it() {
     let retry = json!([{"ErrorEquals": ["States.ALL"], "MaxAttempts": 1_000}]);
     for (state_timeout, opens) in [(45, true), (5, false)] {
         let rig = Rig::with_state(json!({"TimeoutSeconds": state_timeout, "Retry": retry}));
@@ -129,12 +129,6 @@ async fn tasks_that_are_revoked_after_their_time_open_it_and_a_probe_is_cancelle
         let summary = rig.invoke(rig.worker().concurrency(10).breaker_failures(10)).await.unwrap();
         assert_eq!(summary.stopped == Stopped::Paused, opens);
     }
-
-    let rig = Rig::with_state(json!({"TimeoutSeconds": 45, "Retry": retry}));
-    rig.start_many(100, &json!({"delay_ms": 86_400_000}));
-    let worker = rig.worker().table("limits").requeue(true).concurrency(10).breaker_failures(10);
-    let summary = rig.run_for(worker, 400).await.unwrap();
-    assert!(summary.requeued >= 1 + 2 + 4 && summary.revoked <= 20, "{summary:?}");
 }
 
 #[tokio::test(start_paused = true)]

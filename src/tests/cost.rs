@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::network::Op;
 use super::rig::{Rig, secs};
 use crate::cli::local::sample_state;
 use crate::config::PollMode;
@@ -20,6 +19,7 @@ use crate::worker::Builder;
 const GB_SECOND: f64 = 0.000_016_666_7;
 const REQUEST: f64 = 0.000_000_2;
 const TRANSITION: f64 = 0.000_025;
+/// For each 4 KB of the item that is read, and each KB of the item that is written.
 const TABLE_READ: f64 = 0.000_000_125;
 const TABLE_WRITE: f64 = 0.000_000_625;
 /// An estimated 1 KB for each invocation, at $0.50 a GB.
@@ -52,8 +52,9 @@ impl Bill {
     /// From these hours, in which there were these invocations and this many retries of stranded tasks.
     pub(super) fn of(rig: &Rig, invocations: &[Duration], stranded_tries: usize, hours: u32) -> Self {
         let scale = HOURS_A_MONTH / f64::from(hours);
-        let calls = |op| rig.network.calls(op).len() as f64;
-        let table = calls(Op::TableRead) * TABLE_READ + (calls(Op::TableWrite) + calls(Op::TableDelete)) * TABLE_WRITE;
+        let [reads, writes] =
+            rig.stack.stand_in.with(|model, _| [model.table.reads.units_used, model.table.writes.units_used]);
+        let table = reads as f64 * TABLE_READ + writes as f64 * TABLE_WRITE;
         let is_own = |machine: &Arn| *machine == rig.stack.release;
         let own =
             rig.stack.stand_in.with(|model, _| model.executions.iter().filter(|it| is_own(&it.machine.arn)).count());

@@ -96,7 +96,7 @@ async fn a_task_that_wakes_the_worker_is_picked_up_within_3_s_at_any_moment_of_a
 }
 
 #[tokio::test(start_paused = true)]
-async fn those_who_are_turned_away_make_one_call_and_an_idle_tick_hardly_any() {
+async fn those_who_are_turned_away_read_the_lease_once_and_an_idle_tick_hardly_any() {
     let rig = Rig::new();
     let worker = timed(&rig).0.watch_arns(rig.stack.machine.as_str());
     let warm = worker.clone().plan().unwrap();
@@ -111,7 +111,8 @@ async fn those_who_are_turned_away_make_one_call_and_an_idle_tick_hardly_any() {
         sleep(secs(1)).await;
         let before = table_calls();
         let stopped = [rig.invoke(worker.clone()).await.unwrap().stopped, wake(&rig, &worker).await.stopped];
-        assert_eq!((stopped, table_calls() - before), ([Stopped::AlreadyAwake; 2], 2));
+        // The wake-up also adds to the count of wake-ups.
+        assert_eq!((stopped, table_calls() - before), ([Stopped::AlreadyAwake; 2], 3));
     };
     assert_eq!(tokio::join!(rig.invoke(worker.clone()), others).0.unwrap().succeeded, 1);
 }
@@ -133,7 +134,7 @@ async fn a_table_that_cannot_be_reached_or_read_means_no_poll() {
     }
     let rig = Rig::new();
     let newer = json!({"format": 2, "revision": 1}).as_object().unwrap().clone();
-    rig.stack.stand_in.with(|model, _| model.table.0.insert(rig.stack.activity.to_string(), newer));
+    rig.stack.stand_in.with(|model, _| model.table.by_id.insert(rig.stack.activity.to_string(), newer));
     assert_mentions(rig.invoke(timed(&rig).0).await.unwrap_err(), &["format 2", "upgrade"]);
     assert!(rig.network.calls(Op::Poll).is_empty());
 }

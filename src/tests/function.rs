@@ -74,7 +74,7 @@ impl Functions for Scripted {
             if let Some(answer) = &self.batch_answer {
                 return Ok(Returned { payload: answer.to_string().into(), is_error: false, request_id: None });
             }
-            let input: Value = serde_json::from_str(invocation.payload).unwrap();
+            let input: Value = serde_json::from_slice(invocation.payload).unwrap();
             sleep(secs(input["seconds"].as_f64().unwrap_or(0.0))).await;
             match input["refuse"].as_str() {
                 Some("") => Err(ServiceError::no_reply("connection reset")),

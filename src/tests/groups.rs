@@ -225,7 +225,7 @@ async fn keys_that_read_alike_are_one_group_and_any_key_stays_text() {
     rig.start(json!({"key": odd}));
     let starts = Arc::new(Mutex::new(Vec::new()));
     let (record, began) = (starts.clone(), rig.began);
-    let worker = rig.worker().table("limits").group_key("/key").group_concurrency(1);
+    let worker = rig.worker().table("limits").requeue(true).group_key("/key").group_concurrency(1);
     let worker = worker.handler(move |input: Value, _| {
         record.lock().unwrap().extend(input["group"].as_u64().map(|group| (group, began.elapsed().as_secs() / 3)));
         async move {
@@ -286,7 +286,7 @@ async fn a_groups_batch_waits_until_all_its_slots_are_free() {
     (0..60).for_each(|number| _ = rig.start(input(number % 3, number)));
     let batches = Arc::new(Mutex::new(Vec::new()));
     let record = batches.clone();
-    let worker = rig.worker().group_key("/tenant").concurrency(14).batch_size(10).batch_time(secs(3));
+    let worker = rig.worker().requeue(true).group_key("/tenant").concurrency(14).batch_size(10).batch_time(secs(3));
     let worker = worker.batch_handler(move |tasks: Vec<(Value, Context)>| {
         record.lock().unwrap().push((tokio::time::Instant::now(), tasks.len()));
         async move {

@@ -141,7 +141,7 @@ impl JobRig {
 
     /// Each item of the table as JSON, by its id.
     pub(super) fn items(&self) -> BTreeMap<String, String> {
-        let items = self.rig.stack.stand_in.with(|model, _| model.table.0.clone());
+        let items = self.rig.stack.stand_in.with(|model, _| model.table.by_id.clone());
         items.into_iter().map(|(id, item)| (id, Value::Object(item).to_string())).collect()
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -10,12 +9,10 @@ use tokio::time::{Instant, sleep};
 
 use super::calls::Calls;
 use super::job_rig::{JobRig, failed};
-use super::network::{DENY, Effect, Network, Op, THROTTLE};
+use super::network::{DENY, Effect, Op, THROTTLE};
 use super::queues::LIMIT_ID;
 use super::rig::{ALWAYS, EPOCH, assert_mentions, secs};
 use crate::jobs::Index;
-use crate::lease::{Attributes, Table};
-use crate::service::Call;
 use crate::stand_in::execution::Ending;
 use crate::worker::{Activity, Builder};
 
@@ -133,53 +130,21 @@ async fn jobs_start_though_the_table_takes_two_seconds() {
     assert!(parents.iter().all(|parent| jobs.has_own_output(*parent)));
 }
 
-/// Adds up the kilobytes that DynamoDB would bill: the whole item's for each write, even one that comes second.
-struct Metered {
-    network: Arc<Network>,
-    jobs: Arc<JobRig>,
-    kilobytes: Arc<AtomicUsize>,
-}
-
-impl Metered {
-    fn bill(&self, id: &str) {
-        self.kilobytes.fetch_add(self.jobs.rig.item(id).to_string().len().div_ceil(1_024), Ordering::Relaxed);
-    }
-}
-
-impl Table for Metered {
-    fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
-        self.network.get(id)
-    }
-
-    fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>> {
-        self.bill(id);
-        self.network.update(id, revision, set)
-    }
-
-    fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
-        self.bill(id);
-        self.network.count_wake_up(id)
-    }
-
-    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
-        self.bill(id);
-        self.network.delete(id)
-    }
-}
-
 /// This many jobs end together, and each wakes a process. Returns the kilobytes written until all are answered.
-async fn end_together(count: usize) -> (Arc<JobRig>, usize) {
-    let (jobs, kilobytes) = (Arc::new(JobRig::shipped()), Arc::<AtomicUsize>::default());
+async fn end_together(count: usize) -> (Arc<JobRig>, u64) {
+    let jobs = Arc::new(JobRig::shipped());
     let parents = Vec::from_iter((0..count).map(|_| jobs.start(3_600)));
     jobs.rig.invoke(jobs.worker(count)).await.unwrap();
     jobs.jobs().iter().for_each(|job| jobs.end(job.id, Ending::Succeeded { output: "{}".to_owned() }));
+    let written = || jobs.rig.stack.stand_in.with(|model, _| model.table.writes.units_used);
+    let written_before = written();
     let invoke = |event: Value| {
-        let (jobs, kilobytes) = (jobs.clone(), kilobytes.clone());
+        let jobs = jobs.clone();
         async move {
             let mut host = jobs.rig.host(Some(secs(300)));
             let network = jobs.rig.network.clone();
             host.backends.executions = Some(network.clone());
-            host.table = Some(Arc::new(Metered { network, jobs: jobs.clone(), kilobytes }));
+            host.table = Some(network);
             jobs.worker(count).plan().unwrap().invoke(&host, &event.to_string()).await.unwrap();
         }
     };
@@ -189,7 +154,7 @@ async fn end_together(count: usize) -> (Arc<JobRig>, usize) {
         invoke(json!({})).await;
     }
     assert!(parents.iter().all(|parent| matches!(jobs.rig.ending(*parent), Some(Ending::Succeeded { .. }))));
-    let kilobytes = kilobytes.load(Ordering::Relaxed);
+    let kilobytes = written() - written_before;
     (jobs, kilobytes)
 }
 
@@ -226,7 +191,7 @@ async fn the_advice_for_a_damaged_index_loses_no_job() {
     jobs.rig.invoke(jobs.worker(2)).await.unwrap();
     let set_jobs = |value: Value| {
         let id = Index::id(&jobs.rig.stack.activity);
-        jobs.rig.stack.stand_in.with(|model, _| model.table.0.get_mut(&id).unwrap()["jobs"] = value);
+        jobs.rig.stack.stand_in.with(|model, _| model.table.by_id.get_mut(&id).unwrap()["jobs"] = value);
     };
     set_jobs(json!("damaged"));
     let error = jobs.rig.invoke(jobs.worker(2)).await.unwrap_err();

@@ -73,7 +73,8 @@ async fn late_timers_do_not_lower_a_high_rate_under_an_override() {
     set_at(&rig, rig.stack.activity.as_str(), 0, slots(1_000), None).await;
     // Tokio's timers end on the next whole millisecond.
     rig.invoke(calls.serve(rig.worker().table("limits").tasks_per_second(700.0).max_pollers(100))).await.unwrap();
-    assert!((2_099..=2_101).contains(&calls.within(1..4).len()), "{}", calls.within(1..4).len());
+    // No second may hold more than 700 starts, so each of the three can lose that millisecond.
+    assert!((2_097..=2_100).contains(&calls.within(1..4).len()), "{}", calls.within(1..4).len());
 }
 
 #[tokio::test(start_paused = true)]
@@ -145,7 +146,7 @@ async fn a_holder_that_was_a_standby_takes_a_deleted_lease_again() {
     let rig = &backlog.rig;
     let operator = async {
         sleep(secs(210)).await;
-        rig.stack.stand_in.with(|model, _| model.table.0.remove(rig.stack.activity.as_str()));
+        rig.stack.stand_in.with(|model, _| model.table.by_id.remove(rig.stack.activity.as_str()));
         let before = rig.network.calls(Op::TableWrite).len();
         sleep(secs(29)).await;
         rig.network.calls(Op::TableWrite).len() - before
@@ -166,7 +167,7 @@ async fn a_stored_value_that_no_setting_could_have_is_an_error_that_names_the_it
         let rig = Rig::new();
         let (id, task) = (rig.stack.activity.as_str(), rig.start(json!({})));
         rig.edit_item(id, |_| ());
-        rig.stack.stand_in.with(|model, _| model.table.0.get_mut(id).unwrap()[name] = value);
+        rig.stack.stand_in.with(|model, _| model.table.by_id.get_mut(id).unwrap()[name] = value);
         let error = rig.invoke(rig.worker().table("limits").units_key("/n")).await.unwrap_err();
         assert_mentions(error, &[id, &format!("damaged at {name}")]);
         assert_eq!(rig.picked_up(task), None);

@@ -112,11 +112,6 @@ fn without_the_rule() -> String {
     STARTER.replace(r#"["Worker.Requeued"]"#, r#"["AxiosError"]"#)
 }
 
-fn update(rig: &Rig, definition: &str) {
-    let definition = definition.replace("${ActivityArn}", rig.stack.activity.as_str());
-    rig.stack.stand_in.with(|model, _| model.update_machine(&rig.stack.machine, &definition)).unwrap();
-}
-
 #[tokio::test(start_paused = true)]
 async fn an_outage_that_a_rust_handler_names_loses_no_execution() {
     let backlog = Backlog::of(40);
@@ -217,13 +212,13 @@ async fn a_rule_that_is_added_waits_for_the_executions_without_it_and_one_that_i
         if is_read_before {
             rig.invoke(worker.clone()).await.unwrap();
         }
-        update(rig, STARTER);
+        backlog.update(STARTER);
         backlog.drain(&worker, secs(7_200)).await;
         assert_eq!((backlog.not_succeeded(), backlog.requeues().1), (0, 0));
 
         for (definition, error) in [(STARTER.to_owned(), names::REQUEUED), (without_the_rule(), "AxiosError")] {
             sleep(secs(300)).await;
-            update(rig, &definition);
+            backlog.update(&definition);
             let execution = rig.start(json!({}));
             backlog
                 .drain(&throttled_until(backlog.worker(), Instant::now() + secs(1)), rig.elapsed() + secs(600))

@@ -1,5 +1,6 @@
 //! What lies between a worker and the stand-in: it delays, spoils and records calls.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use tokio::time::{Instant, sleep};
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, Resource, TaskToken};
 use crate::service::{
-    Call, Executions, MachineDescription, Object, ObjectInfo, Progress, Report, RunningPage, Service, ServiceError,
-    ServiceFault, Store, Task,
+    Call, Executions, MachineDescription, Object, ObjectInfo, Progress, Report, Revision, RunningPage, Service,
+    ServiceError, ServiceFault, Store, Task,
 };
-use crate::stand_in::StandIn;
+use crate::stand_in::{StandIn, table_limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Op {
@@ -86,12 +87,20 @@ pub(super) struct Network {
     round_trip: Duration,
     script: Mutex<Script>,
     records: Mutex<Vec<Record>>,
+    /// The size of the largest item that a wake-up has been counted in.
+    pub(super) largest_wake_up: AtomicUsize,
 }
 
 impl Network {
     pub(super) fn new(stand_in: StandIn, round_trip: Duration) -> Arc<Self> {
         let script: Script = Box::new(|_| Effect::Pass);
-        Arc::new(Self { stand_in, round_trip, script: Mutex::new(script), records: Mutex::default() })
+        Arc::new(Self {
+            stand_in,
+            round_trip,
+            script: Mutex::new(script),
+            records: Mutex::default(),
+            largest_wake_up: AtomicUsize::new(0),
+        })
     }
 
     pub(super) fn follow(&self, script: impl FnMut(Op) -> Effect + Send + 'static) {
@@ -275,7 +284,13 @@ impl Table for Network {
 
     fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes> {
         let (table, own) = (self.stand_in.clone(), id.to_owned());
-        self.carry_to_table(Op::TableWrite, id, Box::pin(async move { table.count_wake_up(&own).await }))
+        let counting =
+            self.carry_to_table(Op::TableWrite, id, Box::pin(async move { table.count_wake_up(&own).await }));
+        Box::pin(async move {
+            let item = counting.await?;
+            self.largest_wake_up.fetch_max(table_limits::item_size(&item), Ordering::Relaxed);
+            Ok(item)
+        })
     }
 
     fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()> {
@@ -324,7 +339,7 @@ impl Executions for Network {
         })
     }
 
-    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String> {
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, Revision> {
         Box::pin(async move {
             self.carry(Op::DescribeOlderMachine, About::Other, Box::pin(async { Ok(()) })).await?;
             self.stand_in.definition_of(region, execution).await

@@ -197,10 +197,10 @@ impl Rig {
 
     /// Changes an item in the table, as an operator's command does.
     pub(super) fn edit_item(&self, id: &str, edit: impl FnOnce(&mut Item)) {
-        self.stack.stand_in.with(|model, _| {
+        self.stack.stand_in.with(|model, now| {
             let mut item = Item::read(model.table.get(id)).unwrap();
             edit(&mut item);
-            model.table.update(id, item.revision, item.next_revision()).unwrap();
+            model.table.update(now, id, item.revision, item.next_revision()).unwrap().unwrap();
         });
     }
 

@@ -124,3 +124,18 @@ async fn batches_and_outputs_that_go_to_s3_are_counted_and_an_operator_can_chang
     let per_minute = [0..300, 310..610].map(|seconds| tokens(&calls.within(seconds)) / 5.0);
     assert!((570.0..=610.0).contains(&per_minute[0]) && (1_140.0..=1_220.0).contains(&per_minute[1]), "{per_minute:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_cost_makes_a_number_that_the_table_refuses() {
+    let free = (0..3_200).map(|_| json!({"tokens": 0, "more": 0}));
+    let one_then_free = [json!({"tokens": 1_000, "more": 0})].into_iter().chain(free).collect();
+    let huge = [1e300, 1.7e308, 1e-300].map(|cost| json!({"tokens": cost, "more": cost})).to_vec();
+    for inputs in [one_then_free, huge] {
+        let backlog = Backlog::on(STARTER, inputs);
+        let worker = backlog.worker().units_key("/tokens,/more").handler(async |input: Value, _| Ok(input));
+        backlog.drain(&worker, secs(600)).await;
+        let item = backlog.rig.item(backlog.rig.stack.activity.as_str());
+        assert_eq!(backlog.not_succeeded(), 0);
+        assert_eq!((&item["holder"], &item["mean_units"]["units"]), (&Value::Null, &json!(0.0)));
+    }
+}

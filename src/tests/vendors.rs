@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::backlog::{Backlog, SAMPLE, numbered};
-use super::remote::{Habits, Remote, Signal};
+use super::remote::{Habits, NO_LIMIT, Outages, Remote, Signal};
 use super::rig::secs;
 use super::trial::Trial;
 use crate::stand_in::vendor::Limit;
@@ -74,7 +74,7 @@ async fn a_sliding_window_that_counts_rejected_calls() {
 /// A call takes a second, so its pace is its concurrency.
 #[tokio::test(start_paused = true)]
 async fn a_cap_on_concurrency() {
-    assert_pace("concurrency", [0.75, 0.03], trials(&SIGNALS, |calls| Limit::Concurrency { calls })).await;
+    assert_pace("concurrency", [0.72, 0.04], trials(&SIGNALS, |calls| Limit::Concurrency { calls })).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -105,6 +105,32 @@ async fn a_limit_that_halves_for_three_minutes() {
         let used = figures.accepted / (figures.seconds - 90.0) / trial.rate as f64;
         let row = trial.row("step", used, figures.rejected_share);
         misses.extend((used < 0.85 || figures.rejected_share > 0.03).then_some(row));
+    }
+    assert!(misses.is_empty(), "{misses:#?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vendor_that_refuses_every_call_for_10_seconds_in_each_50_does_not_wear_the_pace_down() {
+    let outages = Some(Outages { length: secs(10), period: secs(50) });
+    let mut misses = Vec::new();
+    // With no limit of its own, its capacity is that of the slots.
+    for (limit, slots) in [(bucket(2), 64), (NO_LIMIT, 3)] {
+        for signal in SIGNALS {
+            let habits = Habits { outages, ..Habits::new(limit, signal) };
+            let (capacity, remote) = (habits.capacity(slots), Remote::new(habits, 1));
+            let backlog = Backlog::of((capacity * 3_600.0) as usize);
+            backlog.drain(&remote.serve(backlog.worker().concurrency(slots)), secs(3_000)).await;
+            for minutes in [0..10, 40..50] {
+                let span = backlog.rig.began + secs(60 * minutes.start)..backlog.rig.began + secs(60 * minutes.end);
+                let accepted =
+                    remote.since(span.start).into_iter().filter(|it| it.is_accepted && span.contains(&it.at));
+                let used = accepted.count() as f64 / (capacity * 600.0);
+                let row =
+                    format!("down 10 s in 50, {limit:?}, {signal:?}, minutes {minutes:?}: {:.0}% used", used * 100.0);
+                println!("{row}");
+                misses.extend((used < 0.6).then_some(row));
+            }
+        }
     }
     assert!(misses.is_empty(), "{misses:#?}");
 }

@@ -81,7 +81,8 @@ macro_rules! activity_setters {
         }
 
         /// `WORKER_GROUP_KEY`: a JSON pointer, like `/customer_id`, to a task's group in its input. Groups take turns,
-        /// and each has its own pace, pause and breaker. It turns requeue on, and keeps no order within a group.
+        /// and each has its own pace, pause and breaker. They can pass each other only with
+        /// [`requeue`](Self::requeue) on. No order is kept within a group.
         pub fn group_key(self, pointer: impl Into<String>) -> Self {
             self.set(settings::GROUP_KEY, pointer.into())
         }

@@ -12,7 +12,7 @@ from ministack_stack import Ministack
 from template import ROOT, Template
 
 DIST = ROOT / "dist"
-LAST_RELEASE = "630c0d7"
+LAST_RELEASE = "5a2470f"
 KEPT = json.loads((ROOT / "tests/stored/kept-resources.json").read_text())
 SETTINGS_FILE = ROOT / "tests/inputs/settings.jsonl"
 SETTINGS = [json.loads(line) for line in SETTINGS_FILE.read_text().splitlines()]

@@ -215,15 +215,6 @@ class Ministack(StepFunctions):
 
         wait_until(lambda: self.tick(worker) or is_answered(), 120)
 
-    def assert_update_adds_table(self, machine: str, worker: str, update: Callable[[], Any]) -> None:
-        """For a stack with a function, a concurrency of 3 and no table."""
-        assert not self.settings(worker).get("WORKER_TABLE")
-        activities = self.client.list_activities()["activities"]
-        update()
-        assert self.client.list_activities()["activities"] == activities
-        results = self.drain(worker, [self.start(machine, {"items": 40}) for _ in range(15)])
-        assert most_at_once([result["span"] for result in results]) == 3
-
     def create_job_machine(self) -> str:
         wait = {"Type": "Wait", "SecondsPath": "$.seconds", "End": True}
         return self.create_machine(json.dumps({"StartAt": "Job", "States": {"Job": wait}}))

@@ -52,7 +52,6 @@ def cdk_updates(cdk_packages: Path, tmp_path_factory: pytest.TempPathFactory) ->
     app = (cdk_packages / "app.js").read_text()
     for old, new in [
         ('require("sfn-activity-worker-cdk")', 'require(process.env.OLD ? "./released" : "sfn-activity-worker-cdk")'),
-        ("removalPolicy:", 'sharedLimits: process.env.OLD !== "without a table", removalPolicy:'),
         ("{ handler, ...limits", "{ ...(process.env.JOB ? { stateMachine: job() } : { handler }), ...limits"),
     ]:
         assert old in app
@@ -98,7 +97,7 @@ def test_the_cdk(ministack: Ministack, cdk_packages: Path, tmp_path: Path) -> No
 
 def test_the_cdk_updates_a_stack_of_the_last_release(ministack: Ministack, cdk_updates: Path, tmp_path: Path) -> None:
     app = App(ministack, cdk_updates, "either", tmp_path / "out")
-    app.user |= {"OLD": "with a table", "JOB": ministack.create_job_machine()}
+    app.user |= {"OLD": "true", "JOB": ministack.create_job_machine()}
     app.deploy("-c largePayloads=true")
     del app.user["OLD"]
     outputs = ministack.outputs("Quotes")
@@ -106,17 +105,6 @@ def test_the_cdk_updates_a_stack_of_the_last_release(ministack: Ministack, cdk_u
         outputs["MachineArn"], outputs["WorkerName"], lambda: app.deploy("-c largePayloads=true")
     )
     assert set(KEPT["cdk"]) <= json.loads((app.out / "Quotes.template.json").read_text())["Resources"].keys()
-
-
-def test_the_cdk_gives_a_stack_of_the_last_release_a_table(
-    ministack: Ministack, cdk_updates: Path, tmp_path: Path
-) -> None:
-    app = App(ministack, cdk_updates, "either", tmp_path / "out")
-    app.user["OLD"] = "without a table"
-    app.deploy()
-    del app.user["OLD"]
-    outputs = ministack.outputs("Quotes")
-    ministack.assert_update_adds_table(outputs["MachineArn"], outputs["WorkerName"], app.deploy)
 
 
 def test_the_cdk_deploys_25_activities(ministack: Ministack, cdk_packages: Path, tmp_path: Path) -> None:

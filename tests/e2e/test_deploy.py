@@ -14,7 +14,7 @@ from deploying import (
     wait_for,
     without_rust,
 )
-from harness import WORKER, StepFunctions, run, shell_blocks, wait_until
+from harness import WORKER, StepFunctions, most_at_once, run, shell_blocks, wait_until
 from ministack_stack import TIMED_HANDLER, Ministack, zipped
 from samcli.yamlhelper import yaml_parse
 from template import ROOT, Template
@@ -69,7 +69,7 @@ def deploy_last_release(ministack: Ministack, tmp_path: Path, parameters: str) -
 def test_sam_updates_a_stack_of_the_last_release_and_both_commands_find_an_unlisted_machine(
     ministack: Ministack, tmp_path: Path
 ) -> None:
-    parameters = f"SharedLimits=true LargePayloads=true StateMachine={ministack.create_job_machine()}"
+    parameters = f"LargePayloads=true StateMachine={ministack.create_job_machine()}"
     folder, user = deploy_last_release(ministack, tmp_path, parameters), without_rust(ministack.shell)
     outputs = ministack.outputs("worker")
     worker, sample = outputs["FunctionName"], outputs["SampleMachineArn"]
@@ -97,21 +97,19 @@ def test_sam_updates_a_stack_of_the_last_release_and_both_commands_find_an_unlis
     assert (checked.returncode, codes) == (1, {outputs["SampleMachineArn"]: [], unlisted: ["unwatched"]})
 
 
-def test_a_stack_of_the_last_release_gets_a_table_with_the_documented_command(
-    ministack: Ministack, tmp_path: Path
-) -> None:
+def test_the_documented_command_updates_a_stack_of_the_last_release(ministack: Ministack, tmp_path: Path) -> None:
     user = without_rust(ministack.shell)
     run("sha256sum --check SHA256SUMS", user, DIST)
     code = zipped(tmp_path / "handler.zip", {"app.py": TIMED_HANDLER}).read_bytes()
     function = {"Runtime": "python3.13", "Handler": "app.handler", "Role": "arn:aws:iam::000000000000:role/handler"}
     ministack.functions.create_function(FunctionName="theirs", Code={"ZipFile": code}, Timeout=30, **function)
-    folder = deploy_last_release(ministack, tmp_path, "Function=theirs Concurrency=3 OneInvocationAtATime=true")
+    folder = deploy_last_release(ministack, tmp_path, "Function=theirs Concurrency=3")
     before = ministack.outputs("worker")
 
     [documented] = [block for block in shell_blocks(ROOT / "docs/deployment.md") if "rate(5 minutes)" in block]
-    ministack.assert_update_adds_table(
-        before["SampleMachineArn"], before["FunctionName"], lambda: run(documented, user, folder)
-    )
+    run(documented, user, folder)
+    executions = [ministack.start(before["SampleMachineArn"], {"items": 40}) for _ in range(15)]
+    assert most_at_once([result["span"] for result in ministack.drain(before["FunctionName"], executions)]) == 3
     assert before.items() <= ministack.outputs("worker").items()
     assert "rate(5 minutes)" in [
         rule.get("ScheduleExpression") for rule in ministack.connect("events").list_rules()["Rules"]

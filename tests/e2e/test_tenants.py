@@ -71,6 +71,7 @@ def test_many_groups_and_large_inputs_fit_128_mb(groups: int, tasks: int, paddin
         wait_until(lambda: "The stand-in serves" in log.read_text())
         settings = StandIn(log.read_text()).environment | {"WORKER_TABLE": "limits", "AWS_LAMBDA_LOG_LEVEL": "ERROR"}
         settings |= {"WORKER_GROUP_KEY": "/key", "WORKER_GROUP_CONCURRENCY": "1", "WORKER_POLL_SECONDS": "2"}
+        settings |= {"WORKER_REQUEUE": "true"}
         # A child of this process would start with this process's peak.
         measured = ["/usr/bin/env", "python3", "-c", PEAK, WORKER, "invoke", ROOT / "events/schedule.json"]
         lines = subprocess.check_output([*measured, "--timeout", "900"], env=settings, text=True).splitlines()

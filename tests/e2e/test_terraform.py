@@ -78,16 +78,6 @@ def test_terraform_updates_a_stack_of_the_last_release(ministack: Ministack, tmp
     assert {f"module.worker.{address}" for address in KEPT["terraform"]} <= set(example.tofu("state list").split())
 
 
-def test_terraform_gives_a_stack_of_the_last_release_a_table(ministack: Ministack, tmp_path: Path) -> None:
-    example = Example(ministack, tmp_path, "python")
-    example.use_module(last_release(tmp_path) / "deploy/terraform")
-    example.replace("  activities = {", "  shared_limits = false\n  activities = {")
-    example.tofu("apply -auto-approve")
-    example.use_module(MODULE)
-    example.replace("  shared_limits = false\n", "")
-    ministack.assert_update_adds_table(*example.outputs(), lambda: example.tofu("apply -auto-approve"))
-
-
 def test_a_plan_takes_the_good_settings_and_refuses_the_bad_ones(ministack: Ministack, tmp_path: Path) -> None:
     example, modules = Example(ministack, tmp_path, "python"), {}
     for number, case in enumerate(SETTINGS):

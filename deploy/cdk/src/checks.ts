@@ -64,9 +64,6 @@ export function requireUsable(name: string, options: ActivityOptions, worker: Su
   if ((options.groupConcurrency ?? options.groupTasksPerSecond) !== undefined && !options.groupKey) {
     throw new Error(`${name} has a limit for each group: give it a groupKey, like /customer_id`);
   }
-  if (options.groupKey && options.requeue === false) {
-    throw new Error(`a task whose group's turn doesn't come is requeued: leave requeue out of ${name}`);
-  }
   if (options.stateMachine || options.countDeferred) {
     requireCountableJobs(name, options, shared);
   }

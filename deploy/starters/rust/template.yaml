@@ -42,11 +42,16 @@ Resources:
           Type: EventBridgeRule
           Properties:
             Pattern: { source: [sfn-activity-worker], detail: { activity: [!Ref Queue] } }
+  # It is retained, since executions may still wait in it when this template is reverted or deleted.
   Queue:
     Type: AWS::StepFunctions::Activity
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
     Properties: { Name: !Ref AWS::StackName }
   Limits:
     Type: AWS::Serverless::SimpleTable
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
   Machine:
     Type: AWS::Serverless::StateMachine
     Properties:

@@ -13,10 +13,10 @@ use super::backoff::{Backoff, Probes};
 use super::blocked::{Blocked, Reason};
 use super::inputs::Inputs;
 use super::pace::{self, Attempt, Pacer};
-use super::rate::Rate;
+use super::rate::{MOST_LATENESS, Rate, RecentStarts};
 use super::units::Units;
 use crate::config::{ActivitySpec, Limits, Policy};
-use crate::lease::{BOOKED_AHEAD, BackPressure, Needs, Now, PauseKind, Place, Standing, time_of};
+use crate::lease::{BackPressure, Needs, Now, PauseKind, Place, Standing, time_of};
 use crate::model::before;
 pub(super) use blame::Heard;
 
@@ -52,7 +52,9 @@ pub(crate) struct Limiter {
     pub(super) slots_taken: usize,
     /// Of a group: those that earlier holders may still have. The lease says that of the others.
     slots_elsewhere: usize,
+    /// When the last start was due.
     last_start: Option<Instant>,
+    recent_starts: RecentStarts,
     /// From an earlier holder's last start.
     not_before: Instant,
     pacer: Pacer,
@@ -111,6 +113,7 @@ impl Limiter {
             slots_taken: 0,
             slots_elsewhere: 0,
             last_start: None,
+            recent_starts: RecentStarts::default(),
             not_before: now.instant,
             pacer: Pacer::default(),
             inputs: Inputs::default(),
@@ -139,8 +142,7 @@ impl Limiter {
         pace::forget_if_stale(&mut self.state, now);
         self.inputs.forget_old(&mut self.state.throttled_inputs, now.wall);
         // An earlier holder may have had a slower rate.
-        self.not_before =
-            self.not_before.min(now.instant + self.pace().interval() + Duration::from_millis(BOOKED_AHEAD));
+        self.not_before = self.not_before.min(now.instant + self.gap() + MOST_LATENESS);
         (self.overridden != before).then_some(self.overridden)
     }
 
@@ -166,7 +168,9 @@ impl Limiter {
     }
 
     fn next_start_at(&self, rate: Rate) -> Instant {
-        self.last_start.map_or(self.not_before, |last| self.not_before.max(last + rate.interval()))
+        let end_of_gap = self.last_start.map(|last| last + rate.interval());
+        let end_of_second = self.recent_starts.full_until(self.rate());
+        end_of_gap.into_iter().chain(end_of_second).fold(self.not_before, Instant::max)
     }
 
     pub(super) fn next_start(&self) -> Instant {
@@ -178,14 +182,20 @@ impl Limiter {
         self.pace().interval()
     }
 
+    /// When another worker may make the next start. That one can't know how late the last second's starts were.
+    fn successors_first_start(&self) -> Option<Instant> {
+        let lateness = if self.rate().0.is_some() { MOST_LATENESS } else { Duration::ZERO };
+        self.last_start.map(|_| self.next_start() + lateness)
+    }
+
     /// When the gap after the last start ends, if a rate is set.
     pub(super) fn rate_gap_end(&self) -> Option<Instant> {
-        self.rate().0.and(self.last_start).map(|_| self.next_start())
+        self.rate().0.and(self.successors_first_start())
     }
 
     /// What its lease has to cover, as far as started calls go.
     pub(crate) fn needs(&self, now: Now) -> Needs {
-        let next_start = self.last_start.map(|_| self.next_start()).filter(|at| *at > now.instant);
+        let next_start = self.successors_first_start().filter(|at| *at > now.instant);
         Needs { slots: self.slots_taken, next_start: next_start.map(|at| now.reading_at(at)), ..Needs::default() }
     }
 
@@ -308,6 +318,7 @@ impl Limiter {
         self.running.insert(call.place, call);
         self.slots_taken += self.slots_of(call.attempt.tasks);
         self.last_start = Some(due);
+        self.recent_starts.add(self.rate(), call.attempt.started);
         if self.learns_pace {
             self.pacer.started(&mut self.state, call.attempt);
         }

@@ -1,5 +1,7 @@
 //! A vendor that counts in long windows takes a burst, and then nothing for a while. Its rate shows only when it
 //! takes calls again: those of the burst, over the time from the burst's start until then.
+//!
+//! A vendor with recurring outages looks the same at first. The difference is that a slower pace doesn't help.
 
 use std::ops::Range;
 
@@ -15,6 +17,12 @@ const FEWEST_CALLS: usize = 10;
 const QUIET_SPELL: Millis = 60_000;
 /// The window opened again somewhat before the call that shows it.
 const ROOM_ABOVE: f64 = 1.03;
+
+/// A window takes about the same rate each time. An outage leaves this share of the last, or less.
+const WORN_DOWN: f64 = 0.92;
+/// Once a slower pace has not helped, this many refusals are taken for outages. Then it is tried again, in case the
+/// vendor does have a window, and had only lowered its limit.
+const OUTAGES_BEFORE_ANOTHER_TRY: u32 = 8;
 
 /// Counts the calls that were taken since the last throttle.
 #[derive(Default)]
@@ -58,15 +66,21 @@ fn learn(state: &mut BackPressure, burst: &Burst, resumed: Millis) {
     // A long wait may be a mere penalty. A window takes no more calls at a slower pace than it took before.
     let earlier = std::mem::replace(&mut pace.last_burst, burst.calls);
     let took_as_many = rest > SHORT_WAIT && burst.calls.abs_diff(earlier) <= earlier / 10;
-    if has_refused_probes || took_as_many || pace.has_long_window {
-        let rate = burst.calls as f64 * 1_000.0 / (burst.ended.saturating_sub(burst.began) + rest) as f64;
-        *pace = Pace {
-            per_second: rate,
-            ceiling: Some(rate * ROOM_ABOVE),
-            has_long_window: true,
-            throttled_at: resumed,
-            batch_size: pace.batch_size,
-            ..Pace::default()
-        };
+    if !(has_refused_probes || took_as_many || pace.has_long_window) {
+        return;
     }
+    if pace.expected_outages > 0 {
+        pace.expected_outages -= 1;
+        return;
+    }
+    let rate = burst.calls as f64 * 1_000.0 / (burst.ended.saturating_sub(burst.began) + rest) as f64;
+    let is_worn_down = pace.has_long_window && pace.ceiling.is_some_and(|ceiling| rate < WORN_DOWN * ceiling);
+    // A window that took as many calls as the last has only been measured better.
+    let has_not_helped = is_worn_down && !took_as_many;
+    let Pace { last_burst, batch_size, .. } = *pace;
+    let fresh = Pace { per_second: rate, throttled_at: resumed, last_burst, batch_size, ..Pace::default() };
+    *pace = match has_not_helped {
+        true => Pace { per_second: pace.per_second, expected_outages: OUTAGES_BEFORE_ANOTHER_TRY, ..fresh },
+        false => Pace { ceiling: Some(rate * ROOM_ABOVE), has_long_window: true, ..fresh },
+    };
 }

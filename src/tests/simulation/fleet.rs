@@ -1,14 +1,15 @@
 //! With a table, the limits and the pauses hold for all invocations and long-running workers together.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::history::{Checked, Held, History, Invoked, ROUNDING, Span, most_at_once, require};
+use super::history::{Checked, Held, History, Invoked, Span, most_at_once, require};
 use super::operator::{Orders, id_of_group, timeline};
+use super::rates::Meter;
 use super::settings::{Own, UNITS_PER_MINUTE, UNITS_PER_TASK, Work};
 use crate::config::Limits;
 use crate::tests::network::{Effect, Op};
@@ -68,13 +69,11 @@ fn limits_of_group_hold(history: &History, own: &Own, group: &str, starts: &[&St
 
 fn starts<'a>(history: &'a History, tasks: &'a [Held]) -> Vec<Start<'a>> {
     let mut starts = Vec::new();
+    let by_token: HashMap<_, _> = tasks.iter().filter_map(|task| Some((task.run()?.token.as_str(), task))).collect();
     for invoked in &history.invocations {
-        let own_tasks = Vec::from_iter(tasks.iter().filter(|task| std::ptr::eq(task.invoked, invoked)));
         // The runs of a batch follow each other in the record.
         for run in &invoked.runs {
-            let Some(task) = own_tasks.iter().find(|task| task.runs.iter().any(|it| std::ptr::eq(*it, run))) else {
-                continue;
-            };
+            let Some(task) = by_token.get(run.token.as_str()) else { continue };
             if !run.is_later_in_batch {
                 starts.push(Start {
                     invoked,
@@ -195,12 +194,16 @@ fn starts_hold(
     deployed: fn(&Start) -> Limits,
 ) -> Checked {
     let limits_at = |start: &Start| loosest(history, id, deployed(start), behind(history, start.invoked, start.at));
-    let mut last: Option<(Instant, Duration)> = None;
+    let mut meter = Meter::default();
+    let [mut begins, mut ends] =
+        [running.iter().map(|span| span.0).collect(), running.iter().map(|span| span.1).collect::<Vec<_>>()];
+    begins.sort();
+    ends.sort();
     // The units that are not paid off, as of a moment.
     let (mut debt, mut as_of) = (0.0, history.began);
     for start in starts {
         let (limits, when) = (limits_at(start), start.at - history.began);
-        let at_once = running.iter().filter(|(from, to)| (*from..*to).contains(&start.at)).count();
+        let at_once = begins.partition_point(|at| *at <= start.at) - ends.partition_point(|at| *at <= start.at);
         let is_within = |limits: Limits| limits.concurrency.is_none_or(|most| at_once <= most);
         // A task's further try is in the slot that it had, beside a successor whose deploy may allow more.
         let is_successor = |it: &&&Start| it.invoked.began > start.invoked.began && it.at < start.at;
@@ -209,16 +212,16 @@ fn starts_hold(
         let is_within = is_within(limits) || successors.any(|it| is_within(limits_at(it)));
         require!(is_within, "the fleet passed the concurrency of {id} at {when:?}");
 
-        let interval = secs(limits.tasks_per_second.map_or(0.0, f64::recip));
         // A holder from before a deploy drops the gap of a rate that it doesn't have.
         let is_of_other_deploy = |it: &&Invoked| !Arc::ptr_eq(&it.settings, &start.invoked.settings);
-        let others = || history.invocations.iter().filter(is_of_other_deploy);
-        let is_early = |(at, its_interval): (Instant, Duration)| {
-            start.at - at + ROUNDING < interval.min(its_interval)
-                && !others().any(|other| other.began < start.at && at < other.ended)
-        };
-        require!(!last.is_some_and(is_early), "the fleet passed the rate of {id} at {when:?}");
-        last = Some((start.at, interval.saturating_sub(start.invoked.slack_after(start.at) - ROUNDING)));
+        let mut others = history.invocations.iter().filter(is_of_other_deploy);
+        let last = meter.last_start();
+        if !meter.allows(start.at, limits.tasks_per_second, start.invoked) {
+            // The last second's starts count too.
+            let is_beside = |other: &Invoked| other.began < start.at && last < Some(other.ended + secs(2));
+            require!(others.any(is_beside), "the fleet passed the rate of {id} at {when:?}");
+            meter = Meter::default();
+        }
 
         // A crash loses the charges since the last write, and `resume` clears the debt.
         if limits.units_per_minute.is_some() && !history.scenario.has_faults() && history.scenario.commands.is_empty() {
@@ -239,7 +242,7 @@ pub(super) fn slots_in_use(own: &Own, tasks: &[Held]) -> Vec<Span> {
 
 /// A frozen process uses no slot, and nor does the work that it only ends as it thaws.
 fn while_awake(invoked: &Invoked, from: Instant, to: Instant) -> Vec<Span> {
-    let Some(frozen) = &invoked.frozen else { return vec![(from, to)] };
+    let Some(frozen) = &invoked.frozen else { return Vec::from_iter((from < to).then_some((from, to))) };
     // Time for a reply that was on its way, for a cancelled handler to clean up, and for one report.
     let has_ended_its_work = frozen.end + secs(3);
     let parts = [(from, to.min(frozen.start)), (from.max(has_ended_its_work), to)];

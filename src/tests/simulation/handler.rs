@@ -1,6 +1,5 @@
 //! A handler that behaves as its input, its release and its vendor say, and keeps a record of each run.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::random::{one_in, pick, up_to};
-use super::scenario::{ARRIVALS_END, FAULTS_END, Scenario, Trouble};
+use super::scenario::{ARRIVALS_END, FAULTS_END, Load, Scenario, Trouble};
 use super::settings::{Own, UNITS_PER_TASK, Work};
 use crate::handler::{Answer, BatchAnswer, BoxFuture, Context, Failure, Handler, Nature, Reply, decode};
 use crate::model::{MAX_PAYLOAD_BYTES, TaskToken, freeze};
@@ -26,11 +25,11 @@ use crate::tests::rig::secs;
 pub(super) const RELEASES_ERROR: &str = "KeyError";
 pub(super) const CANNOT_BE_CALLED: &str = "Lambda.ENINotReadyException";
 pub(super) const THROTTLED: &str = "RateLimitError";
+const EMPTY_ACCOUNT: &str = "Error code: 429 - You exceeded your current quota. (insufficient_quota)";
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub(super) enum Behaviour {
     Succeed,
-    /// Unlike the others, this one never gets better.
     Throw,
     Fail,
     AskForRetry,
@@ -45,6 +44,21 @@ pub(super) enum Behaviour {
     /// The vendor throttles it whenever it comes.
     TooLarge,
     Kill,
+    /// These three are what every task of a broken tenant meets.
+    RevokedKey,
+    NoCredit,
+    LongWait,
+}
+
+impl Behaviour {
+    pub(super) fn is_of_broken_tenant(self) -> bool {
+        matches!(self, Self::RevokedKey | Self::NoCredit | Self::LongWait)
+    }
+
+    /// Its execution may be held for good.
+    pub(super) fn never_gets_better(self) -> bool {
+        self == Self::Throw || self.is_of_broken_tenant()
+    }
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -111,16 +125,16 @@ pub(super) struct Scripted {
 /// What the release and the vendor make of a call, for all of its tasks.
 type Reception = Shared<BoxFuture<Result<(), Failure>>>;
 
-/// A handler whose calls stand still while its process is frozen.
+/// A handler whose calls stand still whenever its process does.
 pub(super) struct Freezing {
     pub(super) inner: Arc<dyn Handler>,
-    pub(super) frozen: Range<Instant>,
+    pub(super) standstills: freeze::Standstills,
 }
 
 impl Handler for Freezing {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
         let inner = self.inner.clone();
-        Box::pin(freeze::during(Some(self.frozen.clone()), async move { inner.call(input, context).await }))
+        Box::pin(freeze::during(Some(self.standstills.clone()), async move { inner.call(input, context).await }))
     }
 
     fn inner(&self) -> Option<&dyn Handler> {
@@ -194,11 +208,11 @@ impl Scripted {
         }
         let Input { mut behaviour, mut length, parent, seconds } = decode(&input)?;
         // With requeue, an input that always fails or overruns would keep its seed going for days.
-        if self.began.elapsed() > ARRIVALS_END + secs(300) && behaviour != Behaviour::Throw {
+        if self.began.elapsed() > ARRIVALS_END + secs(300) && !behaviour.never_gets_better() {
             (behaviour, length) = (Behaviour::Succeed, length.min(secs(0.1)));
         }
         match behaviour {
-            Behaviour::TooLarge => {}
+            Behaviour::TooLarge | Behaviour::RevokedKey | Behaviour::NoCredit | Behaviour::LongWait => {}
             Behaviour::Kill if self.began.elapsed() + length < FAULTS_END => {
                 sleep(length).await;
                 self.death.cancel();
@@ -209,9 +223,14 @@ impl Scripted {
             _ => sleep(length).await,
         }
         note(|run| run.completed = true);
-        let output = json!({"parent": parent, "units": UNITS_PER_TASK}).to_string();
+        // Thousands of tasks that cost nothing take the mean toward zero.
+        let is_free = self.scenario.load == Load::Sustained && parent > 0;
+        let output = json!({"parent": parent, "units": if is_free { 0.0 } else { UNITS_PER_TASK }}).to_string();
         match behaviour {
             Behaviour::Throw => Err(Failure::thrown("ValueError", "", "")),
+            Behaviour::RevokedKey => Err(Failure::thrown("AuthenticationError", "", "")),
+            Behaviour::NoCredit => Err(Failure::thrown("RateLimitError", EMPTY_ACCOUNT, "")),
+            Behaviour::LongWait => fail(Failure::retry_after(secs(60), "asked to wait")),
             Behaviour::Fail => Err(Failure::new("Mine", "as asked")),
             Behaviour::AskForRetry => Err(Failure::retryable("as asked")),
             Behaviour::AskToWait => fail(Failure::retry_after(length.min(secs(20)), "asked to wait")),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::handler::Run;
+use super::handler::{Input, Run};
 use super::scenario::Scenario;
 use super::settings::{Own, Settings};
 use crate::lease::Millis;
@@ -15,6 +15,7 @@ use crate::model::{Arn, Error, Summary};
 use crate::stand_in::execution::{Execution, Stage, Step};
 use crate::stand_in::model::Model;
 use crate::tests::network::{Effect, Op, Record};
+use crate::tests::remote::Call;
 
 /// Tokio's timers round up to a millisecond.
 pub(super) const ROUNDING: Duration = Duration::from_millis(2);
@@ -40,6 +41,7 @@ pub(super) struct History {
     pub(super) model: Model,
     pub(super) invocations: Vec<Invoked>,
     pub(super) indexes: Vec<IndexSample>,
+    pub(super) vendors_calls: Vec<Call>,
 }
 
 /// An activity's open jobs at one moment: when each took its slot, and its token if its item was there.
@@ -58,6 +60,10 @@ pub(super) struct Invoked {
     pub(super) told_to_stop: Option<Instant>,
     pub(super) ended: Instant,
     pub(super) frozen: Option<Range<Instant>>,
+    /// How late any one of its timers can be.
+    pub(super) lateness: Duration,
+    /// The size of the item that it counted its wake-up in.
+    pub(super) largest_wake_up: usize,
     pub(super) max_tasks: Option<u64>,
     /// One that was killed has none.
     pub(super) result: Option<Result<Summary, Error>>,
@@ -74,6 +80,7 @@ pub(super) struct Invoked {
 pub(super) struct Held<'a> {
     pub(super) invoked: &'a Invoked,
     pub(super) own: &'a Own,
+    pub(super) execution: usize,
     /// Empty, in an activity without groups.
     pub(super) group: String,
     pub(super) received: Instant,
@@ -97,9 +104,9 @@ impl Invoked {
         self.is_frozen_between(moment, moment)
     }
 
-    /// How much less than the rate's gap may follow a start. Only a freeze makes a timer late here.
-    pub(super) fn slack_after(&self, start: Instant) -> Duration {
-        if self.thaws_at(start) { ROUNDING + Duration::from_millis(50) } else { ROUNDING }
+    /// Whether its timers may be late, so that it has starts to catch up.
+    pub(super) fn is_ever_late(&self) -> bool {
+        self.frozen.is_some() || !self.lateness.is_zero()
     }
 
     pub(super) fn met_faults(&self) -> bool {
@@ -143,6 +150,21 @@ impl History {
         self.model.executions.iter().enumerate().filter(move |(_, execution)| execution.machine.arn == machine)
     }
 
+    /// Those that have sent the activity a task.
+    pub(super) fn work_of(&self, own: &Own) -> impl Iterator<Item = (usize, &Execution)> + use<'_> {
+        own.work_machines().into_iter().flat_map(|machine| self.executions(machine))
+    }
+
+    /// Nothing, if the handler can't read it.
+    pub(super) fn input_of(&self, id: usize) -> Option<Input> {
+        let stored = self.model.objects.get(&format!("sim/{id}")).map(|object| object.to_string());
+        serde_json::from_str(stored.as_deref().unwrap_or(&self.model.executions[id].input)).ok()
+    }
+
+    pub(super) fn last_tick(&self) -> Instant {
+        self.invocations.iter().map(|invoked| invoked.began).max().unwrap()
+    }
+
     pub(super) fn held_by<'a>(&'a self, invoked: &'a Invoked) -> Vec<Held<'a>> {
         let mut calls = HashMap::<&str, Vec<&Record>>::new();
         for call in invoked.calls.iter().filter(|call| call.op != Op::Poll && call.caller != Some(invoked.main_task)) {
@@ -160,6 +182,7 @@ impl History {
             let mut task = Held {
                 invoked,
                 own: invoked.settings.of(poll.resource.as_ref()?),
+                execution: id,
                 group: group_of(execution),
                 received: poll.replied?,
                 freed: poll.replied?,
@@ -187,7 +210,7 @@ impl History {
 }
 
 pub(super) fn group_of(execution: &Execution) -> String {
-    let group = execution.input.split_once(r#""group":"#).and_then(|(_, rest)| rest.get(..1));
+    let group = execution.input.split_once(r#""group":"#).and_then(|(_, rest)| rest.split(',').next());
     group.unwrap_or_default().to_owned()
 }
 

@@ -32,7 +32,7 @@ pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {
         slots_come_free(history, own)?;
         one_job_for_each_try(history, own)?;
     }
-    let left = history.model.table.0.values().find_map(|item| history.model.task_of(item.get("token")?.as_str()?));
+    let left = history.model.table.by_id.values().find_map(|item| history.model.task_of(item.get("token")?.as_str()?));
     require!(left.is_none(), "a token was left in the table, of the task {left:?}");
     Ok(())
 }
@@ -44,7 +44,8 @@ fn is_group_within_limits(history: &History, own: &Own, group: &str, running: &[
     spans.sort();
     // A start that is held up on its way arrives close to the next.
     let rate = limits.tasks_per_second.filter(|_| own.work == Work::Jobs && !history.scenario.has_faults());
-    let is_spaced = |pair: &[Span]| rate.is_none_or(|rate| pair[1].0 - pair[0].0 + ROUNDING >= secs(1.0 / rate));
+    let slack = ROUNDING + history.scenario.lateness() * 2;
+    let is_spaced = |pair: &[Span]| rate.is_none_or(|rate| pair[1].0 - pair[0].0 + slack >= secs(1.0 / rate));
     spans.windows(2).all(is_spaced) && limits.concurrency.is_none_or(|most| most_at_once(spans.into_iter()) <= most)
 }
 

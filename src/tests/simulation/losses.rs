@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::definitions::Definitions;
 use super::handler::{Behaviour, CANNOT_BE_CALLED, Input, THROTTLED};
 use super::history::{Checked, History, Invoked, ROUNDING, ended_at, require};
 use super::operator::Action;
@@ -13,35 +14,61 @@ use crate::config::PollMode;
 use crate::handler::names;
 use crate::stand_in::execution::{Ending, Execution, Step};
 use crate::tests::network::{Effect, Op};
+use crate::tests::remote::Habits;
 use crate::tests::rig::secs;
 
 pub(super) fn none(history: &History) -> Checked {
     for own in &history.scenario.settings().activities {
-        for (id, execution) in history.executions(own.machine("work")) {
-            let stored = history.model.objects.get(&format!("sim/{id}")).map(|object| object.to_string());
-            let input = serde_json::from_str::<Input>(stored.as_deref().unwrap_or(&execution.input)).ok();
+        let requeue_from = requeue_from(history, own);
+        for (id, execution) in history.work_of(own) {
+            let requeues = requeue_from.is_some_and(|from| execution.began >= from);
             let steps = || Vec::from_iter(execution.history.iter().map(|(at, step)| (*at - history.began, step)));
-            let checked = one_execution(history, own, execution, input);
+            let checked = one_execution(history, own, execution, history.input_of(id), requeues);
             checked.map_err(|broken| format!("{} {broken}: {:?}", execution.arn, steps()))?;
         }
     }
     Ok(())
 }
 
-fn one_execution(history: &History, own: &Own, execution: &Execution, input: Option<Input>) -> Checked {
+/// From when on requeue has to be on, if ever.
+fn requeue_from(history: &History, own: &Own) -> Option<Instant> {
+    match own.definitions {
+        Definitions::SecondWithoutRule => None,
+        Definitions::RuleAdded(at) => {
+            let older = history.work_of(own).filter(|(_, execution)| !has_the_rule(execution));
+            let last_end =
+                older.map(|(_, it)| ended_at(it).unwrap_or(history.ended)).fold(history.began + at, Ord::max);
+            // A reading is due within five minutes, and a long list of executions takes several.
+            Some(last_end + secs(900))
+        }
+        _ => own.requeues.then_some(history.began),
+    }
+}
+
+fn has_the_rule(execution: &Execution) -> bool {
+    execution.machine.source.contains(r#"["Worker.Requeued"]"#)
+}
+
+fn one_execution(history: &History, own: &Own, execution: &Execution, input: Option<Input>, requeues: bool) -> Checked {
     let behaviour = input.as_ref().map(|input| input.behaviour);
     // A queue of only bad inputs is held.
-    require!(execution.ending().is_some() || behaviour == Some(Behaviour::Throw), "never ended");
-    if own.requeues {
+    let is_bad = behaviour.is_some_and(Behaviour::never_gets_better);
+    // Neither an input without a key nor a pointer names its tenant, so it may share its group with a broken one.
+    let is_among_broken = behaviour.is_none() && own.has_bucket && history.scenario.may_have_broken_tenants(own);
+    require!(execution.ending().is_some() || is_bad || is_among_broken, "never ended");
+    let is_requeue =
+        |(_, step): &(Instant, Step)| matches!(step, Step::Failed { error, .. } if error == names::REQUEUED);
+    require!(has_the_rule(execution) || !execution.history.iter().any(is_requeue), "was requeued without the rule");
+    if requeues {
         let is_missed = |(at, step): &(Instant, Step)| is_blameless(step) && !could_not_read_machines(history, *at);
         require!(!execution.history.iter().any(is_missed), "was not requeued");
     }
     let Some(input) = input.filter(|input| is_good(history, own, input)) else { return Ok(()) };
     let has_succeeded = matches!(execution.ending(), Some(Ending::Succeeded { .. } | Ending::Aborted));
-    if own.requeues && !has_succeeded {
+    if requeues && !has_succeeded {
         require!(is_lost_to_faults(history, own, execution), "has a good input and did not succeed");
     }
-    if is_calm(history, own, execution, &input) {
+    if is_calm(history, own, execution, &input, requeues) {
         let spends_a_retry = |(at, step): &(Instant, Step)| match step {
             Step::Failed { error, .. } => error != names::REQUEUED,
             // A task may wait for a pause or a limit, and without heartbeats its state gives up on it meanwhile.
@@ -82,8 +109,9 @@ fn is_good(history: &History, own: &Own, input: &Input) -> bool {
     let scenario = &history.scenario;
     // Without heartbeats, the state's HeartbeatSeconds bounds a task.
     let longest = own.task_time.min(if own.heartbeat.is_zero() { secs(28) } else { Duration::MAX });
-    let vendors_time = scenario.vendor.map_or(Duration::ZERO, |vendor| vendor.call_time.mul_f64(1.25) + secs(0.03));
-    let fits = input.behaviour == Behaviour::Succeed && input.length + vendors_time + ROUNDING < longest;
+    let vendors_time = scenario.vendor.map_or(Duration::ZERO, Habits::longest_call);
+    let lateness = ROUNDING + scenario.lateness() * 4;
+    let fits = input.behaviour == Behaviour::Succeed && input.length + vendors_time + lateness < longest;
     // A batch is as slow as its slowest task, and fails with any that panics. `hang-up` strands tasks.
     let is_quick = own.work == Work::Jobs || (fits && (own.batch_size <= 1 || !scenario.has_odd_inputs));
     is_quick && scenario.settings().mode != PollMode::HangUp
@@ -109,7 +137,7 @@ fn is_lost_to_faults(history: &History, own: &Own, execution: &Execution) -> boo
         scenario.all_settings().all(|settings| settings.has_table && settings.of(&own.arn).breaker_failures > 0);
     // Each has two retries, and the breaker needs ten failed calls. Fewer than five look like bad inputs.
     let is_left = |(_, other): &(usize, &Execution)| other.began <= released && ended_at(other) > Some(released);
-    let left = history.executions(own.machine("work")).filter(is_left).count();
+    let left = history.work_of(own).filter(is_left).count();
     let is_left_alone = left.div_ceil(own.batch_size.max(1)) < 5;
     // `resume` closes the breaker, and a holder that dies or is cut off may take its count along.
     let is_resume = |at: Duration| release.during.contains(&at);
@@ -119,16 +147,20 @@ fn is_lost_to_faults(history: &History, own: &Own, execution: &Execution) -> boo
 }
 
 /// Whether nothing can have touched it that a retry is there for.
-fn is_calm(history: &History, own: &Own, execution: &Execution, input: &Input) -> bool {
+fn is_calm(history: &History, own: &Own, execution: &Execution, input: &Input, requeues: bool) -> bool {
     let scenario = &history.scenario;
     // By then the invocations that met a fault, and the polls that killed ones left, are over.
     let is_disturbed = scenario.has_faults() || !scenario.commands.is_empty();
     let faults_end = if is_disturbed { FAULTS_END + scenario.timeout + secs(200) } else { secs(0) };
     let calm = faults_end.max(scenario.bad_release.as_ref().map_or(secs(0), |release| release.during.end));
     // Without requeue, a throttle and a turn that doesn't come spend a retry.
-    let is_turned_away = !own.requeues && (scenario.vendor.is_some() || own.has_units);
+    let is_turned_away = !requeues && (scenario.vendor.is_some() || own.has_units);
+    let may_hang = scenario.vendor.is_some_and(|vendor| vendor.hanging_share > 0.0);
+    // Only a task that times out tells the worker of a new HeartbeatSeconds before the next reading is due.
+    let is_unread = |at| (at..at + secs(310)).contains(&(execution.began - history.began));
+    let needs_more_heartbeats = matches!(own.definitions, Definitions::HeartbeatLowered(at) if is_unread(at));
     let is_alone = own.batch_size <= 1 && (own.work == Work::Jobs || input.behaviour == Behaviour::Succeed);
-    execution.began - history.began >= calm && !is_turned_away && is_alone
+    execution.began - history.began >= calm && !is_turned_away && is_alone && !may_hang && !needs_more_heartbeats
 }
 
 /// Whether a task in hand may have to wait then for longer than its own rate makes it.
@@ -142,5 +174,5 @@ fn may_wait(history: &History, own: &Own, at: Instant) -> bool {
             .iter()
             .any(|(when, step)| matches!(step, Step::Failed { .. } | Step::TimedOut) && *when < at + secs(300))
     };
-    is_limited || own.groups.is_some() || history.executions(own.machine("work")).any(has_failed)
+    is_limited || own.groups.is_some() || history.work_of(own).any(has_failed)
 }

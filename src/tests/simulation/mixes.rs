@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::definitions::Definitions;
 use super::incidents::Kind;
 use super::scenario::Scenario;
 use super::settings::{Own, Work};
@@ -9,7 +10,7 @@ use crate::config::PollMode;
 use crate::tests::remote::Signal;
 
 /// The worker refuses these together, or one has no meaning beside the other.
-const NEVER_TOGETHER: [(&str, &str); 9] = [
+const NEVER_TOGETHER: [(&str, &str); 17] = [
     ("jobs", "counted"),
     ("jobs", "batch"),
     ("jobs", "bucket"),
@@ -18,10 +19,18 @@ const NEVER_TOGETHER: [(&str, &str); 9] = [
     ("jobs", "random"),
     ("jobs", "long-wait"),
     ("jobs", "too-large"),
+    ("jobs", "unknown"),
+    ("jobs", "slow-call"),
+    ("jobs", "flaky"),
+    ("jobs", "broken"),
+    ("jobs", "older"),
+    ("counted", "older"),
+    ("named", "older"),
+    ("long-wait", "unknown"),
     ("wait", "hang-up"),
 ];
 
-fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, bool); 33] {
+fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, bool); 41] {
     let settings = scenario.settings();
     let vendor = scenario.vendor.filter(|_| own.work != Work::Jobs);
     let has = |is_kind: fn(Kind) -> bool| scenario.incidents.iter().any(|incident| is_kind(incident.kind));
@@ -49,6 +58,14 @@ fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, boo
         ("random", vendor.is_some_and(|vendor| vendor.random_share > 0.0)),
         ("long-wait", vendor.is_some_and(|vendor| matches!(vendor.signal, Signal::RetryAfter(3..)))),
         ("too-large", vendor.is_some() && scenario.has_large_inputs),
+        ("unknown", vendor.is_some_and(|vendor| vendor.signal == Signal::Unknown)),
+        ("slow-call", vendor.is_some_and(|vendor| vendor.call_time > own.task_time)),
+        ("flaky", vendor.is_some_and(|vendor| vendor.outages.is_some())),
+        ("slow-host", scenario.host.is_some()),
+        ("fast", settings.rates_of(own).any(|rate| rate > 20.0)),
+        ("slow", settings.rates_of(own).any(|rate| rate < 0.02)),
+        ("broken", scenario.may_have_broken_tenants(own)),
+        ("older", own.definitions != Definitions::AsShipped),
         ("killer", scenario.killer.is_some() && settings.activities.iter().any(|own| own.work != Work::Jobs)),
         ("inputs", scenario.has_odd_inputs),
         ("release", scenario.bad_release.is_some() && index == 0),
@@ -64,7 +81,7 @@ fn features(scenario: &Scenario, index: usize, own: &Own) -> [(&'static str, boo
 
 #[test]
 fn every_pair_of_features_and_faults_meets() {
-    let seeds = super::seeds();
+    let seeds = super::survey::seeds();
     let seeds = seeds.start..seeds.end.max(seeds.start + 10_000);
     let mut counts = BTreeMap::<_, usize>::new();
     for scenario in seeds.clone().map(Scenario::new) {

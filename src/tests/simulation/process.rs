@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::handler::{Freezing, Runs, Scripted};
 use super::history::Invoked;
+use super::host;
 use super::incidents::{Incident, Kind};
 use super::random::{pick, up_to};
 use super::scenario::FAULTS_END;
@@ -63,9 +65,10 @@ impl World {
             death: death.clone(),
         }));
         let mut plan = worker.plan().unwrap();
-        if let Some(frozen) = &fate.frozen {
+        let standstills = host::standstills(self.scenario.host, fate.frozen.clone(), random.u64(..));
+        if let Some(standstills) = &standstills {
             for served in &mut plan.served {
-                served.handler = Arc::new(Freezing { inner: served.handler.clone(), frozen: frozen.clone() });
+                served.handler = Arc::new(Freezing { inner: served.handler.clone(), standstills: standstills.clone() });
             }
         }
         let mut host = self.rig.host(timeout);
@@ -96,7 +99,7 @@ impl World {
         let result = tokio::select! {
             biased;
             () = dying => None,
-            result = freeze::during(fate.frozen.clone(), plan.invoke(&host, &text)) => Some(result),
+            result = freeze::during(standstills, plan.invoke(&host, &text)) => Some(result),
             () = sleep_until_some(fate.killed) => None,
             never = stopping => never,
         };
@@ -114,6 +117,8 @@ impl World {
             told_to_stop,
             ended,
             frozen: fate.frozen,
+            lateness: self.scenario.lateness(),
+            largest_wake_up: network.largest_wake_up.load(Ordering::Relaxed),
             max_tasks: event["worker"]["max_tasks"].as_u64(),
             result,
             polls_left,

@@ -1,13 +1,11 @@
 //! What each invocation promises, held against the calls that it made and the service's own record.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use super::fleet::loosest;
 use super::handler::Run;
 use super::history::{Checked, Held, History, Invoked, ROUNDING, most_at_once, require};
+use super::rates::Meter;
 use super::settings::{Own, Work};
 use crate::config::PollMode;
 use crate::model::Arn;
@@ -26,6 +24,7 @@ pub(super) fn hold(history: &History, invoked: &Invoked, tasks: &[Held]) -> Chec
         }
     }
     settings.activities.iter().try_for_each(|own| limits(history, own, invoked, tasks))?;
+    table_takes_its_calls(invoked)?;
     let Some(result) = &invoked.result else { return Ok(()) };
     let may_fail = invoked.met_faults() || settings.has_deleted_activity;
     require!(result.is_ok() || may_fail, "failed without a fault: {result:?}");
@@ -34,9 +33,18 @@ pub(super) fn hold(history: &History, invoked: &Invoked, tasks: &[Held]) -> Chec
     accounts(invoked, tasks)
 }
 
+fn table_takes_its_calls(invoked: &Invoked) -> Checked {
+    let is_invalid = |call: &Record| call.op == Op::TableWrite && call.fault == Some(ServiceFault::Rejected);
+    require!(!invoked.calls.iter().any(is_invalid), "wrote an item that the table refuses");
+    require!(invoked.largest_wake_up <= 1_024, "wrote {} bytes to count a wake-up", invoked.largest_wake_up);
+    Ok(())
+}
+
 fn nothing_outlives(invoked: &Invoked) -> Checked {
     let (settings, end) = (&invoked.settings, invoked.ended);
-    require!(invoked.deadline.is_none_or(|deadline| end + secs(0.5) <= deadline + ROUNDING), "passed its deadline");
+    // Half a second is kept for the reply, and a slow host may use some of that.
+    let for_reply = secs(0.5) - invoked.lateness - ROUNDING;
+    require!(invoked.deadline.is_none_or(|deadline| end + for_reply <= deadline), "passed its deadline");
     let longest_poll = if settings.mode == PollMode::HangUp { secs(0) } else { secs(65) };
     let stop_timeout = longest_poll + secs(1) + settings.longest_wait() + settings.task_time() + settings.reserve;
     // Freeing the lease is tried for 10 s, and the last try may take 3 s after a pause of 2.
@@ -61,9 +69,10 @@ fn nothing_outlives(invoked: &Invoked) -> Checked {
 }
 
 fn one_task(own: &Own, task: &Held) -> Checked {
-    let time_left = task.run().and_then(|run| run.time_left).unwrap_or(Duration::MAX - ROUNDING);
+    let time_left = task.run().and_then(|run| run.time_left).unwrap_or(own.task_time);
+    // No worker can keep a stall from taking some of a task's time, just before its start or just after.
     require!(
-        time_left + ROUNDING >= own.task_time || own.prepares_tasks(),
+        time_left + task.invoked.lateness + ROUNDING >= own.task_time || own.prepares_tasks(),
         "gave a task {time_left:?}, less than its guaranteed time"
     );
     let landed = |op| task.reports.iter().any(|call| call.op == op && call.landed);
@@ -82,7 +91,10 @@ fn one_task(own: &Own, task: &Held) -> Checked {
             [task.received].into_iter().chain(task.heartbeats.iter().map(|call| call.began)).chain([end]),
         );
         let longest = beats.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default();
-        require!(longest <= own.heartbeat + ROUNDING, "held a task for {longest:?} without a heartbeat");
+        require!(
+            longest <= own.heartbeat + task.invoked.lateness + ROUNDING,
+            "held a task for {longest:?} without a heartbeat"
+        );
     }
     Ok(())
 }
@@ -115,8 +127,8 @@ fn limits(history: &History, own: &Own, invoked: &Invoked, tasks: &[Held]) -> Ch
     let calls = tasks.iter().flat_map(|task| &task.runs).filter(|run| !run.is_later_in_batch);
     let mut began = Vec::from_iter(calls.map(|run| run.began));
     began.sort();
-    let is_spaced = |pair: &[Instant]| pair[1] - pair[0] + invoked.slack_after(pair[0]) >= secs(1.0 / rate);
-    require!(began.windows(2).all(is_spaced), "passed its rate");
+    let mut meter = Meter::default();
+    require!(began.into_iter().all(|at| meter.allows(at, Some(rate), invoked)), "passed its rate");
     let waiting = tasks.iter().filter_map(|task| Some((task.received, task.runs.first()?.began - ROUNDING)));
     let most = rate.max(1.0) * own.batch_size.max(1) as f64;
     let has_claimed_ahead = most_at_once(waiting.chain(polls)) as f64 > most;

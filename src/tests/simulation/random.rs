@@ -15,3 +15,8 @@ pub(super) fn one_in(random: &mut Rng, count: u8) -> bool {
 pub(super) fn up_to(random: &mut Rng, most: Duration) -> Duration {
     Duration::from_millis(random.u64(..=most.as_millis() as u64))
 }
+
+/// Each order of magnitude is as likely as any other.
+pub(super) fn between(random: &mut Rng, least: f64, most: f64) -> f64 {
+    least * (most / least).powf(random.f64())
+}

@@ -14,7 +14,7 @@ use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Attributes, Table};
 use crate::model::{Arn, TaskToken};
-use crate::service::{Call, Executions, MachineDescription, Progress, Report, RunningPage, Service, Task};
+use crate::service::{Call, Executions, MachineDescription, Progress, Report, Revision, RunningPage, Service, Task};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Sabotage {
@@ -188,7 +188,7 @@ impl Executions for Renaming {
         self.inner.running(machine, page)
     }
 
-    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, String> {
+    fn definition_of<'a>(&'a self, region: &'a str, execution: &'a str) -> Call<'a, Revision> {
         self.inner.definition_of(region, execution)
     }
 }

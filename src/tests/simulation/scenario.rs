@@ -6,19 +6,22 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::host::SlowHost;
 use super::incidents::{self, Incident};
 use super::operator::{self, Command};
-use super::random::{one_in, pick, up_to};
-use super::settings::Settings;
+use super::random::{between, one_in, pick, up_to};
+use super::settings::{Own, Settings, Work};
+use super::tenants::Tenants;
+use super::vendors;
 use crate::config::PollMode;
-use crate::stand_in::vendor::Limit;
 use crate::tests::network::{DENY, ERROR_500, Effect, Op, THROTTLE};
-use crate::tests::remote::{Habits, NO_LIMIT, Signal};
+use crate::tests::remote::Habits;
 use crate::tests::rig::secs;
 
 /// Faults, commands and deploys end here. Arrivals go on, so that each seed also shows a healthy worker.
 pub(super) const FAULTS_END: Duration = Duration::from_secs(900);
 pub(super) const ARRIVALS_END: Duration = Duration::from_secs(2_400);
+const LONGEST_CALL: Duration = Duration::from_secs(240);
 
 #[derive(Debug)]
 pub(super) struct Scenario {
@@ -29,6 +32,11 @@ pub(super) struct Scenario {
     /// How much of that is left for polls.
     pub(super) polling_time: Duration,
     pub(super) round_trip: Duration,
+    pub(super) host: Option<SlowHost>,
+    pub(super) load: Load,
+    pub(super) tenants: Tenants,
+    /// The most executions that one call lists.
+    pub(super) page_size: usize,
     /// Long-running workers beside the invocations.
     pub(super) daemons: usize,
     /// The handler calls it.
@@ -50,6 +58,14 @@ pub(super) struct Scenario {
     pub(super) lost_events: f64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Load {
+    /// Single executions, bursts and streams.
+    Mixed,
+    /// The queue is never empty, so the share of the vendor's capacity that is used can be measured.
+    Sustained,
+}
+
 /// It hits the first activity, which gets a backlog as it begins.
 #[derive(Clone, Debug)]
 pub(super) struct BadRelease {
@@ -68,14 +84,42 @@ pub(super) enum Trouble {
 
 impl Scenario {
     pub(super) fn new(seed: u64) -> Self {
-        let mut own = Rng::with_seed(seed);
-        let random = &mut own;
-        let mut first = Settings::new(random);
-        // Streams of their own, so that what is drawn from them leads no pinned seed elsewhere.
-        let [later, last, of_groups] =
-            &mut [!seed, seed.rotate_left(32) ^ 1, seed.rotate_left(16) ^ 2].map(Rng::with_seed);
-        first.add_groups(of_groups);
-        first.leaves_it_to_machines = first.watches && !one_in(last, 4);
+        let mut random = Rng::with_seed(seed);
+        let mut scenario =
+            if one_in(&mut random, 40) { Self::sustained(&mut random) } else { Self::mixed(&mut random) };
+        scenario.random = random;
+        scenario
+    }
+
+    /// The recommended set-up with no fault, against a vendor that is slow enough to simulate for long.
+    fn sustained(random: &mut Rng) -> Self {
+        let rate = between(random, 0.5, 5.0);
+        Self {
+            random: random.clone(),
+            deploys: vec![(Duration::ZERO, Arc::new(Settings::recommended(random)))],
+            timeout: secs(300),
+            polling_time: secs(200),
+            round_trip: secs(0.02),
+            host: SlowHost::draw(random),
+            load: Load::Sustained,
+            tenants: Tenants::draw(random),
+            page_size: 1_000,
+            daemons: 0,
+            vendor: Some(vendors::generate(random, Some(rate), secs(10))),
+            has_large_inputs: false,
+            killer: None,
+            has_odd_inputs: false,
+            bad_release: None,
+            commands: Vec::new(),
+            mishaps: 0.0,
+            storms: Vec::new(),
+            incidents: Vec::new(),
+            lost_events: 0.0,
+        }
+    }
+
+    fn mixed(random: &mut Rng) -> Self {
+        let first = Settings::new(random);
         let mut deploys = vec![(Duration::ZERO, Arc::new(first.clone()))];
         if one_in(random, 4) {
             deploys.push((up_to(random, FAULTS_END), Arc::new(first.redeployed(random))));
@@ -85,16 +129,25 @@ impl Scenario {
         // A sweep, or the lease of a named limit, would take all of two seconds.
         let needs_time = deploys.iter().any(|(_, settings)| settings.has_jobs() || settings.has_named_limit());
         let polling_time = secs(pick(random, [if needs_time { 20 } else { 2 }, 20, 200, 200, 700]));
+        let vendor = one_in(random, 3).then(|| vendor(random, &first));
+        // A call that no invocation has time for could never succeed. The worker takes over up to a tick late.
+        let is_slow = |call: &Duration| first.activities.iter().any(|own| *call > own.task_time);
+        let slow_call = vendor.map(Habits::longest_call).filter(is_slow);
+        let polling_time = polling_time.max(slow_call.unwrap_or_default());
         let mishaps = pick(random, [0.0, 0.0, 0.0, 0.01, 0.05, 0.3]);
         let mut scenario = Self {
             timeout: longest_poll + longest_wait + first.task_time() + first.reserve + polling_time,
             polling_time,
             // The shortest reserve leaves 0.5 s, which must hold a rejected output and its failure.
             round_trip: secs(pick(random, [0.0, 0.02, 0.2])),
+            host: SlowHost::draw(random),
+            load: Load::Mixed,
+            tenants: Tenants::draw(random),
+            page_size: pick(random, [3, 1_000]),
             daemons: pick(random, [0, 0, 0, 0, 1, 2]),
-            vendor: one_in(random, 4).then(|| vendor(random, later, &first)),
-            has_large_inputs: false,
-            killer: (first.has_table && one_in(later, 8)).then(|| up_to(later, secs(200))),
+            vendor,
+            has_large_inputs: vendor.is_some() && one_in(random, 3),
+            killer: (first.has_table && one_in(random, 8)).then(|| up_to(random, secs(200))),
             has_odd_inputs: random.bool(),
             bad_release: one_in(random, 4).then(|| bad_release(random)),
             commands: if first.has_table && one_in(random, 3) { operator::plan(random, &first) } else { Vec::new() },
@@ -103,16 +156,16 @@ impl Scenario {
             incidents: if random.u8(..5) < 2 { incidents::plan(random) } else { Vec::new() },
             lost_events: pick(random, [0.0, 0.3, 1.0]),
             deploys,
-            random: own,
+            random: random.clone(),
         };
         if !scenario.commands.is_empty() {
-            operator::add_for_groups(of_groups, &first, &mut scenario.commands);
+            operator::add_for_groups(random, &first, &mut scenario.commands);
         }
-        scenario.has_large_inputs = scenario.vendor.is_some() && later.bool();
-        if scenario.mishaps > 0.0 && scenario.settings().watches && last.bool() {
-            let start = up_to(last, FAULTS_END);
-            let effect = pick(last, [DENY, Effect::Refuse("KmsAccessDeniedException"), THROTTLE, Effect::LoseRequest]);
-            scenario.storms.push((start..start + up_to(last, secs(400)), Op::DescribeMachine, effect));
+        if scenario.mishaps > 0.0 && scenario.settings().watches && random.bool() {
+            let start = up_to(random, FAULTS_END);
+            let effect =
+                pick(random, [DENY, Effect::Refuse("KmsAccessDeniedException"), THROTTLE, Effect::LoseRequest]);
+            scenario.storms.push((start..start + up_to(random, secs(400)), Op::DescribeMachine, effect));
         }
         scenario
     }
@@ -131,7 +184,24 @@ impl Scenario {
     }
 
     pub(super) fn has_sound_handler(&self) -> bool {
-        !self.has_odd_inputs && self.vendor.is_none() && self.bad_release.is_none()
+        let has_broken_tenants = self.settings().activities.iter().any(|own| self.may_have_broken_tenants(own));
+        !self.has_odd_inputs && self.vendor.is_none() && self.bad_release.is_none() && !has_broken_tenants
+    }
+
+    /// Without requeue, no worker could get past a broken tenant's tasks and keep them too.
+    pub(super) fn may_have_broken_tenants(&self, own: &Own) -> bool {
+        let can_be_set_aside = own.groups.is_some() && own.definitions.all_have_the_rule();
+        self.tenants.broken_share > 0.0 && can_be_set_aside && own.work != Work::Jobs
+    }
+
+    /// How late any one timer can be.
+    pub(super) fn lateness(&self) -> Duration {
+        self.host.map_or(Duration::ZERO, SlowHost::lateness)
+    }
+
+    /// The slowest rate that any deploy sets for its tasks.
+    pub(super) fn slowest_rate(&self, own: &Own) -> Option<f64> {
+        self.all_settings().flat_map(|settings| settings.rates_of(settings.of(&own.arn))).reduce(f64::min)
     }
 
     pub(super) fn has_faults(&self) -> bool {
@@ -151,22 +221,11 @@ impl Scenario {
     }
 }
 
-fn vendor(random: &mut Rng, later: &mut Rng, settings: &Settings) -> Habits {
-    let (calls, window, counts_rejected) = (pick(random, [1, 5, 50]), secs(1), random.bool());
-    let limits = [
-        Limit::TokenBucket { per_second: calls as f64 },
-        Limit::FixedWindow { calls, window },
-        Limit::FixedWindow { calls: 30, window: secs(60) },
-        Limit::SlidingWindow { calls, window, counts_rejected },
-        Limit::Concurrency { calls },
-    ];
-    // A probe is cancelled at its task time, so a slower vendor would keep a breaker open for good.
-    let longest = settings.activities.iter().map(|own| own.task_time / 2).min().unwrap();
-    let limit = pick(random, limits);
-    let signal = pick(random, [Signal::RetryAfter(pick(later, [1, 1, 3, 30])), Signal::ErrorName]);
-    let random_share = pick(later, [0.0, 0.0, 0.0, 0.02, 0.1, 0.3]);
-    let limit = if random_share > 0.0 && later.bool() { NO_LIMIT } else { limit };
-    Habits { limit, signal, call_time: secs(pick(random, [0.02, 0.3, 3.0])).min(longest), random_share }
+fn vendor(random: &mut Rng, settings: &Settings) -> Habits {
+    // Without heartbeats, the state's HeartbeatSeconds bounds a task.
+    let has_heartbeats = settings.activities.iter().all(|own| !own.heartbeat.is_zero());
+    let rate = (!one_in(random, 3)).then(|| between(random, 0.5, 500.0));
+    vendors::generate(random, rate, if has_heartbeats { LONGEST_CALL } else { secs(10) })
 }
 
 fn bad_release(random: &mut Rng) -> BadRelease {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::json;
 
-use super::random::{one_in, pick};
+use super::definitions::Definitions;
+use super::random::{between, one_in, pick};
 use crate::config::{Limits, PollMode};
 use crate::model::{Arn, Resource};
 use crate::stand_in::arn;
@@ -53,6 +54,8 @@ pub(super) struct Own {
     pub(super) weight: Option<u32>,
     /// The limits of each group, if it has groups.
     pub(super) groups: Option<Limits>,
+    /// No setting, but the worker goes by them.
+    pub(super) definitions: Definitions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,21 +71,28 @@ pub(super) fn concurrency(random: &mut Rng) -> usize {
     pick(random, [1, 2, 3, 5, 64])
 }
 
-fn rate(random: &mut Rng) -> Option<f64> {
-    pick(random, [None, None, None, None, Some(0.03), Some(1.5), Some(7.0)])
+fn any_rate(random: &mut Rng) -> f64 {
+    between(random, 0.001, 500.0)
+}
+
+/// A batch may wait for a whole gap, and Lambda's longest timeout has no room for a slower rate's.
+fn rate(random: &mut Rng, batch_size: usize) -> Option<f64> {
+    let slowest = if batch_size > 0 { 0.01 } else { 0.0 };
+    (random.u8(..7) < 3).then(|| any_rate(random).max(slowest))
 }
 
 impl Settings {
     pub(super) fn new(random: &mut Rng) -> Self {
         let has_table = !one_in(random, 5);
+        let shared_rate = Some(any_rate(random));
         let (concurrency, tasks_per_second, units_per_minute) = pick(
             random,
             [
                 (Some(1), None, None),
                 (Some(3), None, None),
-                (Some(3), Some(2.0), None),
-                (None, Some(0.2), None),
-                (None, Some(2.0), None),
+                (Some(3), shared_rate, None),
+                (None, shared_rate, None),
+                (None, shared_rate, None),
                 (None, None, Some(UNITS_PER_MINUTE)),
             ],
         );
@@ -106,14 +116,59 @@ impl Settings {
             }
             settings.activities.push(own);
         }
+        settings.add_groups(random);
+        settings.leaves_it_to_machines = settings.watches && !one_in(random, 4);
+        settings.add_definitions(random);
         settings
     }
 
-    pub(super) fn add_groups(&mut self, random: &mut Rng) {
+    /// What `init` writes, without its limits.
+    pub(super) fn recommended(random: &mut Rng) -> Self {
+        let own = Own {
+            work: Work::Tasks,
+            concurrency: 64,
+            min_pollers: 1,
+            max_pollers: 16,
+            task_time: secs(30),
+            heartbeat: secs(10),
+            rate: None,
+            has_units: false,
+            batch_size: 0,
+            has_bucket: false,
+            requeues: true,
+            breaker_failures: 10,
+            ..Own::new(random, 0, true)
+        };
+        Self {
+            mode: PollMode::Release,
+            poll_time: secs(5),
+            reserve: secs(5),
+            has_table: true,
+            watches: true,
+            leaves_it_to_machines: true,
+            has_deleted_activity: false,
+            named_limit: Limits::default(),
+            activities: vec![own],
+        }
+    }
+
+    fn add_groups(&mut self, random: &mut Rng) {
         for own in self.activities.iter_mut().filter(|own| own.requeues) {
             let concurrency = pick(random, [None, None, Some(1), Some(3)]);
-            let tasks_per_second = pick(random, [None, None, None, Some(0.2), Some(2.0)]);
+            let tasks_per_second = (random.u8(..5) < 2).then(|| any_rate(random));
             own.groups = one_in(random, 3).then_some(Limits { concurrency, tasks_per_second, units_per_minute: None });
+        }
+    }
+
+    /// They matter only where no setting comes first.
+    fn add_definitions(&mut self, random: &mut Rng) {
+        let own = &mut self.activities[0];
+        if !(self.leaves_it_to_machines && own.requeues && own.weight.is_none() && own.work == Work::Tasks) {
+            return;
+        }
+        own.definitions = Definitions::draw(random);
+        if own.definitions != Definitions::AsShipped {
+            (own.heartbeat, own.breaker_failures) = (secs(10), 10);
         }
     }
 
@@ -129,9 +184,10 @@ impl Settings {
         for own in &mut next.activities {
             match random.u8(..4) {
                 0 => own.concurrency = concurrency(random).max(own.batch_size),
-                1 => own.rate = rate(random),
+                1 => own.rate = rate(random, own.batch_size),
                 2 => own.breaker_failures = if own.breaker_failures == 0 { 10 } else { 0 },
                 _ if own.weight.is_some() => own.weight = None,
+                _ if own.definitions != Definitions::AsShipped => {}
                 _ => own.weight = (own.requeues && self.can_share(own)).then_some(1),
             }
         }
@@ -154,6 +210,12 @@ impl Settings {
         own.has_units || (own.weight.is_some() && self.named_limit.units_per_minute.is_some())
     }
 
+    /// Every rate that is set for its tasks.
+    pub(super) fn rates_of(&self, own: &Own) -> impl Iterator<Item = f64> + use<> {
+        let shared = own.weight.and(self.named_limit.tasks_per_second);
+        [own.rate, shared, own.groups.and_then(|limits| limits.tasks_per_second)].into_iter().flatten()
+    }
+
     /// The longest of the activities'.
     pub(super) fn task_time(&self) -> Duration {
         self.activities.iter().map(|own| own.task_time).max().unwrap()
@@ -172,9 +234,8 @@ impl Settings {
             worker = worker.limits_json(json!({"vendor": self.named_limit}).to_string());
         }
         if self.watches {
-            worker = worker.watch_arns(
-                Vec::from_iter(self.activities.iter().map(|own| own.machine("work").to_string())).join(","),
-            );
+            let machines = self.activities.iter().flat_map(Own::work_machines);
+            worker = worker.watch_arns(Vec::from_iter(machines.map(|machine| machine.to_string())).join(","));
         }
         let deleted = Activity::new(arn(Resource::Activity, "deleted").unwrap().as_str()).task_time(secs(0.5));
         let deleted = deleted.release_arn(arn(Resource::StateMachine, "deleted").unwrap().as_str());
@@ -196,6 +257,7 @@ impl Own {
         };
         let has_handler = work != Work::Jobs;
         let (min_pollers, concurrency) = (pick(random, [1, 1, 2, 5]), concurrency(random));
+        let batch_size = if has_handler { pick(random, [0, 0, 0, 0, 2, 4]).min(concurrency) } else { 0 };
         Self {
             arn: arn(Resource::Activity, &format!("activity-{index}")).unwrap(),
             work,
@@ -204,20 +266,27 @@ impl Own {
             max_pollers: min_pollers + pick(random, [0, 2, 15]),
             task_time: secs(pick(random, [0.5, 10.0, 30.0, 30.0, 120.0])),
             heartbeat: secs(pick(random, [0, 3, 10, 10, 10])),
-            rate: rate(random),
+            rate: rate(random, batch_size),
             has_units: has_handler && one_in(random, 6),
-            batch_size: if has_handler { pick(random, [0, 0, 0, 0, 2, 4]).min(concurrency) } else { 0 },
+            batch_size,
             has_bucket: has_handler && one_in(random, 5),
             requeues: random.bool(),
             breaker_failures: pick(random, [0, 0, 3, 10, 10]),
             weight: None,
             groups: None,
+            definitions: Definitions::AsShipped,
         }
     }
 
     /// Its `work`, `release` or `job` machine.
     pub(super) fn machine(&self, kind: &str) -> Arn {
         arn(Resource::StateMachine, &format!("{kind}-{}", self.arn.name())).unwrap()
+    }
+
+    /// Those that send it tasks.
+    pub(super) fn work_machines(&self) -> Vec<Arn> {
+        let second = self.definitions.has_second_machine().then(|| self.machine("work-too"));
+        [self.machine("work")].into_iter().chain(second).collect()
     }
 
     /// As they are deployed.

@@ -17,7 +17,7 @@ use crate::tests::queues::LIMIT_ID;
 use crate::tests::rig::secs;
 
 /// Activities that have ever been under the named limit take turns, so they count as one.
-type Queues<'a> = [&'a Own];
+pub(super) type Queues<'a> = [&'a Own];
 
 /// Every set of limits that has applied to one of them.
 fn all_limits(history: &History, queues: &Queues) -> Vec<Limits> {
@@ -36,29 +36,37 @@ fn ids<'a>(history: &History, queues: &Queues<'a>) -> Vec<&'a str> {
     queues.iter().map(|own| own.arn.as_str()).chain(is_shared(history, queues[0]).then_some(LIMIT_ID)).collect()
 }
 
-/// As docs/limits.md states it.
-fn bound(history: &History, queues: &Queues) -> Duration {
-    let scenario = &history.scenario;
-    let gap = |limits: &Limits| {
+/// Between two starts, under any of those limits or a group's.
+pub(super) fn longest_gap(history: &History, queues: &Queues) -> Duration {
+    let gap = |limits: Limits| {
         let for_units = limits.units_per_minute.map_or(0.0, |_| 4.0 * UNITS_PER_TASK * 60.0 / UNITS_PER_MINUTE);
         secs(limits.tasks_per_second.map_or(0.0, f64::recip) + for_units)
     };
-    let gap_between_starts = all_limits(history, queues).iter().map(gap).max().unwrap();
+    all_limits(history, queues).into_iter().chain(queues.iter().filter_map(|own| own.groups)).map(gap).max().unwrap()
+}
+
+/// As docs/limits.md states it.
+fn bound(history: &History, queues: &Queues) -> Duration {
+    let scenario = &history.scenario;
     // After a death, a task of any activity may have to run alone.
     let may_hold_up = |own: &&Own| scenario.has_faults() || queues.iter().any(|member| member.arn == own.arn);
     let task_time = scenario.settings().activities.iter().filter(may_hold_up).map(|own| own.task_time).max().unwrap();
     let batch_wait = scenario.all_settings().map(|settings| settings.longest_wait()).max().unwrap();
-    secs(200) + task_time + scenario.settings().reserve + gap_between_starts + batch_wait
+    secs(200) + task_time + scenario.settings().reserve + longest_gap(history, queues) + batch_wait
+}
+
+pub(super) fn for_each_set_of_queues(history: &History, check: impl Fn(&Queues) -> Checked) -> Checked {
+    let (shared, alone): (Vec<_>, Vec<_>) =
+        history.scenario.settings().activities.iter().partition(|own| is_shared(history, own));
+    alone.chunks(1).chain(Some(&shared[..]).filter(|it| !it.is_empty())).try_for_each(check)
 }
 
 pub(super) fn none(history: &History, tasks: &[Held]) -> Checked {
-    let (shared, alone): (Vec<_>, Vec<_>) =
-        history.scenario.settings().activities.iter().partition(|own| is_shared(history, own));
-    alone.chunks(1).chain(Some(&shared[..]).filter(|it| !it.is_empty())).try_for_each(|it| none_in(history, it, tasks))
+    for_each_set_of_queues(history, |queues| none_in(history, queues, tasks))
 }
 
 fn none_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
-    let executions = queues.iter().flat_map(|own| history.executions(own.machine("work")));
+    let executions = queues.iter().flat_map(|own| history.work_of(own));
     let waits = Vec::from_iter(executions.flat_map(|(_, execution)| waits(history, execution)));
     // The end of a wait is a start, or an execution that was stopped.
     let mut excuses = Vec::from_iter(waits.iter().map(|(_, end)| (*end, *end)));
@@ -80,15 +88,14 @@ fn none_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
 /// Each stretch that the execution's task spent in the queue.
 fn waits(history: &History, execution: &Execution) -> Vec<Span> {
     // The ticks end while a bad input may still wait.
-    let last_tick = || history.invocations.iter().map(|invoked| invoked.began).max();
-    let ended = ended_at(execution).or_else(last_tick).unwrap();
+    let ended = ended_at(execution).unwrap_or_else(|| history.last_tick());
     let steps = &execution.history;
     let scheduled = steps.iter().enumerate().filter(|(_, (_, step))| *step == Step::Scheduled);
     scheduled.map(|(index, (at, _))| (*at, steps.get(index + 1).map_or(ended, |(next, _)| *next))).collect()
 }
 
 /// The stretches between sorted spans.
-fn gaps(spans: &[Span], began: Instant) -> Vec<Span> {
+pub(super) fn gaps(spans: &[Span], began: Instant) -> Vec<Span> {
     let mut gaps = Vec::new();
     let mut covered_until = began;
     for (from, to) in spans {
@@ -102,7 +109,7 @@ fn gaps(spans: &[Span], began: Instant) -> Vec<Span> {
 
 /// The bound counts from the last fault. A worker that stays frozen or cut off is one fault, at the moment that it
 /// breaks, and one that can't poll is none at all.
-fn faults(history: &History) -> Vec<Span> {
+pub(super) fn faults(history: &History) -> Vec<Span> {
     let at = |elapsed| history.began + elapsed;
     let mut faults = Vec::new();
     for Incident { kind, span } in &history.scenario.incidents {

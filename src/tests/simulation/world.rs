@@ -1,6 +1,6 @@
 //! Plays a scenario out: ticks, arrivals, wake-ups, commands and mishaps around the real worker.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,25 +9,25 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
-use super::handler::{Behaviour, Input, RELEASES_ERROR, THROTTLED};
+use super::handler::{Input, RELEASES_ERROR, THROTTLED};
 use super::history::{History, IndexSample, Invoked};
 use super::incidents::{Incident, Kind};
 use super::random::{one_in, pick, up_to};
 use super::sabotage::Sabotage;
-use super::scenario::{ARRIVALS_END, BadRelease, Scenario, Trouble};
+use super::scenario::{ARRIVALS_END, Load, Scenario, Trouble};
 use super::settings::{Own, Work};
 use crate::jobs::Index;
 use crate::lease::stored;
 use crate::model::Arn;
 use crate::service::{Report, Service};
 use crate::stand_in::execution::Ending;
-use crate::tests::backlog::STARTER;
 use crate::tests::job_rig::failed;
 use crate::tests::remote::Remote;
 use crate::tests::rig::{EPOCH, Rig, secs};
 
-/// Ticks go on until every execution has ended, or this long.
-const LONGEST: Duration = Duration::from_secs(48 * 3_600);
+/// Ticks go on until every execution has ended, or until none has for this long. That is over 20 starts at the
+/// slowest rate.
+const LONGEST_STANDSTILL: Duration = Duration::from_secs(6 * 3_600);
 /// How often jobs are looked at.
 pub(super) const JOB_STEP: Duration = Duration::from_secs(10);
 
@@ -39,7 +39,10 @@ pub(super) struct World {
     pub(super) invocations: Mutex<Vec<Invoked>>,
     background: TaskTracker,
     /// The executions that have to end. One whose input always throws may be held for good.
-    awaited: Mutex<Vec<usize>>,
+    pub(super) awaited: Mutex<Vec<usize>>,
+    last_ending: Mutex<Instant>,
+    /// How many executions each activity has been offered.
+    pub(super) started: Mutex<BTreeMap<Arn, usize>>,
     indexes: Mutex<Vec<IndexSample>>,
 }
 
@@ -47,8 +50,13 @@ pub(super) async fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Histo
     let mut random = scenario.random.clone();
     let world = Arc::new(World::new(scenario, sabotage));
     let World { scenario, background, rig, .. } = &*world;
-    for _ in 0..random.u8(4..16) {
-        background.spawn(world.clone().arrivals(random.fork()));
+    if scenario.load == Load::Sustained {
+        background.spawn(world.clone().sustained_load(random.fork()));
+    } else {
+        background.spawn(world.clone().rush(random.fork()));
+        for _ in 0..random.u8(4..16) {
+            background.spawn(world.clone().arrivals(random.fork()));
+        }
     }
     for _ in 0..scenario.daemons {
         let delay = up_to(&mut random, secs(600));
@@ -64,9 +72,11 @@ pub(super) async fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Histo
         background.spawn(world.clone().killer(random.clone(), at));
     }
     background.spawn(world.clone().operate());
+    background.spawn(world.clone().update_definition());
     let watching = scenario.settings().has_jobs().then(|| tokio::spawn(world.clone().watch_jobs(random.fork())));
-    while rig.elapsed() < ARRIVALS_END + secs(60) || (world.has_work() && rig.elapsed() < LONGEST) {
+    while world.has_work() || rig.elapsed() < ARRIVALS_END + secs(60) {
         let max_tasks = pick(&mut random, [None, None, None, None, None, Some(1), Some(4)]);
+        let max_tasks = max_tasks.filter(|_| scenario.load == Load::Mixed);
         let tick = json!({"worker": {"max_tasks": max_tasks, "always_poll": one_in(&mut random, 30)}});
         world.send(&mut random, tick);
         if scenario.has_mishap(&mut random, rig.elapsed()) {
@@ -76,37 +86,30 @@ pub(super) async fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Histo
     }
     watching.inspect(|watching| watching.abort());
     background.close();
-    tokio::time::timeout(LONGEST, background.wait()).await.expect("an invocation never returned");
+    tokio::time::timeout(LONGEST_STANDSTILL, background.wait()).await.expect("an invocation never returned");
     History {
         scenario: scenario.clone(),
         began: rig.began,
         ended: Instant::now(),
         model: rig.stack.stand_in.with(|model, _| std::mem::take(model)),
         invocations: std::mem::take(&mut world.invocations.lock().unwrap()),
+        vendors_calls: world.vendor.as_ref().map(|vendor| vendor.since(rig.began)).unwrap_or_default(),
         indexes: std::mem::take(&mut world.indexes.lock().unwrap()),
     }
-}
-
-/// The Task of a machine that we ship.
-fn shipped_state(work: Work) -> Value {
-    let source = if work == Work::Tasks { STARTER } else { include_str!("../../../statemachines/job.asl.json") };
-    let mut state = serde_json::from_str::<Value>(source).unwrap()["States"]["Work"].take();
-    // A slot whose handler was killed stays taken until then, which a day would make slow to simulate.
-    if work != Work::Tasks {
-        state["TimeoutSeconds"] = json!(1_800);
-    }
-    state
 }
 
 impl World {
     fn new(scenario: Scenario, sabotage: Option<Sabotage>) -> Self {
         let rig = Rig::new();
         let stand_in = &rig.stack.stand_in;
-        stand_in.with(|model, _| model.jitter = Some(scenario.random.clone()));
+        stand_in.with(|model, _| {
+            model.jitter = Some(scenario.random.clone());
+            model.longest_page = Some(scenario.page_size);
+        });
         let job =
             json!({"StartAt": "Job", "States": {"Job": {"Type": "Wait", "SecondsPath": "$.seconds", "End": true}}});
         for own in &scenario.settings().activities {
-            stand_in.add_machine(own.machine("work").name(), &own.arn, shipped_state(own.work)).unwrap();
+            own.definitions.create_machines(stand_in, own);
             stand_in.add_release_machine(own.machine("release").name(), &own.arn).unwrap();
             stand_in.add_definition(own.machine("job").name(), &job.to_string()).unwrap();
         }
@@ -118,11 +121,13 @@ impl World {
             invocations: Mutex::default(),
             background: TaskTracker::new(),
             awaited: Mutex::default(),
+            last_ending: Mutex::new(Instant::now()),
+            started: Mutex::default(),
             indexes: Mutex::default(),
         }
     }
 
-    fn activities(&self) -> &[Own] {
+    pub(super) fn activities(&self) -> &[Own] {
         &self.scenario.settings().activities
     }
 
@@ -132,92 +137,24 @@ impl World {
 
     fn has_work(&self) -> bool {
         let mut awaited = self.awaited.lock().unwrap();
-        awaited.retain(|execution| self.rig.ending(*execution).is_none());
+        let mut last_ending = self.last_ending.lock().unwrap();
+        if awaited.extract_if(.., |execution| self.rig.ending(*execution).is_some()).count() > 0 {
+            *last_ending = Instant::now();
+        }
+        if last_ending.elapsed() > LONGEST_STANDSTILL {
+            return false;
+        }
         // A job that is never freed has shown after an hour.
         let is_recent = |since: &u64| since + 3_600_000 > EPOCH + self.rig.elapsed().as_millis() as u64;
         !awaited.is_empty() || self.activities().iter().any(|own| self.index_of(own).jobs.values().any(is_recent))
     }
 
     /// An event for the worker, which arrives within two seconds.
-    fn send(self: &Arc<Self>, random: &mut Rng, event: Value) {
+    pub(super) fn send(self: &Arc<Self>, random: &mut Rng, event: Value) {
         let is_down = |it: &Incident| it.kind == Kind::NoInvocations && it.span.contains(&self.rig.elapsed());
         if !self.scenario.incidents.iter().any(is_down) {
             let (delay, timeout) = (up_to(random, secs(2)), Some(self.scenario.timeout));
             self.background.spawn(self.clone().invoke(random.fork(), delay, event, timeout, None));
-        }
-    }
-
-    fn start(&self, random: &mut Rng, own: &Own, input: Input) -> usize {
-        let stand_in = &self.rig.stack.stand_in;
-        let parent = stand_in.with(|model, _| model.executions.len());
-        // A job succeeds whatever its input's behaviour is.
-        if input.behaviour != Behaviour::Throw || own.work == Work::Jobs {
-            self.awaited.lock().unwrap().push(parent);
-        }
-        let mut input = json!(Input { parent, ..input });
-        if own.groups.is_some() {
-            // One is large, and five are small.
-            input["group"] = json!(if parent.is_multiple_of(2) { 0 } else { 1 + parent % 5 });
-        }
-        let mut input = input.to_string();
-        if own.work != Work::Jobs && self.scenario.has_odd_inputs && one_in(random, 50) {
-            input = json!("no input").to_string();
-        }
-        if own.has_bucket && random.bool() {
-            let path = format!("sim/{parent}");
-            let pointer = json!({"@middy-store": format!("s3://{path}")}).to_string();
-            stand_in.with(|model, _| model.objects.insert(path, std::mem::replace(&mut input, pointer).into()));
-        }
-        self.rig.start_on(&own.machine("work"), input)
-    }
-
-    /// One execution, a burst or a stream of them.
-    async fn arrivals(self: Arc<Self>, mut random: Rng) {
-        let latest = if random.bool() { secs(600) } else { ARRIVALS_END - secs(600) };
-        sleep(up_to(&mut random, latest)).await;
-        let own = random.choice(self.activities()).unwrap();
-        let gap = secs(pick(&mut random, [0, 0, 1, 25]));
-        for _ in 0..pick(&mut random, [1, 1, 3, if own.work == Work::Tasks { 20 } else { 6 }]) {
-            let make = if self.scenario.has_odd_inputs { Input::odd } else { Input::sound };
-            let input = make(&mut random, own);
-            let is_too_large = self.scenario.has_large_inputs && one_in(&mut random, 10);
-            let input = if is_too_large { Input { behaviour: Behaviour::TooLarge, ..input } } else { input };
-            let id = self.start(&mut random, own, input);
-            if self.scenario.has_mishap(&mut random, self.rig.elapsed()) {
-                let (delay, stand_in) = (up_to(&mut random, secs(90)), self.rig.stack.stand_in.clone());
-                tokio::spawn(async move { (sleep(delay).await, stand_in.with(|model, now| model.stop(now, id))) });
-            }
-            if self.scenario.settings().watches {
-                self.send(&mut random, self.rig.wake_event());
-            }
-            sleep(up_to(&mut random, gap)).await;
-        }
-    }
-
-    /// Quick tasks, and among them a run of bad inputs or a share of them.
-    async fn backlog(self: Arc<Self>, mut random: Rng, release: BadRelease) {
-        sleep(release.during.start).await;
-        let own = &self.activities()[0];
-        let (bad, bad_share) = match self.scenario.has_odd_inputs {
-            true => (pick(&mut random, [0..0, 0..15, 10..25]), pick(&mut random, [0.0, 0.25])),
-            false => (0..0, 0.0),
-        };
-        for index in 0..random.usize(40..70) {
-            let is_bad = bad.contains(&index) || random.f64() < bad_share;
-            let behaviour = if is_bad { Behaviour::Throw } else { Behaviour::Succeed };
-            self.start(&mut random, own, Input { behaviour, length: secs(0.02), parent: 0, seconds: 15 });
-        }
-    }
-
-    /// It comes amid a backlog, in a queue whose handler runs in the worker.
-    async fn killer(self: Arc<Self>, mut random: Rng, at: Duration) {
-        sleep(at).await;
-        let Some(own) = self.activities().iter().find(|own| own.work != Work::Jobs) else { return };
-        let place = random.usize(..20);
-        for index in 0..20 {
-            let behaviour = if index == place { Behaviour::Kill } else { Behaviour::Succeed };
-            let length = up_to(&mut random, secs(1));
-            self.start(&mut random, own, Input { behaviour, length, parent: 0, seconds: 1 });
         }
     }
 
@@ -242,6 +179,17 @@ impl World {
             sleep_until(self.rig.began + command.at).await;
             self.rig.edit_item(&command.id, |item| command.apply(&mut item.back_pressure));
         }
+    }
+
+    async fn update_definition(self: Arc<Self>) {
+        let own = &self.activities()[0];
+        let Some((at, definition)) = own.definitions.update(own) else { return };
+        sleep(at).await;
+        self.rig
+            .stack
+            .stand_in
+            .with(|model, now| model.update_machine(now, &own.machine("work"), &definition))
+            .unwrap();
     }
 
     /// Another worker's poll, which takes whatever comes, markers too.

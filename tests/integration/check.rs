@@ -1,13 +1,9 @@
 //! `check`, on files and on deployed machines.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
 use std::io::{Read, Write};
 use std::process::Command;
 
-use common::{Local, binary, run};
+use crate::common::{Local, binary, run};
 use serde_json::{Value, json};
 
 const ACTIVITY: &str = "arn:aws:states:us-east-1:123456789012:activity:sample";

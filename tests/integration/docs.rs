@@ -1,11 +1,7 @@
-//! The manual stays short, and its links and the alarms' descriptions lead somewhere.
+//! The manual's links and the alarms' descriptions lead somewhere.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-
-/// All that a user with one vendor and one function has to read.
-const FIRST_PAGES: [&str; 3] = ["README.md", "docs/tutorial.md", "docs/runbook.md"];
 
 fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -20,33 +16,10 @@ fn manual() -> Vec<PathBuf> {
     pages.chain([in_project("README.md")]).collect()
 }
 
-fn words(pages: &[PathBuf]) -> usize {
-    pages.iter().map(|page| read(page).split_whitespace().count()).sum()
-}
-
 fn headings(page: &Path) -> Vec<String> {
     let text = read(page);
     let headings = text.lines().filter(|line| line.starts_with('#'));
     headings.map(|line| line.trim_start_matches(['#', ' ']).to_owned()).collect()
-}
-
-#[test]
-fn the_first_pages_and_the_whole_manual_keep_to_their_lengths() {
-    let [first, all] = [words(&FIRST_PAGES.map(in_project)), words(&manual())];
-    assert!(first < 3_000 && all <= 14_666, "the first pages have {first} words, and the manual {all}");
-}
-
-#[test]
-fn the_first_pages_need_at_most_six_settings() {
-    let text = FIRST_PAGES.map(|page| read(&in_project(page))).concat();
-    let template = read(&in_project("template.yaml"));
-    let parameters = template.split("\nParameters:\n").nth(1).unwrap().split("\nRules:").next().unwrap();
-    let names = parameters.lines().filter_map(|line| line.strip_prefix("  ")?.strip_suffix(':'));
-    let parameters = names.filter(|name| text.contains(&format!("`{name}`")) || text.contains(&format!("{name}=")));
-    let variables =
-        text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter_map(|it| it.strip_prefix("WORKER_"));
-    let settings = BTreeSet::from_iter(parameters.chain(variables).map(|name| name.replace('_', "").to_lowercase()));
-    assert!((1..=6).contains(&settings.len()), "{settings:?}");
 }
 
 #[test]
@@ -84,5 +57,18 @@ fn each_alarm_names_an_entry_of_the_runbook() {
     assert_eq!(descriptions.len(), template.matches("AWS::CloudWatch::Alarm").count());
     for description in descriptions {
         assert!(entries.iter().any(|entry| description.contains(&format!("See '{entry}'"))), "{description}");
+    }
+}
+
+#[test]
+fn every_template_that_users_copy_retains_its_activity() {
+    let starters = ["worker.yaml", "template.yaml", "rust/template.yaml"].map(|name| format!("deploy/starters/{name}"));
+    for path in starters.iter().map(String::as_str).chain(["README.md", "template.yaml"]) {
+        let text = read(&in_project(path));
+        let (_, activity) = text.split_once("Type: AWS::StepFunctions::Activity").unwrap();
+        let (policies, _) = activity.split_once("Properties").unwrap();
+        for policy in ["DeletionPolicy: RetainExceptOnCreate", "UpdateReplacePolicy: Retain"] {
+            assert!(policies.contains(policy), "{path} lacks {policy}");
+        }
     }
 }

@@ -1,10 +1,6 @@
 //! `demo`, `invoke` and `local`, as a user runs them.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
-use common::{Local, binary, run};
+use crate::common::{Local, binary, run};
 use serde_json::json;
 
 #[test]
@@ -83,7 +79,7 @@ fn invoke_fails_with_the_cause() {
 fn the_sample_environment_is_what_local_prints() {
     let local = Local::start(&[]);
     let mut sample = std::collections::BTreeMap::from_iter(
-        include_str!("../events/local.env").lines().filter_map(|line| line.split_once('=')),
+        include_str!("../../events/local.env").lines().filter_map(|line| line.split_once('=')),
     );
     let endpoint = sample.insert("AWS_ENDPOINT_URL", &local.settings["AWS_ENDPOINT_URL"]);
     assert_eq!((json!(sample), endpoint), (json!(local.settings), Some("http://127.0.0.1:8083")));
@@ -138,7 +134,7 @@ fn init_writes_a_short_template_says_what_comes_next_and_overwrites_nothing() {
 fn local_runs_the_sample_machine_with_its_key_and_its_catch() {
     let local = Local::start(&["--machine", "statemachines/sample.asl.json"]);
     let [good, bad] = [json!({"n": 1}), json!({"bad": 1})].map(|input| local.start_execution(input));
-    let script = common::shell(
+    let script = crate::common::shell(
         r#"input=$(cat); case $input in *bad*) echo '{"error": "Payment.Declined"}'; exit 1; esac; echo "$input""#,
     );
     run(local.worker(&["invoke", "-"]).env("WORKER_COMMAND", script), "{}");

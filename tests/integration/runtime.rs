@@ -1,10 +1,6 @@
 //! `WORKER_RUNTIME`, with Rust's own runtime client. The end-to-end tests use Python's and Node's.
 
-#![cfg(all(feature = "cli", unix))]
-
-mod common;
-
-use common::{Local, Process, binary, is_running, run, wait_until};
+use crate::common::{Local, Process, binary, is_running, run, wait_until};
 use lambda_runtime::{Diagnostic, LambdaEvent, service_fn};
 use serde_json::{Value, json};
 

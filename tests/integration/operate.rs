@@ -1,10 +1,6 @@
 //! `status`, `pause` and `resume`, against `local`.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
-use common::{Finished, Local, Process, run, shell, wait_until};
+use crate::common::{Finished, Local, Process, run, shell, wait_until};
 use serde_json::json;
 
 fn operate(local: &Local, arguments: &[&str]) -> Finished {
@@ -235,9 +231,8 @@ fn a_group_is_paused_limited_and_resumed_alone_and_its_value_stays_text() {
     for tenant in [odd, "other"] {
         local.start_execution(json!({"tenant": tenant}));
     }
-    let with_groups = |arguments: &[&str]| {
-        run(local.worker(arguments).envs([("WORKER_TABLE", "limits"), ("WORKER_GROUP_KEY", "/tenant")]), "{}")
-    };
+    let settings = [("WORKER_TABLE", "limits"), ("WORKER_GROUP_KEY", "/tenant"), ("WORKER_REQUEUE", "true")];
+    let with_groups = |arguments: &[&str]| run(local.worker(arguments).envs(settings), "{}");
     with_groups(&["pause", "--group", odd]).assert_prints(&[&format!("sample, group {odd:?}: paused")]);
     with_groups(&["limit", "--group", "42", "--concurrency", "2"]).assert_prints(&["concurrency 2 (deployed: none)"]);
     let drained = with_groups(&["invoke", "-"]).summary();

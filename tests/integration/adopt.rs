@@ -1,10 +1,6 @@
 //! What `adopt` writes and refuses. tests/e2e/test_adopt.py runs its results.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
-use common::{Finished, binary, run};
+use crate::common::{Finished, binary, run};
 use serde_json::{Value, json};
 
 const EXAMPLE: &str = "tests/inputs/calls-a-function.asl.json";
@@ -55,6 +51,17 @@ fn the_rule_for_any_error_leaves_out_what_a_catch_names() {
     let rules = adopted.pointer_mut(LOCATE).unwrap()["Retry"].take();
     assert_eq!(rules[3], json!({"ErrorEquals": ["BadAddress"], "MaxAttempts": 0}));
     assert_eq!(rules[4]["ErrorEquals"], json!(["States.TaskFailed"]));
+}
+
+#[test]
+fn a_second_state_does_not_get_the_first_ones_activity_unasked() {
+    let first = run(&mut binary(&["adopt", "tests/inputs/two-functions.asl.json", "--state", "Reserve"]), "");
+    let second = |options: &[&str]| run(binary(&["adopt", "-", "--state", "Bill"]).args(options), &first.stdout);
+    for options in [&[][..], &["--activity", "${ActivityArn}"]] {
+        second(options).assert_fails(&["\"Reserve\" already uses ${ActivityArn}", "--activity", "--same-function"]);
+    }
+    second(&["--activity", "${BillArn}"]).assert_prints(&["${ActivityArn}", "${BillArn}"]);
+    assert_eq!(second(&["--same-function"]).stdout.matches("${ActivityArn}").count(), 2);
 }
 
 #[test]

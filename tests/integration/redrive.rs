@@ -1,11 +1,7 @@
 //! `redrive`, against the stand-in.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
-use common::canned::Canned;
-use common::{Finished, Local, call, run};
+use crate::common::canned::Canned;
+use crate::common::{Finished, Local, call, run};
 use serde_json::{Value, json};
 
 /// With an execution that has failed for each of these errors.

@@ -1,15 +1,11 @@
 //! `WORKER_COMMAND`, with real processes.
 
-#![cfg(all(feature = "cli", unix))]
-
-mod common;
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use common::{Finished, Local, Process, binary, is_running, run, shell, wait_until};
+use crate::common::{Finished, Local, Process, binary, is_running, run, shell, wait_until};
 use serde_json::{Value, json};
 
 /// The execution as it stands after one invocation, and the worker's own output.

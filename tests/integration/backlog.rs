@@ -1,11 +1,7 @@
 //! How `status` counts a backlog, and what that costs.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
-use common::canned::Canned;
-use common::{Local, binary, call, run};
+use crate::common::canned::Canned;
+use crate::common::{Local, binary, call, run};
 use serde_json::{Value, json};
 
 const ACTIVITY: &str = "arn:aws:states:us-east-1:123456789012:activity:sample";

@@ -1,15 +1,11 @@
 //! The Lambda host, against a small Lambda runtime API on loopback.
 
-#![cfg(feature = "cli")]
-
-mod common;
-
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use common::{Finished, Local, Process, isolated};
+use crate::common::{Finished, Local, Process, isolated};
 use serde_json::{Value, json};
 use sfn_activity_worker::Worker;
 
@@ -105,7 +101,7 @@ fn with_a_table_no_runtime_starts_before_the_lease_is_held() {
     for (table, is_started) in [("limits", false), ("off", true)] {
         let (local, folder) = (Local::start(&[]), tempfile::tempdir().unwrap());
         let mark = folder.path().join("started");
-        let runtime = common::shell(&format!("touch {}", mark.display()));
+        let runtime = crate::common::shell(&format!("touch {}", mark.display()));
         let function = Function::start(local.worker(&[]).env("WORKER_RUNTIME", runtime).env("WORKER_TABLE", table));
         // Its first request ends the init phase.
         let _open = next_request(&function.api);

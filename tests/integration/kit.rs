@@ -74,7 +74,7 @@ async fn with_the_real_state_a_task_fails_once_and_then_succeeds() {
             Err(Failure::retry_after(Duration::from_secs(60), "busy"))
         })
     };
-    let definition = include_str!("../statemachines/sample.asl.json");
+    let definition = include_str!("../../statemachines/sample.asl.json");
     let kit = TestKit::new(Worker::builder().handler(flaky)).unwrap().with_state(definition, "Work").unwrap();
     let execution = kit.start(json!({}));
     assert_eq!(kit.finish(&execution).await.unwrap(), Outcome::Succeeded(json!("done")));
@@ -180,8 +180,8 @@ Resources:
         assert_eq!(kit.run(6).await.unwrap(), Outcome::Succeeded(json!(6)));
         assert_eq!(kit.run(8).await.unwrap().error(), Some("States.Timeout"));
     }
-    kit().with_state(include_str!("../template.yaml"), "Work").unwrap();
-    let elsewhere = include_str!("../template.yaml").replace("statemachines/", "nowhere/");
+    kit().with_state(include_str!("../../template.yaml"), "Work").unwrap();
+    let elsewhere = include_str!("../../template.yaml").replace("statemachines/", "nowhere/");
     assert!(kit().with_state(&elsewhere, "Work").unwrap_err().to_string().contains("nowhere/"));
 }
 
@@ -318,10 +318,10 @@ async fn the_kit_gives_up_on_a_paused_queue_and_says_so() {
 
 #[test]
 fn the_kits_tests_pass_in_a_shell_that_is_set_up_for_local() {
-    let shell = include_str!("../events/local.env").lines().filter_map(|line| line.split_once('='));
+    let shell = include_str!("../../events/local.env").lines().filter_map(|line| line.split_once('='));
     let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
     let printed =
-        tests.args(["--exact", "a_builder_from_the_environment_gets_its_own_activities"]).envs(shell).output();
+        tests.args(["--exact", "kit::a_builder_from_the_environment_gets_its_own_activities"]).envs(shell).output();
     assert!(String::from_utf8(printed.unwrap().stdout).unwrap().contains("1 passed"));
 }
 

@@ -15,7 +15,7 @@ fn files(path: &Path) -> Vec<PathBuf> {
 }
 
 fn folders_from_the_top() -> Vec<&'static str> {
-    let declared = include_str!("../src/lib.rs").lines().map(|line| line.trim_start_matches("pub "));
+    let declared = include_str!("../../src/lib.rs").lines().map(|line| line.trim_start_matches("pub "));
     declared.filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect()
 }
 

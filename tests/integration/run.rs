@@ -1,12 +1,10 @@
 //! `run`, and the signals that stop it.
 
-#![cfg(all(feature = "cli", unix))]
-
-mod common;
-
 use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use common::{BINARY, Local, Process, binary, is_running, isolated, shell, wait_until};
+use crate::common::{BINARY, Local, Process, binary, is_running, isolated, shell, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -26,6 +24,24 @@ fn sigterm_in_mid_poll_releases_the_poll_reports_what_cannot_finish_and_exits_0(
     worker.finish().assert_prints(&[r#""stopped":"shutdown""#, r#""succeeded":1,"failed":1"#]);
     assert!(local.history(&slow).contains("Worker.Shutdown"));
     assert!(!local.history(&local.start_execution(json!({}))).contains("ActivityStarted"));
+}
+
+/// A slow machine only makes the drain longer, so the bound can't fail by bad luck.
+#[test]
+fn a_process_that_is_stopped_for_40_ms_twice_a_second_keeps_to_its_rate() {
+    let local = Local::start(&[]);
+    let executions = Vec::from_iter((0..400).map(|_| local.start_execution(json!({}))));
+    let began = Instant::now();
+    let mut worker = Process::start(local.worker(&["run"]).env("WORKER_TASKS_PER_SECOND", "50"));
+    wait_until(|| {
+        sleep(Duration::from_millis(450));
+        signal(&mut worker, Signal::STOP);
+        sleep(Duration::from_millis(40));
+        signal(&mut worker, Signal::CONT);
+        local.describe(&executions[399])["status"] == "SUCCEEDED"
+    });
+    let rate = 400.0 / began.elapsed().as_secs_f64();
+    assert!(rate <= 51.0, "{rate:.0} tasks a second");
 }
 
 #[test]

@@ -1,0 +1,112 @@
+//! The kinds of scenario in which the worker is known to break a promise. docs/contributing.md lists them.
+//!
+//! Each names the promises that it may break, and all others hold there too. A limit is never among them. A test
+//! replays each one's seed, so an entry has to go once its fault is mended.
+
+use std::collections::BTreeSet;
+
+use super::definitions::Definitions;
+use super::handler::Behaviour;
+use super::history::{History, group_of};
+use super::settings::Own;
+use super::{Broken, Promise, broken_promises, simulate};
+use crate::tests::remote::Signal;
+
+pub(super) struct KnownFailure {
+    pub(super) name: &'static str,
+    pub(super) applies: fn(&History) -> bool,
+    breaks: &'static [Promise],
+    seed: u64,
+}
+
+pub(super) const ALL: [KnownFailure; 7] = [
+    KnownFailure {
+        name: "three or more tenants are broken",
+        applies: |history| history.scenario.settings().activities.iter().any(|own| broken_tenants(history, own) >= 3),
+        breaks: &[Promise::NoLoss, Promise::Progress],
+        seed: 53,
+    },
+    KnownFailure {
+        name: "a broken tenant shares a rate of under one start a minute",
+        applies: |history| {
+            let is_slow = |own: &Own| history.scenario.slowest_rate(own).is_some_and(|rate| rate < 1.0 / 60.0);
+            history.scenario.settings().activities.iter().any(|own| is_slow(own) && broken_tenants(history, own) > 0)
+        },
+        breaks: &[Promise::NoLoss, Promise::Progress],
+        seed: 565,
+    },
+    KnownFailure {
+        name: "bad inputs keep a breaker open that has no requeue",
+        applies: |history| {
+            let is_bad = |id: usize| history.input_of(id).is_none_or(|input| input.behaviour != Behaviour::Succeed);
+            let probes_one_by_one = |own: &&Own| own.breaker_failures > 0 && !own.requeues;
+            let activities = history.scenario.settings().activities.iter();
+            activities.filter(probes_one_by_one).any(|own| history.work_of(own).any(|(id, _)| is_bad(id)))
+        },
+        breaks: &[Promise::Progress],
+        seed: 437,
+    },
+    KnownFailure {
+        name: "the vendor rejects calls at random, and asks for a long wait each time",
+        applies: |history| {
+            let vendor = history.scenario.vendor;
+            vendor.is_some_and(|it| it.random_share > 0.0 && matches!(it.signal, Signal::RetryAfter(4..)))
+        },
+        breaks: &[Promise::Capacity],
+        seed: 137,
+    },
+    KnownFailure {
+        name: "the vendor turns calls away with an error that the worker doesn't know",
+        applies: |history| history.scenario.vendor.is_some_and(|vendor| vendor.signal == Signal::Unknown),
+        breaks: &[Promise::NoLoss, Promise::Progress, Promise::Capacity],
+        seed: 93,
+    },
+    KnownFailure {
+        name: "the vendor only gets slow, until calls time out",
+        applies: |history| history.scenario.vendor.is_some_and(|vendor| vendor.threads.is_some()),
+        breaks: &[Promise::NoLoss, Promise::Progress, Promise::Capacity],
+        seed: 502,
+    },
+    KnownFailure {
+        name: "one watched machine passes over bad rows, which turns the breaker off for the others",
+        applies: |history| {
+            history.scenario.settings().activities[0].definitions == Definitions::SecondPassesOverBadRows
+                && history.scenario.bad_release.is_some()
+        },
+        breaks: &[Promise::NoLoss],
+        seed: 5_582,
+    },
+];
+
+impl KnownFailure {
+    pub(super) fn explains(&self, history: &History, promise: Promise) -> bool {
+        self.breaks.contains(&promise) && (self.applies)(history)
+    }
+}
+
+fn broken_tenants(history: &History, own: &Own) -> usize {
+    if !history.scenario.may_have_broken_tenants(own) {
+        return 0;
+    }
+    let is_broken = |id: usize| history.input_of(id).is_some_and(|input| input.behaviour.is_of_broken_tenant());
+    let broken = history.work_of(own).filter(|(id, _)| is_broken(*id));
+    BTreeSet::from_iter(broken.map(|(_, execution)| group_of(execution))).len()
+}
+
+/// The known failure that alone explains a promise that is broken here.
+pub(super) fn shown_by(history: &History, broken: &[Broken]) -> Option<usize> {
+    broken.iter().find_map(|broken| {
+        let explaining = Vec::from_iter((0..ALL.len()).filter(|it| ALL[*it].explains(history, broken.promise)));
+        (explaining.len() == 1).then(|| explaining[0])
+    })
+}
+
+#[test]
+fn each_still_fails_by_itself_with_its_seed() {
+    let no_longer_fails = |(index, known): &(usize, &KnownFailure)| {
+        let history = simulate(known.seed, None);
+        shown_by(&history, &broken_promises(&history)) != Some(*index)
+    };
+    let stale = Vec::from_iter(ALL.iter().enumerate().filter(no_longer_fails).map(|(_, known)| known.name));
+    assert!(stale.is_empty(), "pin another seed that every_promise_holds prints, or remove the entry, for {stale:?}");
+}

@@ -1,0 +1,94 @@
+//! If the vendor would accept a task that is waiting, some such task succeeds within a bounded time.
+//!
+//! `stalls` asks only that tasks start. A queue whose every start fails passes that check, and not this one.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::handler::{Behaviour, Input};
+use super::history::{Checked, Held, History, Span, ended_at, require};
+use super::scenario::FAULTS_END;
+use super::settings::{Own, Work};
+use super::stalls::{Queues, faults, for_each_set_of_queues, gaps, longest_gap};
+use crate::config::PollMode;
+use crate::stand_in::execution::Ending;
+use crate::tests::rig::secs;
+
+/// A lost task's timeout, the `Retry`'s longest wait, the breaker's longest pause and a take-over, each with time to spare.
+const BOUND: Duration = Duration::from_secs(45 * 60);
+
+pub(super) fn is_made(history: &History, tasks: &[Held]) -> Checked {
+    for_each_set_of_queues(history, |queues| is_made_in(history, queues, tasks))
+}
+
+fn is_made_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
+    let mut acceptable = BTreeSet::new();
+    let mut waits = Vec::new();
+    // The clock begins again at each of these. A call that the vendor spoils at random was the worker's fair try.
+    let mut fresh_starts = Vec::from_iter(history.vendors_calls.iter().filter(|it| it.was_unlucky).map(|it| it.at));
+    for own in queues {
+        // `hang-up` strands tasks, as the manual says, and a job's state takes longer than the bound to notice.
+        let strands_jobs = own.work == Work::Jobs && history.scenario.settings().mode == PollMode::HangUp;
+        for (id, execution) in history.work_of(own) {
+            if !strands_jobs && history.input_of(id).is_some_and(|input| would_be_accepted(own, &input)) {
+                let ended = ended_at(execution).unwrap_or_else(|| history.last_tick());
+                acceptable.insert(id);
+                waits.push((execution.began, ended));
+                fresh_starts.extend(matches!(execution.ending(), Some(Ending::Succeeded { .. })).then_some(ended));
+            }
+        }
+    }
+    waits.push((history.ended, history.ended));
+    waits.sort();
+    let nobody_waits = gaps(&waits, history.began);
+    fresh_starts.extend(nobody_waits.iter().map(|(_, end)| *end).chain([history.began, history.ended]));
+    fresh_starts.sort();
+
+    let gap = longest_gap(history, queues);
+    let mut excuses = excuses(history, queues, tasks, &acceptable, gap);
+    excuses.extend(nobody_waits.into_iter().chain([(history.ended, history.ended)]));
+    excuses.sort();
+    let unexcused = gaps(&excuses, history.began);
+    // A call may be cut once at an invocation's deadline, and start again in the next.
+    let bound = BOUND + history.scenario.timeout * 2 + gap * 2;
+    for pair in fresh_starts.windows(2).filter(|pair| pair[1] - pair[0] > bound) {
+        let overlap = |(from, to): &Span| pair[1].min(*to) - pair[0].max(*from);
+        let wasted: Duration = unexcused.iter().map(overlap).sum();
+        let [from, to] = [pair[0], pair[1]].map(|at| at - history.began);
+        require!(wasted <= bound, "{} made no progress from {from:?} to {to:?}", queues[0].arn);
+    }
+    Ok(())
+}
+
+/// The vendor's own time is left out. Each scenario's timeout has room for it, though its task time may not.
+fn would_be_accepted(own: &Own, input: &Input) -> bool {
+    let longest = if own.heartbeat.is_zero() { secs(15) } else { own.task_time };
+    own.work == Work::Jobs || (input.behaviour == Behaviour::Succeed && input.length <= longest)
+}
+
+/// The time that faults, an operator or a bad release have taken, and that in which other work had the limits.
+fn excuses(
+    history: &History,
+    queues: &Queues,
+    tasks: &[Held],
+    acceptable: &BTreeSet<usize>,
+    gap: Duration,
+) -> Vec<Span> {
+    let (scenario, at) = (&history.scenario, |elapsed| history.began + elapsed);
+    let mut excuses = faults(history);
+    if scenario.has_faults() || !scenario.commands.is_empty() {
+        excuses.push((history.began, at(FAULTS_END) + gap));
+    }
+    excuses.extend(scenario.bad_release.iter().map(|it| (at(it.during.start), at(it.during.end) + gap)));
+    for task in tasks.iter().filter(|task| queues.iter().any(|own| own.arn == task.own.arn)) {
+        let is_job = task.own.work == Work::Jobs || task.run().is_some_and(|run| run.deferred);
+        let is_other_work = !acceptable.contains(&task.execution) && !task.runs.is_empty();
+        if is_job || is_other_work {
+            let left: Instant = task.closed.filter(|_| is_job).unwrap_or(task.freed);
+            excuses.push((task.runs.first().map_or(task.received, |run| run.began), left + gap));
+        }
+    }
+    excuses
+}

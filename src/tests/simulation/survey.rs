@@ -1,0 +1,127 @@
+//! Runs many seeds, and says what they came to.
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::time::Instant;
+
+use super::capacity::{self, Shares};
+use super::history::History;
+use super::{broken_promises, known_failures, simulate};
+use crate::model::Arn;
+use crate::tests::network::{Effect, Record};
+
+#[derive(Default)]
+struct Totals {
+    invocations: usize,
+    tasks: u64,
+    spoiled_calls: usize,
+    failed_seeds: usize,
+    /// For each known failure: the seeds that met its kind of scenario, and those of them that broke a promise.
+    known: [(usize, usize); known_failures::ALL.len()],
+    /// For each known failure: the seeds that show it by itself.
+    examples: [Vec<u64>; known_failures::ALL.len()],
+    /// Of the sustained loads, apart from the known failures and among them.
+    shares: Vec<Shares>,
+    shares_of_known: Vec<Shares>,
+}
+
+/// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
+pub(super) fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..60 };
+    let number = |text: &str| text.trim().parse::<u64>().expect("SIMULATION_SEEDS should be like 7 or 0..1000");
+    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+}
+
+fn try_seed(seed: u64, totals: &Mutex<Totals>) {
+    let fail = |why: &str| {
+        println!("seed {seed}: {why}\nReplay it with: SIMULATION_SEEDS={seed} cargo test --lib every_promise_holds");
+        totals.lock().unwrap().failed_seeds += 1;
+    };
+    let checked = catch_unwind(|| {
+        let history = simulate(seed, None);
+        (broken_promises(&history), history)
+    });
+    let Ok((broken, history)) = checked else { return fail("panicked") };
+    let is_known = |promise| known_failures::ALL.iter().any(|known| known.explains(&history, promise));
+    if let Some(first) = broken.first().filter(|_| seeds().count() == 1) {
+        print_calls(&history, &first.complaint);
+        broken.iter().for_each(|broken| println!("{broken:?}"));
+    }
+    let surprises = Vec::from_iter(broken.iter().filter(|it| !is_known(it.promise)).map(|it| it.complaint.as_str()));
+    if !surprises.is_empty() {
+        return fail(&surprises.join("\n  and "));
+    }
+
+    let mut totals = totals.lock().unwrap();
+    let calls = history.invocations.iter().flat_map(|invocation| &invocation.calls);
+    totals.spoiled_calls += calls.filter(|call| call.effect != Effect::Pass).count();
+    totals.invocations += history.invocations.len();
+    totals.tasks += history.invocations.iter().filter_map(|it| Some(it.summary()?.received)).sum::<u64>();
+    if let Some(index) = known_failures::shown_by(&history, &broken) {
+        totals.examples[index].push(seed);
+    }
+    let mut meets_known = false;
+    for (known, (met, failed)) in known_failures::ALL.iter().zip(&mut totals.known) {
+        if (known.applies)(&history) {
+            meets_known = true;
+            *met += 1;
+            *failed += usize::from(broken.iter().any(|broken| known.explains(&history, broken.promise)));
+        }
+    }
+    if meets_known { &mut totals.shares_of_known } else { &mut totals.shares }.extend(capacity::shares(&history));
+}
+
+/// The calls of the invocation that a complaint names, or of all if it names none.
+fn print_calls(history: &History, complaint: &str) {
+    println!("{:?}", history.scenario);
+    let time = |at: Option<Instant>| at.map(|at| at - history.began);
+    let names_none = !history.invocations.iter().any(|invoked| complaint.contains(&invoked.name));
+    for invoked in history.invocations.iter().filter(|invoked| names_none || complaint.contains(&invoked.name)) {
+        let name = &invoked.name;
+        for Record { op, effect, began, ended, fault, resource, token, .. } in &invoked.calls {
+            let on = resource.as_ref().map_or("", Arn::name);
+            let task = token.as_ref().and_then(|token| history.model.task_of(token.as_str()));
+            println!(
+                "{:?} to {:?}: {name} {op:?} {on} {task:?}, {effect:?}, {fault:?}",
+                *began - history.began,
+                time(*ended)
+            );
+        }
+        for run in &invoked.runs {
+            let task = history.model.task_of(run.token.as_str());
+            println!("{:?} to {:?}: {name} runs {task:?}", run.began - history.began, time(run.ended));
+        }
+        let [began, stop, deadline] = [Some(invoked.began), invoked.told_to_stop, invoked.deadline].map(time);
+        let result = invoked.result.as_ref().map(|result| result.as_ref().map(|summary| summary.stopped));
+        println!(
+            "{:?}: {name} ends as {result:?}, with {began:?}, {stop:?} and {deadline:?}",
+            invoked.ended - history.began
+        );
+    }
+}
+
+#[test]
+fn every_promise_holds() {
+    let (next, totals) = (AtomicU64::new(seeds().start), Mutex::<Totals>::default());
+    let take_share = || {
+        let own_seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        own_seeds.take_while(|seed| seeds().contains(seed)).for_each(|seed| try_seed(seed, &totals));
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(take_share)));
+
+    let Totals { invocations, tasks, spoiled_calls, failed_seeds, known, examples, shares, shares_of_known } =
+        totals.into_inner().unwrap();
+    println!("seeds {:?}: {invocations} invocations, {tasks} tasks, {spoiled_calls} faults", seeds());
+    for ((failure, (met, failed)), mut examples) in known_failures::ALL.iter().zip(known).zip(examples) {
+        examples.truncate(3);
+        println!("known to fail, where {}: {failed} of {met} seeds, such as {examples:?}", failure.name);
+    }
+    capacity::print("capacity used", &shares);
+    capacity::print("capacity used where failures are known", &shares_of_known);
+    assert!(failed_seeds == 0, "{failed_seeds} seed(s) failed: see above");
+    assert!(invocations > 0, "no seed was run");
+}
