@@ -22,7 +22,7 @@ impl Core {
             (Reason::Concurrency, ..) => return own.explain_slots(),
             (Reason::Rate, _, Some(pace)) => return format!("the vendor's pace is {pace:.2} calls a second"),
             (Reason::Rate, _, None) => "the rate allows no further start yet",
-            (Reason::Units, ..) if own.state.mean_units.is_none() => {
+            (Reason::Units, ..) if own.state.mean_units.is_none() && own.check_debt(now).is_ok() => {
                 "one call runs at a time until an output has said what it cost"
             }
             (Reason::Units, ..) => "the units that were spent are not yet paid off",

@@ -31,6 +31,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use futures_util::future::LocalBoxFuture;
 
 use crate::model::{Error, Summary};
 use crate::telemetry::{inside_lambda, write_line};
@@ -120,7 +121,7 @@ impl Builder {
     /// }
     /// ```
     pub async fn main(self) -> ExitCode {
-        match run(Arguments::parse().command, self).await {
+        match run_arguments(self).await {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) => {
                 print_error(format_args!("error: {error}"));
@@ -138,6 +139,11 @@ pub async fn own_binary() -> ExitCode {
     let mut builder = crate::worker::Worker::from_env();
     builder.has_echo = true;
     builder.main().await
+}
+
+/// An `async fn` is compiled in each crate that awaits it. The box spares users' own builds all the commands.
+fn run_arguments(builder: Builder) -> LocalBoxFuture<'static, CliResult> {
+    Box::pin(run(Arguments::parse().command, builder))
 }
 
 async fn run(command: Option<Command>, builder: Builder) -> CliResult {

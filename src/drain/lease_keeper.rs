@@ -14,10 +14,10 @@ use crate::admission::{Budget, Limiter, POLL_TIMEOUT};
 use crate::jobs::OpenJobs;
 use crate::lease::{
     Crashes, Digest, GroupsElsewhere, Holding, Lease, Needs, News, Now, Recent, Request, SlotsElsewhere, Standing,
-    Step, Table, Tenure, Terms, millis, stored, wake_ups,
+    Step, Table, Tenure, Terms, millis, wake_ups,
 };
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, Stop, before};
-use crate::service::{Outage, ServiceError, ServiceFault, retry, within};
+use crate::service::{Outage, ServiceError, ServiceFault, within};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const MIN_CALL_TIME: Duration = Duration::from_secs(1);
@@ -243,12 +243,7 @@ impl LeaseKeeper {
                 if lifetime == Lifetime::LongRunning || !(is_holder || was_listening) {
                     return Ok(Some(Found { item, wake_ups: None }));
                 }
-                // A failure here would throw away the item that has just come back, so this call has tries of its own.
-                // The first gets half of their time.
-                let end = Instant::now() + CALL_TIMEOUT * 2;
-                let end = lifetime.deadline().map_or(end, |deadline| end.min(before(deadline, REPLY_MARGIN)));
-                let count = retry(stored::GET, lifetime, || Some(end), || Box::pin(wake_ups::read(&*table, &id)));
-                let wake_ups = Some(count.await.map_err(|gave_up| gave_up.error)?);
+                let wake_ups = Some(wake_ups::read(&*table, &id, lifetime).await?);
                 Ok(Some(Found { item, wake_ups }))
             };
             let found = calls.await;

@@ -12,6 +12,7 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::info;
 
@@ -35,12 +36,16 @@ enum Decision {
 
 impl Plan {
     /// `event` is JSON text.
-    pub(crate) async fn invoke(&self, host: &Host, event: &str) -> Result<Summary, Error> {
-        let result = self.visit_and_drain(host, event).await;
-        if let Some(summary) = result.as_ref().map_or_else(Error::summary, Some) {
-            summary.log();
-        }
-        result
+    ///
+    /// An `async fn` is compiled in each crate that awaits it. The box has it compiled once, in this one.
+    pub(crate) fn invoke<'a>(&'a self, host: &'a Host, event: &'a str) -> BoxFuture<'a, Result<Summary, Error>> {
+        Box::pin(async move {
+            let result = self.visit_and_drain(host, event).await;
+            if let Some(summary) = result.as_ref().map_or_else(Error::summary, Some) {
+                summary.log();
+            }
+            result
+        })
     }
 
     async fn visit_and_drain(&self, host: &Host, event: &str) -> Result<Summary, Error> {

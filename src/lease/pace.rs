@@ -68,6 +68,12 @@ impl Pace {
     /// The lowest rate that can be set.
     const SLOWEST_STORED: f64 = 0.0001;
 
+    /// A pace that has forgotten its cuts. It keeps what is known of the vendor's windows, outages and batches.
+    pub(crate) fn afresh(&self, per_second: f64) -> Self {
+        let Self { throttled_at, last_burst, expected_outages, batch_size, .. } = *self;
+        Self { per_second, throttled_at, last_burst, expected_outages, batch_size, ..Self::default() }
+    }
+
     pub(super) fn is_possible(&self) -> bool {
         [Some(self.per_second), self.ceiling, self.floor].into_iter().flatten().all(|it| it >= Self::SLOWEST_STORED)
     }

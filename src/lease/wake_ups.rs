@@ -7,11 +7,18 @@
 //! The count has an item of its own because every execution's start writes it. DynamoDB bills and throttles a write by
 //! the size of the whole item, and a lease's can be large.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::Table;
 use super::stored::{self, Stored};
-use crate::service::ServiceError;
+use crate::model::{Lifetime, REPLY_MARGIN, before};
+use crate::service::{Calls, ServiceError};
+
+/// The first try gets half of it.
+const TIME_TO_READ: Duration = Duration::from_secs(6);
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -31,8 +38,12 @@ pub(super) async fn add_one(table: &dyn Table, lease: &str) -> Result<(), Servic
     table.count_wake_up(&id(lease)).await.map(drop)
 }
 
-pub(crate) async fn read(table: &dyn Table, lease: &str) -> Result<u64, ServiceError> {
-    Ok(stored::read::<Count>(table.get(&id(lease)).await?)?.wake_ups)
+/// A failure would throw away the lease that the holder has just read, so this call has tries of its own.
+pub(crate) async fn read(table: &dyn Table, lease: &str, lifetime: Lifetime) -> Result<u64, ServiceError> {
+    let end = Instant::now() + TIME_TO_READ;
+    let end = lifetime.deadline().map_or(end, |deadline| end.min(before(deadline, REPLY_MARGIN)));
+    let count = stored::get::<Count>(table, &id(lease), Calls { lifetime, end }).await;
+    Ok(count.map_err(|failed| failed.error)?.wake_ups)
 }
 
 #[cfg(test)]

@@ -167,12 +167,15 @@ impl Remote {
             return;
         }
         let mut next = self.second_clients_next_call.lock().unwrap();
-        *next = before(now, secs(60)).max(*next);
+        // It keeps its own beat. One that counted from our call would always be just ahead of it.
+        let gap = secs(1.0 / self.habits.second_client);
+        let skipped = (before(now, secs(60)) - *next).div_duration_f64(gap) as u32;
+        *next += gap * skipped;
         while *next <= now {
             if vendor.begin_call(*next).is_ok() {
                 vendor.end_call();
             }
-            *next += secs(1.0 / self.habits.second_client);
+            *next += gap;
         }
     }
 

@@ -18,6 +18,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use aws_config::SdkConfig;
+use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
@@ -83,7 +84,12 @@ impl Worker {
     pub async fn serve_lambda(self) -> Result<(), Error> {
         init_logging();
         self.0.plan.require_fit_in_lambda()?;
-        lambda::serve(self).await
+        self.serving_lambda().await
+    }
+
+    /// An `async fn` is compiled in each crate that awaits it. The box spares users' own builds that work.
+    fn serving_lambda(self) -> BoxFuture<'static, Result<(), Error>> {
+        Box::pin(lambda::serve(self))
     }
 
     /// Does what one Lambda invocation with this event and timeout would do.

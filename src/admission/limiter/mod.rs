@@ -285,11 +285,16 @@ impl Limiter {
         if (self.is_shared || self.has_groups || self.rate().0.is_some()) && !self.lease.is_held_at(now.wall) {
             return Err(Blocked::by(Reason::NotHolder));
         }
-        self.units().map_or(Ok(()), |units| units.check_debt(self.state.units, 0.0, now))?;
+        self.check_debt(now)?;
         if self.rate().0.is_some() {
             Blocked::before(Reason::Rate, self.next_start_at(self.rate()), now.instant)?;
         }
         self.check_slots(self.slots_taken + self.slots_of(tasks), now)
+    }
+
+    /// Whether the units that were spent are paid off.
+    pub(super) fn check_debt(&self, now: Now) -> Result<(), Blocked> {
+        self.units().map_or(Ok(()), |units| units.check_debt(self.state.units, 0.0, now))
     }
 
     fn slots_of(&self, tasks: usize) -> usize {

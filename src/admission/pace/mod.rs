@@ -189,14 +189,7 @@ fn start_over(state: &mut BackPressure, throttled_at: Millis) {
     let has_lasted = state.throttle_wait >= Some(NO_BAD_LUCK);
     let pace = state.pace.get_or_insert(Pace { per_second: FIRST_GUESS, ..Pace::default() });
     if has_lasted && !pace.has_long_window {
-        let Pace { per_second, last_burst, expected_outages, batch_size, .. } = *pace;
-        *pace = Pace {
-            per_second: per_second.max(FIRST_GUESS),
-            last_burst,
-            expected_outages,
-            batch_size,
-            ..Pace::default()
-        };
+        *pace = pace.afresh(pace.per_second.max(FIRST_GUESS));
     }
     pace.throttled_at = throttled_at;
 }

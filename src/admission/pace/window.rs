@@ -77,10 +77,9 @@ fn learn(state: &mut BackPressure, burst: &Burst, resumed: Millis) {
     let is_worn_down = pace.has_long_window && pace.ceiling.is_some_and(|ceiling| rate < WORN_DOWN * ceiling);
     // A window that took as many calls as the last has only been measured better.
     let has_not_helped = is_worn_down && !took_as_many;
-    let Pace { last_burst, batch_size, .. } = *pace;
-    let fresh = Pace { per_second: rate, throttled_at: resumed, last_burst, batch_size, ..Pace::default() };
+    pace.throttled_at = resumed;
     *pace = match has_not_helped {
-        true => Pace { per_second: pace.per_second, expected_outages: OUTAGES_BEFORE_ANOTHER_TRY, ..fresh },
-        false => Pace { ceiling: Some(rate * ROOM_ABOVE), has_long_window: true, ..fresh },
+        true => Pace { expected_outages: OUTAGES_BEFORE_ANOTHER_TRY, ..pace.afresh(pace.per_second) },
+        false => Pace { ceiling: Some(rate * ROOM_ABOVE), has_long_window: true, ..pace.afresh(rate) },
     };
 }

@@ -161,6 +161,11 @@ impl History {
         serde_json::from_str(stored.as_deref().unwrap_or(&self.model.executions[id].input)).ok()
     }
 
+    /// Each with its time, for a complaint.
+    pub(super) fn steps_of<'a>(&self, execution: &'a Execution) -> Vec<(Duration, &'a Step)> {
+        execution.history.iter().map(|(at, step)| (*at - self.began, step)).collect()
+    }
+
     pub(super) fn last_tick(&self) -> Instant {
         self.invocations.iter().map(|invoked| invoked.began).max().unwrap()
     }

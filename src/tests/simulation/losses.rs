@@ -22,9 +22,8 @@ pub(super) fn none(history: &History) -> Checked {
         let requeue_from = requeue_from(history, own);
         for (id, execution) in history.work_of(own) {
             let requeues = requeue_from.is_some_and(|from| execution.began >= from);
-            let steps = || Vec::from_iter(execution.history.iter().map(|(at, step)| (*at - history.began, step)));
             let checked = one_execution(history, own, execution, history.input_of(id), requeues);
-            checked.map_err(|broken| format!("{} {broken}: {:?}", execution.arn, steps()))?;
+            checked.map_err(|broken| format!("{} {broken}: {:?}", execution.arn, history.steps_of(execution)))?;
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::handler::{Behaviour, Input};
+use super::handler::{Behaviour, Input, Run};
 use super::history::{Checked, Held, History, Span, ended_at, require};
 use super::scenario::FAULTS_END;
 use super::settings::{Own, Work};
@@ -30,7 +30,7 @@ fn is_made_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
     let mut fresh_starts = Vec::from_iter(history.vendors_calls.iter().filter(|it| it.was_unlucky).map(|it| it.at));
     for own in queues {
         // `hang-up` strands tasks, as the manual says, and a job's state takes longer than the bound to notice.
-        let strands_jobs = own.work == Work::Jobs && history.scenario.settings().mode == PollMode::HangUp;
+        let strands_jobs = own.work != Work::Tasks && history.scenario.settings().mode == PollMode::HangUp;
         for (id, execution) in history.work_of(own) {
             if !strands_jobs && history.input_of(id).is_some_and(|input| would_be_accepted(own, &input)) {
                 let ended = ended_at(execution).unwrap_or_else(|| history.last_tick());
@@ -40,6 +40,7 @@ fn is_made_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
             }
         }
     }
+    fresh_starts.extend(tries_lost_to_other_queues(history, queues, tasks));
     waits.push((history.ended, history.ended));
     waits.sort();
     let nobody_waits = gaps(&waits, history.began);
@@ -57,9 +58,32 @@ fn is_made_in(history: &History, queues: &Queues, tasks: &[Held]) -> Checked {
         let overlap = |(from, to): &Span| pair[1].min(*to) - pair[0].max(*from);
         let wasted: Duration = unexcused.iter().map(overlap).sum();
         let [from, to] = [pair[0], pair[1]].map(|at| at - history.began);
-        require!(wasted <= bound, "{} made no progress from {from:?} to {to:?}", queues[0].arn);
+        let waiting = || a_waiting_execution(history, &acceptable, (pair[0], pair[1]));
+        require!(wasted <= bound, "{} made no progress from {from:?} to {to:?}. {}", queues[0].arn, waiting());
     }
     Ok(())
+}
+
+/// All activities call one vendor. It would not accept a task while it is busy with another activity's call.
+fn tries_lost_to_other_queues(history: &History, queues: &Queues, tasks: &[Held]) -> Vec<Instant> {
+    if history.scenario.vendor.is_none() {
+        return Vec::new();
+    }
+    let (ours, others): (Vec<_>, Vec<_>) =
+        tasks.iter().partition(|task| queues.iter().any(|it| it.arn == task.own.arn));
+    let served = others.iter().filter_map(|task| task.run()).filter(|run| run.has_spent_units);
+    let served = Vec::from_iter(served.filter_map(|run| Some((run.began, run.ended?))));
+    let throttled = ours.iter().flat_map(|task| &task.runs).filter(|run| run.asked_to_wait.is_some());
+    let met_another = |run: &&&Run| served.iter().any(|(from, to)| Some(*from) <= run.ended && run.began <= *to);
+    throttled.filter(met_another).map(|run| run.began).collect()
+}
+
+/// The story of one that waited at the end of this span, for the complaint.
+fn a_waiting_execution(history: &History, acceptable: &BTreeSet<usize>, (_, end): Span) -> String {
+    let executions = acceptable.iter().map(|id| (id, &history.model.executions[*id]));
+    let mut waiting = executions.filter(|(_, it)| it.began < end && ended_at(it).is_none_or(|ended| ended >= end));
+    let story = |(id, execution)| format!("Execution {id} was waiting: {:?}", history.steps_of(execution));
+    waiting.next().map(story).unwrap_or_default()
 }
 
 /// The vendor's own time is left out. Each scenario's timeout has room for it, though its task time may not.
