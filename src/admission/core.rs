@@ -265,7 +265,11 @@ impl Core {
         if let Some(((groups, own), key)) = self.groups_mut(queue).zip(group) {
             groups.receive(key, own, now);
         }
-        let number = self.queues[queue].receive(input, id.group, bytes, runs_alone);
+        let line = &mut self.queues[queue];
+        let number = line.receive(input, id.group, bytes, runs_alone);
+        if number == line.max_tasks {
+            line.reached_max_tasks = Some(now.instant);
+        }
         (TaskId { number, ..id }, refusal.or_else(|| self.enter_lobby(queue, number, group?, now)))
     }
 

@@ -38,6 +38,7 @@ pub(crate) struct StartQueue {
     pub(crate) budget: Budget,
     /// The event's limit on the tasks that one invocation takes.
     pub(super) max_tasks: u64,
+    pub(super) reached_max_tasks: Option<Instant>,
     pub(super) polls: usize,
     /// All tasks so far. Each has its count as its number.
     pub(super) received: u64,
@@ -110,6 +111,7 @@ impl StartQueue {
             limiters,
             budget,
             max_tasks,
+            reached_max_tasks: None,
             polls: 0,
             received: 0,
             tasks: BTreeMap::new(),
@@ -125,6 +127,12 @@ impl StartQueue {
             without_turn: 0,
             longest_wait_for_turn: LONGEST_WAIT_FOR_TURN,
         }
+    }
+
+    /// No other invocation can serve it while this one holds its named limit. So once it has had its `max_tasks`, the
+    /// limit's other activities poll for only one more `tick`.
+    pub(crate) fn last_poll_under_named_limit(&self, tick: Duration) -> Option<Instant> {
+        self.budget.own_last_poll().into_iter().chain(self.reached_max_tasks.map(|at| at + tick)).min()
     }
 
     /// The share of a call that an input of this size takes. A batch is full by its count or by its bytes.

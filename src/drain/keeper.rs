@@ -13,7 +13,7 @@ use super::activity::ActivityDrain;
 use super::lease_keeper::LeaseKeeper;
 use super::notices::override_changed;
 use super::work::TableReply;
-use super::{Drain, Phase, earliest};
+use super::{Drain, Phase, TICK, earliest};
 use crate::admission::Core;
 use crate::config::PollMode;
 use crate::lease::{BackPressure, Needs, Now};
@@ -85,7 +85,7 @@ fn tell_of_lease(core: &mut Core, index: usize, lease: &mut LeaseKeeper, activit
     }
     if is_shared {
         let sound = members(core, index).filter(|queue| activities[*queue].errors.fatal().is_none());
-        let last_poll = sound.filter_map(|queue| core.queues[queue].budget.own_last_poll()).min();
+        let last_poll = sound.filter_map(|queue| core.queues[queue].last_poll_under_named_limit(TICK)).min();
         for queue in core.queues.iter_mut().filter(|queue| queue.limiters.contains(&index)) {
             queue.budget = queue.budget.with_shared_last_poll(last_poll);
         }
@@ -134,6 +134,7 @@ fn add_tasks(needs: &mut Needs, core: &Core, activity: &ActivityDrain, is_own_le
     // A poll that can't be released may stay open for a minute, which must not hold up a hand-over of the others.
     let counts_polls = is_own_lease || activity.spec.poll_mode == PollMode::Release || !state.is_spent;
     needs.is_claiming |= state.waiting > 0 || (state.polls > 0 && counts_polls);
+    needs.has_last_polls |= state.polls > 0 && !counts_polls;
     if is_own_lease {
         needs.slots = state.polls + state.tasks;
         needs.holdup = activity.holdups.stored().cloned();

@@ -27,6 +27,7 @@ const STOPS_PER_DESCRIBE: usize = 2;
 /// At 20 ms a call, that is 250 heartbeats a second, of the 300 that the quota refills.
 const VISITS_AT_ONCE: usize = 10;
 const LONGEST_SWEEP: Duration = Duration::from_secs(30);
+const SHORTEST_SWEEP: Duration = Duration::from_secs(10);
 /// An invocation that drains for long sweeps too, in case it keeps the ticks from running.
 const INVOCATION_SWEEP_INTERVAL: Duration = Duration::from_secs(90);
 /// Of a sweep's time, this part is kept for freeing the slots.
@@ -89,7 +90,10 @@ impl Sweeper {
             Lifetime::Invocation { .. } => INVOCATION_SWEEP_INTERVAL,
         };
         while is_over.run_until_cancelled(sleep(interval)).await.is_some() {
-            self.sweep(LONGEST_SWEEP).await;
+            // One that the deadline cuts short would fail the invocation, and the next tick sweeps anyway.
+            if self.calls(LONGEST_SWEEP).end >= Instant::now() + SHORTEST_SWEEP {
+                self.sweep(LONGEST_SWEEP).await;
+            }
         }
     }
 

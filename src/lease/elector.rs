@@ -34,6 +34,8 @@ pub(crate) struct Needs {
     pub(crate) wants_polls: bool,
     /// It has polls open, or tasks that have yet to start.
     pub(crate) is_claiming: bool,
+    /// Under a named limit: it has polls that can't be ended, and that are not worth keeping a successor waiting for.
+    pub(crate) has_last_polls: bool,
     /// Its open polls and its tasks.
     pub(crate) slots: usize,
     /// When its rate and pace allow the next start, if it has made one.
@@ -163,7 +165,9 @@ impl Lease {
         item.back_pressure = back_pressure.clone();
         item.crashes.forget(&needs.cleared, now);
         let is_own = self.is_holder_in(&item);
-        let needs_lease = self.wants_polls(needs) || (self.role == Role::Holder && needs.is_claiming);
+        let has_successor = item.standby.as_ref().is_some_and(|standby| standby.expires > now);
+        let may_get_tasks = needs.is_claiming || (needs.has_last_polls && !has_successor);
+        let needs_lease = self.wants_polls(needs) || (self.role == Role::Holder && may_get_tasks);
         if is_own {
             item.holdup.clone_from(&needs.holdup);
             item.recent = needs.recent.clone().unwrap_or(item.recent);
@@ -210,8 +214,9 @@ impl Lease {
     }
 
     fn read_interval(&self, now: Millis, needs: &Needs) -> Option<Millis> {
+        // A holder that opens no more polls may still start a task, so it must see a pause or a lower limit.
         if !self.wants_polls(needs) {
-            return None;
+            return (self.role == Role::Holder).then_some(HOLDER_LOOK);
         }
         let others_are_finishing = self.others_finishing(now).any(|claim| !claim.has_lapsed());
         Some(match (self.role, self.terms.tenure) {

@@ -62,6 +62,9 @@ pub(crate) struct Burst {
     pub(crate) began: Millis,
     pub(crate) ended: Millis,
     pub(crate) calls: usize,
+    /// It may have begun under an earlier holder, whose calls are not counted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_partial: bool,
 }
 
 impl Pace {

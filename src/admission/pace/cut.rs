@@ -124,7 +124,7 @@ pub(super) fn end_dip(pace: &mut Pace, dip: Dip, knew_of_chance: bool) {
         *pace = Pace { per_second: dip.back_to, floor: Some(pace.per_second), early_cuts: 0, ..pace.clone() };
     } else if dip.throttles > 0.0 {
         // The cuts have not helped, so nothing is known of a limit.
-        *pace = pace.afresh(dip.back_to);
+        *pace = Pace { per_second: dip.back_to, throttled_at: pace.throttled_at, ..Pace::default() };
     } else {
         // The limit has fallen.
         *pace = Pace { floor: Some(pace.per_second), ceiling: None, early_cuts: 0, ..pace.clone() };

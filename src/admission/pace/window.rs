@@ -26,12 +26,16 @@ const OUTAGES_BEFORE_ANOTHER_TRY: u32 = 8;
 
 /// Counts the calls that were taken since the last throttle.
 #[derive(Default)]
-pub(super) struct Bursts(Option<Burst>);
+pub(super) struct Bursts {
+    current: Option<Burst>,
+    has_seen_throttle: bool,
+}
 
 impl Bursts {
     /// The vendor has taken a call that `began` then.
     pub(super) fn taken(&mut self, state: &mut BackPressure, began: Millis) {
         if let Some(burst) = state.burst.take_if(|burst| burst.ended < began) {
+            self.has_seen_throttle = true;
             learn(state, &burst, began);
         }
         // A call that started before a burst's throttle is part of that burst.
@@ -39,16 +43,18 @@ impl Bursts {
             burst.calls += 1;
             return;
         }
-        self.0.take_if(|burst| burst.ended + QUIET_SPELL < began);
-        let burst = self.0.get_or_insert(Burst { began, ended: began, calls: 0 });
+        let was_quiet = self.current.take_if(|burst| burst.ended + QUIET_SPELL < began).is_some();
+        let is_partial = state.pace.is_some() && !self.has_seen_throttle && !was_quiet;
+        let burst = self.current.get_or_insert(Burst { began, ended: began, calls: 0, is_partial });
         burst.ended = burst.ended.max(began);
         burst.calls += 1;
     }
 
     pub(super) fn throttled(&mut self, state: &mut BackPressure, now: Millis) {
+        self.has_seen_throttle = true;
         // The calls of a first burst may all be running still.
-        let burst = self.0.take().filter(|burst| now <= burst.ended + QUIET_SPELL);
-        let burst = burst.unwrap_or(Burst { began: now, ended: now, calls: 0 });
+        let burst = self.current.take().filter(|burst| now <= burst.ended + QUIET_SPELL);
+        let burst = burst.unwrap_or(Burst { began: now, ended: now, calls: 0, is_partial: false });
         state.burst.get_or_insert(Burst { ended: now, ..burst });
     }
 }
@@ -65,7 +71,7 @@ fn learn(state: &mut BackPressure, burst: &Burst, resumed: Millis) {
     }
     // A long wait may be a mere penalty. A window takes no more calls at a slower pace than it took before.
     let earlier = std::mem::replace(&mut pace.last_burst, burst.calls);
-    let took_as_many = rest > SHORT_WAIT && burst.calls.abs_diff(earlier) <= earlier / 10;
+    let took_as_many = !burst.is_partial && rest > SHORT_WAIT && burst.calls.abs_diff(earlier) <= earlier / 10;
     if !(has_refused_probes || took_as_many || pace.has_long_window) {
         return;
     }
@@ -77,6 +83,10 @@ fn learn(state: &mut BackPressure, burst: &Burst, resumed: Millis) {
     let is_worn_down = pace.has_long_window && pace.ceiling.is_some_and(|ceiling| rate < WORN_DOWN * ceiling);
     // A window that took as many calls as the last has only been measured better.
     let has_not_helped = is_worn_down && !took_as_many;
+    // The end of a burst makes the vendor look slower than it is.
+    if burst.is_partial && !has_not_helped {
+        return;
+    }
     pace.throttled_at = resumed;
     *pace = match has_not_helped {
         true => Pace { expected_outages: OUTAGES_BEFORE_ANOTHER_TRY, ..pace.afresh(pace.per_second) },

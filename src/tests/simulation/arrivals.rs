@@ -41,6 +41,8 @@ impl World {
         }
         // A job succeeds whatever its input's behaviour is.
         let mut has_to_end = !input.behaviour.never_gets_better() || own.work == Work::Jobs;
+        // A pointer names no tenant, and would take a broken one's task into the group of all other pointers.
+        let may_be_stored = !input.behaviour.is_of_broken_tenant();
         let mut input = json!(Input { parent, ..input });
         if own.groups.is_some() {
             input["group"] = json!(tenant);
@@ -53,7 +55,7 @@ impl World {
         if has_to_end {
             self.awaited.lock().unwrap().push(parent);
         }
-        if own.has_bucket && random.bool() {
+        if own.has_bucket && random.bool() && may_be_stored {
             let path = format!("sim/{parent}");
             let pointer = json!({"@middy-store": format!("s3://{path}")}).to_string();
             stand_in.with(|model, _| model.objects.insert(path, std::mem::replace(&mut input, pointer).into()));

@@ -88,7 +88,9 @@ fn starts<'a>(history: &'a History, tasks: &'a [Held]) -> Vec<Start<'a>> {
             assert_eq!(start.group, Some(task.group.as_str()), "a batch should hold one group");
             // A task that is revoked leaves its batch, and its slot with it.
             let end = run.ended.unwrap_or(invoked.ended);
-            let end = if task.reports.is_empty() && run.deferred { end } else { end.min(task.freed) };
+            let was_revoked = task.closed.is_some_and(|closed| closed < end);
+            let leaves_silently = task.reports.is_empty() && run.deferred && !was_revoked;
+            let end = if leaves_silently { end } else { end.min(task.freed) };
             start.running.extend(while_awake(invoked, run.began, end));
             start.tasks_that_spent_units += usize::from(run.has_spent_units);
         }

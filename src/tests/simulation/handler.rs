@@ -97,6 +97,8 @@ pub(super) struct Run {
     pub(super) ended: Option<Instant>,
     /// When it was not the handler that answered, but Lambda.
     pub(super) was_not_called: bool,
+    /// Its release or the vendor has failed it, whatever its input.
+    pub(super) was_turned_away: bool,
     /// It has asked to be called again after this long.
     pub(super) asked_to_wait: Option<Duration>,
     pub(super) deferred: bool,
@@ -185,6 +187,7 @@ impl Scripted {
             time_left: context.time_left(),
             ended: None,
             was_not_called: false,
+            was_turned_away: false,
             asked_to_wait: None,
             deferred: false,
             completed: false,
@@ -204,6 +207,7 @@ impl Scripted {
             Err(failure)
         };
         if let Err(failure) = reception.await {
+            note(|run| run.was_turned_away = true);
             return fail(failure);
         }
         let Input { mut behaviour, mut length, parent, seconds } = decode(&input)?;

@@ -11,6 +11,7 @@ use super::history::{History, group_of};
 use super::settings::Own;
 use super::{Broken, Promise, broken_promises, simulate};
 use crate::tests::remote::Signal;
+use crate::tests::rig::secs;
 
 pub(super) struct KnownFailure {
     pub(super) name: &'static str,
@@ -36,10 +37,11 @@ pub(super) const ALL: [KnownFailure; 7] = [
         seed: 565,
     },
     KnownFailure {
-        name: "bad inputs keep a breaker open that has no requeue",
+        name: "bad inputs keep a breaker open that probes one task at a time",
         applies: |history| {
             let is_bad = |id: usize| history.input_of(id).is_none_or(|input| input.behaviour != Behaviour::Succeed);
-            let probes_one_by_one = |own: &&Own| own.breaker_failures > 0 && !own.requeues;
+            let has_no_time_for_more = history.scenario.polling_time <= secs(2);
+            let probes_one_by_one = |own: &&Own| own.breaker_failures > 0 && (!own.requeues || has_no_time_for_more);
             let activities = history.scenario.settings().activities.iter();
             activities.filter(probes_one_by_one).any(|own| history.work_of(own).any(|(id, _)| is_bad(id)))
         },

@@ -17,6 +17,9 @@ use crate::tests::network::{Effect, Op};
 use crate::tests::remote::Habits;
 use crate::tests::rig::secs;
 
+/// A failure waits 8 s for a first reading. At the slowest round trip, that reading lists little more than this.
+const PAGES_IN_TIME: usize = 15;
+
 pub(super) fn none(history: &History) -> Checked {
     for own in &history.scenario.settings().activities {
         let requeue_from = requeue_from(history, own);
@@ -52,9 +55,7 @@ fn one_execution(history: &History, own: &Own, execution: &Execution, input: Opt
     let behaviour = input.as_ref().map(|input| input.behaviour);
     // A queue of only bad inputs is held.
     let is_bad = behaviour.is_some_and(Behaviour::never_gets_better);
-    // Neither an input without a key nor a pointer names its tenant, so it may share its group with a broken one.
-    let is_among_broken = behaviour.is_none() && own.has_bucket && history.scenario.may_have_broken_tenants(own);
-    require!(execution.ending().is_some() || is_bad || is_among_broken, "never ended");
+    require!(execution.ending().is_some() || is_bad, "never ended");
     let is_requeue =
         |(_, step): &(Instant, Step)| matches!(step, Step::Failed { error, .. } if error == names::REQUEUED);
     require!(has_the_rule(execution) || !execution.history.iter().any(is_requeue), "was requeued without the rule");
@@ -81,7 +82,7 @@ fn one_execution(history: &History, own: &Own, execution: &Execution, input: Opt
     Ok(())
 }
 
-/// Whether a worker may have had to go by the defaults then, with nothing kept and its reading spoiled.
+/// Whether a worker may have had to go by the defaults then, with nothing kept and its reading spoiled or unfinished.
 fn could_not_read_machines(history: &History, at: Instant) -> bool {
     let settings = history.scenario.settings();
     let is_for_reading = |op| matches!(op, Op::DescribeMachine | Op::ListRunning | Op::DescribeOlderMachine);
@@ -90,9 +91,15 @@ fn could_not_read_machines(history: &History, at: Instant) -> bool {
         let mut calls = invoked.calls.iter().filter(|call| is_kind(call.op) && call.began < at);
         invoked.frozen.is_some() || calls.any(|call| call.effect != Effect::Pass)
     };
+    // Without a table, each process goes through all running executions itself.
+    let had_too_many_to_list = |invoked: &Invoked| {
+        let pages = invoked.calls.iter().filter(|call| call.op == Op::ListRunning && call.began < at).count();
+        !settings.has_table && pages > PAGES_IN_TIME
+    };
     let mut recent = history.invocations.iter().filter(|it| it.began < at && at < it.ended + secs(310));
     settings.leaves_it_to_machines
-        && recent.any(|it| was_spoiled(it, &is_for_reading) || was_spoiled(it, &is_for_table))
+        && recent
+            .any(|it| was_spoiled(it, &is_for_reading) || was_spoiled(it, &is_for_table) || had_too_many_to_list(it))
 }
 
 /// A failure that requeue is there to replace.

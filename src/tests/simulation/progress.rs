@@ -13,7 +13,7 @@ use super::scenario::FAULTS_END;
 use super::settings::{Own, Work};
 use super::stalls::{Queues, faults, for_each_set_of_queues, gaps, longest_gap};
 use crate::config::PollMode;
-use crate::stand_in::execution::Ending;
+use crate::stand_in::execution::{Ending, Step};
 use crate::tests::rig::secs;
 
 /// A lost task's timeout, the `Retry`'s longest wait, the breaker's longest pause and a take-over, each with time to spare.
@@ -71,11 +71,11 @@ fn tries_lost_to_other_queues(history: &History, queues: &Queues, tasks: &[Held]
     }
     let (ours, others): (Vec<_>, Vec<_>) =
         tasks.iter().partition(|task| queues.iter().any(|it| it.arn == task.own.arn));
-    let served = others.iter().filter_map(|task| task.run()).filter(|run| run.has_spent_units);
+    let served = others.iter().flat_map(|task| &task.runs).filter(|run| !run.was_turned_away);
     let served = Vec::from_iter(served.filter_map(|run| Some((run.began, run.ended?))));
-    let throttled = ours.iter().flat_map(|task| &task.runs).filter(|run| run.asked_to_wait.is_some());
+    let turned_away = ours.iter().flat_map(|task| &task.runs).filter(|run| run.was_turned_away);
     let met_another = |run: &&&Run| served.iter().any(|(from, to)| Some(*from) <= run.ended && run.began <= *to);
-    throttled.filter(met_another).map(|run| run.began).collect()
+    turned_away.filter(met_another).map(|run| run.began).collect()
 }
 
 /// The story of one that waited at the end of this span, for the complaint.
@@ -108,7 +108,9 @@ fn excuses(
     excuses.extend(scenario.bad_release.iter().map(|it| (at(it.during.start), at(it.during.end) + gap)));
     for task in tasks.iter().filter(|task| queues.iter().any(|own| own.arn == task.own.arn)) {
         let is_job = task.own.work == Work::Jobs || task.run().is_some_and(|run| run.deferred);
-        let is_other_work = !acceptable.contains(&task.execution) && !task.runs.is_empty();
+        // With heartbeats turned off, the state gives up on a task that waits for its turn, and the worker can't tell.
+        let was_given_up = task.own.heartbeat.is_zero() && task.verdict == Some(&Step::TimedOut);
+        let is_other_work = (!acceptable.contains(&task.execution) || was_given_up) && !task.runs.is_empty();
         if is_job || is_other_work {
             let left: Instant = task.closed.filter(|_| is_job).unwrap_or(task.freed);
             excuses.push((task.runs.first().map_or(task.received, |run| run.began), left + gap));

@@ -74,12 +74,12 @@ fn try_seed(seed: u64, totals: &Mutex<Totals>) {
     if meets_known { &mut totals.shares_of_known } else { &mut totals.shares }.extend(capacity::shares(&history));
 }
 
-/// The calls of the invocation that a complaint names, or of all if it names none.
+/// The calls of the invocation that a complaint begins with, or else of all.
 fn print_calls(history: &History, complaint: &str) {
     println!("{:?}", history.scenario);
     let time = |at: Option<Instant>| at.map(|at| at - history.began);
-    let names_none = !history.invocations.iter().any(|invoked| complaint.contains(&invoked.name));
-    for invoked in history.invocations.iter().filter(|invoked| names_none || complaint.contains(&invoked.name)) {
+    let names_none = !history.invocations.iter().any(|invoked| complaint.starts_with(&invoked.name));
+    for invoked in history.invocations.iter().filter(|invoked| names_none || complaint.starts_with(&invoked.name)) {
         let name = &invoked.name;
         for Record { op, effect, began, ended, fault, resource, token, .. } in &invoked.calls {
             let on = resource.as_ref().map_or("", Arn::name);
