@@ -62,7 +62,7 @@ pub(crate) struct Burst {
     pub(crate) began: Millis,
     pub(crate) ended: Millis,
     pub(crate) calls: usize,
-    /// It may have begun under an earlier holder, whose calls are not counted.
+    /// Its first calls may be missing: an earlier holder made them, or a throttle by chance came after them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) is_partial: bool,
 }

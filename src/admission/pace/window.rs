@@ -44,7 +44,8 @@ impl Bursts {
             return;
         }
         let was_quiet = self.current.take_if(|burst| burst.ended + QUIET_SPELL < began).is_some();
-        let is_partial = state.pace.is_some() && !self.has_seen_throttle && !was_quiet;
+        let may_be_inherited = state.pace.is_some() && !self.has_seen_throttle && !was_quiet;
+        let is_partial = may_be_inherited || state.chance.is_some();
         let burst = self.current.get_or_insert(Burst { began, ended: began, calls: 0, is_partial });
         burst.ended = burst.ended.max(began);
         burst.calls += 1;

@@ -221,7 +221,15 @@ fn starts_hold(
         if !meter.allows(start.at, limits.tasks_per_second, start.invoked) {
             // The last second's starts count too.
             let is_beside = |other: &Invoked| other.began < start.at && last < Some(other.ended + secs(2));
-            require!(others.any(is_beside), "the fleet passed the rate of {id} at {when:?}");
+            // A faster rate that an operator set meanwhile has ended the gap of a slow one.
+            let was_ended_early = |last: Instant| {
+                let fastest = loosest(history, id, deployed(start), last..start.at).tasks_per_second;
+                fastest != limits.tasks_per_second && fastest.is_none_or(|rate| start.at - last >= secs(rate.recip()))
+            };
+            require!(
+                others.any(is_beside) || last.is_some_and(was_ended_early),
+                "the fleet passed the rate of {id} at {when:?}"
+            );
             meter = Meter::default();
         }
 

@@ -245,6 +245,8 @@ impl Scripted {
             Behaviour::PrintNoJson => Ok(Reply::Now("{".to_owned())),
             Behaviour::Defer => {
                 note(|run| run.deferred = true);
+                // Its output never passes the worker.
+                context.add_units(UNITS_PER_TASK);
                 let stand_in = self.stand_in.clone();
                 tokio::spawn(async move {
                     sleep(Duration::from_secs(seconds)).await;

@@ -49,10 +49,13 @@ pub(super) const ALL: [KnownFailure; 7] = [
         seed: 437,
     },
     KnownFailure {
-        name: "the vendor rejects calls at random, and asks for a long wait each time",
+        name: "the vendor does two of these: rejects calls at random, has outages, and asks for long waits",
         applies: |history| {
-            let vendor = history.scenario.vendor;
-            vendor.is_some_and(|it| it.random_share > 0.0 && matches!(it.signal, Signal::RetryAfter(4..)))
+            history.scenario.vendor.is_some_and(|vendor| {
+                let asks_for_long_waits = matches!(vendor.signal, Signal::RetryAfter(4..));
+                let habits = [vendor.random_share > 0.0, vendor.outages.is_some(), asks_for_long_waits];
+                habits.into_iter().filter(|has| *has).count() >= 2
+            })
         },
         breaks: &[Promise::Capacity],
         seed: 137,

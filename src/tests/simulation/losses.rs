@@ -91,11 +91,12 @@ fn could_not_read_machines(history: &History, at: Instant) -> bool {
         let mut calls = invoked.calls.iter().filter(|call| is_kind(call.op) && call.began < at);
         invoked.frozen.is_some() || calls.any(|call| call.effect != Effect::Pass)
     };
-    // Without a table, each process goes through all running executions itself.
-    let had_too_many_to_list = |invoked: &Invoked| {
-        let pages = invoked.calls.iter().filter(|call| call.op == Op::ListRunning && call.began < at).count();
-        !settings.has_table && pages > PAGES_IN_TIME
-    };
+    // Without a table, each process makes a first reading of its own.
+    let lists =
+        |invoked: &Invoked| invoked.calls.iter().filter(|call| call.op == Op::ListRunning && call.began < at).count();
+    let has_stored_reading =
+        || settings.has_table && history.invocations.iter().any(|it| it.ended + secs(310) < at && lists(it) > 0);
+    let had_too_many_to_list = |invoked: &Invoked| lists(invoked) > PAGES_IN_TIME && !has_stored_reading();
     let mut recent = history.invocations.iter().filter(|it| it.began < at && at < it.ended + secs(310));
     settings.leaves_it_to_machines
         && recent
@@ -117,7 +118,8 @@ fn is_good(history: &History, own: &Own, input: &Input) -> bool {
     let longest = own.task_time.min(if own.heartbeat.is_zero() { secs(28) } else { Duration::MAX });
     let vendors_time = scenario.vendor.map_or(Duration::ZERO, Habits::longest_call);
     let lateness = ROUNDING + scenario.lateness() * 4;
-    let fits = input.behaviour == Behaviour::Succeed && input.length + vendors_time + lateness < longest;
+    let preparation = if own.prepares_tasks() { scenario.round_trip * 2 } else { Duration::ZERO };
+    let fits = input.behaviour == Behaviour::Succeed && preparation + input.length + vendors_time + lateness < longest;
     // A batch is as slow as its slowest task, and fails with any that panics. `hang-up` strands tasks.
     let is_quick = own.work == Work::Jobs || (fits && (own.batch_size <= 1 || !scenario.has_odd_inputs));
     is_quick && scenario.settings().mode != PollMode::HangUp

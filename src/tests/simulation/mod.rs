@@ -121,7 +121,7 @@ fn a_holder_that_thaws_after_its_lease_has_lapsed_passes_no_rate() {
         let has_rate = scenario.settings().activities.iter().any(|own| own.rate.is_some());
         has_rate && has_incident(scenario, Kind::Freeze) && !scenario.settings().has_named_limit()
     };
-    assert_holds(11_331, could_reach, |history| {
+    assert_holds(11_607, could_reach, |history| {
         let frozen = history.invocations.iter().filter(|invoked| invoked.frozen.is_some());
         let is_handed_back =
             |step: &Step| matches!(step, Step::Failed { cause, .. } if cause.contains("the lease had lapsed"));

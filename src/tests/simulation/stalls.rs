@@ -138,7 +138,10 @@ fn suspects_running_alone(tasks: &[Held]) -> Vec<Span> {
 }
 
 fn all_slots_in_use(history: &History, queues: &Queues, tasks: &[Held]) -> Vec<Span> {
-    let fewest = all_limits(history, queues).iter().filter_map(|limits| limits.concurrency).min().unwrap();
+    // Without requeue, a queue waits whenever one of its groups is at its limit.
+    let of_groups = queues.iter().filter(|own| !own.definitions.all_have_the_rule()).filter_map(|own| own.groups);
+    let fewest =
+        all_limits(history, queues).into_iter().chain(of_groups).filter_map(|it| it.concurrency).min().unwrap();
     let mut slots = Vec::from_iter(queues.iter().flat_map(|own| slots_in_use(own, tasks)));
     for sample in history.indexes.iter().filter(|sample| queues.iter().any(|own| own.arn == sample.activity)) {
         slots.extend(sample.jobs.keys().map(|_| (sample.at - JOB_STEP, sample.at)));
@@ -185,10 +188,18 @@ fn pauses(history: &History, queues: &Queues, tasks: &[Held]) -> Vec<Span> {
         let was_not_called = task.runs.iter().any(|run| run.was_not_called || run.asked_to_wait.is_some());
         let has_failed = was_not_called || (can_pause && task.verdict != Some(&Step::Succeeded));
         let closed = task.closed.unwrap_or(history.ended).max(task.freed);
+        let closed = if has_failed { end_of_round(history, task.own, closed) } else { closed };
         may_be_probe |= has_failed;
         if may_be_probe || task.invoked.settings.counts_units(task.own) {
             pauses.push((task.received, closed + secs(if has_failed { 300 } else { 0 })));
         }
     }
     pauses
+}
+
+/// A round of probes that has `failed` then waits up to five minutes for an open job, and a tick finds that job ended.
+fn end_of_round(history: &History, own: &Own, failed: Instant) -> Instant {
+    let meanwhile =
+        history.indexes.iter().filter(|it| it.activity == own.arn && (failed..failed + secs(360)).contains(&it.at));
+    meanwhile.map(|sample| sample.at + JOB_STEP).max().unwrap_or(failed)
 }
