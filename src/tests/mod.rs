@@ -23,6 +23,7 @@ mod hooks;
 mod job_rig;
 mod jobs;
 mod jobs_together;
+mod last_polls;
 mod limits_together;
 mod machines;
 mod metrics;

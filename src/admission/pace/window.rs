@@ -94,3 +94,28 @@ fn learn(state: &mut BackPressure, burst: &Burst, resumed: Millis) {
         false => Pace { ceiling: Some(rate * ROOM_ABOVE), has_long_window: true, ..pace.afresh(rate) },
     };
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lease::Chance;
+
+    /// The vendor takes 40 calls in 10 s, and then none for 30 s. Returns the pace, which was 4 a second.
+    fn pace_after_refusal(mut bursts: Bursts, chance: Option<Chance>) -> f64 {
+        let pace = Pace { per_second: 4.0, throttled_at: 40_000, ..Pace::default() };
+        let mut state = BackPressure { pace: Some(pace), chance, ..BackPressure::default() };
+        (0..40).for_each(|call| bursts.taken(&mut state, call * 250));
+        bursts.throttled(&mut state, 10_000);
+        state.throttle_wait = Some(NO_BAD_LUCK);
+        bursts.taken(&mut state, 40_000);
+        state.pace.unwrap().per_second
+    }
+
+    #[test]
+    fn only_a_whole_burst_measures_a_window() {
+        let after_throttle = || Bursts { current: None, has_seen_throttle: true };
+        assert_eq!(pace_after_refusal(after_throttle(), None), 1.0);
+        assert_eq!(pace_after_refusal(Bursts::default(), None), 4.0, "for a new holder");
+        assert_eq!(pace_after_refusal(after_throttle(), Some(Chance::default())), 4.0, "among throttles by chance");
+    }
+}
