@@ -4,11 +4,10 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from processes import COMMANDS, OURS, PYTHON, Process, Settings, service, worker
+from processes import COMMANDS, OURS, PYTHON, Process, Settings, put_object, service, worker
 from receiver import receiver
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -78,9 +77,7 @@ def small_function() -> None:
 
 def large_payloads() -> None:
     with service({"@middy-store": "s3://bench/large"}, 100, 20) as settings:
-        s3 = HTTPConnection(settings["AWS_ENDPOINT_URL"].removeprefix("http://"))
-        s3.request("PUT", "/bench/large", '{"delay_ms": 100, "rest": "' + "x" * (10 << 20) + '"}')
-        assert s3.getresponse().status == 200
+        put_object(settings, "/bench/large", '{"delay_ms": 100, "rest": "' + "x" * (10 << 20) + '"}')
         invoke("128 MB: 100 inputs of 10 MiB", [], {**settings, "WORKER_PAYLOAD_BUCKET": "s3://bench"})
 
 

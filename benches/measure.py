@@ -1,11 +1,12 @@
 """The measurements. Each ratio compares neighbouring turns, since a machine's speed drifts."""
 
+import json
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -13,9 +14,11 @@ from typing import Any
 
 from confined import large_inputs, large_payloads, rates, small_function
 from floor import client_microseconds
-from processes import BARE, COMMANDS, NODE, OURS, PYTHON, TOOLS, behind_tls, has_execution, service, worker
+from processes import BARE, COMMANDS, NODE, OURS, PYTHON, TOOLS, behind_tls, has_execution, put_object, service, worker
+from receiver import receiver
 
 SMALL = {"value": "x" * 1000}
+POINTER = {"@middy-store": "s3://bench/small"}
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 
 
@@ -30,11 +33,12 @@ class Drained:
 def drain(
     command: Sequence[str | Path], task: Any, count: int, *, tls: bool = False, latency_ms: int = 0, **more: str
 ) -> Drained:
-    with (
-        service(task, count, latency_ms) as plain,
-        behind_tls(plain) if tls else nullcontext(plain) as settings,
-        worker(command, {**settings, "WORKER_TABLE": "local", **more}) as (running, _),
-    ):
+    with ExitStack() as stack:
+        plain = stack.enter_context(service(task, count, latency_ms))
+        if task == POINTER:
+            put_object(plain, "/bench/small", json.dumps(SMALL))
+        settings = stack.enter_context(behind_tls(plain)) if tls else plain
+        running, _ = stack.enter_context(worker(command, {**settings, "WORKER_TABLE": "local", **more}))
         while has_execution(plain, "RUNNING"):
             assert running.child.poll() is None, f"{command} exited"
             time.sleep(0.05)
@@ -94,10 +98,21 @@ def baseline() -> None:
     if "BASELINE" not in os.environ:
         return row("To another build", "not measured: set BASELINE to its binary")
     builds: list[Sequence[str | Path]] = [COMMANDS[OURS], [os.environ["BASELINE"]]]
-    for scheme, tls in [("HTTP", False), ("HTTPS", True)]:
-        turns = [[drain(build, SMALL, 20_000, tls=tls) for build in builds] for _ in range(ROUNDS)]
-        row(f"CPU per task, {scheme}, to BASELINE", spread([new.microseconds / old.microseconds for new, old in turns]))
-        row(f"Peak memory, {scheme}, to BASELINE", spread([new.peak_mib / old.peak_mib for new, old in turns]))
+
+    def by_function(build: Sequence[str | Path]) -> Drained:
+        with receiver(0) as function:
+            return drain(build, SMALL, 10_000, tls=False, latency_ms=0, **function.settings())
+
+    cases: dict[str, Callable[[Sequence[str | Path]], Drained]] = {
+        "HTTP": lambda build: drain(build, SMALL, 20_000),
+        "HTTPS": lambda build: drain(build, SMALL, 20_000, tls=True),
+        "by a function": by_function,
+        "from S3": lambda build: drain(build, POINTER, 10_000, WORKER_PAYLOAD_BUCKET="s3://bench"),
+    }
+    for case, run in cases.items():
+        turns = [[run(build) for build in builds] for _ in range(ROUNDS)]
+        row(f"CPU per task, {case}, to BASELINE", spread([new.microseconds / old.microseconds for new, old in turns]))
+        row(f"Peak memory, {case}, to BASELINE", spread([new.peak_mib / old.peak_mib for new, old in turns]))
 
 
 def handlers() -> None:

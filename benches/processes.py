@@ -107,6 +107,12 @@ def has_execution(settings: Settings, status: str) -> bool:
     return bool(json.load(connection.getresponse())["executions"])
 
 
+def put_object(settings: Settings, path: str, body: str) -> None:
+    s3 = HTTPConnection(settings["AWS_ENDPOINT_URL"].removeprefix("http://"))
+    s3.request("PUT", path, body)
+    assert s3.getresponse().status == 200
+
+
 class RuntimeApi(ThreadingHTTPServer):
     """Hands out `invocations` events, each with the longest timeout, and keeps the replies."""
 
