@@ -385,9 +385,11 @@ impl Core {
         })
     }
 
-    /// No queue is polled any more, so its call could pass a task that has the better right.
+    /// No poll opens any more, so its call could pass a task that has the better right. A poll that is still open shows
+    /// that its queue has no such task.
     fn must_hand_over(&self, index: usize, now: Now) -> bool {
-        self.queues[index].budget.is_handing_over(now.instant) && self.rivals(index).next().is_some()
+        let may_have_task = |(_, rival): (usize, &StartQueue)| rival.polls == 0 || !rival.tasks.is_empty();
+        self.queues[index].budget.is_handing_over(now.instant) && self.rivals(index).any(may_have_task)
     }
 
     fn check_turn(&self, index: usize, now: Now) -> Result<(), Blocked> {

@@ -66,3 +66,17 @@ async fn no_sweep_of_jobs_begins_so_late_that_the_deadline_fails_it() {
         assert_eq!(rig.invoke_with(worker, json!({}), Some(timeout)).await.unwrap().received, 1);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_task_from_a_last_poll_does_not_make_way_for_a_queue_that_is_empty() {
+    let (queues, calls) = (Queues::new(&json!({"concurrency": 3}), &[1, 1]), Calls::new());
+    let worker = calls.serve(queues.worker.clone().poll_mode(PollMode::Wait));
+    // After this one it is the other queue's turn.
+    queues.start(0, 0.1);
+    let arrival = async {
+        sleep(secs(30)).await;
+        queues.start(0, 0.1);
+    };
+    let (summary, ()) = tokio::join!(queues.rig.invoke_with(worker, json!({}), Some(secs(SHORT_TIMEOUT))), arrival);
+    assert_eq!(summary.unwrap().succeeded, 2);
+}

@@ -32,7 +32,10 @@ pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {
         slots_come_free(history, own)?;
         one_job_for_each_try(history, own)?;
     }
-    let left = history.model.table.by_id.values().find_map(|item| history.model.task_of(item.get("token")?.as_str()?));
+    let tokens = history.model.table.by_id.values().filter_map(|item| item.get("token")?.as_str());
+    // No sweep follows a task that outlasts the ticks.
+    let mut swept = tokens.filter(|token| history.closed_at(token).is_none_or(|closed| closed < history.last_tick()));
+    let left = swept.find_map(|token| history.model.task_of(token));
     require!(left.is_none(), "a token was left in the table, of the task {left:?}");
     Ok(())
 }
