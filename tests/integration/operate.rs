@@ -8,6 +8,14 @@ fn operate(local: &Local, arguments: &[&str]) -> Finished {
     run(command.env("WORKER_TABLE", "limits").env("WORKER_WATCH_ARNS", &local.settings["STATE_MACHINE_ARN"]), "{}")
 }
 
+/// Returns once it holds the lease, and a slow task has its only slot.
+fn start_busy_holder(local: &Local) -> Process {
+    let slow = local.start_execution(json!({"delay_ms": 600_000}));
+    let worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
+    wait_until(|| local.history(&slow).contains("ActivityStarted"));
+    worker
+}
+
 #[test]
 fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
     let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
@@ -31,9 +39,7 @@ fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
 #[test]
 fn status_names_the_holder_counts_no_task_in_hand_and_marks_an_estimate() {
     let local = Local::start(&[]);
-    let slow = local.start_execution(json!({"delay_ms": 600_000}));
-    let _worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
-    wait_until(|| local.history(&slow).contains("ActivityStarted"));
+    let _worker = start_busy_holder(&local);
     operate(&local, &["status"]).assert_prints(&["held by ", "waiting: no task"]);
     (0..250).for_each(|_| drop(local.start_execution(json!({}))));
     operate(&local, &["status"]).assert_prints(&["about 250 task(s)"]);
@@ -59,9 +65,7 @@ fn a_pause_needs_the_table_and_a_known_name() {
 #[test]
 fn resume_says_when_a_lease_stands_in_the_way_and_frees_it_by_force() {
     let local = Local::start(&[]);
-    let slow = local.start_execution(json!({"delay_ms": 600_000}));
-    let worker = Process::start(local.worker(&["run"]).env("WORKER_TABLE", "limits").env("WORKER_CONCURRENCY", "1"));
-    wait_until(|| local.history(&slow).contains("ActivityStarted"));
+    let worker = start_busy_holder(&local);
     let blocked = || operate(&local, &["status", "--json"]).summary()["activities"][0]["blocked"].take();
     wait_until(|| blocked()["reason"] == "concurrency");
     drop(worker);

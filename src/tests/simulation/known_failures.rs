@@ -89,6 +89,11 @@ impl KnownFailure {
     }
 }
 
+/// Whether any known failure explains it.
+pub(super) fn is_known(history: &History, broken: &Broken) -> bool {
+    ALL.iter().any(|known| known.explains(history, broken.promise))
+}
+
 fn broken_tenants(history: &History, own: &Own) -> usize {
     if !history.scenario.may_have_broken_tenants(own) {
         return 0;

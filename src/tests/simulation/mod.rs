@@ -95,8 +95,7 @@ fn broken_promises(history: &History) -> Vec<Broken> {
 
 /// Those that no known failure explains.
 fn surprises(history: &History) -> Vec<Broken> {
-    let is_known = |broken: &Broken| known_failures::ALL.iter().any(|known| known.explains(history, broken.promise));
-    broken_promises(history).into_iter().filter(|broken| !is_known(broken)).collect()
+    broken_promises(history).into_iter().filter(|broken| !known_failures::is_known(history, broken)).collect()
 }
 
 /// For a case that few seeds reach. A change may lead the seed elsewhere, and then this looks for another.

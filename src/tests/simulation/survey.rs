@@ -45,12 +45,12 @@ fn try_seed(seed: u64, totals: &Mutex<Totals>) {
         (broken_promises(&history), history)
     });
     let Ok((broken, history)) = checked else { return fail("panicked") };
-    let is_known = |promise| known_failures::ALL.iter().any(|known| known.explains(&history, promise));
     if let Some(first) = broken.first().filter(|_| seeds().count() == 1) {
         print_calls(&history, &first.complaint);
         broken.iter().for_each(|broken| println!("{broken:?}"));
     }
-    let surprises = Vec::from_iter(broken.iter().filter(|it| !is_known(it.promise)).map(|it| it.complaint.as_str()));
+    let surprises = broken.iter().filter(|it| !known_failures::is_known(&history, it));
+    let surprises = Vec::from_iter(surprises.map(|it| it.complaint.as_str()));
     if !surprises.is_empty() {
         return fail(&surprises.join("\n  and "));
     }
