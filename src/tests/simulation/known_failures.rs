@@ -10,6 +10,7 @@ use super::handler::Behaviour;
 use super::history::{History, group_of};
 use super::settings::Own;
 use super::{Broken, Promise, broken_promises, simulate};
+use crate::stand_in::vendor::Limit;
 use crate::tests::remote::Signal;
 use crate::tests::rig::secs;
 
@@ -20,7 +21,7 @@ pub(super) struct KnownFailure {
     seed: u64,
 }
 
-pub(super) const ALL: [KnownFailure; 7] = [
+pub(super) const ALL: [KnownFailure; 8] = [
     KnownFailure {
         name: "three or more tenants are broken",
         applies: |history| history.scenario.settings().activities.iter().any(|own| broken_tenants(history, own) >= 3),
@@ -59,6 +60,18 @@ pub(super) const ALL: [KnownFailure; 7] = [
         },
         breaks: &[Promise::Capacity],
         seed: 137,
+    },
+    KnownFailure {
+        name: "the vendor counts calls by the minute, and has outages",
+        applies: |history| {
+            history.scenario.vendor.is_some_and(|vendor| {
+                let counts_by_the_minute =
+                    matches!(vendor.limit, Limit::FixedWindow { window, .. } if window >= secs(60));
+                counts_by_the_minute && vendor.outages.is_some()
+            })
+        },
+        breaks: &[Promise::Capacity],
+        seed: 13_644,
     },
     KnownFailure {
         name: "the vendor turns calls away with an error that the worker doesn't know",
