@@ -19,12 +19,12 @@ pub(super) fn convert(
 ) -> Result<Value, String> {
     let is_invoke = calls_through_invoke(placed)?;
     if placed.state.get("Credentials").is_some() {
-        return Err(
-            "it calls the function under the role in its Credentials, and the worker has only its own".to_owned()
-        );
+        return Err("it calls the function with the role in its Credentials, and the worker can use only its own role"
+            .to_owned());
     }
     if tasks::is_in_express_map(&placed.holders) {
-        return Err("it is in a Map of Express executions, which can't run activities. Set ExecutionType to STANDARD"
+        return Err("it is inside a Map that uses Express executions, which can't run activities. Set the Map's \
+                    ExecutionType to STANDARD"
             .to_owned());
     }
     let mut state = placed.state.clone();
@@ -37,7 +37,8 @@ pub(super) fn convert(
     notes.insert(
         0,
         format!(
-            "{:?} now uses {activity}. Give the worker {function} as its function, and have it watch this machine.",
+            "{:?} now uses {activity}. Set the worker's function to {function}, and add this state machine to the \
+             ones that the worker watches.",
             placed.name
         ),
     );
@@ -59,7 +60,8 @@ fn calls_through_invoke(placed: &Placed) -> Result<bool, String> {
     match resource {
         _ if resource.ends_with(":states:::lambda:invoke") => Ok(true),
         _ if resource.ends_with(".waitForTaskToken") => {
-            Err("it waits for a task token, and an activity's input can't hold one. Its handler can defer instead"
+            Err("it waits for a task token, and an activity's input can't contain one. Have the handler defer the \
+                 task instead"
                 .to_owned())
         }
         _ if resource.contains(":lambda:") && resource.contains(":function:") => Ok(false),
@@ -67,7 +69,7 @@ fn calls_through_invoke(placed: &Placed) -> Result<bool, String> {
             Err("it uses an activity already".to_owned())
         }
         _ if is_placeholder => Ok(false),
-        _ => Err(format!("its Resource is {written}, and not lambda:invoke or a function's ARN")),
+        _ => Err(format!("its Resource is {written}, which is not lambda:invoke or a function's ARN")),
     }
 }
 
@@ -75,13 +77,15 @@ fn calls_through_invoke(placed: &Placed) -> Result<bool, String> {
 fn unwrap_request(state: &mut Value, is_jsonata: bool) -> Result<Value, String> {
     let field = if is_jsonata { "Arguments" } else { "Parameters" };
     let Some(Value::Object(mut request)) = fields(state).remove(field) else {
-        return Err(format!("its {field} is no object, so the function is chosen at run time"));
+        return Err(format!("its {field} field is not an object, so the function is chosen at run time"));
     };
     let function = take_function(&mut request)?;
     let (payload, path) = (request.remove("Payload"), request.remove("Payload.$"));
     request.retain(|key, value| key != "LogType" && !(key == "InvocationType" && value == "RequestResponse"));
     if let Some((key, value)) = request.iter().next() {
-        return Err(format!("it sets {key} to {value}, and the worker makes a plain call and waits for it"));
+        return Err(format!(
+            "it sets {key} to {value}, and the worker only makes a plain synchronous call to the function"
+        ));
     }
     match (payload, path) {
         (None, Some(Value::String(path))) => select_input(state, path.trim())?,
@@ -101,10 +105,9 @@ fn take_function(request: &mut Map<String, Value>) -> Result<Value, String> {
     let (name, qualifier) = (request.remove("FunctionName"), request.remove("Qualifier"));
     let is_fixed = !request.contains_key("Qualifier.$") && !name.iter().chain(&qualifier).any(is_expression);
     let Some(name) = name.filter(|_| is_fixed) else {
-        return Err(
-            "its FunctionName or Qualifier is missing or chosen at run time, and a worker calls one function for each activity"
-                .to_owned(),
-        );
+        return Err("its FunctionName or Qualifier is missing or chosen at run time, and the worker always calls the \
+                    same function for an activity"
+            .to_owned());
     };
     let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     Ok(match qualifier {
@@ -122,12 +125,17 @@ fn select_input(state: &mut Value, path: &str) -> Result<(), String> {
     if path == "$" {
         return Ok(());
     }
-    let in_a_pass_state = "Work the payload out in a Pass state before it";
+    let in_a_pass_state = "Build the payload in a Pass state before this state";
     if !path.starts_with('$') {
-        return Err(format!("its Payload.$ is {path:?}, and only a path can give a whole input. {in_a_pass_state}"));
+        return Err(format!(
+            "its Payload.$ is {path:?}, and only a plain path can select a task's whole input. {in_a_pass_state}"
+        ));
     }
     if let Some(field) = ["TimeoutSecondsPath", "HeartbeatSecondsPath"].into_iter().find(|it| state.get(it).is_some()) {
-        return Err(format!("its {field} reads the input that its Payload.$ would narrow. Give a number instead"));
+        return Err(format!(
+            "its {field} reads from the state's input, which would be reduced to the part that Payload.$ selects. \
+             Give a fixed number of seconds instead"
+        ));
     }
     let is_into_input = path[1..].starts_with(['.', '[']);
     state["InputPath"] = match state.get("InputPath").filter(|_| is_into_input) {
@@ -136,7 +144,7 @@ fn select_input(state: &mut Value, path: &str) -> Result<(), String> {
             json!(format!("{outer}{}", &path[1..]))
         }
         Some(outer) => {
-            return Err(format!("its Payload.$ can't be joined to the InputPath {outer}. {in_a_pass_state}"));
+            return Err(format!("its Payload.$ can't be combined with the InputPath {outer}. {in_a_pass_state}"));
         }
     };
     Ok(())
@@ -157,11 +165,13 @@ fn unwrap_result(
         match reading {
             Reading::Field(name) => {
                 return Err(format!(
-                    "its {field} reads {name} from Lambda's reply, and an activity gives only the payload"
+                    "its {field} reads {name} from Lambda's reply, and an activity returns only the payload"
                 ));
             }
             Reading::Whole if *field != "OutputPath" => {
-                return Err(format!("its {field} reads all of Lambda's reply. Read only its Payload"));
+                return Err(format!(
+                    "its {field} reads all of Lambda's reply. Change it to read only the reply's Payload"
+                ));
             }
             Reading::Payload | Reading::Whole => {}
         }
@@ -175,7 +185,8 @@ fn unwrap_result(
     let text = definition.to_string();
     if let Some(name) = LOST_FIELDS.into_iter().find(|name| text.contains(name)) {
         return Err(format!(
-            "it passes Lambda's reply on, and the machine reads {name}, which an activity doesn't give"
+            "it passes Lambda's whole reply on to later states, and the state machine reads {name}, which an \
+             activity doesn't return"
         ));
     }
     let (field, reply) = match is_jsonata {
@@ -184,7 +195,8 @@ fn unwrap_result(
     };
     state[field] = reply;
     notes.push(format!(
-        "Added a {field}, so that the next states still get Payload and StatusCode. They no longer get ExecutedVersion or the SDK's metadata, which no state reads."
+        "Added the field {field}, so that the next states still get Payload and StatusCode. They no longer get \
+         ExecutedVersion or the SDK's metadata, but no state reads those."
     ));
     Ok(())
 }

@@ -18,7 +18,7 @@ pub(super) fn edit(text: &str, change: &Change) -> Result<String, String> {
         let start = part.as_ptr().addr() - plain.as_ptr().addr();
         start..start + part.len()
     };
-    let has_a_key_twice = || "it has a key twice. Remove one of the two".to_owned();
+    let has_a_key_twice = || "an object in it has the same key twice. Remove one of the two".to_owned();
     let find = |pointer| json_at(plain.trim(), pointer).ok_or_else(has_a_key_twice);
     let (state, definition) = (find(&change.state)?, find(&change.definition)?);
 

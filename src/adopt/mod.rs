@@ -66,7 +66,7 @@ impl Change<'_> {
 /// The error is a sentence about the file.
 pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted, String> {
     if text.trim().is_empty() {
-        return Err("it is empty. If the output was sent to this same file, the shell has emptied it".to_owned());
+        return Err("it is empty. If you redirected the output to this same file, the shell has emptied it".to_owned());
     }
     let is_yaml = document::is_yaml(path, text);
     let document = if is_yaml { document::plain_yaml(text)? } else { document::json(text)? };
@@ -75,11 +75,12 @@ pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted,
 
     let mut notes = Vec::new();
     let mut new_state = data::convert(definition, &placed, wanted.activity, &mut notes)
-        .map_err(|why| format!("{name:?} can't be kept the same, since {why}"))?;
+        .map_err(|why| format!("{name:?} can't be kept the same with an activity, because {why}"))?;
     if let Some(other) = state_on(&document, wanted.activity).filter(|_| !wanted.is_same_function) {
         return Err(format!(
-            "{other:?} already uses {}. An activity has one handler, so {name:?} would get that function's answer. Give \
-             it an activity of its own with --activity, or pass --same-function if both states call one function",
+            "{other:?} already uses {}. An activity has only one handler, so the tasks of {name:?} would go to that \
+             state's function. Give it an activity of its own with --activity, or pass --same-function if both \
+             states call the same function",
             wanted.activity
         ));
     }
@@ -87,11 +88,12 @@ pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted,
         .map_err(|why| format!("{name:?} can't be converted, since {why}"))?;
     let timeout =
         definition.get("TimeoutSeconds").is_none().then(|| if may_wait_long(definition) { YEAR } else { WEEK });
-    notes.extend(
-        timeout.map(|seconds| {
-            format!("Gave the machine a TimeoutSeconds of {seconds}, which bounds the time in the queue.")
-        }),
-    );
+    notes.extend(timeout.map(|seconds| {
+        format!(
+            "Gave the state machine a TimeoutSeconds of {seconds}, which limits how long a task can wait in the \
+             queue."
+        )
+    }));
 
     let pointer = |part| pointer_to(part, &document).expect("it should lie in its document");
     let change = Change {
@@ -109,7 +111,9 @@ pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted,
 fn find<'a>(document: &'a Value, name: &str) -> Result<(&'a Value, Placed<'a>), String> {
     let definitions = definitions(document);
     if definitions.is_empty() {
-        return Err("it holds no definition with a \"States\" object. Give the definition's own file".to_owned());
+        return Err("it contains no state machine definition with a \"States\" object. Give the file that contains \
+                    the definition itself"
+            .to_owned());
     }
     let all = definitions.into_iter().flat_map(|it| states::all(it).into_iter().map(move |placed| (it, placed)));
     let (mut named, others): (Vec<_>, Vec<_>) = all.partition(|(_, it)| it.name == name || it.name == name.trim());

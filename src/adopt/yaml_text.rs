@@ -18,7 +18,8 @@ pub(super) fn edit(text: &str, change: &Change) -> Result<String, String> {
             places.map(edit).find(|edited| plain_yaml(&(edited.join("\n") + "\n")).is_ok_and(|it| it == wanted));
         found.ok_or_else(|| {
             format!(
-                "{key:?} can't be changed alone: it has an anchor that others use, or lies within braces. Write it out"
+                "{key:?} can't be changed on its own, because it has a YAML anchor that is used elsewhere or is \
+                 written inside braces. Write it out in block style with no anchor"
             )
         })
     };

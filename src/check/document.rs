@@ -96,7 +96,7 @@ impl<'a> Reader<'a> {
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         if extension == "tf" {
             let commands = "`terraform plan -out plan && terraform show -json plan > plan.json`";
-            return Err(format!("only Terraform can work out what this file says. Run {commands}, and check that"));
+            return Err(format!("only Terraform can evaluate this file. Run {commands}, and then check plan.json"));
         }
         let text = (self.read_text)(path)?;
         // Even an empty file costs something, so that templates that nest each other come to an end.

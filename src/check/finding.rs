@@ -32,32 +32,45 @@ impl Finding {
         error(
             "unreadable",
             cause,
-            "give a definition, a template or a plan, or the ARN of a machine that you may describe",
+            "give a state machine definition, a template, a Terraform plan as JSON, or the ARN of a state machine \
+             that you have permission to describe",
         )
     }
 
     pub(crate) fn remote_template(cause: &str) -> Self {
-        warning("remote-template", cause, "check that template's own file, or its deployed machines by their ARNs")
+        warning(
+            "remote-template",
+            cause,
+            "check the nested template's own file, or check its deployed state machines by their ARNs",
+        )
     }
 
     pub(crate) fn no_activity() -> Self {
-        warning("no-activity", "no Task runs an activity", "name a substituted activity with --set NAME=ARN")
+        warning(
+            "no-activity",
+            "no Task state runs an activity",
+            "if a placeholder stands for the activity, give its ARN with --set NAME=ARN",
+        )
     }
 
     pub(crate) fn unused_value(name: &str) -> Self {
         warning(
             "unused-set",
             format!("--set {name:?} matches nothing"),
-            "write the name as the file does, in its letter case",
+            "write the name exactly as the file does, including upper and lower case",
         )
     }
 
     pub(crate) fn repeated_key(place: &str) -> Self {
-        warning("repeated-key", format!("{place}, and the last one is checked"), "remove one of the two")
+        warning("repeated-key", format!("{place}. Only the last value is checked"), "remove one of the two keys")
     }
 
     pub(crate) fn not_searched(what: &str) -> Self {
-        error("unreadable", format!("can't read {what}"), "allow that, or name the machines to check by their ARNs")
+        error(
+            "unreadable",
+            format!("can't read {what}"),
+            "give your role permission to read them, or name the state machines to check by their ARNs",
+        )
     }
 
     pub(crate) fn no_machine() -> Self {

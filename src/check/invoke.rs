@@ -17,15 +17,17 @@ pub(crate) enum Reading {
 
 /// What is left of such a state after only its `Resource` was changed to an activity.
 pub(super) fn leftovers(state: &Value) -> Vec<Finding> {
-    let fix = "go back to the state that called the function, and convert it with `adopt`";
+    let fix = "restore the state as it was when it called the function, and then convert it with `adopt`";
     let request = state.get("Parameters").unwrap_or(&state["Arguments"]);
     let mut findings = Vec::new();
     if request.get("FunctionName").or(request.get("FunctionName.$")).is_some() {
-        let problem = "its input is a request for lambda:invoke, so the handler would get FunctionName and Payload";
+        let problem = "its input is still a lambda:invoke request, so the handler would get FunctionName and Payload \
+                       instead of only the payload";
         findings.push(error("lambda-request", problem, fix));
     }
     if unwrap_reply(&mut state.clone()).iter().any(|(_, reading)| *reading == Reading::Payload) {
-        let problem = "it reads Payload from its result, and an activity's result is the handler's output itself";
+        let problem = "it reads Payload from its result, but an activity's result is the handler's output itself, \
+                       with no Payload around it";
         findings.push(error("lambda-reply", problem, fix));
     }
     findings

@@ -16,10 +16,15 @@ pub(super) fn heartbeat(task: &Task) -> Option<Finding> {
     }
     let fix = format!("set \"HeartbeatSeconds\" to {LEAST_HEARTBEAT_SECONDS} or more, or remove it");
     let Some(seconds) = number(&task.state["HeartbeatSeconds"]) else {
-        return Some(warning("heartbeat-unknown", "its HeartbeatSeconds is not known until later", fix));
+        return Some(warning(
+            "heartbeat-unknown",
+            "the value of its HeartbeatSeconds is not known until deploy time or run time, so it can't be checked",
+            fix,
+        ));
     };
     let problem = format!(
-        "HeartbeatSeconds is {seconds}, and a job's heartbeats come a tick apart, so a sound job would time out"
+        "HeartbeatSeconds is {seconds}, but a job gets only one heartbeat for each scheduled invocation, so a \
+         healthy job would time out"
     );
     (seconds < LEAST_HEARTBEAT_SECONDS).then(|| error("job-heartbeat", problem, fix))
 }
@@ -28,12 +33,13 @@ pub(super) fn heartbeat(task: &Task) -> Option<Finding> {
 pub(super) fn timeout(task: &Task, job_machine: Option<&Value>) -> Option<Finding> {
     if task.state["TimeoutSeconds"].is_null() && task.state["TimeoutSecondsPath"].is_null() {
         let problem = "it has no TimeoutSeconds, so a job that never ends keeps its slot for a year";
-        return Some(error("job-timeout", problem, "add \"TimeoutSeconds\", above the time that the job may take"));
+        return Some(error("job-timeout", problem, "add a \"TimeoutSeconds\" that is longer than the job may take"));
     }
     let own = number(&task.state["TimeoutSeconds"])?;
     let jobs = number(&job_machine?["TimeoutSeconds"])?;
-    let problem =
-        format!("TimeoutSeconds is {own} and that of the job's machine {jobs}, so a sound job could be stopped");
+    let problem = format!(
+        "TimeoutSeconds is {own}, but the job's state machine may run for {jobs} s, so a healthy job could be stopped"
+    );
     let fix = format!("set \"TimeoutSeconds\" to {} or more", jobs + LEAST_HEARTBEAT_SECONDS);
     (own <= jobs).then(|| error("job-timeout", problem, fix))
 }

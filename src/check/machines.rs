@@ -33,7 +33,9 @@ impl Machine {
     fn new(name: Option<&str>, definition: Result<Value, String>, kind: &Value) -> Self {
         let has_states = |definition: Value| match definition["States"].is_object() {
             true => Ok(definition),
-            false => Err("it has no \"States\" object at the top, so it is no state machine's definition".to_owned()),
+            false => {
+                Err("it has no \"States\" object at the top level, so it is not a state machine definition".to_owned())
+            }
         };
         let is_express = kind.as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("EXPRESS"));
         let (name, definition) = (name.map(str::to_owned), definition.and_then(has_states));
@@ -59,7 +61,8 @@ pub(crate) async fn find(source: &str, reader: &Reader<'_>) -> Vec<Machine> {
     } else {
         in_file(Path::new(source), reader)
     };
-    let none = "it holds no state machine: no \"States\" object at the top, and none among its resources";
+    let none = "it contains no state machine: it has no \"States\" object at the top level, and none of its \
+                resources is a state machine";
     let mut machines = found.unwrap_or_else(|why| vec![Machine::unreadable(None, why)]);
     if machines.iter().all(|machine| machine.is_remote_template) {
         machines.insert(0, Machine::unreadable(None, none));
@@ -80,8 +83,8 @@ pub(crate) fn in_text(text: &str) -> Result<Vec<Machine>, String> {
 
 async fn describe(source: &str) -> Result<Machine, String> {
     let form = Resource::StateMachine.pattern();
-    let arn =
-        Arn::parse(source, Resource::StateMachine).ok_or(format!("it is not {form}, with no version or alias"))?;
+    let arn = Arn::parse(source, Resource::StateMachine)
+        .ok_or(format!("it is not a state machine's ARN. Use the form {form}, with no version or alias"))?;
     let service = Aws::new(Sdk::load(arn.region()).await);
     let described = retry_briefly("states:DescribeStateMachine", || service.describe_machine(&arn)).await;
     let MachineDescription { definition, is_express, .. } =
@@ -101,7 +104,9 @@ fn in_file(path: &Path, reader: &Reader) -> Result<Vec<Machine>, String> {
     }
     if file.get("terraform_version").is_some() {
         if file.get("resources").is_some() {
-            return Err("it is Terraform's own state file. Check the output of `terraform show -json`".to_owned());
+            return Err(
+                "it is a raw Terraform state file. Check the output of `terraform show -json` instead".to_owned()
+            );
         }
         return Ok(in_terraform(&file.get("planned_values").unwrap_or(&file["values"])["root_module"]));
     }
@@ -139,7 +144,7 @@ fn in_cdk_output(folder: &Path, reader: &Reader) -> Result<Vec<Machine>, String>
     if has_stack {
         Ok(machines)
     } else {
-        Err("it is a folder with no stack of the CDK's. Run `cdk synth`, or give a file".to_owned())
+        Err("this folder contains no CDK stack template. Run `cdk synth` first, or give a file".to_owned())
     }
 }
 
@@ -179,7 +184,8 @@ fn within(name: &str, found: Result<Vec<Machine>, String>) -> impl Iterator<Item
 
 /// As `describe-state-machine` and Terraform give one.
 fn from_api(name: Option<&str>, fields: &Value, arn_field: &str) -> Machine {
-    let unknown = "its definition is not known until apply. Apply, and check the output of `terraform show -json`";
+    let unknown = "its definition is not known until you run `terraform apply`. Do that, and then check the output \
+                   of `terraform show -json`";
     let definition = fields["definition"].as_str().ok_or_else(|| unknown.to_owned()).and_then(document::json);
     let arn = fields[arn_field].as_str().and_then(|arn| Arn::parse(arn, Resource::StateMachine));
     Machine { arn, ..Machine::new(name, definition, &fields["type"]) }
@@ -214,7 +220,8 @@ fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> 
             None if resource.to_string().contains("::StateMachine") || name == "Fn::Transform" => {
                 machines.push(Machine::unreadable(
                     Some(name),
-                    "a macro makes these resources. Check the processed template, or the deployed machines",
+                    "a macro generates these resources. Check the processed template or the deployed state machines \
+                     instead",
                 ));
             }
             None => {}
@@ -234,7 +241,7 @@ fn in_nested(resource: &Value, folder: &Path, names: &Names, depth: usize) -> Re
     let properties = &resource["Properties"];
     let places = [&resource["Metadata"]["aws:asset:path"], &properties["Location"], &properties["TemplateURL"]];
     let Some(path) = places.into_iter().filter_map(Value::as_str).find(|place| !place.contains("://")) else {
-        let why = "this nested template is not a local file, so any machine in it is not checked";
+        let why = "this nested template is not a local file, so any state machines in it are not checked";
         return Ok(vec![Machine { is_remote_template: true, ..Machine::unreadable(None, why) }]);
     };
     if depth == MAX_NESTING {
@@ -268,9 +275,10 @@ fn definitions(properties: &Value, folder: &Path, names: &Names) -> Vec<Result<V
             (_, place) => {
                 let asset =
                     place["Key"].as_str().map(|key| folder.join(format!("asset.{key}"))).filter(|path| path.is_file());
-                return names
-                    .reader
-                    .read(&asset.ok_or("its definition is in S3. Check that file, or the deployed machine")?, &lookup);
+                return names.reader.read(
+                    &asset.ok_or("its definition is in S3. Check that file or the deployed state machine instead")?,
+                    &lookup,
+                );
             }
         };
         document::json(&names.reader.substitute(&text, &lookup)?)

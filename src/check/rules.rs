@@ -61,11 +61,12 @@ impl Rules<'_> {
     }
 
     fn whole_machine(&self, machine: &Machine, definition: &Value, is_release: bool) -> Vec<Finding> {
-        let express = machine
-            .is_express
-            .then(|| error("express", "an Express machine can't run activities", "create it as a Standard machine"));
+        let express = machine.is_express.then(|| {
+            error("express", "an Express state machine can't run activities", "create it as a Standard state machine")
+        });
         let no_timeout = definition["TimeoutSeconds"].is_null().then(|| {
-            let problem = "the machine has no TimeoutSeconds, so nothing bounds a task's time in the queue";
+            let problem =
+                "the state machine has no TimeoutSeconds, so nothing limits how long a task can wait in the queue";
             error("no-timeout", problem, "add \"TimeoutSeconds\" beside \"StartAt\"")
         });
         let watched = &self.config.watched;
@@ -73,7 +74,8 @@ impl Rules<'_> {
             machine.arn.as_ref().filter(|arn| !watched.is_empty() && !watched.contains(arn) && !is_release).map(
                 |arn| {
                     let problem = format!(
-                        "{WATCH_ARNS} doesn't list it, so its tasks wait until something else makes the worker poll"
+                        "{WATCH_ARNS} doesn't list this state machine, so its tasks wait until something else makes \
+                         the worker poll"
                     );
                     error("unwatched", problem, format!("add {arn} to {WATCH_ARNS} (WatchArns in the template)"))
                 },
@@ -84,7 +86,8 @@ impl Rules<'_> {
     fn one_task(&self, task: &Task, all: &[Task], is_release: bool, serves_any: bool) -> Vec<Finding> {
         if !self.serves(task) {
             let problem = "this worker doesn't serve its activity, so it is not checked";
-            let fix = format!("if it should, add {} to {ACTIVITY_ARN} or WORKER_ACTIVITIES", task.resource);
+            let fix =
+                format!("if this worker should serve it, add {} to {ACTIVITY_ARN} or WORKER_ACTIVITIES", task.resource);
             return vec![error("not-served", problem, fix).only_warning_if(serves_any)];
         }
         if is_release {
@@ -98,11 +101,11 @@ impl Rules<'_> {
             false => task_timeout(task),
         });
         if task.has_unknown_retry() {
-            let problem = "a variable stands for its Retry or a part of it, so the rules are not checked";
+            let problem = "its Retry is or contains a placeholder, so its Retry rules are not checked";
             findings.push(warning(
                 "retry-unknown",
                 problem,
-                "give it with --set NAME=VALUE, or check the deployed machine",
+                "give the placeholder's value with --set NAME=VALUE, or check the deployed state machine",
             ));
         } else if self.is_meant_to_requeue(task, all) {
             findings.extend(requeue_retry(task, spec.given.requeues == Some(true) || spec.groups.is_some()));
@@ -164,7 +167,9 @@ impl Rules<'_> {
         // AWS wants the heartbeat below the timeout, and a timeout this short notices a crash as soon.
         let is_brief = number(&task.state["TimeoutSeconds"]).is_some_and(|timeout| timeout <= 2.0 * enough);
         let fix = if is_brief {
-            "remove \"HeartbeatSeconds\": its short TimeoutSeconds notices a crash".to_owned()
+            "remove \"HeartbeatSeconds\", because the state's TimeoutSeconds is short enough to detect a crashed \
+             worker"
+                .to_owned()
         } else {
             fix
         };
@@ -173,17 +178,29 @@ impl Rules<'_> {
         }
         if !has_heartbeat(task) {
             let problem = "it has no HeartbeatSeconds, so Step Functions won't notice a worker that has crashed";
-            return Some(error("no-heartbeat", problem, format!("{fix}; or, if its handler defers, pass --deferred")));
+            return Some(error(
+                "no-heartbeat",
+                problem,
+                format!("{fix}. If its handler defers the task, pass --deferred with the state's name instead"),
+            ));
         }
         let Some(limit) = number(written) else {
-            return Some(warning("heartbeat-unknown", "its HeartbeatSeconds is not known until later", fix));
+            return Some(warning(
+                "heartbeat-unknown",
+                "the value of its HeartbeatSeconds is not known until deploy time or run time, so it can't be checked",
+                fix,
+            ));
         };
         let problem = match interval {
             Some(interval) if limit >= 2.0 * interval || follows_the_machine => return None,
             Some(interval) => format!(
-                "HeartbeatSeconds is {limit}, which leaves no room for one lost heartbeat at {HEARTBEAT_SECONDS}={interval}"
+                "HeartbeatSeconds is {limit} and the worker sends a heartbeat every {interval} s \
+                 ({HEARTBEAT_SECONDS}), so one lost heartbeat could make the task time out"
             ),
-            None => format!("HeartbeatSeconds is {limit}, and with {HEARTBEAT_SECONDS}=0 any longer task times out"),
+            None => format!(
+                "HeartbeatSeconds is {limit}, but {HEARTBEAT_SECONDS}=0 turns heartbeats off, so any task that runs \
+                 longer than that times out"
+            ),
         };
         let fits_a_task = interval.is_none() && limit > self.spec_of(task).task_time.as_secs_f64();
         Some(error("heartbeat-too-short", problem, fix).only_warning_if(fits_a_task))
@@ -201,15 +218,15 @@ fn fits(pattern: &str, name: &str) -> bool {
 
 fn unknown_resource(task: &Task) -> Option<Finding> {
     let name = task.resource.split("${").nth(1).and_then(|rest| rest.split('}').next()).unwrap_or("NAME");
-    let fix = format!("say what it is with --set {name}=ARN, or check the template that holds this definition");
+    let fix = format!("give its ARN with --set {name}=ARN, or check the template that contains this definition");
     let problem = |taken: &str| format!("the file doesn't say what {:?} is, so it is {taken}", task.resource);
     let (problem, fix) = match task.kind {
         Kind::Activity => return None,
-        Kind::Unknown => (problem("checked as an activity, with warnings only"), fix),
-        Kind::LikeFunction => (problem("taken for a function and not checked"), fix),
+        Kind::Unknown => (problem("checked as if it were an activity, and any problem is only a warning"), fix),
+        Kind::LikeFunction => (problem("assumed to be a Lambda function and is not checked"), fix),
         Kind::NoState => (
             "it can't be read as a state, so any Task in it is not checked".to_owned(),
-            "check the deployed machine by its ARN".to_owned(),
+            "check the deployed state machine by its ARN".to_owned(),
         ),
     };
     Some(warning("unknown-resource", problem, fix))
@@ -221,13 +238,18 @@ pub(super) fn has_heartbeat(task: &Task) -> bool {
 
 fn task_timeout(task: &Task) -> Option<Finding> {
     if task.state["TimeoutSeconds"].is_null() && task.state["TimeoutSecondsPath"].is_null() {
-        let problem =
-            "it has no TimeoutSeconds, so a handler that hangs, or a token that nobody answers, holds the execution";
-        return Some(warning("no-task-timeout", problem, "add \"TimeoutSeconds\", above any HeartbeatSeconds"));
+        let problem = "it has no TimeoutSeconds, so the execution keeps waiting if the handler hangs or nobody \
+                       answers the task";
+        return Some(warning(
+            "no-task-timeout",
+            problem,
+            "add a \"TimeoutSeconds\" that is larger than the state's HeartbeatSeconds, if it has one",
+        ));
     }
     let (timeout, heartbeat) = (number(&task.state["TimeoutSeconds"])?, number(&task.state["HeartbeatSeconds"])?);
     let problem = format!(
-        "HeartbeatSeconds is {heartbeat} and TimeoutSeconds {timeout}, and Step Functions wants the first to be smaller"
+        "HeartbeatSeconds is {heartbeat} and TimeoutSeconds is {timeout}, but Step Functions requires \
+         HeartbeatSeconds to be the smaller of the two"
     );
     (heartbeat >= timeout)
         .then(|| error("heartbeat-over-timeout", problem, "raise \"TimeoutSeconds\", or remove \"HeartbeatSeconds\""))
@@ -240,7 +262,8 @@ fn time_for_turn(task: &Task, spec: &ActivitySpec) -> Option<Finding> {
     let timeout = number(&task.state["TimeoutSeconds"])?;
     let [wait, task_time] = [LONGEST_WAIT_FOR_TURN, spec.task_time].map(|time| time.as_secs_f64());
     let problem = format!(
-        "TimeoutSeconds is {timeout}, and {limit} a task may wait {wait} s for its turn before its {task_time} s"
+        "TimeoutSeconds is {timeout}, but {limit} a task may wait {wait} s for its turn to start and then run for \
+         {task_time} s"
     );
     let fix = format!("set \"TimeoutSeconds\" to {} or more", (wait + task_time).ceil());
     (timeout < wait + task_time).then(|| error("no-time-for-turn", problem, fix))
@@ -248,9 +271,9 @@ fn time_for_turn(task: &Task, spec: &ActivitySpec) -> Option<Finding> {
 
 fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
     let needed = [
-        ("no-timeout-retry", TIMEOUT, "a task that a crash has lost (States.TaskFailed doesn't cover it)"),
-        ("no-deadline-retry", names::DEADLINE_EXCEEDED, "a task that ran into the invocation's deadline"),
-        ("no-shutdown-retry", names::SHUTDOWN, "a task that a stopping `run` worker gave up"),
+        ("no-timeout-retry", TIMEOUT, "a task is lost in a crash (a rule for States.TaskFailed doesn't cover it)"),
+        ("no-deadline-retry", names::DEADLINE_EXCEEDED, "a task is still running at the invocation's deadline"),
+        ("no-shutdown-retry", names::SHUTDOWN, "a worker started with `run` shuts down before a task has finished"),
     ];
     needed.into_iter().filter_map(|(code, name, what)| {
         // With heartbeats, a crash goes by both names.
@@ -259,14 +282,15 @@ fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
         let fix = format!("add {{\"ErrorEquals\": [\"{name}\"]}} at the start of its \"Retry\"");
         if retries(task.state, names) {
             let problem = format!(
-                "{HEARTBEAT_TIMEOUT} brings back a task that a crash has lost, but not one that passes TimeoutSeconds"
+                "the rule for {HEARTBEAT_TIMEOUT} retries a task that was lost in a crash, but not one that runs \
+                 longer than TimeoutSeconds"
             );
             return (!retries(task.state, &[name])).then(|| warning(code, problem, fix));
         }
         let by_holder = task.holders.iter().any(|holder| retries(holder, names));
         let subject = if by_holder { "only the whole Map or Parallel around it" } else { "nothing" };
         Some(
-            error(code, format!("{subject} retries {name}, which ends {what}"), fix)
+            error(code, format!("{subject} retries {name}, the error that the state gets when {what}"), fix)
                 .only_warning_if(by_holder || name == names::SHUTDOWN),
         )
     })
@@ -275,10 +299,11 @@ fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
 fn short_timeout(definition: &Value) -> Option<Finding> {
     let seconds = number(&definition["TimeoutSeconds"]).filter(|seconds| *seconds < LONGEST_QUEUE_SECONDS)?;
     let problem = format!(
-        "the machine's TimeoutSeconds is {seconds}. That counts time in the queue and no Retry catches it, so a \
-         daily quota or a long outage would end its executions"
+        "the state machine's TimeoutSeconds is {seconds}. Time in the queue counts towards it and no Retry rule can \
+         catch it, so its executions would time out while they wait for a daily quota to reset or a long outage to \
+         end"
     );
-    Some(warning("short-timeout", problem, "set the machine's \"TimeoutSeconds\" to 604800, a week, or more"))
+    Some(warning("short-timeout", problem, "set the state machine's \"TimeoutSeconds\" to 604800 (a week) or more"))
 }
 
 /// A rule that catches all would take a requeue too, and has only a few attempts.
@@ -287,14 +312,17 @@ fn requeue_retry(task: &Task, is_set: bool) -> Option<Finding> {
     let problem = match rule {
         Some(rule) if retries_by_name(task.state, names::REQUEUED) => return short_requeue(rule),
         Some(rule) if error_names(rule).all(|name| name != names::REQUEUED) => {
-            "the first rule that matches it is one that catches all"
+            "the first Retry rule that matches that error is a catch-all rule"
         }
-        _ => "no rule retries it",
+        _ => "this state has no rule that retries that error",
     };
     let problem = match is_set {
-        true => format!("with {REQUEUE} or groups, a task can fail as {}, and {problem}", names::REQUEUED),
+        true => format!("with {REQUEUE} or groups, a task can fail with {}, but {problem}", names::REQUEUED),
         false => {
-            format!("requeue is off for the whole activity until each state retries {}, and {problem}", names::REQUEUED)
+            format!(
+                "requeue stays off for the whole activity until every state that uses it retries {}, but {problem}",
+                names::REQUEUED
+            )
         }
     };
     let fix = format!("add {} at the start of its \"Retry\"", names::requeue_rule());
@@ -314,33 +342,42 @@ fn short_requeue(rule: &Value) -> Option<Finding> {
         return None;
     }
     let problem = format!(
-        "its rule for {} lasts {:.1} hours for a task that keeps coming back, so a daily quota would fail its execution",
+        "its Retry rule for {} runs out after {:.1} hours if a task is requeued again and again, so the execution \
+         would fail while it waits for a daily quota to reset",
         names::REQUEUED,
         seconds / 3_600.0
     );
-    Some(warning("short-requeue-retry", problem, format!("make that rule {}", names::requeue_rule())))
+    Some(warning("short-requeue-retry", problem, format!("replace that rule with {}", names::requeue_rule())))
 }
 
 fn deferred_heartbeat(task: &Task) -> Option<Finding> {
-    let problem = "it is deferred and has HeartbeatSeconds, and the worker sends no heartbeats for it";
-    has_heartbeat(task)
-        .then(|| warning("deferred-heartbeat", problem, "remove that, unless the token's holder sends them"))
+    let problem = "it has HeartbeatSeconds, but its task is deferred, and the worker sends no heartbeats for a \
+                   deferred task";
+    has_heartbeat(task).then(|| {
+        warning(
+            "deferred-heartbeat",
+            problem,
+            "remove \"HeartbeatSeconds\", unless the system that receives the task token sends heartbeats itself",
+        )
+    })
 }
 
 fn deferred_retry(task: &Task) -> Option<Finding> {
-    let problem = "it is deferred and retries States.Timeout, so its token may be sent out twice";
-    let fix = "catch the timeout instead, unless a second request is what you want";
+    let problem = "its task is deferred and it retries States.Timeout, so the handler may run again and send out a \
+                   second task token";
+    let fix = "handle States.Timeout with a Catch instead, unless you want the request to be sent again";
     retries(task.state, &[TIMEOUT]).then(|| warning("deferred-retry", problem, fix))
 }
 
 fn release_state(task: &Task) -> Vec<Finding> {
     let changing = ["Parameters", "Arguments", "InputPath"].into_iter().filter(|field| task.state.get(field).is_some());
-    let problem = "a release state must pass its input on unchanged, or the worker won't know the marker";
+    let problem = "a state of the release state machine must pass its input on unchanged, or the worker won't \
+                   recognise the no-op task";
     changing.map(|field| error("release-changes-input", problem, format!("remove its {field:?}"))).collect()
 }
 
 fn express_map(task: &Task) -> Option<Finding> {
-    let problem = "it is in a distributed Map of Express executions, which can't run activities";
+    let problem = "it is inside a distributed Map that uses Express executions, which can't run activities";
     is_in_express_map(&task.holders)
         .then(|| error("express", problem, "set the Map's \"ExecutionType\" to \"STANDARD\""))
 }

@@ -61,8 +61,9 @@ fn merged<'a>(
 pub(super) fn included(value: &Value, folder: &Path, reader: &Reader) -> Result<Value, String> {
     let Some(text) = value.as_str() else { return Ok(value.clone()) };
     let parts = text.strip_prefix("${file(").and_then(|rest| rest.strip_suffix('}')?.split_once(')'));
-    let (path, keys) = parts
-        .ok_or_else(|| format!("only Serverless can work out {text:?}. Check the output of `serverless print`"))?;
+    let (path, keys) = parts.ok_or_else(|| {
+        format!("only the Serverless Framework can resolve {text:?}. Check the output of `serverless print` instead")
+    })?;
     let file = reader.read(&folder.join(path.trim_matches(['\'', '"'])), &|_| Ok(None))?;
     Ok(keys.split([':', '.']).filter(|key| !key.is_empty()).fold(&file, |value, key| &value[key]).clone())
 }
