@@ -9,20 +9,21 @@ use crate::model::{Arn, Resource};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// A definition in JSON or YAML, or a template that holds one (- for standard input)
+    /// A state machine definition in JSON or YAML, or a template that contains one (- for standard input)
     #[arg(value_name = "FILE")]
     file: PathBuf,
-    /// The Task that calls the function
+    /// The name of the Task state that calls the Lambda function
     #[arg(long, value_name = "NAME")]
     state: String,
     /// The activity's ARN, or a placeholder for it
     #[arg(long, value_name = "ARN", default_value = "${ActivityArn}", value_parser = activity)]
     activity: String,
-    /// Also retry any other error twice, so that an outage or a bad release makes the queue wait. A handler that
-    /// fails then runs more often than before
+    /// Also retry any other error twice, so that the queue waits during an outage or after a bad deploy. A handler
+    /// that fails will then run more often than it did before
     #[arg(long)]
     retry_any_error: bool,
-    /// Let the state share the activity with states that use it already, since they all call one function
+    /// Let this state share the activity with states that already use it. Pass this only if they all call the same
+    /// function
     #[arg(long)]
     same_function: bool,
 }

@@ -22,14 +22,15 @@ pub(super) const MAX_MIB: u64 = 4;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Definitions, templates, the CDK's output folder, serverless.yml or Terraform's JSON (- for standard input), or state machines' ARNs.
-    /// With --worker or --stack and none of these, every machine in the account that uses its activities
+    /// What to check: state machine definitions, templates, the CDK's output folder, serverless.yml, Terraform's JSON
+    /// output, or state machine ARNs (- for standard input). If you give none of these and pass --worker or --stack,
+    /// it checks every state machine in the account that uses the worker's activities
     #[arg(value_name = "FILE_OR_ARN", required_unless_present_any = ["worker", "stack"])]
     machines: Vec<String>,
-    /// A state whose handler defers its task (may be repeated)
+    /// The name of a state whose handler defers its task, to be answered later (may be repeated)
     #[arg(long, value_name = "STATE")]
     deferred: Vec<String>,
-    /// What a ${NAME}, a parameter or a reference in a file stands for (may be repeated)
+    /// The value of a ${NAME} placeholder, a parameter or a reference in a file (may be repeated)
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
     /// Print the findings as one JSON object
@@ -96,9 +97,10 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     if let Some(name) =
         options.deferred.iter().find(|name| reports.iter().all(|report| !report.activity_tasks.contains(name)))
     {
-        return Err(
-            format!("--deferred {name:?} names no activity Task. Give a state's name, in its letter case").into()
-        );
+        return Err(format!(
+            "--deferred {name:?} names no activity Task. Give the state's exact name, including upper and lower case"
+        )
+        .into());
     }
     if errors > 0 { Err(format!("the check found {errors} error(s)").into()) } else { Ok(()) }
 }
@@ -152,7 +154,7 @@ fn report(source: &str, machine: &machines::Machine, rules: &Rules, settings: &s
 
 fn show(report: &Report) -> CliResult {
     let verdict = if report.findings.is_empty() { ", no problem" } else { "" };
-    let name = report.name.as_ref().map(|name| format!(", machine {name:?}")).unwrap_or_default();
+    let name = report.name.as_ref().map(|name| format!(", state machine {name:?}")).unwrap_or_default();
     print(format_args!("{}{name}: {} activity Task(s){verdict}", report.source, report.activity_tasks.len()))?;
     report.findings.iter().try_for_each(|Finding { severity, code, state, problem, fix }| {
         let severity = if *severity == Severity::Error { "error" } else { "warning" };

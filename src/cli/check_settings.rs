@@ -65,7 +65,7 @@ impl Assumed {
         let (mut config, problems) = builder.config();
         let knows_arns = !config.activities.is_empty();
         if config.activities.iter().any(|spec| is_in_other_code(builder, &config, spec)) {
-            origin = format!("{origin}. But {OTHER_CODE}");
+            origin = format!("{origin}. Note that {OTHER_CODE}");
         }
         // What the code sets for an activity counts for a Task whose resource has that name.
         if !knows_arns

@@ -17,9 +17,11 @@ pub(super) async fn worker(name: &str) -> CliResult<(Function, Settings)> {
     let lambda = Lambda::new(Sdk::load(&function.region).await);
     let found = with_variables(&lambda, function).await?;
     if found.1.is_empty() {
-        return Err(
-            format!("{name} has no WORKER_* variable that you may read. Name the worker, not its handler").into()
-        );
+        return Err(format!(
+            "{name} has no WORKER_* variables that you have permission to read. Give the name of the worker's \
+             function, not the handler's"
+        )
+        .into());
     }
     Ok(found)
 }
@@ -46,7 +48,11 @@ pub(super) async fn worker_in(stack: &str) -> CliResult<(Function, Settings)> {
     match workers.pop() {
         Some(only) if workers.is_empty() => Ok(only),
         Some(_) => Err(format!("the stack has several workers. Give one of them with --worker: {names}").into()),
-        None => Err(format!("no function of the stack {stack:?} has a worker's variables that you may read").into()),
+        None => Err(format!(
+            "no function in the stack {stack:?} has a worker's WORKER_* variables, or you don't have permission to \
+             read them"
+        )
+        .into()),
     }
 }
 

@@ -6,8 +6,8 @@ use super::CliResult;
 use super::source::Function;
 use crate::config::Settings;
 
-const NO_SDK: &str = "--worker needs the crate's `functions` feature, and --stack its `stacks` feature. Turn that on, \
-    or put the worker's variables in the environment";
+const NO_SDK: &str = "--worker needs the crate's `functions` feature, and --stack needs its `stacks` feature. Turn \
+                      the feature on, or set the worker's WORKER_* variables in your environment";
 
 pub(super) async fn worker(_: &str) -> CliResult<(Function, Settings)> {
     Err(NO_SDK.into())

@@ -157,7 +157,8 @@ impl Fleet {
             && !self.item(target).await?.back_pressure.groups.has_room_for(Digest::of(value), Clock::System.now())
         {
             return Err(format!(
-                "{MOST_GROUPS} groups have a pause or a limit from an operator, which is the most. Resume or reset some"
+                "{MOST_GROUPS} groups already have a pause or a limit that an operator set, which is the maximum. \
+                 Run `resume` or `limit --reset` on some of them first"
             )
             .into());
         }
@@ -182,10 +183,15 @@ impl Fleet {
 
     fn table(&self) -> CliResult<&dyn Table> {
         if self.config.table.is_some() && self.table.is_none() {
-            return Err(format!("{TABLE} is set: turn on the crate's `dynamodb` feature").into());
+            return Err(format!(
+                "{TABLE} is set, but this program was built without DynamoDB support. Turn on the crate's `dynamodb` \
+                 feature"
+            )
+            .into());
         }
         let fix = "Set it to the table that the workers use";
-        let missing = || format!("{TABLE} names no table, and a pause or a changed limit is kept there. {fix}");
+        let missing =
+            || format!("{TABLE} names no table, but pauses and changed limits are stored in a DynamoDB table. {fix}");
         Ok(self.table.as_deref().ok_or_else(missing)?)
     }
 }

@@ -32,15 +32,15 @@ pub(super) fn find(
     }
     if let Some(claim) = both().find_map(|item| item.silent_claim(now)) {
         let detail = format!(
-            "{} has stopped renewing its lease, and its calls may still be running, so its slots stay taken. If it \
-             is dead, `resume --force` frees them",
+            "{} has stopped renewing its lease. Its calls may still be running, so its slots stay taken. If that \
+             worker is dead, `resume --force` frees them",
             claim.owner
         );
         return blocked(Reason::Concurrency, detail, Some(claim.expires));
     }
     let limits = item.back_pressure.overrides.at(now).or(spec.limits());
     if limits.concurrency.is_some_and(|slots| open_jobs >= slots) {
-        return blocked(Reason::Concurrency, format!("{open_jobs} open jobs have all the slots"), None);
+        return blocked(Reason::Concurrency, format!("{open_jobs} open jobs are using all the slots"), None);
     }
     let has_rate = limits.tasks_per_second.is_some();
     let is_held = item.live_holder(now).is_some();
@@ -49,12 +49,18 @@ pub(super) fn find(
             Some(Blocked { reason: reason.clone(), detail: detail.clone(), until: None })
         }
         _ if is_held => None,
-        Some(Holdup { reason, detail }) if reason == Holdup::ERROR => {
-            Some(Blocked { reason: reason.clone(), detail: format!("the last holder stopped: {detail}"), until: None })
-        }
+        Some(Holdup { reason, detail }) if reason == Holdup::ERROR => Some(Blocked {
+            reason: reason.clone(),
+            detail: format!("the last worker that held the lease stopped: {detail}"),
+            until: None,
+        }),
         _ if has_rate && item.next_start > now => {
-            blocked(Reason::Rate, "the rate allows no start yet", Some(item.next_start))
+            blocked(Reason::Rate, "the rate limit doesn't allow another task to start yet", Some(item.next_start))
         }
-        _ => blocked(Reason::NotHolder, "no worker holds the lease. The next tick or wake-up takes it", None),
+        _ => blocked(
+            Reason::NotHolder,
+            "no worker holds the lease. The next scheduled invocation or wake-up will take it",
+            None,
+        ),
     }
 }

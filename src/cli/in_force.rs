@@ -71,34 +71,47 @@ fn contract_of<'a>(
 ) -> (Option<&'a Contract>, Option<String>) {
     let without = |why: &str| (None, Some(why.to_owned()));
     if config.watched.is_empty() {
-        return without("no machine is watched, so no definition is read");
+        return without("no state machine is watched, so the worker reads no definitions");
     }
     let Some((reading, mark)) = stored else {
-        return without("what the worker has read is not known without its table");
+        return without(
+            "without the worker's DynamoDB table, this command can't tell what the worker found in the definitions",
+        );
     };
     if mark.activities(config, now).contains(&spec.name) {
-        return without("a machine that is not watched uses the activity, so no definition counts");
+        return without(
+            "a state machine that is not watched uses the activity, so the worker ignores all the definitions",
+        );
     }
-    let unread = reading.problem.as_ref().map(|problem| format!("the definitions can't be read: {problem}"));
+    let unread = reading
+        .problem
+        .as_ref()
+        .map(|problem| format!("the worker can't read the state machine definitions: {problem}"));
     let Some(contracts) = &reading.contracts else {
-        return without(unread.as_deref().unwrap_or("the definitions are read when the first task comes"));
+        return without(
+            unread.as_deref().unwrap_or("the worker will read the state machine definitions when the first task comes"),
+        );
     };
     let Some(contract) = contracts.get(spec.arn.as_str()) else {
-        return without("no watched machine uses the activity");
+        return without("no watched state machine uses the activity");
     };
     let why_less = match contract {
         _ if spec.given.requeues.is_some() => None,
-        _ if reading.held_back.contains(spec.arn.as_str()) => {
-            Some("requeue waits until every running execution is known to have its rule")
+        _ if reading.held_back.contains(spec.arn.as_str()) => Some(
+            "requeue stays off until the worker knows that every running execution has the Retry rule for \
+             Worker.Requeued",
+        ),
+        Contract { requeues: false, .. } => {
+            Some("a state that uses the activity has no Retry rule for Worker.Requeued")
         }
-        Contract { requeues: false, .. } => Some("a state has no Retry rule for Worker.Requeued"),
         _ if spec.given.breaker_failures.is_some() => None,
         Contract { retries_any_error: false, .. } => {
-            Some("the breaker needs a Retry rule for States.TaskFailed in each state")
+            Some("the circuit breaker needs a Retry rule for States.TaskFailed in every state that uses the activity")
         }
-        Contract { passes_over_bad_rows: true, .. } => {
-            Some("a Map goes on after any error, and a breaker would hold its bad rows")
-        }
+        Contract { passes_over_bad_rows: true, .. } => Some(
+            "the circuit breaker is off because a state is inside a Map that continues after any error, where bad \
+             items would keep the circuit breaker open",
+        ),
         _ => None,
     };
     (Some(contract), unread.or(why_less.map(str::to_owned)))

@@ -15,16 +15,16 @@ use crate::worker::Builder;
 pub(super) struct Options {
     #[command(flatten)]
     activities: Activities,
-    /// Tasks in hand at once
+    /// The most tasks that may be in progress at once
     #[arg(long, value_name = "N")]
     concurrency: Option<String>,
-    /// Handler starts per second
+    /// The most times per second that the handler may start
     #[arg(long, value_name = "N")]
     tasks_per_second: Option<String>,
-    /// Units, such as tokens, per minute
+    /// The most units, such as tokens, that tasks may use per minute
     #[arg(long, value_name = "N")]
     units_per_minute: Option<String>,
-    /// Go back to the deployed values of these after this long
+    /// Undo this change after this many seconds, and go back to the deployed values
     #[arg(long, value_name = "N", value_parser = seconds)]
     seconds: Option<Duration>,
     /// Go back to the deployed limits now
@@ -59,7 +59,7 @@ fn wanted(options: &Options) -> CliResult<Limits> {
         }
     }
     if limits.units_per_minute.is_some() && options.activities.group.is_some() {
-        return Err("a group has no limit on units. Give --concurrency or --tasks-per-second".into());
+        return Err("a group can't have a limit on units. Give --concurrency or --tasks-per-second instead".into());
     }
     if limits == Limits::default() && !options.reset {
         return Err("give --concurrency, --tasks-per-second or --units-per-minute, or else --reset".into());
@@ -76,13 +76,14 @@ fn require_usable(wanted: Limits, targets: &[Target], fleet: &Fleet) -> Result<(
         let is_own = targets.iter().any(|target| matches!(target, Target::Activity(it) if it.arn == activity.arn));
         let is_shared = targets.iter().any(|target| matches!(target, Target::Limit(it) if it.covers(activity)));
         if (is_own || is_shared) && wanted.units_per_minute.is_some() && !fleet.may_count_units(activity) {
-            return Err(format!("{name} counts no units: deploy it with {UNITS_KEY} first"));
+            return Err(format!("{name} doesn't count units. Deploy it with {UNITS_KEY} first"));
         }
         if is_own && let Some(concurrency) = wanted.concurrency {
             let batch_size = activity.tasks_per_call();
             if concurrency < batch_size && !fleet.is_in_other_code(activity) {
                 return Err(format!(
-                    "concurrency counts tasks, and a batch of {name} has {batch_size}: give that or more"
+                    "concurrency counts tasks, and one batch of {name} has {batch_size} tasks. Give a concurrency of \
+                     at least {batch_size}"
                 ));
             }
             activity.concurrency = concurrency;
@@ -105,7 +106,10 @@ fn set(state: &mut BackPressure, wanted: Limits, time: Option<Duration>, target:
     let now = Clock::System.now();
     let overrides = &mut state.overrides;
     overrides.set(wanted, time.map(|time| now.saturating_add(millis(time))), now);
-    format!("{}. Workers follow within 10 s, and cancel no task", describe(overrides, target.deployed()))
+    format!(
+        "{}. Workers apply this within 10 s, and don't cancel any running task",
+        describe(overrides, target.deployed())
+    )
 }
 
 /// Each value beside the deployed one. Neighbours that end together share their `until`.
@@ -121,6 +125,6 @@ pub(super) fn describe(overrides: &Overrides, deployed: Limits) -> String {
 
 fn reset(state: &mut BackPressure) -> String {
     let was_set = std::mem::take(&mut state.overrides).at(Clock::System.now()) != Limits::default();
-    if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits applied already" }
+    if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits were already in force" }
         .to_owned()
 }

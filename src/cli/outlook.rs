@@ -86,18 +86,20 @@ impl Outlook {
                     format!("{} {}", if waiting.at_least { "at least" } else { "about" }, rounded(seconds))
                 }
                 (None, Some(_)) => "not known during a pause".to_owned(),
-                (None, None) => "not known until a worker with a table has been at it for 20 seconds".to_owned(),
+                (None, None) => {
+                    "not known until a worker with a DynamoDB table has been running tasks for 20 seconds".to_owned()
+                }
             };
             lines.push(format!("done in: {left}"));
         }
         lines.extend(self.limited_by.iter().map(|LimitedBy { reason, share }| match reason.as_str() {
-            NOT_HELD => format!("limited: by nothing of the activity's, {:.0}% of the time", share * 100.0),
+            NOT_HELD => format!("limited: no limit held this queue back for {:.0}% of the time", share * 100.0),
             reason => format!("limited: by {}, {:.0}% of the time", one_line(reason), share * 100.0),
         }));
         if let Some(since) = self.failures_since.as_ref().filter(|_| !self.failures.is_empty()) {
             let mut failures = Vec::from_iter(&self.failures);
             failures.sort_by_key(|(_, count)| Reverse(**count));
-            let each = Vec::from_iter(failures.iter().map(|(name, count)| format!("{count} as {}", one_line(name))));
+            let each = Vec::from_iter(failures.iter().map(|(name, count)| format!("{count} with {}", one_line(name))));
             lines.push(format!("failed:  {}, since {since}", each.join(", ")));
         }
         lines

@@ -10,10 +10,10 @@ use crate::worker::Builder;
 
 #[derive(clap::Args)]
 pub(super) struct Activities {
-    /// An activity's name or ARN, or a named limit. Without one, every activity
+    /// An activity's name or ARN, or a named limit. If you leave it out, the command applies to every activity
     #[arg(value_name = "NAME")]
     pub(super) name: Option<String>,
-    /// Only the group that has this value at WORKER_GROUP_KEY
+    /// Apply the command to one group only: the tasks whose input has this value at WORKER_GROUP_KEY
     #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
     pub(super) group: Option<String>,
     #[command(flatten)]
@@ -26,12 +26,12 @@ pub(super) async fn pause(builder: Builder, activities: &Activities, time: Optio
     let length = time.map_or("until `resume`".to_owned(), |time| format!("for {} s", time.as_secs_f64()));
     let (stop, caveat) = match activities.group {
         Some(_) => ("requeue its tasks", ". If requeue is off, the whole queue waits instead"),
-        None => ("stop claiming", ""),
+        None => ("stop taking tasks", ""),
     };
     change(&fleet, activities, Unnamed::Activities, |item, target| {
         target.edit(item, |state| {
             state.operator_pause = Some(Pause::by_operator(until));
-            format!("paused {length}. Workers {stop} within 10 s, and finish the tasks in hand{caveat}")
+            format!("paused {length}. Workers {stop} within 10 s, and finish the tasks that are running{caveat}")
         })
     })
     .await
@@ -50,10 +50,14 @@ pub(super) async fn resume(builder: Builder, activities: &Activities, force: boo
         format!("{resumed}{}", lease.map(|lease| format!(". {lease}")).unwrap_or_default())
     })
     .await?;
-    let Some(function) = &fleet.function else { return print("The next tick or wake-up drains the queue.") };
+    let Some(function) = &fleet.function else {
+        return print("The next scheduled invocation or wake-up will drain the queue.");
+    };
     match deployed::wake(function).await {
         Ok(()) => print("Woke the worker."),
-        Err(error) => print(format_args!("The next tick drains the queue, since the worker can't be woken: {error}")),
+        Err(error) => print(format_args!(
+            "The next scheduled invocation will drain the queue, because the worker couldn't be woken now: {error}"
+        )),
     }
 }
 
@@ -63,10 +67,10 @@ fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
         changes.push("ended the pause");
     }
     if state.breaker_pause.is_some() {
-        changes.push("closed the breaker");
+        changes.push("closed the circuit breaker");
     }
     if state.pace.is_some() {
-        changes.push("forgot the vendor's pace");
+        changes.push("reset the learned rate");
     }
     if state.throttled_inputs.each.values().any(|input| input.until() > now) {
         changes.push("ended the waits of throttled inputs");
@@ -75,14 +79,14 @@ fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
         changes.push("resumed its groups");
     }
     if state.units.spent > state.units.paid {
-        changes.push("cleared the debt of units");
+        changes.push("cleared the units that were used beyond the limit");
     }
     if state.missing_units.is_some() {
-        changes.push("forgot the outputs that had no units");
+        changes.push("cleared the record of outputs that reported no units");
     }
     state.resume(now);
     if changes.is_empty() {
-        return "it was not paused and its breaker was closed".to_owned();
+        return "it was not paused, and its circuit breaker was already closed".to_owned();
     }
     format!("resumed: {}", changes.join(", "))
 }
@@ -91,10 +95,10 @@ fn free_lease(item: &mut Item, now: Millis) -> String {
     let was_taken = item.holder.iter().chain(&item.finishing).any(|claim| claim.expires > now);
     item.free_by_force(now);
     if !was_taken {
-        return "The lease was free already".to_owned();
+        return "The lease was already free".to_owned();
     }
-    "Freed the lease and its slots. A holder that is still alive may pass the limit for a moment, until its tasks \
-     in hand have ended"
+    "Freed the lease and its slots. If the worker that held it is still alive, the limit may be exceeded until that \
+     worker's running tasks have finished"
         .to_owned()
 }
 
@@ -102,15 +106,15 @@ fn free_lease(item: &mut Item, now: Millis) -> String {
 fn describe_lease(item: &Item, now: Millis) -> Option<String> {
     if let Some(claim) = item.silent_claim(now) {
         return Some(format!(
-            "The lease stands in the way: {:?} has stopped renewing it, and its slots stay taken until {}. If it \
-             is dead, `resume --force` frees them",
+            "The lease is still blocking the queue: {:?} has stopped renewing it, and its slots stay taken until {}. \
+             If that worker is dead, `resume --force` frees them",
             claim.owner,
             time_of(claim.expires)
         ));
     }
     let holder = item.live_holder(now)?;
     Some(format!(
-        "{:?} holds the lease, and no other worker polls until that ends, by {}. If it is dead, \
+        "{:?} holds the lease until {}, and no other worker polls while it does. If that worker is dead, \
          `resume --force` frees the lease",
         holder.owner,
         time_of(holder.expires)

@@ -15,19 +15,20 @@ use crate::worker::Builder;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Only those that failed with this error (may be repeated)
+    /// Redrive only the executions that failed with this error (may be repeated)
     #[arg(long, value_name = "NAME")]
     error: Vec<String>,
-    /// Only those that failed within this time, like 2h. Step Functions redrives none that is older than 14 days
+    /// Redrive only the executions that failed within this time, such as 2h. Step Functions can't redrive an execution
+    /// that ended more than 14 days ago
     #[arg(long, value_name = "TIME", default_value = "14d", value_parser = span)]
     since: Duration,
-    /// Only list them
+    /// List the executions without redriving them
     #[arg(long)]
     dry_run: bool,
-    /// Don't ask
+    /// Don't ask for confirmation
     #[arg(long)]
     yes: bool,
-    /// With --worker or --stack, don't look through the account for machines that use its activities
+    /// With --worker or --stack, don't search the account for state machines that use the worker's activities
     #[arg(long)]
     no_search: bool,
     #[command(flatten)]
@@ -56,7 +57,11 @@ pub(super) async fn run(builder: Builder, options: &Options) -> CliResult {
         return Err("nothing was redriven. Answer yes, or pass --yes".into());
     }
     let problems = Vec::from_iter(problems.iter().map(|(problem, count)| format!("{count} time(s): {problem}")));
-    if problems.is_empty() { Ok(()) } else { Err(format!("some are left out. {}", problems.join(". ")).into()) }
+    if problems.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("some executions were left out. {}", problems.join(". ")).into())
+    }
 }
 
 async fn find(fleet: &Fleet, service: &Aws, options: &Options, problems: &mut Problems) -> CliResult<Failures> {
@@ -64,9 +69,10 @@ async fn find(fleet: &Fleet, service: &Aws, options: &Options, problems: &mut Pr
     search.unread.iter().for_each(|what| print_error(format_args!("warning: can't read {what}")));
     let machines = search.with_watched(&fleet.config);
     if machines.is_empty() {
-        return Err(
-            format!("no machine of the worker's is known. Set {WATCH_ARNS}, or pass --worker or --stack").into()
-        );
+        return Err(format!(
+            "the worker's state machines are not known. Set {WATCH_ARNS}, or pass --worker or --stack"
+        )
+        .into());
     }
     let mut note = |error| *problems.entry(failed(error).to_string()).or_default() += 1;
     let since = SystemTime::now().checked_sub(options.since).unwrap_or(UNIX_EPOCH);
@@ -74,7 +80,7 @@ async fn find(fleet: &Fleet, service: &Aws, options: &Options, problems: &mut Pr
     let listed = Vec::from_iter(listed.into_iter().filter_map(|listed| listed.map_err(&mut note).ok()));
     if let seconds @ 5.. = HISTORIES.time_for(listed.len()).as_secs() {
         print_error(format_args!(
-            "Reading the errors of {} executions within the quota takes {seconds} s.",
+            "Reading the errors of {} executions will take {seconds} s, to stay within the Step Functions quota.",
             listed.len()
         ));
     }
@@ -94,8 +100,8 @@ fn show(failures: Failures, options: &Options) -> CliResult<Vec<Execution>> {
     for ((error, futility), executions) in failures {
         let is_wanted = options.error.is_empty() || options.error.iter().any(|name| is_same_error(name.trim(), &error));
         let verdict = match futility {
-            _ if !is_wanted => "left, since --error doesn't name it".to_owned(),
-            Some(why) => format!("left, since {why}. Start a new execution with the same input"),
+            _ if !is_wanted => "skipped, because --error doesn't name this error".to_owned(),
+            Some(why) => format!("skipped, because {why}. Start a new execution with the same input instead"),
             None => "to be redriven".to_owned(),
         };
         let error = if error.is_empty() { "(no name)".to_owned() } else { one_line(&error) };
@@ -124,9 +130,11 @@ async fn redrive(service: &Aws, executions: &[Execution], problems: &mut Problem
         };
         print(format_args!("refused: {}", execution.arn))?;
         let problem = match error.code.as_deref() {
-            Some("ExecutionNotRedrivable") => "Step Functions can't redrive an execution that is running, ended over \
-                14 days ago, or has a full history. `aws stepfunctions describe-execution` says which"
-                .to_owned(),
+            Some("ExecutionNotRedrivable") => {
+                "Step Functions can't redrive an execution that is running, that ended over 14 days ago, or whose \
+                 history is full. `aws stepfunctions describe-execution` shows the reason"
+                    .to_owned()
+            }
             _ => failed((action, error)).to_string(),
         };
         *problems.entry(problem).or_default() += 1;

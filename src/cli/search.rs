@@ -47,12 +47,15 @@ pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
     for region in BTreeSet::from_iter(config.activities.iter().map(|spec| spec.arn.region())) {
         match service.standard_machines(region).await {
             Ok(listed) => machines.extend(listed),
-            Err(error) => search.unread.push(format!("the machines of {region}: {}", failed(error))),
+            Err(error) => search.unread.push(format!("the state machines in {region}: {}", failed(error))),
         }
     }
     machines.retain(|machine| config.own_machines().all(|own| own != machine));
     if let seconds @ 1.. = DESCRIBES.time_for(machines.len()).as_secs() {
-        print_error(format_args!("Reading {} state machines within the quota takes {seconds} s.", machines.len()));
+        print_error(format_args!(
+            "Reading {} state machines will take {seconds} s, to stay within the Step Functions quota.",
+            machines.len()
+        ));
     }
     let mut errors = Vec::new();
     for read in service.read_definitions(&machines, |arn, definition| as_user(arn, definition, config)).await {
@@ -63,7 +66,7 @@ pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
         }
     }
     let count = errors.len();
-    search.unread.extend(errors.pop().map(|error| format!("{count} machine(s): {}", failed(error))));
+    search.unread.extend(errors.pop().map(|error| format!("{count} state machine(s): {}", failed(error))));
     search
 }
 

@@ -9,10 +9,10 @@ use crate::worker::{Builder, settings_machine};
 #[derive(clap::Args)]
 #[group(multiple = false)]
 pub(super) struct Source {
-    /// Read the settings from this deployed worker, by its function's name or ARN, and not from the environment
+    /// Read the settings from this deployed worker (its Lambda function's name or ARN) instead of the environment
     #[arg(long, value_name = "FUNCTION")]
     worker: Option<String>,
-    /// The same, for the worker in this CloudFormation stack or in one that it nests
+    /// Read the settings from the worker in this CloudFormation stack, or in one of its nested stacks
     #[arg(long, value_name = "NAME")]
     stack: Option<String>,
 }
@@ -46,5 +46,5 @@ pub(super) fn is_in_other_code(builder: &Builder, config: &Config, spec: &Activi
     spec.program.is_none() && builder.rust_handler_of(spec).is_none() && config.echo == Echo::Off
 }
 
-pub(super) const OTHER_CODE: &str = "the handler is in a Rust program, and what its code sets is not known here. \
-    Run that program's own command to take it into account";
+pub(super) const OTHER_CODE: &str = "the handler is in a Rust program, and this command can't see any settings that \
+                                     its code sets. To include them, run the same command with that program";

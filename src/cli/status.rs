@@ -32,10 +32,10 @@ pub(super) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Show it again and again, as often as the quotas allow, until Ctrl-C
+    /// Keep refreshing the status until you press Ctrl-C, as often as the Step Functions quotas allow
     #[arg(long)]
     watch: bool,
-    /// With --worker or --stack, don't look through the account for machines that use its activities
+    /// With --worker or --stack, don't search the account for state machines that use the worker's activities
     #[arg(long)]
     no_search: bool,
     #[command(flatten)]
@@ -193,7 +193,7 @@ async fn show_once(fleet: &Fleet, search: &Search, as_json: bool) -> CliResult<(
         shared.push((spec, read_item(fleet, Target::Limit(spec), &mut unread).await.unwrap_or_default()));
     }
     let stored = match fleet.config.table.is_some() && !fleet.config.watched.is_empty() {
-        true => unread.note("what the worker has read of its machines", fleet.machines().await),
+        true => unread.note("what the worker has stored about its watched state machines", fleet.machines().await),
         false => None,
     };
     let mut activities = Vec::new();

@@ -18,7 +18,7 @@ pub(super) fn show(status: &Status) -> CliResult {
         Some(pause) => format!("until {}: {}", text(&pause.until), text(&pause.cause)),
         None if status.breaker_open => {
             let error = one_line(status.breaker_error.as_deref().unwrap_or("failures in a row"));
-            format!("none, but the breaker is open after {error}, and the next task probes")
+            format!("none, but the circuit breaker is open after {error}, so the next task is a probe")
         }
         None if status.has_item => "none".to_owned(),
         None => unknown(),
@@ -41,17 +41,18 @@ pub(super) fn show(status: &Status) -> CliResult {
     ))?;
     show_in_force(&status.in_force)?;
     if status.throttled_inputs > 0 {
-        print(format_args!("  inputs:  {} set aside, since the vendor throttles them", status.throttled_inputs))?;
+        print(format_args!("  inputs:  {} set aside, because the API throttles them", status.throttled_inputs))?;
     }
     if status.suspect_inputs > 0 {
         print(format_args!(
-            "  inputs:  {} to run alone, since a worker died with them in hand",
+            "  inputs:  {} will run alone, because a worker died while it was running them",
             status.suspect_inputs
         ))?;
     }
     for machine in &status.unwatched {
         print(format_args!(
-            "  unwatched: {machine} uses it, and its tasks can wait an hour. Add it to WORKER_WATCH_ARNS"
+            "  unwatched: {machine} uses this activity but is not watched, so its tasks can wait an hour. Add it to \
+             WORKER_WATCH_ARNS"
         ))?;
     }
     if let Some(groups) = status.groups.as_ref().filter(|_| status.has_item) {
@@ -70,7 +71,7 @@ fn show_group(GroupStatus { value, limits, pause, breaker_open, pace }: &GroupSt
         format!("paused until {}: {}", until.as_deref().unwrap_or("`resume`"), cause.as_deref().unwrap_or_default())
     });
     let reasons = [
-        paused.or(breaker_open.then(|| "its breaker is open, and its next task probes".to_owned())),
+        paused.or(breaker_open.then(|| "its circuit breaker is open, so its next task is a probe".to_owned())),
         limits.overridden.map(|_| super::limit::describe(&limits.overrides, limits.deployed)),
         pace.map(|pace| format!("{pace:.2} calls a second, learned from throttles")),
     ];
@@ -80,8 +81,8 @@ fn show_group(GroupStatus { value, limits, pause, breaker_open, pace }: &GroupSt
 
 fn show_in_force(InForce { requeue, breaker_failures, heartbeat_seconds, input_errors, note }: &InForce) -> CliResult {
     let from = |source| match source {
-        Source::Setting => "by a setting",
-        Source::Machines => "by the machines",
+        Source::Setting => "from a setting",
+        Source::Machines => "from the watched state machines",
         Source::Default => "by default",
     };
     let or_off = |is_on: bool, value: String| if is_on { value } else { "off".to_owned() };

@@ -26,7 +26,7 @@ fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
         "blocked: paused: an operator paused it",
         "waiting: 6 task(s)",
     ]);
-    operate(&local, &["resume"]).assert_prints(&["resumed: ended the pause", "next tick"]);
+    operate(&local, &["resume"]).assert_prints(&["resumed: ended the pause", "next scheduled invocation"]);
     operate(&local, &["resume"]).assert_prints(&["it was not paused"]);
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["received"], 6);
     let status = operate(&local, &["status", "--json"]).summary()["activities"][0].take();
@@ -73,7 +73,7 @@ fn resume_says_when_a_lease_stands_in_the_way_and_frees_it_by_force() {
     local.start_execution(json!({}));
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["stopped"], "already_awake");
     operate(&local, &["resume"]).assert_prints(&["it was not paused", "holds the lease", "resume --force"]);
-    operate(&local, &["resume", "--force"]).assert_prints(&["Freed the lease", "may pass the limit for a moment"]);
+    operate(&local, &["resume", "--force"]).assert_prints(&["Freed the lease", "the limit may be exceeded until"]);
     assert_eq!(blocked()["reason"], "not_holder");
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["succeeded"], 1);
 }
@@ -83,7 +83,8 @@ fn status_gives_the_error_that_the_last_holder_stopped_with() {
     let local = Local::start(&[]);
     let mut worker = local.worker(&["invoke", "-"]);
     run(worker.env("WORKER_TABLE", "limits").env("WORKER_RUNTIME", "true"), "{}").assert_fails(&["runtime client"]);
-    operate(&local, &["status"]).assert_prints(&["blocked: error: the last holder stopped", "runtime client"]);
+    operate(&local, &["status"])
+        .assert_prints(&["blocked: error: the last worker that held the lease stopped", "runtime client"]);
 }
 
 #[test]
@@ -116,7 +117,7 @@ fn status_shows_the_vendors_pace_and_resume_forgets_it() {
     let summary = run(worker.env("WORKER_COMMAND", command), "{}").summary();
     assert_eq!([&summary["succeeded"], &summary["failed"], &summary["requeued"]], [1, 1, 1]);
     operate(&local, &["status"]).assert_prints(&["told to wait for 360 s", "calls a second", "1 set aside"]);
-    operate(&local, &["resume"]).assert_prints(&["ended the pause, forgot the vendor's pace, ended the waits"]);
+    operate(&local, &["resume"]).assert_prints(&["ended the pause, reset the learned rate, ended the waits"]);
     assert!(operate(&local, &["status", "--json"]).summary()["activities"][0]["pace"].is_null());
 }
 
@@ -155,8 +156,8 @@ fn a_bad_limit_is_refused_with_its_fix_and_changes_nothing() {
         ("--tasks-per-second NaN", None, ["\"NaN\"", "a number from"]),
         ("other --concurrency 2", None, ["no activity \"other\"", "It has sample"]),
         ("--seconds 5", None, ["give --concurrency", "--reset"]),
-        ("--concurrency 2 --units-per-minute 5", None, ["counts no units", "WORKER_UNITS_KEY"]),
-        ("--concurrency 2", Some(("WORKER_BATCH_SIZE", "10")), ["a batch of sample has 10", "Nothing was changed"]),
+        ("--concurrency 2 --units-per-minute 5", None, ["doesn't count units", "WORKER_UNITS_KEY"]),
+        ("--concurrency 2", Some(("WORKER_BATCH_SIZE", "10")), ["one batch of sample has 10", "Nothing was changed"]),
         ("--concurrency 900", Some(("WORKER_FUNCTION", "theirs")), ["file descriptors", "Nothing was changed"]),
         ("--concurrency 2", Some(("WORKER_TABLE", "")), ["WORKER_TABLE names no table", "Set it to"]),
     ] {
@@ -190,7 +191,7 @@ fn status_lists_open_jobs_without_their_tokens_and_their_number_bounds_a_limit()
     let drained = operate(&["invoke", "-"]);
     assert_eq!([&drained.summary()["stopped"], &drained.summary()["deferred"]], [&json!("jobs_running"), &json!(2)]);
     let [text, as_json] = [operate(&["status"]), operate(&["status", "--json"])];
-    text.assert_prints(&["2 open jobs have all the slots", "jobs:    2 open", ":execution:job:"]);
+    text.assert_prints(&["2 open jobs are using all the slots", "jobs:    2 open", ":execution:job:"]);
     assert_eq!(as_json.summary()["activities"][0]["jobs"].as_array().unwrap().len(), 2);
     assert!(!format!("{drained:?}{text:?}{as_json:?}").contains("AAAA"));
     operate(&["limit", "--concurrency", "1001"]).assert_fails(&["1000 open jobs", "Nothing was changed"]);
@@ -260,5 +261,6 @@ fn status_says_what_the_worker_has_taken_from_its_machine() {
     let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
     operate(&local, &["status"]).assert_prints(&["requeue: off, by default", "when the first task comes"]);
     operate(&local, &["invoke", "-"]);
-    operate(&local, &["status"]).assert_prints(&["requeue: on, by the machines", "rule for States.TaskFailed"]);
+    operate(&local, &["status"])
+        .assert_prints(&["requeue: on, from the watched state machines", "rule for States.TaskFailed"]);
 }

@@ -35,7 +35,7 @@ fn nothing_is_redriven_without_a_yes_and_a_second_run_finds_only_what_is_left() 
     assert_eq!(statuses(&local, &executions), ["FAILED"; 3]);
 
     let only_one_error = ["--error", "KeyError", "--since", "2h"];
-    redrive(&local, &only_one_error, " Yes\r\n").assert_prints(&["InvalidOrder: left", "Redrove 2 of 2"]);
+    redrive(&local, &only_one_error, " Yes\r\n").assert_prints(&["InvalidOrder: skipped", "Redrove 2 of 2"]);
     redrive(&local, &only_one_error, "y\n").assert_prints(&["nothing to redrive"]);
     assert_eq!(statuses(&local, &executions), ["RUNNING", "RUNNING", "FAILED"]);
     let fixed = run(local.worker(&["invoke", "-"]).env("WORKER_COMMAND", "cat"), "{}");
@@ -69,7 +69,7 @@ fn one_that_would_enter_the_same_fail_state_is_left() {
     std::fs::write(&file, machine.to_string()).unwrap();
     let (local, _) = with_failures(&["--machine", file.to_str().unwrap()], &["Declined", "KeyError"]);
     redrive(&local, &["--yes"], "")
-        .assert_prints(&["left, since a redrive would enter the same Fail", "Redrove 1 of 1"]);
+        .assert_prints(&["skipped, because a redrive would enter the same Fail", "Redrove 1 of 1"]);
 }
 
 #[test]
