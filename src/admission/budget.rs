@@ -124,7 +124,7 @@ impl Budget {
         let poll_name = if self.hang_up_after.is_some() { POLL_SECONDS.variable() } else { "the longest poll" };
         let mut parts = vec![format!("{} s ({poll_name})", seconds(self.longest_poll()))];
         if !self.longest_wait.is_zero() {
-            parts.push(format!("{} s (waiting on {TASKS_PER_SECOND} or for a batch)", seconds(self.longest_wait)));
+            parts.push(format!("{} s (waiting for {TASKS_PER_SECOND} or a batch)", seconds(self.longest_wait)));
         }
         parts.push(format!("{} s ({task_name})", seconds(self.task_time)));
         parts.push(format!("{} s ({RESERVE_SECONDS})", seconds(self.reserve)));

@@ -18,12 +18,12 @@ use crate::config::{ActivitySpec, Policy};
 use crate::lease::{Digest, GroupKey, Now, Pause, Place};
 
 pub(super) const PAUSED: &str = "the activity is paused";
-const GROUP_HELD_BACK: &str = "its group was held back just as its turn had come";
-const SET_ASIDE: &str = "the vendor has throttled this input, and its wait is not over";
+const GROUP_HELD_BACK: &str = "its group was paused or reached a limit just as the task was about to start";
+const SET_ASIDE: &str = "the API throttled this input, and the wait before its next try is not over";
 pub(super) const NOT_ALONE: &str =
-    "it is to run alone, as it was in hand when a worker died, and another such task came first";
-pub(super) const NO_TURN: &str = "its turn under the limits did not come in time";
-pub(super) const LEASE_LOST: &str = "the lease had lapsed, and another worker may be using the limit";
+    "a task that was in progress when a worker died has to run alone, and another such task came first";
+pub(super) const NO_TURN: &str = "the limits did not allow the task to start in time";
+pub(super) const LEASE_LOST: &str = "the lease had expired, and another worker may be using the limit";
 
 #[derive(Default)]
 pub(crate) struct Core {

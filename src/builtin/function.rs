@@ -29,7 +29,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: usize = 6_291_556;
 /// The SDK gathers a reply's pieces and then joins them, so it holds the reply twice.
 const COPIES_OF_A_REPLY: usize = 2;
-const OWN_FUNCTION: &str = "that is the worker's own function, which would invoke itself; name your handler's";
+const OWN_FUNCTION: &str =
+    "that is the worker's own function, which would invoke itself; name your handler's function instead";
 
 pub(super) fn handler(
     name: &str,
@@ -134,7 +135,11 @@ impl Caller {
         match described {
             Ok(function) => self.accept(&function, scope),
             Err(error) if can_do_without(&error) => {
-                warn!(function = self.target.name, %error, "{DESCRIBE} failed, so the timeout that was read before is used");
+                warn!(
+                    function = self.target.name,
+                    %error,
+                    "{DESCRIBE} failed, so the worker uses the timeout that it read earlier"
+                );
                 self.known().fault = None;
                 Ok(())
             }
@@ -153,13 +158,14 @@ impl Caller {
         }
         if function.isolates_tenants {
             return refuse(
-                "it isolates tenants, and the worker names no tenant in its calls; use a function that doesn't",
+                "it isolates tenants, but the worker sends no tenant ID with its calls; use a function without tenant \
+                 isolation",
             );
         }
         if function.outruns_timeout && scope.spec.limits_calls_at_once() {
             return refuse(
-                "on Managed Instances a call runs on after its timeout, so the limit on concurrency would not hold; \
-                 use an ordinary function",
+                "on Managed Instances a call keeps running after its timeout, so the limit on concurrency would not \
+                 hold; use an ordinary function",
             );
         }
         if function.timeout > LONGEST_CALL {
@@ -171,7 +177,8 @@ impl Caller {
         if scope.spec.is_task_time_set && scope.spec.task_time < function.timeout {
             let [timeout, set] = [function.timeout, scope.spec.task_time].map(|time| time.as_secs_f64());
             return refuse(&format!(
-                "its timeout is {timeout} s and a call can't be cancelled, but {TASK_SECONDS} is {set}; raise that, or unset it"
+                "its timeout is {timeout} s and a call can't be cancelled, but {TASK_SECONDS} is {set}; raise that \
+                 setting, or unset it"
             ));
         }
         *self.known() = Known { timeout: Some(function.timeout), fault: None };
@@ -207,12 +214,14 @@ impl Caller {
             if outage.is_due_a_warning(Instant::now()) {
                 warn!(
                     function = self.target.name,
-                    "Lambda throttles the function, so the call is retried and no task is claimed"
+                    "Lambda is throttling the function, so the worker retries the call and takes no new tasks meanwhile"
                 );
             }
             sleep(outage.pause()).await;
         }
-        let no_time = || Failure::new(names::DEADLINE_EXCEEDED, "too little time was left for the function's timeout");
+        let no_time = || {
+            Failure::new(names::DEADLINE_EXCEEDED, "the time left for the task was shorter than the function's timeout")
+        };
         Err(outage.map_or_else(no_time, |outage| invoke_errors::of_service(&outage.error)))
     }
 

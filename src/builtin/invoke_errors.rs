@@ -37,7 +37,7 @@ pub(super) fn of_function(thrown: Failure, spec: &ActivitySpec) -> Failure {
     {
         let size = batch.size;
         let message =
-            format!("the reply to a batch passed Lambda's limit of 6 MB; lower {BATCH_SIZE}, which is {size}");
+            format!("the reply to a batch exceeded Lambda's limit of 6 MB; lower {BATCH_SIZE}, which is {size}");
         let body = json!({"errorType": thrown.error(), "errorMessage": message});
         return Failure::thrown(thrown.error(), &message, &body.to_string());
     }

@@ -29,15 +29,17 @@ pub(super) fn returned(payload: Vec<u8>, context: &Context) -> Answer {
         return Ok(Reply::Now("null".to_owned()));
     }
     serde_json::from_str::<IgnoredAny>(&text)
-        .map_err(|error| invalid(format!("is not JSON ({error}), as with NaN or bytes")))?;
+        .map_err(|error| invalid(format!("is not JSON ({error}), which can happen if it contains NaN or bytes")))?;
     let defers =
         text.contains(DEFERRED_KEY) && matches!(&Fields::of(&text).0[..], [(key, "true")] if key == DEFERRED_KEY);
     match (defers, context.scope().spec.passes_token) {
         (false, _) => Ok(Reply::Now(text)),
         (true, true) => Ok(Reply::Deferred),
-        (true, false) => {
-            Err(invalid("defers the task, but nobody has its token; set WORKER_PASS_TOKEN=true".to_owned()))
-        }
+        (true, false) => Err(invalid(
+            "defers the task, but the handler was not given the task token, so nothing could answer it later; set \
+             WORKER_PASS_TOKEN=true"
+                .to_owned(),
+        )),
     }
 }
 

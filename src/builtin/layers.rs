@@ -19,10 +19,10 @@ pub struct TaskRequest {
     pub context: Context,
 }
 
-/// The rest of the way to the handler, which a [layer](crate::Builder::layer) wraps.
+/// The service that a [layer](crate::Builder::layer) wraps: the handler, together with any layers inside that one.
 ///
-/// It answers with the output as JSON text. Its error is a boxed [`Failure`], which
-/// [`Failure::from_boxed`] gives back.
+/// It responds with the task's output as JSON text. Its error is a boxed [`Failure`], which you can
+/// unbox with [`Failure::from_boxed`].
 #[derive(Clone, Debug)]
 pub struct TaskService(BoxCloneSyncService<TaskRequest, Reply<String>, BoxError>);
 

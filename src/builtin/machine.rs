@@ -71,11 +71,14 @@ async fn require_usable(machine: &Arn, scope: &Scope) -> Result<(), Error> {
     let MachineDescription { definition, is_express, .. } =
         described.map_err(|error| failed("states:DescribeStateMachine", error))?;
     if is_express {
-        return Err(refuse("an Express machine's executions can't be read or stopped. Use a Standard machine"));
+        return Err(refuse(
+            "the executions of an Express state machine can't be read or stopped. Use a Standard state machine",
+        ));
     }
     if serde_json::from_str(&definition).is_ok_and(|definition| has_task_on(&definition, &scope.spec.arn)) {
         return Err(refuse(
-            "it has a Task on this activity, so its jobs would wait for each other's slots. Give the job's own machine",
+            "it has a Task state that uses this activity, so its jobs would wait for each other's slots. Use a \
+             separate state machine that does only the job's work",
         ));
     }
     let asked = within(CALL_TIMEOUT, executions(scope).describe(machine, NO_JOB)).await;
@@ -89,7 +92,9 @@ fn has_task_on(definition: &Value, activity: &Arn) -> bool {
 async fn start_job(machine: Arn, input: String, context: Context) -> Answer {
     let slot = context.notes().job.clone().ok_or_else(|| Failure::not_started("its job has no slot"))?;
     if Instant::now() >= slot.start_by {
-        return Err(Failure::not_started("its job's slot was too old by the time of its start"));
+        return Err(Failure::not_started(
+            "too much time passed between reserving a slot for its job and starting the job",
+        ));
     }
     let set_may_be_running = |may_be_running| {
         if let Some(slot) = &mut context.notes().job {
@@ -103,7 +108,7 @@ async fn start_job(machine: Arn, input: String, context: Context) -> Answer {
     match retry(START, scope.deadlines.lifetime, end, || executions(scope).start(&machine, &slot.name, &input)).await {
         // The name is made from the token, so only this task can have taken it.
         Ok(()) | Err(GaveUp { error: ServiceError { fault: ServiceFault::Conflict, .. }, .. }) => {
-            info!(job = slot.name, "its job has started");
+            info!(job = slot.name, "the task's job has started");
         }
         // Failing the task would start a second job beside one that may be running.
         Err(GaveUp { error, may_have_landed: true }) => {

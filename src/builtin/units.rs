@@ -66,7 +66,11 @@ impl Meter {
         let mut warned = self.warned.lock();
         if warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
             *warned = Some(Instant::now());
-            warn!(pointer, "the output has no number from 0 up at {UNITS_KEY}. A task with none is charged the mean");
+            warn!(
+                pointer,
+                "the output has no number of 0 or more at a JSON pointer that {UNITS_KEY} names. A task that reports \
+                 no units is charged the average"
+            );
         }
     }
 }

@@ -110,12 +110,12 @@ impl ActivitySpec {
         let arn = entry.arn.clone();
         let name = entry.name.clone();
         reader.with_entry(entry, |reader| {
-            let fix = "give each activity one machine, as its own \"release_arn\"";
+            let fix = "give each activity one release state machine, as its own \"release_arn\"";
             let release_machine = reader.machine(&RELEASE_ARN, fix);
             let spec = Self { arn, name, release_machine, ..Self::from_variables(reader) };
             if spec.poll_mode == PollMode::Release && !reader.is_set(&RELEASE_ARN) {
                 let fix = format!(
-                    "release mode needs a release machine for each activity; give one, or set {POLL_MODE}=wait"
+                    "release mode needs a release state machine for each activity; give one, or set {POLL_MODE}=wait"
                 );
                 reader.reject(&RELEASE_ARN, fix);
             }
@@ -140,7 +140,7 @@ impl ActivitySpec {
         let task_time = reader.optional(&TASK_SECONDS).or(task_timeout);
         let program = program(reader);
         let job_machine = match program.as_ref().map(|program| program.kind) {
-            Some(ProgramKind::StateMachine) => reader.machine(&STATE_MACHINE, "give one machine"),
+            Some(ProgramKind::StateMachine) => reader.machine(&STATE_MACHINE, "give only one state machine"),
             _ => None,
         };
         // A machine takes no more than a task does, so it gets a pointer as it is.
@@ -308,7 +308,8 @@ fn groups(reader: &mut Reader) -> Option<Grouping> {
     if !reader.is_set(&GROUP_KEY) && limits != Limits::default() {
         reader.reject(
             &GROUP_KEY,
-            "a limit for each group needs it; point it at the group in an input, like /customer_id",
+            "a limit for each group needs this setting; set it to the JSON pointer of the input field that names the \
+             group, like /customer_id",
         );
     }
     let key = reader.optional(&GROUP_KEY)?;
@@ -319,11 +320,19 @@ fn batch(reader: &mut Reader, concurrency: usize) -> Option<Batch> {
     let wait = reader.value(&BATCH_SECONDS);
     let size = unless_zero(reader.value(&BATCH_SIZE))?;
     if size > concurrency {
-        let fix = format!("concurrency counts tasks, and is {concurrency}; raise {CONCURRENCY} to {size} or more");
+        let fix = format!(
+            "each task in a batch counts towards the concurrency, which is only {concurrency}; raise {CONCURRENCY} to \
+             {size} or more"
+        );
         reader.reject(&BATCH_SIZE, fix);
     }
     if reader.value(&PASS_TOKEN) {
-        reader.reject(&PASS_TOKEN, format!("a batch has no single token; unset it, or unset {BATCH_SIZE}"));
+        reader.reject(
+            &PASS_TOKEN,
+            format!(
+                "a batch has several tasks, so there is no single token to pass; unset this, or unset {BATCH_SIZE}"
+            ),
+        );
     }
     Some(Batch { size, wait })
 }

@@ -23,8 +23,8 @@ impl Config {
         let Some((slots, activities)) = candidates.find(|(_, activities)| fits(activities)) else { return };
         self.activities = activities;
         self.warnings.push(format!(
-            "Lambda has too few file descriptors for the defaults of this many activities. So {CONCURRENCY} defaults \
-             to {slots} for a function, and {MAX_POLLERS} to {}",
+            "Lambda has too few file descriptors to run this many activities with the usual defaults, so {CONCURRENCY} \
+             defaults to {slots} where the handler is a function, and {MAX_POLLERS} to {}",
             slots.div_ceil(SLOTS_PER_POLLER)
         ));
     }
@@ -40,7 +40,7 @@ impl Config {
         let setting = if calls > polls { CONCURRENCY.variable() } else { MAX_POLLERS.variable() };
         Err(format!(
             "the activities may have {polls} polls and {calls} function calls open, which can take {} file \
-             descriptors, and Lambda allows {DESCRIPTORS}; lower {setting} by {excess} in all, or serve fewer \
+             descriptors, and Lambda allows {DESCRIPTORS}; lower {setting} by {excess} in total, or serve fewer \
              activities from one function",
             DESCRIPTORS + excess
         ))

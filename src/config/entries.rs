@@ -49,7 +49,10 @@ pub(super) fn read(reader: &mut Reader, overrides: &[Override]) -> Vec<Entry> {
     let mut entries = match reader.optional(&ACTIVITIES) {
         None => from_arns(reader),
         Some(_) if reader.is_set(&ACTIVITY_ARN) => {
-            reader.reject(&ACTIVITY_ARN, format!("{ACTIVITIES} is set too, and takes its place; unset one of them"));
+            reader.reject(
+                &ACTIVITY_ARN,
+                format!("{ACTIVITIES} is also set, and the two can't be used together; unset one of them"),
+            );
             Vec::new()
         }
         Some(list) => from_list(reader, &list),
@@ -59,7 +62,10 @@ pub(super) fn read(reader: &mut Reader, overrides: &[Override]) -> Vec<Entry> {
     }
     let lack_a_machine = entries.iter().filter(|entry| entry.release_machine().is_none()).count();
     if lack_a_machine > 1 && reader.is_set(&RELEASE_ARN) {
-        reader.reject(&RELEASE_ARN, "a release machine serves one activity; give each its own \"release_arn\"");
+        reader.reject(
+            &RELEASE_ARN,
+            "a release state machine serves only one activity; give each activity its own \"release_arn\"",
+        );
     }
     make_names_unique(reader, &mut entries);
     entries
@@ -76,8 +82,8 @@ fn from_arns(reader: &mut Reader) -> Vec<Entry> {
     let releases = matches!(reader.optional(&POLL_MODE), None | Some(PollMode::Release));
     if releases && given != wanted {
         let fix = format!(
-            "release mode needs one release machine for each activity, in the same order \
-             ({wanted} wanted, {given} given); list them, or set {POLL_MODE}=wait"
+            "release mode needs one release state machine for each activity, in the same order ({wanted} wanted, \
+             {given} given); list them, or set {POLL_MODE}=wait"
         );
         reader.reject(&RELEASE_ARN, fix);
     }
@@ -190,10 +196,13 @@ fn make_names_unique(reader: &mut Reader, entries: &mut [Entry]) {
         if earlier.iter().any(|other| other.arn == entry.arn) {
             reader.report(format!("{} repeats {}: list it only once", entry.label, entry.arn));
         } else if release.is_some() && earlier.iter().any(|other| other.release_machine() == release) {
-            reader.report(format!("{} repeats a \"release_arn\": give each activity its own machine", entry.label));
+            reader.report(format!(
+                "{} repeats a \"release_arn\": give each activity its own release state machine",
+                entry.label
+            ));
         } else if earlier.iter().any(|other| other.name == entry.name) {
             if entry.name != entry.arn.name() {
-                reader.report(format!("{} repeats the name {:?}: give it another", entry.label, entry.name));
+                reader.report(format!("{} repeats the name {:?}: give it a different name", entry.label, entry.name));
             }
             entry.name = entry.arn.to_string();
         }

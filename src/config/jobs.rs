@@ -10,7 +10,7 @@ const MAX_OPEN_JOBS: usize = 1_000;
 pub(super) fn check_activity(reader: &mut Reader, spec: &ActivitySpec) {
     let name = &spec.name;
     if spec.has_jobs() && reader.optional(&TABLE).flatten().is_none() {
-        let fix = format!("open jobs are kept in the table; set {TABLE} to its name");
+        let fix = format!("open jobs are kept in the DynamoDB table; set {TABLE} to its name");
         match spec.job_machine {
             Some(_) => reader.reject(&STATE_MACHINE, fix),
             None => reader.reject(&COUNT_DEFERRED, fix),
@@ -24,7 +24,7 @@ pub(super) fn check_activity(reader: &mut Reader, spec: &ActivitySpec) {
         reader.reject(&BATCH_SIZE, fix("each task starts an execution of its own"));
     }
     if spec.task_timeout.is_some() {
-        reader.reject(&TASK_TIMEOUT_SECONDS, fix("that has a TimeoutSeconds of its own"));
+        reader.reject(&TASK_TIMEOUT_SECONDS, fix("a state machine has a TimeoutSeconds of its own"));
     }
     if spec.units_key.is_some() {
         reader.reject(&UNITS_KEY, fix("a job's units are not counted"));
@@ -38,8 +38,8 @@ impl Config {
             let ActivitySpec { name, concurrency, .. } = spec;
             if *concurrency > MAX_OPEN_JOBS {
                 return Err(format!(
-                    "{CONCURRENCY} of {name} is {concurrency}, and an activity can have {MAX_OPEN_JOBS} open jobs: \
-                     lower it to that"
+                    "{CONCURRENCY} of {name} is {concurrency}, but an activity can have at most {MAX_OPEN_JOBS} open \
+                     jobs: lower it to that or less"
                 ));
             }
             if let Some(shared) = self.limits.iter().find(|it| it.covers(spec) && it.limits.concurrency.is_some()) {

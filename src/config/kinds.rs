@@ -71,7 +71,7 @@ impl Kind for Amount {
         let Self { least, most } = *self;
         match text.parse() {
             Ok(amount) if (least..=most).contains(&amount) => Ok(amount),
-            _ => Err(format!("use no value for no limit, or a number from {least} to {most}")),
+            _ => Err(format!("leave it unset for no limit, or use a number from {least} to {most}")),
         }
     }
 }
@@ -168,7 +168,7 @@ impl Kind for EchoScope {
             Ok(false) => Ok(Echo::Off),
             Err(_) => Arn::parse(text, Resource::StateMachine)
                 .map(Echo::TasksOf)
-                .ok_or_else(|| "use true, false or the sample machine's ARN".to_owned()),
+                .ok_or_else(|| "use true, false or the sample state machine's ARN".to_owned()),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::settings::{CONCURRENCY, LIMIT, LIMITS, REQUEUE, TASKS_PER_SECOND, UNI
 
 /// A task that has waited this long for its start is requeued.
 pub(crate) const LONGEST_WAIT_FOR_TURN: Duration = Duration::from_secs(60);
-const EXAMPLE: &str = r#"{"vendor": {"concurrency": 3, "tasks_per_second": 5}}"#;
+const EXAMPLE: &str = r#"{"api": {"concurrency": 3, "tasks_per_second": 5}}"#;
 const KEYS: &str = "concurrency, tasks_per_second and units_per_minute";
 
 /// An override keeps this in the table, so its fields are stored data.
@@ -132,7 +132,7 @@ fn read_one(reader: &mut Reader, name: &str, Fields(fields): &Fields) -> Limits 
 pub(super) fn check_activity(reader: &mut Reader, activity: &ActivitySpec, all: &[LimitSpec]) {
     let name = &activity.name;
     if let Some(same) = all.iter().find(|limit| limit.name.eq_ignore_ascii_case(name)) {
-        reader.report(format!("{LIMITS}: {:?} is an activity's name too: give the limit another", same.name));
+        reader.report(format!("{LIMITS}: {:?} is also an activity's name: give the limit a different name", same.name));
     }
     let shared = all.iter().find(|limit| limit.covers(activity));
     match (&activity.limit, shared) {
@@ -142,7 +142,7 @@ pub(super) fn check_activity(reader: &mut Reader, activity: &ActivitySpec, all: 
             ));
         }
         (Some(_), Some(_)) if activity.given.requeues != Some(true) => reader.report(format!(
-            "{name} is under a named limit, which requeues a task whose turn doesn't come: set {REQUEUE}=true"
+            "{name} is under a named limit, so a task that can't start in time has to be requeued: set {REQUEUE}=true"
         )),
         _ => {}
     }

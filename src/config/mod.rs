@@ -34,16 +34,18 @@ const MAX_WATCHED: usize = 30;
 /// Settings as they were written, by variable name. The builder and the environment both fill it.
 pub(crate) type Settings = BTreeMap<String, String>;
 
-/// How the polls that are still open end when a drain stops.
+/// How the worker ends the polls that are still open when it stops taking tasks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PollMode {
-    /// Each poll is sent a no-op task through the release machine. Short, and strands no task.
+    /// The worker ends each poll by sending it a no-op task through the release state machine. This is quick, and
+    /// leaves no task unanswered.
     Release,
-    /// Each poll is left to the service, which ends it within 60 seconds. Strands no task.
+    /// The worker waits for Step Functions to end each poll, which takes up to 60 seconds. This leaves no task
+    /// unanswered.
     Wait,
-    /// The worker closes the connection. The service may still give that poll a task, which is
-    /// then **stranded** until its state times out.
+    /// The worker closes the connection. Step Functions may still give that poll a task, which is
+    /// then **left unanswered** until its state times out.
     HangUp,
 }
 
@@ -114,12 +116,13 @@ impl Config {
         }
         if config.watched.len() > MAX_WATCHED {
             let fix = format!(
-                "list at most {MAX_WATCHED}, as ListExecutions has a small quota, or unset it to poll at every tick"
+                "list at most {MAX_WATCHED}, because ListExecutions has a small quota, or unset it to poll on every \
+                 scheduled invocation"
             );
             reader.reject(&WATCH_ARNS, fix);
         }
         if let Some(own) = config.own_machines().find(|own| config.watched.contains(own)) {
-            reader.reject(&WATCH_ARNS, format!("remove {own}: the worker starts that machine itself"));
+            reader.reject(&WATCH_ARNS, format!("remove {own}: the worker starts that state machine itself"));
         }
         for activity in &config.activities {
             limits::check_activity(&mut reader, activity, &config.limits);
@@ -130,12 +133,12 @@ impl Config {
         let is_unused = |limit: &mut LimitSpec| !config.activities.iter().any(|activity| limit.covers(activity));
         for LimitSpec { name, .. } in config.limits.extract_if(.., is_unused) {
             let fix = format!("set {LIMIT} to {name:?} for its activities, or remove it");
-            config.idle_limits.push(format!("{LIMITS} has {name:?}, which no activity is under: {fix}"));
+            config.idle_limits.push(format!("{LIMITS} has {name:?}, which no activity uses: {fix}"));
         }
         if config.activities.iter().any(|activity| activity.poll_mode == PollMode::HangUp) {
             config.warnings.push(format!(
-                "{POLL_MODE}=hang-up can strand tasks: Step Functions may give one to a poll that \
-                 the worker has closed. Use release or wait to lose none"
+                "{POLL_MODE}=hang-up can leave a task unanswered until its timeout, because Step Functions may give \
+                 the task to a poll that the worker has closed. Use release or wait to avoid that"
             ));
         }
         (config, reader.into_problems())
@@ -158,8 +161,11 @@ impl Config {
         if activity.limits().or(shared.unwrap_or_default()).units_per_minute.is_none() || activity.units_key.is_some() {
             return Ok(());
         }
-        let fix = format!("set {UNITS_KEY} to where its output has them, like /usage/total_tokens");
-        Err(format!("{} is under a limit on units: {fix}", activity.name))
+        let fix = format!(
+            "set {UNITS_KEY} to the JSON pointer of the number of units in the handler's output, like \
+             /usage/total_tokens"
+        );
+        Err(format!("{} has a limit on units: {fix}", activity.name))
     }
 
     /// The machines that the worker starts for its own ends.

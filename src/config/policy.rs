@@ -67,13 +67,15 @@ impl Policy {
         match (self.claims_ahead, self.requeues) {
             (true, _) => None,
             (false, true) => Some(
-                "no task is claimed ahead, so a small group can't pass a large one. Give each state that uses the \
-                 activity a Retry rule for States.Timeout. It counts once every running execution has it",
+                "the worker doesn't take tasks ahead of time, so a small group's tasks can't overtake a large group's \
+                 backlog. Give each state that uses the activity a Retry rule for States.Timeout. The rule takes \
+                 effect once every running execution has it",
             ),
             (false, false) => Some(
-                "no task is claimed ahead or requeued, so the queue waits whenever one group has to. Give each state \
-                 that uses the activity Retry rules for Worker.Requeued and States.Timeout. They count once the \
-                 machine is watched and every running execution has them, or once WORKER_REQUEUE is true",
+                "the worker doesn't take tasks ahead of time or requeue them, so the whole queue waits whenever one \
+                 group has to. Give each state that uses the activity Retry rules for Worker.Requeued and \
+                 States.Timeout. The rules take effect once the state machine is watched and every running execution \
+                 has them, or once WORKER_REQUEUE is true",
             ),
         }
     }

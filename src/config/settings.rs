@@ -1,7 +1,7 @@
 //! Every setting, declared once: its name, scope, kind with bounds, and default.
 //!
 //! A setting's variable is `WORKER_` and its name. Its key in `WORKER_ACTIVITIES` is its name in lower
-//! case. A test holds the Rust setters, docs/settings.md and the three deployments against this list.
+//! case. A test holds the Rust setters, docs/reference/settings.md and the three deployments against this list.
 
 use std::fmt;
 

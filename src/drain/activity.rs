@@ -292,15 +292,15 @@ fn no_units(spec: &ActivitySpec) -> Error {
     let (problem, fix) = match &spec.units_key {
         Some(pointers) => (
             format!("{UNITS_KEY} of {name} is {:?}, and ten outputs had no number there", pointers.join(",")),
-            "Point it at the number, or mend the handler".to_owned(),
+            "Point it at the number, or fix the handler".to_owned(),
         ),
         None => (
-            format!("ten tasks of {name} did not say what they cost"),
+            format!("ten tasks of {name} did not report how many units they used"),
             format!("Set {UNITS_KEY}, or call Context::add_units"),
         ),
     };
     Error::new(
         ErrorKind::InvalidSettings,
-        format!("{problem}, so its limit would limit nothing. {fix} and run `resume`"),
+        format!("{problem}, so the limit on units would have no effect. {fix}, and then run `resume`"),
     )
 }

@@ -60,7 +60,7 @@ impl HandlerStart {
         if !error.may_pass() || has_tried_enough {
             return Err(error);
         }
-        warn!(activity, "the handler is started again in 5 s: {error}");
+        warn!(activity, "the worker will start the handler again in 5 s: {error}");
         *self = Self::AwaitingRetry { since, at: now + RETRY_INTERVAL };
         Ok(())
     }

@@ -59,7 +59,7 @@ impl Holdups {
     pub(super) fn clear(&mut self, now: Instant) {
         self.look(false, now);
         if self.logged.take_if(|reason| !reason.is_a_limit()).is_some() {
-            info!(activity = self.activity, "tasks are claimed again");
+            info!(activity = self.activity, "the worker is taking tasks again");
         }
         if self.held_for.is_zero() || self.reason.is_some_and(|reason| !reason.is_a_limit()) {
             self.held_for = Duration::ZERO;
@@ -128,6 +128,6 @@ impl Holdups {
         self.limits_logged.retain(|(logged, _)| *logged != reason);
         self.limits_logged.extend(reason.is_a_limit().then_some((reason, now)));
         self.logged = Some(reason);
-        info!(activity = self.activity, reason = reason.name(), "no task is claimed: {detail}");
+        info!(activity = self.activity, reason = reason.name(), "the worker is not taking tasks: {detail}");
     }
 }

@@ -84,8 +84,8 @@ impl Served {
             let more = (STANDBY_WINDOW - polling_time).div_ceil(1_000);
             warn!(
                 activity = self.spec.name,
-                "the timeout is too short to hand the lease from tick to tick, so a backlog drains with gaps. \
-                 Raise it by {more} s or more"
+                "the worker's timeout is too short to hand the lease from one scheduled invocation to the next, so \
+                 there will be gaps in which no task starts. Raise the timeout by {more} s or more"
             );
         });
     }

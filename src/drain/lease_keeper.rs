@@ -160,7 +160,7 @@ impl LeaseKeeper {
     /// Why it may not poll, if it knows.
     pub(super) fn why_not_holder(&self) -> Option<String> {
         match &self.outage {
-            Some(outage) => Some(format!("{} fails: {}", self.failed_action, outage.error)),
+            Some(outage) => Some(format!("{} is failing: {}", self.failed_action, outage.error)),
             None => Some(format!("{} holds the lease", self.lease.other_holder()?)),
         }
     }
@@ -281,7 +281,11 @@ impl LeaseKeeper {
             Ok(None) => {}
             // Wake-ups come in crowds, and their retries would take the holder's share of the table.
             Err(error) if reply.request == Request::CountWakeUp && error.fault == ServiceFault::Throttled => {
-                warn!(activity = self.subject.name, %error, "the table throttled this wake-up, so it leaves the queue to others");
+                warn!(
+                    activity = self.subject.name,
+                    %error,
+                    "the DynamoDB table throttled this wake-up, so it leaves the queue to other invocations"
+                );
                 self.outage = None;
                 self.lease.give_up();
             }
@@ -304,7 +308,7 @@ impl LeaseKeeper {
         }
         if outage.is_due_a_warning(now) {
             let activity = &self.subject.name;
-            warn!(activity, %error, "{action} failed, and is retried. Nothing is polled while that lasts");
+            warn!(activity, %error, "{action} failed, and is retried. The worker doesn't poll until it succeeds");
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ impl Notices {
             matches!(pause.kind, PauseKind::Operator | PauseKind::Breaker) || left >= SHORTEST_ALARMING_WAIT;
         if self.pause.as_ref().is_none_or(|logged| logged.cause != pause.cause) {
             let seconds = pause.until.map(|_| (left as f64 / 1_000.0).round());
-            warn!(activity, seconds, cause = pause.cause, "paused: no task is claimed");
+            warn!(activity, seconds, cause = pause.cause, "paused: the worker is not taking tasks");
             self.pause = Some(LoggedPause { cause: pause.cause, next_count: None });
         }
         let logged = self.pause.as_mut()?;
@@ -80,7 +80,7 @@ impl Notices {
     /// The drain's own error comes only at its end, which other activities may put off for ever.
     pub(super) fn remind_of(&mut self, fatal: &Error, now: Instant) -> Instant {
         if self.next_reminder <= now {
-            error!(activity = self.activity, errorType = ?fatal.kind(), "no more tasks are claimed: {fatal}");
+            error!(activity = self.activity, errorType = ?fatal.kind(), "the worker has stopped taking tasks: {fatal}");
             self.next_reminder = now + REPEAT_INTERVAL;
         }
         self.next_reminder

@@ -86,8 +86,8 @@ impl Polling {
             if !self.rounds.begin(open) {
                 warn!(
                     activity = self.spec.name,
-                    "release markers did not reach this worker's polls, which are waited out for up to 60 s. \
-                     Another worker probably took them: share a table with it, or use wait mode"
+                    "the no-op tasks did not reach this worker's polls, so it waits up to 60 s for the polls to end. \
+                     Another worker probably took those tasks: share a DynamoDB table with it, or use wait mode"
                 );
                 return None;
             }
@@ -112,7 +112,8 @@ impl Polling {
             warn!(
                 activity = self.spec.name,
                 %error,
-                "states:StartExecution failed on the release machine, so a poll may have to be waited out"
+                "states:StartExecution failed on the release state machine, so the worker may have to wait for a poll \
+                 to end by itself"
             );
         }
     }
@@ -141,7 +142,11 @@ impl Polling {
         let activity = &self.spec.name;
         let lifetime = host.lifetime;
         if error.fault == ServiceFault::NoReply {
-            warn!(activity, %error, "a poll's reply was lost. If it held a task, that task waits for its state's timeout");
+            warn!(
+                activity,
+                %error,
+                "a poll's reply was lost. If it held a task, that task stays unanswered until its state's timeout"
+            );
         }
         let was_last = self.pollers.open() == 1;
         let outage = self.pollers.got_error(began, now, error.clone());
@@ -150,10 +155,14 @@ impl Polling {
         }
         // A long-running worker keeps trying, since it has no next invocation to hand over to.
         if lifetime != Lifetime::LongRunning && was_last && now - outage.since >= MAX_TIME_UNABLE {
-            return Err(polling_error(&self.spec, "met only errors for 30 s", error));
+            return Err(polling_error(&self.spec, "returned only errors for 30 s", error));
         }
         if outage.credentials_stay_refused(now) {
-            return Err(polling_error(&self.spec, "was refused for a minute, with reloaded credentials too", error));
+            return Err(polling_error(
+                &self.spec,
+                "was refused for a minute, even after the credentials were reloaded",
+                error,
+            ));
         }
         if error.fault != ServiceFault::NoReply && outage.is_due_a_warning(now) {
             warn!(activity, %error, "{POLL} failed, and is retried");
@@ -170,7 +179,7 @@ impl Polling {
             let way = if is_lasting && lifetime == Lifetime::LongRunning { WAY_FOR_A_TICK } else { WAY_FOR_A_SPARE };
             warn!(
                 activity,
-                "no poll has worked for 30 s, so the lease is left to another worker for {} s",
+                "no poll has worked for 30 s, so this worker leaves the lease to another worker for {} s",
                 way.as_secs()
             );
             self.health = Health::MakingWay { until: now + way };
@@ -180,7 +189,7 @@ impl Polling {
 
     /// The error of a drain in which no poll ever got a reply.
     pub(super) fn only_errors(&self) -> Option<Error> {
-        self.pollers.only_error().map(|error| polling_error(&self.spec, "met only errors", error))
+        self.pollers.only_error().map(|error| polling_error(&self.spec, "returned only errors", error))
     }
 }
 

@@ -42,12 +42,13 @@ pub(super) fn check_address(config: &Config, spec: &ActivitySpec, named: &str) -
     if named == spec.arn.as_str() {
         return Ok(());
     }
-    let fix = "Give each activity the release machine whose Task names it: in WORKER_RELEASE_ARN, in the same order";
+    let fix = "Give each activity the release state machine whose Task state names that activity. In \
+               WORKER_RELEASE_ARN, list them in the same order as the activities";
     if !config.activities.iter().any(|other| other.arn.as_str() == named) {
-        warn!(activity = spec.name, "a worker of another activity sends its release markers here. {fix}");
+        warn!(activity = spec.name, "a worker of another activity is sending its no-op tasks to this activity. {fix}");
         return Ok(());
     }
-    let message = format!("the release machine of {named} sends its markers to {}. {fix}", spec.arn);
+    let message = format!("the release state machine of {named} sends its no-op tasks to {}. {fix}", spec.arn);
     warn!(activity = spec.name, "{message}");
     Err(Error::new(ErrorKind::InvalidSettings, message))
 }

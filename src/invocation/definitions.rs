@@ -173,7 +173,10 @@ impl Reader<'_> {
             Err(failed) if failed.error.code.as_deref() == Some("InvalidToken") && page.is_some() => Rest::From(None),
             // It will go on failing, and to go without the rule for good would lose executions for sure.
             Err(failed) => {
-                warn!("the running executions of {machine} are taken to have its current definition, as {failed}");
+                warn!(
+                    "the worker assumes that the running executions of {machine} use its current definition, because \
+                     {failed}"
+                );
                 Rest::Nothing
             }
         };

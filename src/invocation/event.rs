@@ -50,7 +50,7 @@ impl Event {
         let max_tasks = match options.max_tasks.as_f64() {
             None if options.max_tasks.is_null() => u64::MAX,
             Some(count) if count >= 1.0 && count.fract() == 0.0 => count as u64,
-            _ => return Err(invalid("worker.max_tasks must be a whole number from 1, without quotes")),
+            _ => return Err(invalid("worker.max_tasks must be a whole number of 1 or more, without quotes")),
         };
         let wake_up = is_wake_up.then_some(&fields);
         let detail = |name| Fields::of(wake_up?.get("detail")?).text(name);
@@ -67,13 +67,14 @@ impl Event {
 
 /// A limit that is silently ignored would claim tasks that the caller meant to leave.
 fn refuse_misplaced_options(event: &str, fields: &Fields, search: bool) -> Result<(), Error> {
-    let misplaced = |place: &str| Err(invalid(&format!("{place}, and options belong under \"worker\" at the top")));
+    let misplaced =
+        |place: &str| Err(invalid(&format!("{place}, but options belong under a top-level \"worker\" key")));
     if fields.0.iter().filter(|(key, _)| key == "worker").count() > 1 {
         return Err(invalid("\"worker\" is given twice"));
     }
     for (key, value) in fields.0.iter().filter(|(key, _)| key != "worker") {
         if is_option(key) || is_worker(key) {
-            return misplaced(&format!("{key:?} is at the top"));
+            return misplaced(&format!("{key:?} is at the top level"));
         }
         if search && holds_options(value, key == "detail", SEARCH_DEPTH) {
             return misplaced(&format!("there are options inside {key:?}"));

@@ -35,7 +35,7 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 const TIME_FOR_TABLE: Duration = Duration::from_secs(2);
 const MAX_PROBLEM_BYTES: usize = 600;
 
-/// This is stored data: docs/contributing.md describes it.
+/// This is stored data: docs/internals/contributing.md describes it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Reading {
@@ -256,23 +256,30 @@ impl Plan {
         };
         let id = Reading::id(&self.config);
         if let Err(error) = stored::edit(&**table, &id, Calls::within(TIME_FOR_TABLE), None, replace).await {
-            warn!(%error, "what the machines say could not be stored, so the next process reads them again");
+            warn!(
+                %error,
+                "what the worker read from the state machines' definitions could not be stored, so the next process \
+                 will read them again"
+            );
         }
     }
 }
 
 fn log(config: &Config, before: &Reading, reading: &Reading) {
     if let Some(problem) = &reading.problem {
-        let meanwhile =
-            if reading.contracts.is_some() { "what was read before holds" } else { "only the settings count" };
-        return warn!("the machines' definitions can't be read, so {meanwhile}: {problem}");
+        let meanwhile = if reading.contracts.is_some() {
+            "the worker keeps using what it read earlier"
+        } else {
+            "the worker follows only its settings"
+        };
+        return warn!("the state machines' definitions can't be read, so {meanwhile}: {problem}");
     }
     for spec in &config.activities {
         let [old, new] = [before, reading].map(|it| it.contracts.as_ref().map(|all| all.get(spec.arn.as_str())));
         if old != new {
             let Policy { requeues: requeue, breaker_failures, .. } = Policy::new(spec, new.flatten());
             let breaker_failures = breaker_failures.unwrap_or(0);
-            info!(activity = spec.name, requeue, breaker_failures, "the machines' definitions have been read");
+            info!(activity = spec.name, requeue, breaker_failures, "the state machines' definitions have been read");
         }
     }
 }

@@ -50,7 +50,9 @@ impl Plan {
             tokio::select! {
                 biased;
                 _ = AbortOnDropHandle::new(running) => {}
-                () = sleep_until_some(host.lifetime.deadline().map(|at| before(at, FOR_THE_REPLY))) => warn!("a before_reply hook was given up on at the deadline"),
+                () = sleep_until_some(host.lifetime.deadline().map(|at| before(at, FOR_THE_REPLY))) => warn!(
+                    "a before_reply hook was cancelled, because it had not finished by the deadline"
+                ),
             }
         }
     }

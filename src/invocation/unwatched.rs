@@ -27,7 +27,7 @@ const READ_INTERVAL: Millis = 300_000;
 const LIST_LAG: Duration = Duration::from_secs(60);
 const BEFORE_DEADLINE: Duration = Duration::from_secs(1);
 
-/// This is stored data: docs/contributing.md describes it.
+/// This is stored data: docs/internals/contributing.md describes it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Mark {
@@ -104,8 +104,8 @@ impl Unwatched {
         for activity in &activities {
             warn!(
                 activity,
-                "a task came while no watched machine ran, so ticks poll from now on. Add its machine to \
-                 {WATCH_ARNS}: `check --worker` finds it"
+                "a task arrived while no watched state machine was running, so scheduled invocations poll from now on. \
+                 Add the task's state machine to {WATCH_ARNS}. To find it, run `check --worker`"
             );
         }
         count_metric(config, host, &activities);
@@ -115,7 +115,11 @@ impl Unwatched {
         let calls = Calls::within(time_for_call(host.lifetime));
         let replace = |stored: &mut Mark| *stored = Mark { revision: stored.revision, ..mark.clone() };
         if let Err(error) = stored::edit(&**table, &Mark::id(config), calls, None, replace).await {
-            warn!(%error, "the table could not be told, so only this process's ticks poll");
+            warn!(
+                %error,
+                "the unwatched task could not be recorded in the DynamoDB table, so only the scheduled invocations \
+                 that this process handles will poll"
+            );
         }
     }
 }

@@ -82,7 +82,7 @@ async fn open(jobs: Arc<OpenJobs>, name: String, context: Context) -> Result<Job
     let since = match jobs.take_slot(calls, &name).await {
         Ok(Some(since)) => since,
         // The limit was lowered while its poll was open.
-        Ok(None) => return Err(Failure::not_started("open jobs have all the slots")),
+        Ok(None) => return Err(Failure::not_started("open jobs are using all the slots")),
         Err(failed) => return Err(Failure::retryable(not_stored(failed)).of_nature(Nature::NotCalled)),
     };
     // The task is handed back, since another try with the same token would repeat the write.
@@ -97,7 +97,7 @@ async fn close(jobs: Arc<OpenJobs>, name: String, context: Context) {
         jobs.free_slots(calls, &[&name]).await
     };
     if let Err(failed) = closing.await {
-        warn!(job = name, "its slot stays taken until a sweep frees it, because {failed}");
+        warn!(job = name, "the job's slot stays taken until a later check of the open jobs frees it, because {failed}");
     }
 }
 

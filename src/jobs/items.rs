@@ -1,4 +1,5 @@
-//! The index of an activity's open jobs, and one job's item. This is stored data: docs/contributing.md describes it.
+//! The index of an activity's open jobs, and one job's item.
+//! This is stored data: docs/internals/contributing.md describes it.
 
 use std::collections::BTreeMap;
 
@@ -31,8 +32,9 @@ impl Index {
 }
 
 impl Stored for Index {
-    const REPAIR: &str = "don't delete it, since it alone lists the open jobs. Make `jobs` a map from the NAME of \
-                          each item job:NAME of this activity to the number 0, and `revision` a number";
+    const REPAIR: &str = "don't delete it, because it is the only list of the open jobs. Set `revision` to a number, \
+                          and set `jobs` to a map with one entry for each of this activity's job:NAME items, with NAME \
+                          as the key and the number 0 as the value";
 }
 
 impl Edited for Index {
@@ -60,7 +62,8 @@ impl Job {
 }
 
 impl Stored for Job {
-    const REPAIR: &str = "delete it, and stop its job. Its task then comes back by its state's timeout and Retry";
+    const REPAIR: &str = "delete it, and stop its job. Its task then times out, and the state's Retry rule puts it \
+                          back in the queue";
 }
 
 /// Jobs that took their slots together are in the order of their names.

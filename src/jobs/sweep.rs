@@ -107,7 +107,10 @@ impl Sweeper {
                 Ok(Some(found)) => return self.record(jobs, vec![Ok(found)]),
                 Ok(None) => return,
                 Err(error) if error.may_pass() => {
-                    return warn!(activity = jobs.spec.name, "a job is left to the next sweep: {error}");
+                    return warn!(
+                        activity = jobs.spec.name,
+                        "a job is left until the next check of the open jobs: {error}"
+                    );
                 }
                 Err(error) => return self.note_error(jobs, error),
             }
@@ -233,7 +236,10 @@ impl Sweeper {
         // The next sweep mends a passing fault of some jobs, in time for their heartbeats.
         match errors.into_iter().min_by_key(Error::may_pass) {
             Some(error) if error.may_pass() && failed < total => {
-                warn!(activity = jobs.spec.name, "{failed} job(s) are left to the next sweep: {error}");
+                warn!(
+                    activity = jobs.spec.name,
+                    "{failed} job(s) are left until the next check of the open jobs: {error}"
+                );
             }
             Some(error) => self.note_error(jobs, error),
             None => {}

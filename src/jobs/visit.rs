@@ -82,7 +82,11 @@ impl Visit<'_> {
     async fn stop(&self, machine: &Arn) -> Result<(), Error> {
         let stop = self.surroundings.executions.stop(machine, self.name);
         match self.calls.once("states:StopExecution", stop).await {
-            Ok(()) => warn!(activity = self.jobs.spec.name, job = self.name, "a job is stopped, as its task is closed"),
+            Ok(()) => warn!(
+                activity = self.jobs.spec.name,
+                job = self.name,
+                "the worker stopped a job, because Step Functions has closed its task"
+            ),
             // It has not started yet, or never will.
             Err(failed) if failed.error.code.as_deref() == Some("ExecutionDoesNotExist") => {}
             // It has ended by itself.

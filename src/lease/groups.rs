@@ -133,8 +133,8 @@ impl HeldGroup {
         let rate = |whole: u64| (whole > 0).then(|| whole as f64 / PARTS);
         let (kind, cause) = match &self.breaker_error {
             _ if self.has_no_credit => (PauseKind::Breaker, "its account has no credit left".to_owned()),
-            Some(error) => (PauseKind::Breaker, format!("its breaker is open after {error}")),
-            None => (PauseKind::Vendor, "the vendor has throttled it".to_owned()),
+            Some(error) => (PauseKind::Breaker, format!("its circuit breaker is open after {error}")),
+            None => (PauseKind::Vendor, "the API has throttled it".to_owned()),
         };
         let mut overrides = Overrides::default();
         if let Some((slots, end)) = self.overrides[0] {
@@ -297,14 +297,14 @@ mod tests {
         let pause = |kind, cause: &str| Some(Pause { kind, until: Some(9_000), cause: cause.to_owned() });
         let pace = Pace { per_second: 2.5, ceiling: Some(3.0), floor: Some(2.0), throttled_at: 900, ..Pace::default() };
         let throttled = BackPressure {
-            pause: pause(PauseKind::Vendor, "the vendor has throttled it"),
+            pause: pause(PauseKind::Vendor, "the API has throttled it"),
             throttle_wait: Some(8_000),
             throttle_probes: 2,
             pace: Some(pace),
             ..BackPressure::default()
         };
         let broken = BackPressure {
-            pause: pause(PauseKind::Breaker, "its breaker is open after BadKey"),
+            pause: pause(PauseKind::Breaker, "its circuit breaker is open after BadKey"),
             breaker_pause: Some(10_000),
             breaker_error: Some("BadKey".to_owned()),
             probes: 4,

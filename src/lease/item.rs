@@ -1,4 +1,5 @@
-//! The item of an activity or a named limit in the table. This is stored data: docs/contributing.md describes the format.
+//! The item of an activity or a named limit in the table.
+//! This is stored data: docs/internals/contributing.md describes the format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -84,7 +85,7 @@ impl Claim {
 }
 
 impl Stored for Item {
-    const REPAIR: &str = "delete it, which forgets only its pauses, its overrides and what the worker has learned";
+    const REPAIR: &str = "delete it. That loses only its pauses, its overrides and what the worker has learned";
 
     fn impossible_attribute(&self) -> Option<&'static str> {
         self.back_pressure.impossible_attribute()
@@ -216,6 +217,17 @@ mod tests {
         let paused = json!({"until": null, "cause": "an operator paused it"});
         let kinds = [open.pause, serde_json::from_value(paused).unwrap()].map(|pause| pause.unwrap().kind);
         assert_eq!(kinds, [crate::lease::PauseKind::Breaker, crate::lease::PauseKind::Operator]);
+    }
+
+    #[test]
+    fn a_circuit_breaker_pause_that_lost_its_kind_gets_it_back() {
+        for cause in [
+            "the circuit breaker's probe failed with KeyError",
+            "10 failures in a row opened the circuit breaker, and the last error was KeyError",
+        ] {
+            let pause: crate::lease::Pause = serde_json::from_value(json!({"until": 1, "cause": cause})).unwrap();
+            assert_eq!(pause.kind, crate::lease::PauseKind::Breaker, "{cause}");
+        }
     }
 
     #[test]

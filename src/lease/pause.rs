@@ -38,9 +38,11 @@ struct StoredPause {
 impl From<StoredPause> for Pause {
     fn from(StoredPause { kind, until, cause }: StoredPause) -> Self {
         let kind = kind.unwrap_or_else(|| {
+            // An older worker drops the kind when it rewrites an item, so the cause may be in either wording.
+            let wording = cause.replace("circuit breaker", "breaker");
             if cause == OPERATORS_CAUSE {
                 PauseKind::Operator
-            } else if cause.starts_with("the breaker's probe") || cause.contains("in a row opened the breaker") {
+            } else if wording.starts_with("the breaker's probe") || wording.contains("in a row opened the breaker") {
                 PauseKind::Breaker
             } else {
                 PauseKind::Vendor

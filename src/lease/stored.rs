@@ -38,7 +38,8 @@ pub(crate) trait Edited: Stored + Clone + PartialEq {
 /// An item that doesn't exist reads as one without attributes.
 pub(crate) fn read<T: Stored>(attributes: Attributes) -> Result<T, ServiceError> {
     let id = attributes.get("id").and_then(Value::as_str).map(|id| format!(" {id}")).unwrap_or_default();
-    let unreadable = |why: String| ServiceError::new(ServiceFault::Rejected, format!("the table's item{id} {why}"));
+    let unreadable =
+        |why: String| ServiceError::new(ServiceFault::Rejected, format!("the DynamoDB table's item{id} {why}"));
     let damaged = |place: &str| unreadable(format!("is damaged at {place}; {}", T::REPAIR));
     match attributes.get("format") {
         // The item doesn't exist, or has nothing but a count of wake-ups.
@@ -47,7 +48,7 @@ pub(crate) fn read<T: Stored>(attributes: Attributes) -> Result<T, ServiceError>
         format => {
             let format = format.unwrap_or(&Value::Null);
             return Err(unreadable(format!(
-                "has format {format}, and this release reads {FORMAT}; upgrade this worker"
+                "has format {format}, but this version of the worker reads format {FORMAT}; upgrade this worker"
             )));
         }
     }

@@ -223,7 +223,7 @@ fn evenly<T>(items: &[T], most: usize) -> impl Iterator<Item = &T> {
 }
 
 async fn in_time<T>(action: &'static str, end: Instant, read: impl Future<Output = Read<T>>) -> Read<T> {
-    let too_late = || Err((action, ServiceError::no_reply("no reply in the time that `status` has")));
+    let too_late = || Err((action, ServiceError::no_reply("no reply within the time that `status` allows")));
     if Instant::now() >= end {
         return too_late();
     }

@@ -127,7 +127,7 @@ impl ServiceError {
             None => code.to_owned(),
         };
         if is_bad_signature {
-            message += " (a signature also fails if this machine's clock is more than 5 minutes off)";
+            message += " (a signature also fails if this host's clock is more than 5 minutes off)";
         }
         let is_credentials = is_bad_signature || EXPIRED_KEY.contains(&code) || UNKNOWN_KEY.contains(&code);
         Self { fault, is_credentials, code: Some(code.to_owned()), message }
@@ -163,7 +163,7 @@ impl ServiceError {
                 "Check that the state machine's KMS key is enabled, and allows the worker kms:Decrypt".into()
             }
             ServiceFault::KeyUnusable if action != "states:GetActivityTask" => {
-                "What this call carries is encrypted with the state machine's KMS key, under the machine's role. \
+                "What this call carries is encrypted with the state machine's KMS key, under the state machine's role. \
                  Check that this key is enabled, and allows that role kms:Decrypt and kms:GenerateDataKey"
                     .into()
             }
@@ -174,8 +174,8 @@ impl ServiceError {
                 "Check that reports go to the endpoint and the account that polls go to".into()
             }
             ServiceFault::Rejected if action.starts_with("dynamodb:") => {
-                "Either the table has another key than the string partition key id with no sort key, or the item is \
-                 past one of DynamoDB's limits. In that case delete the item, and report the fault"
+                "Check that the DynamoDB table has the string partition key id and no sort key. If it does, the item \
+                 exceeds one of DynamoDB's limits: delete the item, and report this as a bug"
                     .into()
             }
             ServiceFault::Throttled => format!("Check the account's quota for {action}"),

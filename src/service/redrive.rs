@@ -95,7 +95,7 @@ fn ending(events: &[HistoryEvent]) -> Option<Ending> {
     let futility = match earlier.iter().find(|event| !only_passes_it_on(event)).map(|event| &event.r#type) {
         Some(FailStateEntered) => Some("a redrive would enter the same Fail state"),
         _ if error.as_deref() == Some("States.Runtime") => {
-            Some("a redrive keeps the definition and the data that are at fault")
+            Some("a redrive would use the same definition and data that caused the failure")
         }
         _ => None,
     };

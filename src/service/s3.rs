@@ -38,7 +38,7 @@ impl Store for S3 {
         Box::pin(async move {
             let (mut body, mut bytes) = (self.0.check(request.send().await).await?.body, Vec::with_capacity(max_bytes));
             while let Some(chunk) =
-                body.try_next().await.map_err(|_| ServiceError::no_reply("the download broke off"))?
+                body.try_next().await.map_err(|_| ServiceError::no_reply("the download was interrupted"))?
             {
                 if bytes.len() + chunk.len() > max_bytes {
                     return Err(ServiceError::new(ServiceFault::Refused, "the object grew while it was read"));

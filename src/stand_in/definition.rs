@@ -95,7 +95,8 @@ fn known_fields(kind: &str) -> Option<&'static [&'static str]> {
 impl Definition {
     pub(crate) fn parse(text: &str) -> Result<Self, Refusal> {
         let refuse = |problem: &dyn std::fmt::Display| {
-            let scope = "The stand-in runs one activity Task, with Pass, Succeed and Fail states around it, or Wait states in place of the Task; use LocalStack for more";
+            let scope = "The stand-in runs one activity Task, with Pass, Succeed and Fail states around it, or Wait \
+                         states in place of the Task; use LocalStack for anything else";
             Refusal::new("InvalidDefinition", format!("{problem}. {scope}"))
         };
         let machine: WrittenMachine = serde_json::from_str(text).map_err(|error| refuse(&error))?;
@@ -124,7 +125,7 @@ impl Definition {
             return Err(refuse(&"it has both a Task and a Wait"));
         }
         if !machine.states.contains_key(&machine.start_at) {
-            return Err(refuse(&"StartAt names no state"));
+            return Err(refuse(&"StartAt doesn't name a state"));
         }
         Ok(Self {
             timeout: seconds(machine.timeout_seconds),

@@ -85,7 +85,7 @@ impl Flow {
             };
             name = next;
         }
-        Err("the machine loops for ever".to_owned())
+        Err("the state machine loops forever".to_owned())
     }
 }
 
@@ -107,8 +107,11 @@ impl Scope<'_> {
 
     fn evaluate(&self, expression: &str) -> Step<Value> {
         let expression = expression.trim();
-        let unknown =
-            || format!("{expression} finds nothing, or is more than the stand-in knows; use LocalStack for more");
+        let unknown = || {
+            format!(
+                "{expression} matches nothing, or the stand-in doesn't support it; use LocalStack for such expressions"
+            )
+        };
         if let Some(arguments) = expression.strip_prefix("States.Format('").and_then(|rest| rest.strip_suffix(')')) {
             let (template, arguments) = arguments.split_once('\'').ok_or_else(unknown)?;
             let mut values = arguments.split(',').skip(1).map(|argument| self.evaluate(argument));

@@ -16,7 +16,8 @@ pub(super) fn of(spec: &ActivitySpec, input: &str, warned: &Once) -> Option<Grou
         warned.call_once(|| {
             warn!(
                 activity = spec.name,
-                "an input has no text or number at {key:?}, and all such inputs share one group. Check {GROUP_KEY}"
+                "an input has no text or number at {key:?}, so it and all other such inputs share one group. Check \
+                 {GROUP_KEY}"
             );
         });
         String::new()

@@ -31,7 +31,7 @@ pub(super) async fn until_gone(runner: &TaskRunner, token: &TaskToken) {
             ServiceFault::TaskGone => return,
             // LocalStack says this of a live task whose state has no HeartbeatSeconds.
             ServiceFault::InvalidToken => {
-                debug!("heartbeats stop: the service doesn't take them for this task");
+                debug!("the worker stops sending heartbeats, because Step Functions doesn't accept them for this task");
                 return pending().await;
             }
             fault => {

@@ -8,19 +8,21 @@ use tracing::Span;
 use crate::handler::{Context, Failure};
 use crate::model::{TaskOutcome, TraceContext};
 
-/// How a task ended, for [`Builder::on_task_end`](crate::Builder::on_task_end).
+/// How a task ended. It is passed to the hook that you set with
+/// [`Builder::on_task_end`](crate::Builder::on_task_end).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TaskEnd {
-    /// The context that its handler had.
+    /// The context that the handler was given.
     pub context: Context,
-    /// What became of it.
+    /// The outcome of the task.
     pub outcome: TaskOutcome,
-    /// The failure that was reported, or was to be.
+    /// The failure that the worker reported, or tried to report, to Step Functions.
     pub failure: Option<Failure>,
-    /// Whether Step Functions confirmed its report. It is false for an unconfirmed one too.
+    /// Whether Step Functions confirmed that it received the task's result. This is also false if the report got no
+    /// clear reply, although it may have arrived.
     pub report_arrived: bool,
-    /// How long its handler took.
+    /// How long the handler ran.
     pub duration: Duration,
 }
 

@@ -66,7 +66,7 @@ impl TaskRunner {
         context.notes().span = Some(span.clone());
         if context.ticket().is_suspect() {
             let input_digest = context.ticket().input();
-            warn!(parent: &span, %input_digest, "this input was in hand when a worker died, so it runs alone");
+            warn!(parent: &span, %input_digest, "this input was in progress when a worker died, so it runs alone");
         }
         self.scope.policy.ask_for_reading();
         if refusal.is_none()

@@ -67,7 +67,11 @@ pub(crate) async fn deliver(
         };
         report = match (error.fault, &report) {
             (ServiceFault::TaskGone | ServiceFault::InvalidToken, _) if may_have_landed => {
-                warn!(%error, "{action} got no clear reply, and the task is closed now: by that report, or by a timeout");
+                warn!(
+                    %error,
+                    "{action} got no clear reply, and the task is now closed. Either that report arrived or the task \
+                     timed out"
+                );
                 return Delivery { outcome, failure, is_unconfirmed: true, problem };
             }
             (ServiceFault::TaskGone, _) => {
@@ -87,7 +91,7 @@ pub(crate) async fn deliver(
             (ServiceFault::Rejected, Report::Failure { .. }) => Report::BareFailure,
             (ServiceFault::KeyUnusable, Report::Success { .. } | Report::Failure { .. }) if !may_have_landed => {
                 let lost = undelivered(action, &error);
-                warn!("the task is failed without a name or a cause, because {lost}");
+                warn!("the worker fails the task without an error name or a cause, because {lost}");
                 problem = Some(ReportError::ThisTask(lost));
                 Report::BareFailure
             }
@@ -98,7 +102,7 @@ pub(crate) async fn deliver(
                     ReportError::Everyone
                 };
                 let lost = undelivered(action, &error);
-                warn!("the task is unreported, because {lost}");
+                warn!("the task's result was not reported, because {lost}");
                 return Delivery { failure, problem: Some(reach(lost)), ..Delivery::new(TaskOutcome::Unreported) };
             }
         };

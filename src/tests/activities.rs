@@ -93,7 +93,7 @@ async fn a_deleted_activity_or_one_without_time_fails_the_invocation_after_the_o
         let each = &error.summary().unwrap().activities;
         assert_eq!((error.kind(), each["sample"].succeeded), (kind, 200));
         assert_eq!((each["sample"].stopped, each["gone"].stopped), (Stopped::Idle, Stopped::Error));
-        assert_eq!(logs.with("no more tasks are claimed")[0]["activity"], "gone");
+        assert_eq!(logs.with("the worker has stopped taking tasks")[0]["activity"], "gone");
     }
 }
 

@@ -99,7 +99,7 @@ async fn a_queue_of_only_bad_inputs_is_held_with_its_error_named_until_that_is_i
     assert!(backlog.executions.iter().all(|execution| rig.ending(*execution).is_none()));
     let item = rig.stack.stand_in.with(|model, _| model.table.get(rig.stack.activity.as_str()));
     assert_eq!(item["breaker_error"], "KeyError");
-    assert!(rig.metrics.lock().unwrap().iter().any(|(_, line)| line.contains("probe failed as KeyError")));
+    assert!(rig.metrics.lock().unwrap().iter().any(|(_, line)| line.contains("probe failed with KeyError")));
 
     backlog.drain(&backlog.worker().breaker_ignore("KeyError").handler(picky), secs(7_200)).await;
     assert!(backlog.executions.iter().all(|execution| rig.failure(*execution).0 == "KeyError"));

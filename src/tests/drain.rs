@@ -247,8 +247,8 @@ async fn any_json_starts_a_drain_and_bad_options_are_refused() {
         (json!({"worker": {"max_tasks": 0}}), "worker.max_tasks"),
         (json!({"worker": {"always_poll": "yes"}}), "worker.always_poll"),
         (json!({"worker": [1]}), "not an object"),
-        (json!({"max_tasks": 1}), "at the top"),
-        (json!({"Worker": {}}), "at the top"),
+        (json!({"max_tasks": 1}), "is at the top level"),
+        (json!({"Worker": {}}), "is at the top level"),
     ] {
         let error = rig.invoke_with(rig.worker(), event, Some(secs(300))).await.unwrap_err();
         assert_eq!((error.kind(), rig.network.calls(Op::Poll).len()), (ErrorKind::InvalidEvent, polls));

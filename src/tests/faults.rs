@@ -36,7 +36,10 @@ async fn a_poll_whose_reply_is_lost_is_counted_with_a_warning() {
     rig.network.spoil(Op::Poll, ERROR_500, 1);
     rig.start(json!({}));
     let summary = rig.invoke(rig.worker()).await.unwrap();
-    assert_eq!((summary.lost_polls, summary.received, logs.with("waits for its state's timeout").len()), (1, 0, 1));
+    assert_eq!(
+        (summary.lost_polls, summary.received, logs.with("stays unanswered until its state's timeout").len()),
+        (1, 0, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -72,7 +75,7 @@ async fn release_machines_in_the_wrong_order_are_reported_and_reach_no_handler()
     let worker = rig.worker().activity_arn(format!("{},{other}", rig.stack.activity));
     let error = rig.invoke(worker.release_arn(format!("{release},{}", rig.stack.release))).await.unwrap_err();
     assert_eq!((error.kind(), error.summary().unwrap().received), (ErrorKind::InvalidSettings, 0));
-    assert_mentions(error, &["sends its markers to", "same order"]);
+    assert_mentions(error, &["sends its no-op tasks to", "same order"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -80,7 +83,7 @@ async fn markers_that_another_worker_keeps_taking_get_a_warning() {
     let (rig, logs) = (Rig::new(), Logs::capture());
     let thief = || rig.stack.stand_in.poll(&rig.stack.activity, "thief");
     let summary = tokio::join!(thief(), thief(), thief(), rig.invoke(rig.worker())).3.unwrap();
-    assert_eq!((summary.releases, logs.with("Another worker probably took them").len()), (3, 1));
+    assert_eq!((summary.releases, logs.with("Another worker probably took those tasks").len()), (3, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -194,6 +194,6 @@ async fn a_timeout_too_short_for_a_hand_over_gets_a_warning() {
     let (rig, logs) = (Rig::new(), Logs::capture());
     for (timeout, warnings) in [(165, 0), (150, 1)] {
         rig.invoke_with(timed(&rig).0, json!({}), Some(secs(timeout))).await.unwrap();
-        assert_eq!(logs.with("Raise it by 15 s").len(), warnings);
+        assert_eq!(logs.with("Raise the timeout by 15 s").len(), warnings);
     }
 }

@@ -260,9 +260,9 @@ async fn the_budget_and_its_advice_go_by_the_functions_timeout() {
     };
     rig.start(json!({}));
     assert_eq!(invoke(3, 90).await.unwrap().succeeded, 1);
-    assert_eq!(logs.with("Raise it by 48 s").len(), 1);
+    assert_eq!(logs.with("Raise the timeout by 48 s").len(), 1);
     invoke(3, 140).await.unwrap();
-    assert_eq!(logs.with("Raise it by").len(), 1);
+    assert_eq!(logs.with("Raise the timeout by").len(), 1);
 
     let refusal = invoke(60, 120).await.unwrap_err().to_string();
     assert_mentions(&refusal, &["needs 130 s", "lower the timeout of theirs:live"]);
@@ -302,7 +302,9 @@ async fn the_items_of_a_batch_count_by_their_names() {
     let throttled = json!([{"output": 1}, {"error": "RetryAfter", "cause": "30"}]);
     let caught = json!([{"error": "KeyError"}, {"error": "ValueError"}]);
     let mixed = json!([{"error": "KeyError"}, {"output": 1}]);
-    for (answer, cause) in [(throttled, Some("wait for 30 s")), (caught, Some("opened the breaker")), (mixed, None)] {
+    for (answer, cause) in
+        [(throttled, Some("wait for 30 s")), (caught, Some("opened the circuit breaker")), (mixed, None)]
+    {
         let rig = Rig::new();
         let logs = Logs::capture();
         let lambda = Arc::new(Scripted { batch_answer: Some(answer), ..function(3) });

@@ -1,4 +1,5 @@
-//! Groups: each has its turn, its limits, its pace and its breaker. The figures of docs/tenants.md come from here.
+//! Groups: each has its turn, its limits, its pace and its breaker.
+//! The figures for tenants in docs/reference/measurements.md come from here.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -80,7 +81,7 @@ async fn other_tenants_pass_a_backlog_of_5_000() {
 }
 
 #[tokio::test(start_paused = true)]
-#[ignore = "takes minutes, and gives the figures of docs/tenants.md"]
+#[ignore = "takes minutes, and gives the figures of docs/reference/measurements.md"]
 async fn other_tenants_pass_backlogs_that_their_own_limits_hold() {
     assert_is_passed(&beside_a_backlog(5_000, true).await);
     assert!(beside_a_backlog(50_000, true).await.share_of_limit >= 0.9);
@@ -197,7 +198,7 @@ async fn past_the_most_groups_the_item_stops_growing_and_nothing_is_lost() {
 }
 
 #[tokio::test(start_paused = true)]
-#[ignore = "takes minutes, and gives a figure of docs/tenants.md"]
+#[ignore = "takes minutes, and gives a figure of docs/reference/measurements.md"]
 async fn a_hundred_thousand_groups_make_no_larger_item() {
     let largest = largest_item_with(100_000).await;
     println!("the item had at most {largest} bytes");

@@ -37,7 +37,7 @@ async fn without_the_rule_for_requeue_no_execution_fails_the_limits_hold_and_the
             assert_eq!(tenants.backlog.not_succeeded(), 0);
             let calls = Vec::from_iter(tenants.calls(0..u32::MAX).into_iter().filter(|call| call.tenant == 0));
             assert!(calls.windows(2).all(|pair| pair[1].began - pair[0].began >= secs(shortest_gap)));
-            assert!(!logs.with("no task is claimed ahead or requeued").is_empty());
+            assert!(!logs.with("doesn't take tasks ahead of time or requeue them").is_empty());
         }
     }
 }

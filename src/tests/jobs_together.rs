@@ -28,7 +28,7 @@ async fn older_jobs_that_end_well_do_not_hide_a_bad_release() {
     let worker = jobs.worker(20).breaker_failures(10);
     tokio::join!(jobs.deployed_for(&worker, 1_200, true), jobs.fail_jobs(300, "KeyError", |job| job.began > released));
     assert_eq!(parents.iter().filter(|parent| !jobs.has_own_output(**parent)).count(), 0);
-    assert!(jobs.rig.metrics.lock().unwrap().iter().any(|(_, line)| line.contains("probe failed as KeyError")));
+    assert!(jobs.rig.metrics.lock().unwrap().iter().any(|(_, line)| line.contains("probe failed with KeyError")));
 }
 
 #[tokio::test(start_paused = true)]
@@ -195,7 +195,10 @@ async fn the_advice_for_a_damaged_index_loses_no_job() {
     };
     set_jobs(json!("damaged"));
     let error = jobs.rig.invoke(jobs.worker(2)).await.unwrap_err();
-    assert_mentions(error, &["damaged at jobs", "don't delete it", "the NAME of each item job:NAME", "the number 0"]);
+    assert_mentions(
+        error,
+        &["damaged at jobs", "don't delete it", "each of this activity's job:NAME items", "the number 0"],
+    );
 
     let names = jobs.items().into_keys().filter_map(|id| Some(id.strip_prefix("job:")?.to_owned()));
     set_jobs(Value::from_iter(names.map(|name| (name, 0))));

@@ -187,7 +187,7 @@ async fn bad_limits_are_refused_with_their_cause_and_fix() {
         (worker().limits_json(r#"{"vendor": {}, "VENDOR": {}}"#), ["\"vendor\" twice", "keep one"]),
         (worker().limits_json(r#"{"vendor": 3}"#), ["can't be read", "write a JSON object"]),
         (worker().limits_json(r#"{"other": {}}"#), ["is \"vendor\"", "no such name"]),
-        (worker().limits_json(r#"{"vendor": {}, "sample": {}}"#), ["an activity's name too", "another"]),
+        (worker().limits_json(r#"{"vendor": {}, "sample": {}}"#), ["also an activity's name", "a different name"]),
         (worker().limits_json(r#"{"vendor": {}}"#).requeue(false), ["named limit", "WORKER_REQUEUE=true"]),
         (worker().limits_json(r#"{"vendor": {}}"#).weight(0), ["WORKER_WEIGHT", "from 1"]),
         (rig.worker().units_per_minute(-9.0).units_key("/a"), ["WORKER_UNITS_PER_MINUTE is \"-9\"", "a number from"]),

@@ -137,11 +137,15 @@ async fn a_pointer_that_is_not_loaded_gets_a_warning_with_the_reason() {
     let rig = Rig::new();
     let list = store(&rig, "shop/tasks/list", "[1]");
     for (bucket, input, reason) in [
-        ("s3://shop/tasks", store(&rig, "shop/other/a", 1), "under the prefix"),
-        ("s3://shop/tasks", json!({"@middy-store": {"bucket": "shop/tasks", "key": "list"}}), "under the prefix"),
-        ("s3://shop/tasks", json!({"@middy-store": 7}), "under the prefix"),
-        ("s3://shop/tasks", store(&rig, "shop/tasks/outer", &list), "inside a stored payload"),
-        ("s3://shop/tasks", json!({"@middy-store": list["@middy-store"], "more": 1}), "is no object"),
+        ("s3://shop/tasks", store(&rig, "shop/other/a", 1), "under the configured prefix"),
+        (
+            "s3://shop/tasks",
+            json!({"@middy-store": {"bucket": "shop/tasks", "key": "list"}}),
+            "under the configured prefix",
+        ),
+        ("s3://shop/tasks", json!({"@middy-store": 7}), "under the configured prefix"),
+        ("s3://shop/tasks", store(&rig, "shop/tasks/outer", &list), "inside another stored payload"),
+        ("s3://shop/tasks", json!({"@middy-store": list["@middy-store"], "more": 1}), "is not a JSON object"),
         ("", list.clone(), "WORKER_PAYLOAD_BUCKET is not set"),
     ] {
         let logs = Logs::capture();

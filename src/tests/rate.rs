@@ -101,5 +101,5 @@ async fn tasks_that_wait_on_the_rate_keep_their_guaranteed_time() {
     assert!(starts.lock().unwrap().iter().all(|(_, left)| *left >= secs(30)));
 
     let error = rig.invoke_with(worker, json!({}), Some(secs(45.5))).await.unwrap_err();
-    assert_mentions(error, &["needs 45.9 s", "0.9 s (waiting on WORKER_TASKS_PER_SECOND"]);
+    assert_mentions(error, &["needs 45.9 s", "0.9 s (waiting for WORKER_TASKS_PER_SECOND"]);
 }

@@ -262,7 +262,7 @@ async fn an_execution_that_was_redriven_or_has_just_ended_counts_as_recent_howev
 fn the_advice_on_a_key_names_whoever_needs_the_grant() {
     let error = ServiceError::refused(400, "KmsAccessDeniedException", "");
     for action in ["StartExecution", "StopExecution", "SendTaskSuccess"] {
-        assert_mentions(error.advice(&format!("states:{action}")), &["the machine's role"]);
+        assert_mentions(error.advice(&format!("states:{action}")), &["the state machine's role"]);
     }
     for action in ["DescribeExecution", "DescribeStateMachine", "GetActivityTask"] {
         assert_mentions(error.advice(&format!("states:{action}")), &["allows the worker kms:Decrypt"]);

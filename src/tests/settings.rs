@@ -39,7 +39,7 @@ fn blanks_line_ends_and_letter_case_change_nothing() {
         ("WORKER_CONCURRENCY", "  "),
     ]);
     assert_eq!((messy.unwrap(), clean.activities[0].poll_time), (clean.clone(), secs(2.5)));
-    assert_mentions(&clean.warnings[0], &["can strand tasks"]);
+    assert_mentions(&clean.warnings[0], &["can leave a task unanswered"]);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn a_rate_is_a_positive_number() {
 #[test]
 fn watching_and_metrics_settings_are_checked() {
     let own = read(&[("WORKER_RELEASE_ARN", RELEASE), ("WORKER_WATCH_ARNS", RELEASE)]);
-    assert_mentions(own.unwrap_err(), &["starts that machine itself"]);
+    assert_mentions(own.unwrap_err(), &["starts that state machine itself"]);
     let machines = |count| Vec::from_iter((0..count).map(|n| format!("{RELEASE}{n}"))).join(", ");
     assert_eq!(read(&[("WORKER_WATCH_ARNS", &machines(30))]).unwrap().watched.len(), 30);
     assert_mentions(read(&[("WORKER_WATCH_ARNS", &machines(31))]).unwrap_err(), &["at most 30"]);

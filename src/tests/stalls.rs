@@ -217,7 +217,8 @@ async fn a_wake_up_polls_only_the_activity_that_it_names() {
 async fn the_log_says_why_no_task_is_claimed_when_that_changes_and_names_the_way_out_of_a_dead_holders_slots() {
     let rig = Rig::with_state(json!({}));
     let logs = Logs::capture();
-    let reasons = || Vec::from_iter(logs.with("no task is claimed").iter().map(|line| line["reason"].clone()));
+    let reasons =
+        || Vec::from_iter(logs.with("the worker is not taking tasks").iter().map(|line| line["reason"].clone()));
     rig.start_many(100, &json!({"delay_ms": 5_000}));
     let worker = shared(&rig).task_time(secs(600));
     let invoke = || rig.invoke_with(worker.clone(), json!({}), Some(secs(900)));
@@ -230,7 +231,7 @@ async fn the_log_says_why_no_task_is_claimed_when_that_changes_and_names_the_way
     assert_eq!(invoke().await.unwrap().stopped, Stopped::Budget);
     assert!(rig.elapsed() - began < secs(1));
     assert_eq!(reasons(), ["concurrency", "not_holder", "concurrency"]);
-    let message = &logs.with("no task is claimed")[2]["message"];
+    let message = &logs.with("the worker is not taking tasks")[2]["message"];
     assert_mentions(message, &["its 3 slots stay taken until 2027-01-15T08:12:", "resume --force"]);
 }
 

@@ -157,7 +157,7 @@ async fn an_unusable_key_fails_the_task_bare_and_then_the_invocation() {
     let task = rig.start(json!({}));
     let error = rig.invoke(rig.worker()).await.unwrap_err();
     assert_eq!((rig.failure(task).0.as_str(), error.summary().unwrap().failed), ("", 1));
-    assert_mentions(error, &["the state machine's KMS key", "the machine's role"]);
+    assert_mentions(error, &["the state machine's KMS key", "the state machine's role"]);
 }
 
 #[tokio::test(start_paused = true)]

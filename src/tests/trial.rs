@@ -1,4 +1,4 @@
-//! Ten minutes' backlog against one vendor, with no limit set, and the figures of docs/vendors.md.
+//! Ten minutes' backlog against one vendor, with no limit set, and the figures of docs/reference/measurements.md.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -91,7 +91,7 @@ async fn one_task_runs_until_there_is_a_mean_and_an_output_without_a_cost_is_cha
     assert_eq!(rig.invoke(calls.serve(counting(rig.worker(), 600.0))).await.unwrap().succeeded, 6);
     let starts = Vec::from_iter(calls.all().iter().map(|call| call.began.as_secs()));
     assert_eq!(starts, [0, 7, 9, 11, 13, 15]);
-    assert_eq!(logs.with("charged the mean").len(), 1);
+    assert_eq!(logs.with("charged the average").len(), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -129,7 +129,7 @@ async fn once_the_hourly_poll_has_met_an_unlisted_machines_task_ticks_poll_and_r
     sleep(secs(3_600)).await;
     rig.start_on(&unlisted, "{}");
     assert_eq!(hourly().await.unwrap().succeeded, 1);
-    assert_eq!((logs.with("Add its machine to WORKER_WATCH_ARNS").len(), alarms()), (1, 1));
+    assert_eq!((logs.with("Add the task's state machine to WORKER_WATCH_ARNS").len(), alarms()), (1, 1));
     assert_eq!((tick(&worker).await, alarms()), (Stopped::Idle, 2));
 
     let with_both = worker.clone().watch_arns(format!("{},{unlisted}", rig.stack.machine));

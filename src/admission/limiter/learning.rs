@@ -123,7 +123,7 @@ impl Limiter {
 
     fn hear_end_of_job(&mut self, outcome: &Outcome, call: Call, dry_after: Duration, now: Now) {
         if let (Outcome::Throttled { wait }, true) = (outcome, self.learns_pace) {
-            self.pause_for(wait.unwrap_or(WAIT_AFTER_A_JOB), "the vendor has throttled a job".to_owned(), now);
+            self.pause_for(wait.unwrap_or(WAIT_AFTER_A_JOB), "the API throttled a job".to_owned(), now);
         }
         self.tell_breaker(outcome, call, now);
         self.end_round(dry_after, now);
@@ -137,7 +137,7 @@ impl Limiter {
             Lesson::Nothing => {}
             Lesson::Slower => self.last_start = Some(now.instant),
             Lesson::NoCallIsTaken => {
-                self.back_off(PauseKind::Vendor, "the vendor throttles every call".into(), call, now)
+                self.back_off(PauseKind::Vendor, "the API is throttling every call".into(), call, now)
             }
         }
         if let Some(wait) = wait {
@@ -189,7 +189,7 @@ impl Limiter {
             }
             (_, Some(error), false) => rows::failed(&mut self.state, call.place, error),
             (_, Some(error), true) => {
-                let cause = format!("the breaker's probe failed as {error}");
+                let cause = format!("the circuit breaker's probe failed with {error}");
                 Backoff::probe_failed(&mut self.state, PauseKind::Breaker, cause, call.attempt.tasks, now);
                 self.state.round.iter_mut().for_each(|round| round.has_hung |= *outcome == Outcome::Hung);
                 self.state.breaker_error = Some(error.to_owned());
@@ -219,7 +219,7 @@ impl Limiter {
         self.state.close_breaker();
         self.state.horizon = last.max(latest.max(latest_failure).unwrap_or_default());
         self.state.probes = 1;
-        let cause = format!("{threshold} failures in a row opened the breaker, the last as {error}");
+        let cause = format!("{threshold} failures in a row opened the circuit breaker, and the last error was {error}");
         self.state.breaker_error = Some(error);
         Backoff::begin(&mut self.state, PauseKind::Breaker, &cause, now);
     }

@@ -345,11 +345,11 @@ impl Limiter {
         let slots = self.limits().concurrency.unwrap_or(usize::MAX);
         let elsewhere = self.lease.slots_elsewhere();
         match elsewhere.lapsed_until {
-            _ if self.open_jobs.len() >= slots => format!("{} open jobs have all the slots", self.open_jobs.len()),
+            _ if self.open_jobs.len() >= slots => format!("{} open jobs are using all the slots", self.open_jobs.len()),
             None => format!("all {slots} slots are in use"),
             Some(until) => format!(
-                "the last holder has stopped renewing its lease, and its calls may still be running, so its {} slots \
-                 stay taken until {}. If it is dead, `resume --force` frees them",
+                "the worker that last held the lease has stopped renewing it. Its calls may still be running, so its \
+                 {} slots stay taken until {}. If that worker is dead, `resume --force` frees them",
                 elsewhere.of_lapsed_holders,
                 time_of(until)
             ),

@@ -111,7 +111,11 @@ impl Stderr {
         if self.logged < MAX_LOGGED_LINES && !line.is_empty() {
             info!(target: COMMAND_TARGET, pid = self.pid, line, "stderr");
         } else if !line.is_empty() {
-            info!(target: COMMAND_TARGET, pid = self.pid, "stderr past {MAX_LOGGED_LINES} lines is not logged");
+            info!(
+                target: COMMAND_TARGET,
+                pid = self.pid,
+                "only the first {MAX_LOGGED_LINES} lines of stderr are logged"
+            );
         }
         self.logged += usize::from(!line.is_empty());
     }

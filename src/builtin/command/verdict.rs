@@ -62,7 +62,7 @@ pub(super) fn not_started(program: &Path, error: &io::Error) -> Failure {
 
 fn json(stdout: Stdout) -> Result<String, Failure> {
     let invalid = |problem: String| {
-        let fix = "print one JSON value there, and logs on standard error";
+        let fix = "print one JSON value there, and write logs to standard error";
         Failure::new(names::INVALID_OUTPUT, format!("the command's standard output is {problem}; {fix}"))
     };
     if stdout.dropped > 0 {
@@ -72,7 +72,10 @@ fn json(stdout: Stdout) -> Result<String, Failure> {
         let fix = "wait for that child, or redirect its output";
         return Err(Failure::new(
             names::INVALID_OUTPUT,
-            format!("the command exited, and a child held its unfinished output open; {fix}"),
+            format!(
+                "the command exited before its output was complete, and a child process still held standard output \
+                 open; {fix}"
+            ),
         ));
     }
     let text = str::from_utf8(&stdout.kept).map_err(|error| invalid(format!("not UTF-8 ({error})")))?;

@@ -29,7 +29,7 @@ const READS_PER_ACTIVITY: usize = 64;
 /// For an activity without a bucket, which loads nothing.
 pub(crate) fn warn_of_pointers(input: &str) {
     if pointers::may_have_pointer(input) {
-        warn!("the input has a pointer to S3, which is not loaded since {PAYLOAD_BUCKET} is not set");
+        warn!("the input has a pointer to S3, which is not loaded because {PAYLOAD_BUCKET} is not set");
     }
 }
 
@@ -76,7 +76,8 @@ impl Handler for Storing {
 impl Storage {
     async fn run(&self, input: String, context: Context) -> Answer {
         let scope = context.scope().clone();
-        let store = scope.backends.store.as_deref().ok_or_else(|| Failure::retryable("this build has no S3"))?;
+        let store =
+            scope.backends.store.as_deref().ok_or_else(|| Failure::retryable("this build has no support for S3"))?;
         let payloads = Payloads { store, bucket: &self.bucket, region: scope.spec.arn.region() };
         let (input, input_memory) = self.load(&payloads, input, &scope).await?;
         let reply = self.inner.call(input, context.clone()).await?;
@@ -111,7 +112,10 @@ impl Storage {
         let found = pointers::find(&input, &self.bucket)?;
         if found.others > 0 {
             let prefix = self.bucket.url("");
-            warn!(pointers = found.others, prefix, "a pointer is not loaded: it is no address under the prefix");
+            warn!(
+                pointers = found.others,
+                prefix, "a pointer is not loaded, because it is not an S3 address under the configured prefix"
+            );
         }
         if found.keys.is_empty() {
             return Ok((input, None));
@@ -122,7 +126,7 @@ impl Storage {
         let most = if scope.spec.function().is_some() { MAX_BATCH_BYTES } else { MAX_STORED_BYTES };
         let limit = self.memory.bytes().min(most);
         if bytes > limit {
-            let bound = "the least of 50 MiB, a quarter of the worker's memory, and 6 MB for a function";
+            let bound = "the smallest of 50 MiB, a quarter of the worker's memory, and 6 MB for a function";
             return Err(invalid(format!(
                 "with its stored payloads the input has {bytes} bytes, and the limit is {limit}: {bound}"
             )));
@@ -164,7 +168,7 @@ impl Storage {
         serde_json::from_str::<IgnoredAny>(&text)
             .map_err(|error| invalid(format!("the stored payload {key:?} is not JSON: {error}")))?;
         if pointers::may_have_pointer(&text) {
-            warn!("a pointer is not loaded: it lies inside a stored payload");
+            warn!("a pointer is not loaded, because it is inside another stored payload");
         }
         Ok((key, text))
     }

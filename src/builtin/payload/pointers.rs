@@ -45,7 +45,7 @@ fn find_within(json: &str, bucket: &Bucket, depth: usize, found: &mut Found) -> 
         return Ok(());
     }
     if depth == MAX_DEPTH || found.keys.len() == MAX_POINTERS {
-        let limits = format!("an input may hold {MAX_POINTERS} pointers, at most {MAX_DEPTH} levels deep");
+        let limits = format!("an input may hold up to {MAX_POINTERS} pointers, at most {MAX_DEPTH} levels deep");
         return Err(Failure::new(names::INVALID_INPUT, limits));
     }
     let fields = Fields::of(json);
@@ -118,7 +118,10 @@ impl Writer<'_> {
             Some(stored) if fields.0.len() == 1 => self.text.push_str(stored),
             Some(stored) if stored.trim_start().starts_with('{') => self.write_overlaid(stored, &fields),
             Some(_) => {
-                warn!("a pointer is not loaded: it has other keys beside it, and what it points to is no object");
+                warn!(
+                    "a pointer is not loaded, because it has other keys beside it and the stored payload is not a JSON \
+                     object that they could be merged into"
+                );
                 self.write_around_values(json, &fields);
             }
             None => self.write_around_values(json, &fields),

@@ -27,7 +27,8 @@ pub(crate) fn require_folders() -> Result<(), String> {
 
 pub(crate) fn no_folder(error: &io::Error) -> String {
     format!(
-        "no task's folder can be made in {:?} ({error}); set TMPDIR to a writable folder that has room",
+        "the worker can't create temporary folders for tasks in {:?} ({error}); set TMPDIR to a writable folder that \
+         has room",
         std::env::temp_dir()
     )
 }

@@ -25,7 +25,7 @@ impl Growth {
         let first_leader_bytes = *self.first_leader_bytes.get_or_insert(leader_bytes);
         let (followers, share) = slots.sampled(self.leader)?;
         if followers.zombies > MAX_ZOMBIES {
-            return Some(format!("it has not collected {} children that have ended", followers.zombies));
+            return Some(format!("it has not reaped {} child processes that have ended", followers.zombies));
         }
         let first_bytes = first_leader_bytes + *self.first_follower_bytes.get_or_insert(followers.bytes);
         let bytes = leader_bytes + followers.bytes;
@@ -35,7 +35,7 @@ impl Growth {
         let has_grown = bytes > first_bytes + first_bytes / 4;
         if has_grown && bytes + last_step > share {
             let [first, now, share] = [first_bytes, bytes, share].map(|bytes| bytes >> 20);
-            return Some(format!("it has grown from {first} to {now} MiB, and its share of the memory is {share}"));
+            return Some(format!("it has grown from {first} to {now} MiB, and its share of the memory is {share} MiB"));
         }
         None
     }

@@ -52,7 +52,7 @@ fn require_interpreter(script: &Path) -> Result<(), String> {
     let first_line = start.split('\n').next().unwrap_or_default();
     if start.starts_with("\u{feff}#!") || (start.starts_with("#!") && first_line.contains('\r')) {
         return Err(format!(
-            "{script:?} has CR line ends or a byte-order mark; save it as plain UTF-8 with LF line ends"
+            "{script:?} has CR line endings or a byte-order mark; save it as plain UTF-8 with LF line endings"
         ));
     }
     let Some(words) = first_line.strip_prefix("#!") else {

@@ -182,7 +182,11 @@ impl State {
         let Some(sample) = sample else {
             self.sampler = Sampler::Resting { until: Instant::now() + longest };
             if self.is_due_a_line() {
-                warn!(activity, "/proc can't be read, so the memory in use is not known and no further process starts");
+                warn!(
+                    activity,
+                    "/proc can't be read, so the worker can't tell how much memory is in use and starts no more \
+                     processes"
+                );
             }
             return;
         };
@@ -205,7 +209,7 @@ impl State {
                 slot_mib = slot_bytes >> 20,
                 used_mib = usage.used >> 20,
                 memory_mib = usage.memory >> 20,
-                "the machine has no room for another process"
+                "this host has no room for another process"
             );
         }
     }

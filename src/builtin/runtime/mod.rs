@@ -201,7 +201,7 @@ impl Pool {
         let seconds = state.starts.failed(Instant::now()).as_secs();
         drop(state);
         if !self.groups.are_shut_down() {
-            warn!(activity = self.spec.name, "a further runtime process {fault}. It is tried again in {seconds} s");
+            warn!(activity = self.spec.name, "an additional runtime process {fault}. It is tried again in {seconds} s");
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::stand_in::execution::{Ending, Execution, Step};
 use crate::tests::network::{Effect, Op};
 use crate::tests::rig::{EPOCH, secs};
 
-/// As docs/long-work.md states it: from a job's end or the last fault, whichever is later.
+/// As docs/guides/long-jobs.md states it: from a job's end or the last fault, whichever is later.
 const SLOT_BOUND: Duration = Duration::from_secs(7 * 60);
 
 pub(super) fn limits_hold(history: &History, tasks: &[Held]) -> Checked {

@@ -1,4 +1,5 @@
-//! The kinds of scenario in which the worker is known to break a promise. docs/contributing.md lists them.
+//! The kinds of scenario in which the worker is known to break a promise.
+//! docs/internals/contributing.md lists them.
 //!
 //! Each names the promises that it may break, and all others hold there too. A limit is never among them. A test
 //! replays each one's seed, so an entry has to go once its fault is mended.

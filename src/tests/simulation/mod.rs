@@ -123,7 +123,7 @@ fn a_holder_that_thaws_after_its_lease_has_lapsed_passes_no_rate() {
     assert_holds(11_607, could_reach, |history| {
         let frozen = history.invocations.iter().filter(|invoked| invoked.frozen.is_some());
         let is_handed_back =
-            |step: &Step| matches!(step, Step::Failed { cause, .. } if cause.contains("the lease had lapsed"));
+            |step: &Step| matches!(step, Step::Failed { cause, .. } if cause.contains("the lease had expired"));
         frozen.flat_map(|invoked| history.held_by(invoked)).any(|task| task.verdict.is_some_and(is_handed_back))
     });
 }

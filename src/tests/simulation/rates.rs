@@ -1,4 +1,4 @@
-//! What a rate promises, as docs/limits.md states it. This uses none of the worker's own code.
+//! What a rate promises, as docs/reference/limits.md states it. This uses none of the worker's own code.
 
 use std::time::Duration;
 

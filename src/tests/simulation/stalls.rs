@@ -45,7 +45,7 @@ pub(super) fn longest_gap(history: &History, queues: &Queues) -> Duration {
     all_limits(history, queues).into_iter().chain(queues.iter().filter_map(|own| own.groups)).map(gap).max().unwrap()
 }
 
-/// As docs/limits.md states it.
+/// As docs/reference/limits.md states it.
 fn bound(history: &History, queues: &Queues) -> Duration {
     let scenario = &history.scenario;
     // After a death, a task of any activity may have to run alone.
@@ -131,7 +131,7 @@ pub(super) fn faults(history: &History) -> Vec<Span> {
     faults
 }
 
-/// Each may hold up another activity too, for as long as docs/limits.md says.
+/// Each may hold up another activity too, for as long as docs/reference/limits.md says.
 fn suspects_running_alone(tasks: &[Held]) -> Vec<Span> {
     let suspects = tasks.iter().filter(|task| task.runs.iter().any(|run| run.is_suspect));
     suspects.map(|task| (task.received, task.freed.min(task.received + task.own.task_time + secs(65)))).collect()
