@@ -1,6 +1,8 @@
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
-Description: A scheduled Lambda function that runs a Step Functions activity and strands no task.
+Description: >-
+  sfn-activity-worker, a scheduled Lambda function that takes tasks from a Step Functions activity and passes them to
+  your handler, within the limits that you set.
 
 Metadata:
   AWS::CloudFormation::Interface:
@@ -33,366 +35,453 @@ Parameters:
     Type: String
     Default: ""
     AllowedPattern: '(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:activity:[^:, *?"\\]+)'
-    ConstraintDescription: must be empty or one activity's ARN
-    Description: An existing activity in this account and region. Empty creates one.
+    ConstraintDescription: must be empty or the ARN of one activity
+    Description: >-
+      The ARN of an existing Step Functions activity in this account and region, for the worker to take tasks from.
+      Leave it empty to create a new activity, named after the stack.
   ActivityKmsKeyArn:
     Type: String
     Default: ""
     AllowedPattern: "(|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+)"
-    ConstraintDescription: must be empty or a key's ARN, not an alias
-    Description: The customer managed key that encrypts the existing activity, if any.
+    ConstraintDescription: must be empty or the ARN of a KMS key, not of an alias
+    Description: If the activity in ActivityArn is encrypted with a customer managed KMS key, the ARN of that key.
   MachineKmsKeyArns:
     Type: CommaDelimitedList
     Default: ""
     AllowedPattern: "(|arn:[a-z-]+:kms:[a-z0-9-]+:[0-9]{12}:key/[a-zA-Z0-9-]+)"
-    ConstraintDescription: must be empty or keys' ARNs, with commas and no alias
-    Description: The customer managed keys that encrypt the watched machines or StateMachine, if any.
+    ConstraintDescription: must be empty or comma-separated ARNs of KMS keys, not of aliases
+    Description: >-
+      If the state machines in WatchArns or StateMachine are encrypted with customer managed KMS keys, the ARNs of those
+      keys, comma-separated.
   Schedule:
     Type: String
     Default: rate(1 minute)
-    Description: When the function is invoked, as an EventBridge schedule expression.
+    Description: How often EventBridge invokes the worker to look for tasks, as a schedule expression.
   WatchArns:
     Type: CommaDelimitedList
     Default: ""
     AllowedPattern: "(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+)"
-    ConstraintDescription: must be empty or state machines' ARNs, with commas and no version or alias
+    ConstraintDescription: must be empty or comma-separated state machine ARNs, without a version or alias
     Description: >-
-      Every state machine that uses the activity. The worker takes requeue and the breaker from their Retry rules.
-      While none of them runs, a tick doesn't poll, so a task of an unlisted one can wait for an hour.
-      Empty polls at every tick, which costs more when idle.
-      At most 30, and 1,800 characters in all, which is what an EventBridge rule holds.
+      The ARNs of all state machines that use the activity, comma-separated. The worker reads their Retry rules to
+      decide whether to turn on Requeue and the circuit breaker. To save money, scheduled invocations don't poll for
+      tasks while none of them is running, so a task from a state machine that you leave out can wait for an hour. If
+      this is empty, every scheduled invocation polls, which costs more when idle. An EventBridge rule must hold the
+      list, so give at most 30 ARNs and 1,800 characters in all.
   Sample:
     Type: String
     Default: "true"
     AllowedValues: ["false", "true"]
-    Description: Deploys the sample state machine.
+    Description: Whether to deploy a sample state machine that uses the activity, so that you can try the worker.
   PollEveryTick:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Polls at every tick and turns waking off, which costs more when idle and less when always busy.
+    Description: >-
+      If true, every scheduled invocation polls for tasks even when no state machine in WatchArns is running, and the
+      start of an execution no longer invokes the worker. This costs more when the activity is idle, and less when it is
+      always busy.
   PollMode:
     Type: String
     Default: auto
     AllowedValues: [auto, release, wait, hang-up]
     Description: >-
-      How open polls end. auto is release for a new activity, and wait for an existing one, whose
-      other workers may not know the release marker. hang-up can strand tasks.
+      How the worker ends its open polls (GetActivityTask calls) when the queue is empty. 'release' sends each poll a
+      no-op task, so that the function returns sooner. 'wait' lets the polls expire, which takes about a minute.
+      'hang-up' closes the connections, which can leave a task unanswered until its timeout. 'auto' means 'release' for
+      a new activity and 'wait' for an existing one, whose other workers might run a no-op task as a real one.
   Concurrency:
     Type: Number
     Default: 64
     MinValue: 1
     MaxValue: 100000
-    Description: Tasks in hand at once. With Function, a value over 688 fails every invocation.
+    Description: >-
+      The most tasks that may run at once, across all invocations of the worker. If you set Function, keep this at 688
+      or less, or every invocation will fail.
   TasksPerSecond:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([1-9][0-9]{0,4}([.][0-9]+)?|100000([.]0+)?|[.]0{0,3}[1-9][0-9]*))"
     ConstraintDescription: must be empty or a number from 0.0001 to 100000
-    Description: Handler starts per second, from 0.0001 to 100000. Empty sets no limit.
+    Description: The most handler calls that may start each second, from 0.0001 to 100000. Leave it empty for no limit.
   UnitsPerMinute:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([1-9][0-9]*([.][0-9]+)?|[.]0?[1-9][0-9]*))"
-    ConstraintDescription: must be empty or a number from 0.01, like 30000
-    Description: Units, such as tokens, per minute. It needs UnitsKey. Empty sets no limit.
+    ConstraintDescription: must be empty or a number of at least 0.01, like 30000
+    Description: >-
+      The most units that tasks may use each minute, on average. A unit is whatever your handler counts in its output,
+      such as a model's tokens. Set UnitsKey too. Leave it empty for no limit.
   UnitsKey:
     Type: String
     Default: ""
     AllowedPattern: "(|/.*)"
     ConstraintDescription: must be empty or a JSON pointer, like /usage/total_tokens
-    Description: Where a task's output says how many units it has cost. Several pointers, with commas, are added up.
+    Description: >-
+      A JSON pointer, like /usage/total_tokens, to the number in a task's output that says how many units the task used.
+      If you give several, comma-separated, their values are added up.
   NamedLimits:
     Type: String
     Default: ""
-    Description: WORKER_LIMITS, a JSON object of limits that activities can share.
+    Description: >-
+      Limits that several activities can share, as a JSON object like {"api": {"concurrency": 3, "tasks_per_second":
+      5}}. Set Limit to the name that applies to this activity. This sets WORKER_LIMITS.
   Limit:
     Type: String
     Default: ""
-    Description: The name in NamedLimits that the activity is under. It needs Requeue.
+    Description: The name of the limit in NamedLimits that applies to this activity. Set Requeue to true as well.
   Weight:
     Type: Number
     Default: 1
     MinValue: 1
     MaxValue: 1000000
-    Description: The activity's part of that limit.
+    Description: >-
+      This activity's share of the limit named in Limit, relative to the other busy activities under that limit.
   GroupKey:
     Type: String
     Default: ""
     AllowedPattern: "(|/.*)"
     ConstraintDescription: must be empty or a JSON pointer, like /customer_id
     Description: >-
-      Where an input names its group. Groups take turns, and each has its own pace, pause and breaker.
-      It keeps no order within a group. Groups can pass each other only while Requeue is in force.
+      A JSON pointer, like /customer_id, to the value in a task's input that identifies its tenant. Tasks with the same
+      value form a group. Groups take turns, and each has its own rate, pause and circuit breaker. Tasks within a group
+      run in no fixed order. One group can overtake another only while requeueing is on (see Requeue).
   GroupConcurrency:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([1-9][0-9]{0,4}|100000))"
     ConstraintDescription: must be empty or a whole number from 1 to 100000
-    Description: Tasks at once for each group. Empty sets no limit.
+    Description: The most tasks that may run at once for each group (see GroupKey). Leave it empty for no limit.
   GroupTasksPerSecond:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([1-9][0-9]{0,4}([.][0-9]+)?|100000([.]0+)?|[.]0{0,3}[1-9][0-9]*))"
     ConstraintDescription: must be empty or a number from 0.0001 to 100000
-    Description: Handler starts per second for each group. Empty sets no limit.
+    Description: >-
+      The most handler calls that may start each second for each group (see GroupKey). Leave it empty for no limit.
   Requeue:
     Type: String
     Default: auto
     AllowedValues: [auto, "false", "true"]
     Description: >-
-      Whether a task that failed through no fault of its own fails as Worker.Requeued. auto is true once every
-      state of the watched machines has the sample machine's Retry rule for that name.
+      Whether the worker puts a task back in the queue when the API that your handler calls throttles it, or the queue
+      is paused. It does so by failing the task as Worker.Requeued, so your Task state needs a Retry rule for that
+      error, like the one in the sample state machine. 'auto' turns this on once every state that uses the activity, in
+      the state machines in WatchArns, has that rule.
   ThrottleErrors:
     Type: String
     Default: ""
-    Description: Error names, with commas, that mean that the vendor throttles, beside those of common clients. off knows none of those.
+    Description: >-
+      Names of further errors that mean that the API throttled your handler, comma-separated. The worker already
+      recognises the throttling errors of common HTTP clients and SDKs. Add 'off' to stop it from recognising those.
   BreakerFailures:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([0-9]{1,6}|1000000))"
     ConstraintDescription: must be empty or a whole number from 0 to 1000000
-    Description: This many failures in a row pause the activity until a probe succeeds. 0 is off. Empty goes by the watched machines.
+    Description: >-
+      After this many failures in a row, the circuit breaker pauses the activity until a trial task succeeds, so that an
+      outage doesn't fail the whole queue. 0 turns it off. If this is empty, the Retry rules of the state machines in
+      WatchArns decide whether it is 10 or off.
   BreakerIgnore:
     Type: String
     Default: ""
-    Description: Error names, with commas, that the breaker doesn't count, beside those that a watched machine catches or gives no attempt.
+    Description: >-
+      Names of errors that the circuit breaker should not count, comma-separated. List those that a bad input causes. It
+      already ignores errors that a state machine in WatchArns catches without a retry, or gives MaxAttempts 0.
   Function:
     Type: String
     Default: ""
     AllowedPattern: '[a-zA-Z0-9_:.$-]*'
-    ConstraintDescription: must be empty or a function's name, NAME:ALIAS or ARN
-    Description: A Lambda function in this account and region to invoke for each task, as a name, NAME:ALIAS or ARN.
+    ConstraintDescription: must be empty or a Lambda function's name, NAME:ALIAS or ARN
+    Description: >-
+      A Lambda function in this account and region to invoke for each task, given as a name, NAME:ALIAS or an ARN. This
+      is the simplest kind of handler. Set at most one of Function, Command, Runtime and StateMachine.
   Command:
     Type: String
     Default: ""
-    Description: A program in commands/bin to run for each task, with its arguments.
+    Description: >-
+      A program to run once for each task, with its arguments. Put it in the commands/bin folder beside this template.
+      It reads the task's input from standard input and prints the result.
   Runtime:
     Type: String
     Default: ""
-    Description: A Lambda runtime client in commands/bin to keep warm, with its arguments.
+    Description: >-
+      The command line of a Lambda runtime client in the commands/bin folder beside this template. The worker keeps it
+      running, and passes it each task as a Lambda event.
   StateMachine:
     Type: String
     Default: ""
     AllowedPattern: "(|arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:, *?]+)"
-    ConstraintDescription: must be empty or a state machine's ARN, with no version or alias
+    ConstraintDescription: must be empty or a state machine's ARN, without a version or alias
     Description: >-
-      A Standard machine in this account and region to start for each task, which keeps its slot until that
-      execution has ended. It needs a Concurrency of at most 1000.
+      For jobs that take longer than a Lambda invocation, the ARN of a Standard state machine in this account and
+      region. Each task starts one execution of it, and counts toward Concurrency until that execution ends. Concurrency
+      must then be 1000 or less.
   CountDeferred:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: A deferred task keeps its slot until it is answered. It needs the same as StateMachine.
+    Description: >-
+      A handler can defer a task, which leaves it open for another process to answer later. If true, such a task counts
+      toward Concurrency until it is answered. Concurrency must then be 1000 or less.
   Processes:
     Type: String
     Default: ""
     AllowedPattern: "(|[1-9][0-9]*)"
-    ConstraintDescription: must be empty or a whole number from 1
-    Description: The most processes of Runtime. Empty is 1, since they share /tmp.
+    ConstraintDescription: must be empty or a whole number of at least 1
+    Description: >-
+      The most processes of Runtime that may run at once, each with one task at a time. Empty means 1. They share /tmp,
+      so raise this only if the handler writes no file to a fixed path.
   TaskTimeoutSeconds:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([1-9][0-9]*([.][0-9]+)?|[.]0?[1-9][0-9]*))"
-    ConstraintDescription: must be empty or a number of seconds from 0.01
-    Description: The most time that a task gets. Empty sets no limit. A Function has its own timeout instead.
+    ConstraintDescription: must be empty or a number of seconds, at least 0.01
+    Description: >-
+      The worker cancels a task that runs for longer than this many seconds. If this is empty, a task may run until just
+      before the worker's own Timeout. Leave it empty with Function, whose own timeout applies.
   Echo:
     Type: String
     Default: auto
     AllowedValues: [auto, "false", "true"]
-    Description: Whether the echo handler may answer tasks when there is no other. auto allows it only the sample machine's, on a new activity.
+    Description: >-
+      Whether a built-in test handler, which echoes its input, may answer tasks when you have set no handler. 'auto'
+      allows that only for the sample state machine's tasks, and only if this stack creates the activity.
   PassToken:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Gives Function each task's token, so that it can defer the task. CloudTrail can log the token.
+    Description: >-
+      Whether Function receives each task's token, which it needs to defer the task and have it answered later. The
+      token is passed in the client context, where CloudTrail can log it.
   HandlerPolicyArns:
     Type: CommaDelimitedList
     Default: ""
-    Description: Managed policies for a command or a Rust handler, which run with the worker's role.
+    Description: >-
+      The ARNs of managed IAM policies to attach to the worker's role, comma-separated. A Command or a Rust handler runs
+      with that role, so grant it what it needs here.
   HandlerEnvironment:
     Type: String
     Default: ""
     AllowedPattern: '(|\s*\{[\s\S]*\}\s*)'
     ConstraintDescription: must be empty or a JSON object
-    Description: Variables for a command or a Rust handler, as a JSON object of strings.
+    Description: >-
+      Environment variables for a Command or a Rust handler, as a JSON object of strings like {"STAGE": "prod"}.
   BatchSize:
     Type: Number
     Default: 0
     MinValue: 0
     MaxValue: 10000
-    Description: The most tasks in one call of the handler. 0 is off. A size above Concurrency fails every invocation.
+    Description: >-
+      The most tasks to pass to the handler in one call, as a list of inputs. 0 turns batching off. Keep this at or
+      below Concurrency, or every invocation will fail.
   BatchSeconds:
     Type: Number
     Default: 1
     MinValue: 0
-    Description: How long a batch waits to fill. It adds to the time that Timeout must hold.
+    Description: >-
+      How many seconds the worker waits for a batch to fill before it calls the handler anyway. Allow for this time in
+      Timeout.
   LargePayloads:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Adds an S3 bucket for inputs and outputs past 256 KiB.
+    Description: >-
+      Whether to create an S3 bucket for task inputs and outputs that exceed the 256 KiB limit of Step Functions.
   PayloadRetentionDays:
     Type: Number
     Default: 30
     MinValue: 1
-    Description: When that bucket's objects expire. Keep it above your longest execution.
+    Description: How many days the LargePayloads bucket keeps an object. Make it longer than your longest execution.
   TaskSeconds:
     Type: Number
     Default: 30
     MinValue: 0.01
     MaxValue: 894
     Description: >-
-      The time that every task is guaranteed. 30 stands for Function's timeout or TaskTimeoutSeconds, if either is set.
-      Every invocation fails unless Timeout is above this plus 70, which CloudFormation can't check.
+      How many seconds every task is guaranteed. The worker stops taking tasks when its invocation can no longer give
+      one this long. If you leave it at 30 and set Function or TaskTimeoutSeconds, the worker uses that timeout instead.
+      Timeout must be more than 70 seconds above this, or every invocation will fail. CloudFormation can't check that
+      for you.
   HeartbeatSeconds:
     Type: String
     Default: ""
     AllowedPattern: "([0-9]*[.]?[0-9]+)?"
     ConstraintDescription: must be empty or a number of seconds
-    Description: The time between a task's heartbeats. 0 sends none. Empty is 10, or less if a watched machine needs that.
+    Description: >-
+      How many seconds pass between the heartbeats that the worker sends for a running task. 0 sends none. Empty means
+      10, or less if a state in WatchArns has a short HeartbeatSeconds.
   PollSeconds:
     Type: Number
     Default: 5
     MinValue: 0.01
-    Description: How long without a task makes the worker idle.
+    Description: After this many seconds without a task, the worker treats the queue as empty and stops polling.
   MinPollers:
     Type: Number
     Default: 1
     MinValue: 1
     MaxValue: 1000
-    Description: The polls that are kept open.
+    Description: How many polls (GetActivityTask calls) the worker keeps open while it waits for tasks.
   MaxPollers:
     Type: String
     Default: ""
     AllowedPattern: "(|0*([1-9][0-9]{0,2}|1000))"
     ConstraintDescription: must be empty or a whole number from 1 to 1000
-    Description: The polls that a backlog may open. Empty is 16, or MinPollers if that is higher.
+    Description: >-
+      The most polls that the worker opens at once when there is a backlog. Empty means 16, or MinPollers if that is
+      higher.
   MemorySize:
     Type: Number
     Default: 128
     MinValue: 128
     MaxValue: 10240
-    Description: The function's memory in MB, which also sets its share of a CPU.
+    Description: The memory of the worker's Lambda function in MB. More memory also gives it more CPU.
   Timeout:
     Type: Number
     Default: 300
     MinValue: 3
     MaxValue: 900
-    Description: The function's timeout in seconds. Keep it above TaskSeconds + 140.
+    Description: >-
+      The timeout of the worker's Lambda function in seconds. Keep it above TaskSeconds + 140. Lambda bills only the
+      time that is used.
   Architecture:
     Type: String
     Default: x86_64
     AllowedValues: [x86_64, arm64]
-    Description: Give the same value to sam build and to sam deploy.
+    Description: >-
+      The CPU architecture of the worker's Lambda function. Give the same value to sam build and to sam deploy.
   SubnetIds:
     Type: CommaDelimitedList
     Default: ""
-    Description: Puts the worker in a VPC. The subnets need a route to Step Functions and DynamoDB, and to Lambda for a Function.
+    Description: >-
+      To run the worker in a VPC, the IDs of its subnets, comma-separated. They need a route to Step Functions and
+      DynamoDB, and also to Lambda if you set Function.
   SecurityGroupIds:
     Type: CommaDelimitedList
     Default: ""
-    Description: The worker's security groups in that VPC.
+    Description: If you set SubnetIds, the IDs of the worker's security groups, comma-separated.
   PermissionsBoundaryArn:
     Type: String
     Default: ""
-    Description: A permissions boundary for every role in the stack.
+    Description: >-
+      The ARN of an IAM policy to set as the permissions boundary of every role in this stack, if you need one.
   LogLevel:
     Type: String
     Default: INFO
     AllowedValues: [TRACE, DEBUG, INFO, WARN, ERROR, FATAL]
-    Description: The least severe log lines that are kept.
+    Description: The lowest level of log line that is sent to CloudWatch Logs.
   LogRetentionDays:
     Type: Number
     Default: 30
-    Description: How long logs are kept. CloudWatch takes only certain values, such as 7, 30, 90 and 365.
+    Description: How many days logs are kept. CloudWatch accepts only certain values, such as 7, 30, 90 and 365.
   LogKey:
     Type: String
     Default: ""
     AllowedPattern: "(|/.*)"
-    Description: A JSON pointer, like /idempotency_key, to the one value of an input that its log lines carry.
+    Description: >-
+      A JSON pointer, like /idempotency_key, to one value in a task's input. The worker adds that value to the task's
+      log lines, so that you can search for it.
   TraceKey:
     Type: String
     Default: ""
     AllowedPattern: "(|/.*)"
-    Description: A JSON pointer to a traceparent or X-Ray header in an input.
+    Description: >-
+      A JSON pointer, like /traceparent, to a W3C traceparent or an X-Ray trace header in a task's input. The worker
+      passes it to the handler, which can then continue the trace.
   MetricsNamespace:
     Type: String
     Default: SfnActivityWorker
     AllowedPattern: "(?!AWS/)[a-zA-Z0-9._/#:-]{1,255}"
-    ConstraintDescription: must be off, or letters, digits and ._/#:- that don't start with AWS/
-    Description: The CloudWatch namespace of the worker's metrics. off writes none.
+    ConstraintDescription: must be 'off' or a name made of letters, digits and ._/#:- that doesn't start with AWS/
+    Description: The CloudWatch namespace for the worker's metrics. Enter 'off' to write no metrics.
   Alarms:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Adds the alarms that docs/runbook.md explains.
+    Description: >-
+      Whether to create CloudWatch alarms for failures, long waits and pauses. docs/runbook.md says what to do when each
+      fires.
   AlarmTopicArn:
     Type: String
     Default: ""
     AllowedPattern: "(|arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[a-zA-Z0-9_-]+)"
     ConstraintDescription: must be empty or an SNS topic's ARN
-    Description: A topic that hears of each alarm and its end. Setting it turns the alarms on.
+    Description: >-
+      The ARN of an SNS topic to notify when an alarm fires and when it clears. Setting this also turns Alarms on.
   LongestWaitSeconds:
     Type: Number
     Default: 300
-    # A release marker waits for 15 s at most.
+    # The worker's own no-op tasks can wait for up to 15 seconds, and must not fire the alarm.
     MinValue: 20
-    Description: A task that waited longer than this for a worker raises an alarm.
+    Description: If alarms are on, one fires when a task has waited in the queue for longer than this many seconds.
   LongestSilenceMinutes:
     Type: Number
     Default: 20
     MinValue: 2
     MaxValue: 1440
-    Description: No invocation for this long raises an alarm. Keep it above the schedule's period plus the timeout.
+    Description: >-
+      If alarms are on, one fires when the worker has not been invoked for this many minutes. Make it longer than the
+      Schedule's interval plus Timeout.
   Dashboard:
     Type: String
     Default: "false"
     AllowedValues: ["false", "true"]
-    Description: Adds a CloudWatch dashboard.
+    Description: Whether to create a CloudWatch dashboard for the worker and its activity.
 
 Rules:
   KeyNeedsActivity:
     RuleCondition: !Equals [!Ref ActivityArn, ""]
     Assertions:
       - Assert: !Equals [!Ref ActivityKmsKeyArn, ""]
-        AssertDescription: ActivityKmsKeyArn is the key of an existing activity, so set ActivityArn too.
+        AssertDescription: >-
+          ActivityKmsKeyArn applies only to an existing activity. Set ActivityArn too, or leave the key empty.
   OneHandler:
     Assertions:
       - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]
-        AssertDescription: An activity has one handler, so set Function or Command and not both.
+        AssertDescription: An activity can have only one handler. Set either Function or Command, not both.
       - Assert: !Or [!Equals [!Ref Runtime, ""], !And [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""]]]
-        AssertDescription: An activity has one handler, so set Runtime without Function and Command.
+        AssertDescription: An activity can have only one handler. If you set Runtime, leave Function and Command empty.
       - Assert: !Or [!Equals [!Ref Function, ""], !Equals [!Ref TaskTimeoutSeconds, ""]]
-        AssertDescription: A function has a timeout of its own, so set Function without TaskTimeoutSeconds.
+        AssertDescription: A Lambda function has its own timeout. If you set Function, leave TaskTimeoutSeconds empty.
   LimitsHaveWhatTheyNeed:
     Assertions:
       - Assert: !Or [!Equals [!Ref UnitsPerMinute, ""], !Not [!Equals [!Ref UnitsKey, ""]]]
-        AssertDescription: A limit on units needs UnitsKey, like /usage/total_tokens.
+        AssertDescription: >-
+          UnitsPerMinute needs to know how many units each task used. Set UnitsKey to a JSON pointer into the task's
+          output, like /usage/total_tokens.
       - Assert: !Or [!Equals [!Ref Limit, ""], !And [!Not [!Equals [!Ref NamedLimits, ""]], !Equals [!Ref Requeue, "true"]]]
-        AssertDescription: Limit is a name in NamedLimits, and needs Requeue.
+        AssertDescription: If you set Limit, define that limit in NamedLimits and set Requeue to true.
       - Assert: !Or [!Equals [!Ref NamedLimits, ""], !Not [!Equals [!Ref Limit, ""]]]
-        AssertDescription: A named limit that the activity is not under limits nothing, so set Limit to its name.
+        AssertDescription: >-
+          NamedLimits has no effect unless the activity uses one of them. Set Limit to that limit's name.
   GroupsHaveWhatTheyNeed:
     Assertions:
       - Assert: !Or [!Not [!Equals [!Ref GroupKey, ""]], !And [!Equals [!Ref GroupConcurrency, ""], !Equals [!Ref GroupTasksPerSecond, ""]]]
-        AssertDescription: A limit for each group needs GroupKey, like /customer_id.
+        AssertDescription: >-
+          GroupConcurrency and GroupTasksPerSecond need to know each task's group. Set GroupKey to a JSON pointer into
+          the task's input, like /customer_id.
   BatchHasNoToken:
     Assertions:
       - Assert: !Or [!Equals [!Ref BatchSize, "0"], !Equals [!Ref PassToken, "false"]]
-        AssertDescription: A batch has no single token, so set BatchSize or PassToken and not both.
+        AssertDescription: >-
+          PassToken passes one task's token, but a batch holds several tasks. Set BatchSize to 0 or PassToken to false.
   MachineIsTheOnlyHandler:
     RuleCondition: !Not [!Equals [!Ref StateMachine, ""]]
     Assertions:
       - Assert: !And [!Equals [!Ref Function, ""], !Equals [!Ref Command, ""], !Equals [!Ref Runtime, ""]]
-        AssertDescription: An activity has one handler, so set StateMachine without Function, Command and Runtime.
+        AssertDescription: >-
+          An activity can have only one handler. If you set StateMachine, leave Function, Command and Runtime empty.
       - Assert: !And [!Equals [!Ref BatchSize, "0"], !Equals [!Ref TaskTimeoutSeconds, ""], !Equals [!Ref UnitsKey, ""]]
-        AssertDescription: Each task starts a job of its own, so set StateMachine without BatchSize, TaskTimeoutSeconds and UnitsKey.
+        AssertDescription: >-
+          With StateMachine, each task starts its own execution. Set BatchSize to 0, and leave TaskTimeoutSeconds and
+          UnitsKey empty.
   # A rule can't compare numbers, so it lists the timeouts that are too short for any task.
   TimeForOnePoll:
     RuleCondition: !Not [!Equals [!Ref PollMode, hang-up]]
     Assertions:
-      - AssertDescription: One poll and its task need TaskSeconds + 70 seconds, so raise Timeout.
+      - AssertDescription: >-
+          Timeout is too short to poll for a task and then run it. Raise it to more than TaskSeconds + 70.
         Assert: !Not
           - Fn::Contains:
               - ["3", "4", "5", "6", "7", "8", "9", "10", "11", "12", "13", "14", "15", "16", "17", "18", "19",
@@ -527,7 +616,7 @@ Resources:
           WORKER_ENVIRONMENT: !Ref HandlerEnvironment
           WORKER_WATCH_ARNS: !If [HasWatchArns, !Join [",", !Ref WatchArns], ""]
           WORKER_METRICS_NAMESPACE: !Ref MetricsNamespace
-      # The next tick does the same work, so a tick that failed or was throttled must not pile up.
+      # The next scheduled invocation does the same work, so one that failed or was throttled is not retried.
       EventInvokeConfig:
         MaximumEventAgeInSeconds: 60
         MaximumRetryAttempts: 0
@@ -545,7 +634,7 @@ Resources:
     Type: AWS::Events::Rule
     Condition: Wakes
     Properties:
-      Description: Wakes the worker when an execution of a watched machine starts, or else of the sample.
+      Description: Invokes the worker when a state machine in WatchArns starts, or the sample one if none is listed.
       EventPattern:
         source: [aws.states]
         detail-type: [Step Functions Execution Status Change]
@@ -574,7 +663,7 @@ Resources:
     Type: AWS::Events::Rule
     Condition: HasJobMachine
     Properties:
-      Description: Wakes the worker when a job has ended.
+      Description: Invokes the worker when an execution of StateMachine ends, so that it can answer that job's task.
       EventPattern:
         source: [aws.states]
         detail-type: [Step Functions Execution Status Change]
@@ -601,7 +690,7 @@ Resources:
   TaskScheduled:
     Type: AWS::Events::Rule
     Properties:
-      Description: Wakes the worker when a state machine says that it is about to schedule a task.
+      Description: Invokes the worker when a state machine sends an event to say that it is about to schedule a task.
       EventPattern:
         source: [sfn-activity-worker]
         detail-type: [Task Scheduled]
@@ -624,7 +713,7 @@ Resources:
     Type: AWS::Events::Rule
     Condition: Watches
     Properties:
-      Description: Polls once an hour, for the machines that nobody listed.
+      Description: Makes the worker poll once an hour, to pick up tasks from state machines that are not in WatchArns.
       ScheduleExpression: rate(1 hour)
       Targets:
         - Id: Worker
@@ -798,7 +887,7 @@ Resources:
         ActivityArn: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
       Role: !GetAtt SampleMachineRole.Arn
 
-  # A job's heartbeats come a tick apart, which the other sample would take for a crash.
+  # A job gets one heartbeat for each scheduled invocation. The other sample would time out between two of them.
   JobSampleMachine:
     Type: AWS::Serverless::StateMachine
     Condition: HasJobSample
@@ -855,28 +944,34 @@ Resources:
 
 Outputs:
   ActivityArn:
-    Description: The Resource for a Task state that this worker is to run. If you set WatchArns, list that state's machine there.
+    Description: >-
+      Use this as the Resource of each Task state that the worker should run. If you set WatchArns, add that state's
+      state machine to it.
     Value: !If [CreatesActivity, !Ref Activity, !Ref ActivityArn]
   SampleMachineArn:
     Condition: HasSample
-    Description: Start an execution of this machine to try the worker.
+    Description: Start an execution of this state machine to try the worker.
     Value: !If [HasJobs, !Ref JobSampleMachine, !Ref SampleMachine]
   ReleaseMachineArn:
-    Description: WORKER_RELEASE_ARN for other workers of this activity.
+    Description: >-
+      The state machine that ends idle polls by sending no-op tasks. If you run other workers for this activity, set
+      their WORKER_RELEASE_ARN to it.
     Value: !Ref ReleaseMachine
   FunctionName:
-    Description: The worker's function.
+    Description: The name of the worker's Lambda function. Pass it to sfn-activity-worker commands as --worker.
     Value: !Ref Worker
   RoleName:
-    Description: The worker's role, for attaching further policies.
+    Description: The name of the worker's IAM role, so that you can attach more policies to it.
     Value: !Ref WorkerRole
   TableName:
-    Description: WORKER_TABLE for other workers of this activity.
+    Description: >-
+      The DynamoDB table through which workers share limits and pauses. If you run other workers for this activity, set
+      their WORKER_TABLE to it.
     Value: !Ref Table
   PayloadBucket:
     Condition: HasBucket
-    Description: Where to put an input past 256 KiB.
+    Description: The S3 bucket in which to put task inputs that are larger than 256 KiB.
     Value: !Ref Payloads
   LogGroupName:
-    Description: Where the worker logs.
+    Description: The CloudWatch log group that holds the worker's logs.
     Value: !Ref Logs

@@ -1,5 +1,5 @@
 AWSTemplateFormatVersion: "2010-09-09"
-Description: Alarms and a dashboard for one sfn-activity-worker. The worker's template nests this one.
+Description: CloudWatch alarms and a dashboard for one sfn-activity-worker, deployed as a nested stack of the worker.
 
 Parameters:
   Worker: { Type: String }
@@ -22,7 +22,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: An invocation of the worker failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: An invocation of the worker's Lambda function failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker.
       Namespace: AWS/Lambda
       MetricName: Errors
       Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
@@ -41,7 +41,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: The worker is not being invoked. See 'No invocations' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: The worker's Lambda function is not being invoked, so tasks stay in the queue. See 'No invocations' in docs/runbook.md of sfn-activity-worker.
       Namespace: AWS/Lambda
       MetricName: Invocations
       Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
@@ -54,12 +54,12 @@ Resources:
       AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
 
-  # A marker's state has no timeout of its own, so a marker that nobody answers is not counted here.
+  # The state that sends a no-op task has no timeout of its own, so one that nobody answers is not counted here.
   TimedOutTasksAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: A task passed its TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: A task exceeded its state's TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: tasks, Label: Timed-out tasks, Expression: "FILL(timeouts, 0) + FILL(heartbeats, 0)" }
         - Id: timeouts
@@ -87,12 +87,12 @@ Resources:
       AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
 
-  # Markers are picked up at once, so they would pull an average or a percentile down, but not the maximum.
+  # No-op tasks are picked up at once, so they would pull an average or a percentile down, but not the maximum.
   LongWaitsAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: A task waited too long for a worker. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: A task waited in the queue for too long before a worker took it. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: seconds, Label: Longest wait in seconds, Expression: waited / 1000 }
         - Id: waited
@@ -112,12 +112,12 @@ Resources:
       OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
 
   # A minute is 1 if it has a scheduled task and no start, 0 if it has a start, and otherwise as the one before.
-  # So one burst is enough, and a task that waits for the next tick is not.
+  # So one burst is enough, and a task that waits for the next scheduled invocation is not.
   NoStartsAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: Tasks were scheduled, and for about a quarter of an hour none has started. See 'No task starts' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: Tasks were scheduled, but none has started for about 15 minutes. See 'No task starts' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: stalled, Label: Scheduled and not started, Expression: "FILL(IF(FILL(scheduled, 0) + FILL(started, 0) > 0, FILL(started, 0) == 0), REPEAT)" }
         - Id: scheduled
@@ -146,12 +146,12 @@ Resources:
       AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
 
-  # Step Functions' own metrics count release markers as successes, so this uses the worker's.
+  # Step Functions' own metrics count no-op tasks as successes, so this uses the worker's.
   EveryTaskFailsAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: For five minutes, tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: In a five-minute period, at least three tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker.
       Metrics:
         - { Id: only, Label: Failures without a success, Expression: "IF(FILL(succeeded, 0) + FILL(deferred, 0) == 0, FILL(failed, 0), 0)" }
         - Id: failed
@@ -192,7 +192,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: The breaker, a vendor account with no credit left, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: The worker has stopped taking tasks. Either the circuit breaker opened, the API that your handler calls asked for a long wait, your account with that API has no credit left, or an operator paused the activity. Run sfn-activity-worker status to see the cause. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.
       Namespace: !Ref MetricsNamespace
       MetricName: Paused
       Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]
@@ -209,7 +209,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Condition: HasAlarms
     Properties:
-      AlarmDescription: A state machine that is not watched uses the activity. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker.
+      AlarmDescription: A task came from a state machine that is not in the worker's list of watched state machines. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker.
       Namespace: !Ref MetricsNamespace
       MetricName: Unwatched
       Dimensions: [{ Name: Activity, Value: !Ref ActivityName }]

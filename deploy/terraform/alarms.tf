@@ -18,12 +18,12 @@ locals {
 
   function_alarms = {
     failed-invocations = merge(local.of_function, {
-      description = "An invocation of the worker failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker."
+      description = "An invocation of the worker's Lambda function failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker."
       metrics     = { only = "Errors" }
       datapoints  = 1
     })
     no-invocations = merge(local.of_function, {
-      description = "The worker is not being invoked. See 'No invocations' in docs/runbook.md of sfn-activity-worker."
+      description = "The worker's Lambda function is not being invoked, so tasks stay in the queue. See 'No invocations' in docs/runbook.md of sfn-activity-worker."
       metrics     = { only = "Invocations" }
       comparison  = "LessThanThreshold"
       threshold   = 1
@@ -32,13 +32,13 @@ locals {
   }
   activity_alarms = [for name in keys(var.activities) : {
     "${name}-timed-out-tasks" = merge(local.of_activity[name], {
-      description = "A task passed its TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker."
+      description = "A task exceeded its state's TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker."
       metrics     = { timeouts = "ActivitiesTimedOut", heartbeats = "ActivitiesHeartbeatTimedOut" }
       expression  = "FILL(timeouts, 0) + FILL(heartbeats, 0)"
       label       = "Timed-out tasks"
     })
     "${name}-long-waits" = merge(local.of_activity[name], {
-      description = "A task waited too long for a worker. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker."
+      description = "A task waited in the queue for too long before a worker took it. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker."
       metrics     = { waited = "ActivityScheduleTime" }
       statistic   = "Maximum"
       expression  = "waited / 1000"
@@ -46,7 +46,7 @@ locals {
       threshold   = var.longest_wait_seconds
     })
     "${name}-no-starts" = merge(local.of_activity[name], {
-      description = "Tasks were scheduled, and for about a quarter of an hour none has started. See 'No task starts' in docs/runbook.md of sfn-activity-worker."
+      description = "Tasks were scheduled, but none has started for about 15 minutes. See 'No task starts' in docs/runbook.md of sfn-activity-worker."
       metrics     = { scheduled = "ActivitiesScheduled", started = "ActivitiesStarted" }
       expression  = "FILL(IF(FILL(scheduled, 0) + FILL(started, 0) > 0, FILL(started, 0) == 0), REPEAT)"
       label       = "Scheduled and not started"
@@ -55,7 +55,7 @@ locals {
       datapoints  = 13
     })
     "${name}-every-task-fails" = merge(local.of_worker[name], {
-      description = "For five minutes, tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker."
+      description = "In a five-minute period, at least three tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker."
       metrics     = { failed = "Failed", succeeded = "Succeeded", deferred = "Deferred" }
       expression  = "IF(FILL(succeeded, 0) + FILL(deferred, 0) == 0, FILL(failed, 0), 0)"
       label       = "Failures without a success"
@@ -63,11 +63,11 @@ locals {
       threshold   = 3
     })
     "${name}-paused" = merge(local.of_worker[name], {
-      description = "The breaker, a vendor account with no credit left, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker."
+      description = "The worker has stopped taking tasks. Either the circuit breaker opened, the API that your handler calls asked for a long wait, your account with that API has no credit left, or an operator paused the activity. Run sfn-activity-worker status to see the cause. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker."
       metrics     = { only = "Paused" }
     })
     "${name}-unwatched" = merge(local.of_worker[name], {
-      description = "A state machine that is not watched uses the activity. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker."
+      description = "A task came from a state machine that is not in the worker's list of watched state machines. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker."
       metrics     = { only = "Unwatched" }
     })
   }]

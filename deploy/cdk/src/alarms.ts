@@ -15,13 +15,13 @@ export class Alarms {
     const evaluationPeriods = longestSilence.toMinutes();
     this.add("FailedInvocations", worker.metricErrors(eachMinute), {
       alarmDescription:
-        "An invocation of the worker failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker.",
+        "An invocation of the worker's Lambda function failed. See 'Invocations fail' in docs/runbook.md of sfn-activity-worker.",
       evaluationPeriods,
       datapointsToAlarm: 1,
     });
     this.add("NoInvocations", worker.metricInvocations(eachMinute), {
       alarmDescription:
-        "The worker is not being invoked. See 'No invocations' in docs/runbook.md of sfn-activity-worker.",
+        "The worker's Lambda function is not being invoked, so tasks stay in the queue. See 'No invocations' in docs/runbook.md of sfn-activity-worker.",
       evaluationPeriods,
       comparisonOperator: cloudwatch.ComparisonOperator.LESS_THAN_THRESHOLD,
       threshold: 1,
@@ -43,7 +43,7 @@ export class Alarms {
     });
     this.add(`TimedOutTasks-${name}`, timedOut, {
       alarmDescription:
-        "A task passed its TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker.",
+        "A task exceeded its state's TimeoutSeconds or HeartbeatSeconds. See 'Tasks time out' in docs/runbook.md of sfn-activity-worker.",
     });
 
     const waited = new cloudwatch.MathExpression({
@@ -53,7 +53,7 @@ export class Alarms {
     });
     this.add(`LongWaits-${name}`, waited, {
       alarmDescription:
-        "A task waited too long for a worker. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker.",
+        "A task waited in the queue for too long before a worker took it. See 'Tasks wait too long' in docs/runbook.md of sfn-activity-worker.",
       threshold: longestWait.toSeconds(),
     });
 
@@ -65,7 +65,7 @@ export class Alarms {
     });
     this.add(`NoStarts-${name}`, stalled, {
       alarmDescription:
-        "Tasks were scheduled, and for about a quarter of an hour none has started. See 'No task starts' in docs/runbook.md of sfn-activity-worker.",
+        "Tasks were scheduled, but none has started for about 15 minutes. See 'No task starts' in docs/runbook.md of sfn-activity-worker.",
       evaluationPeriods: 15,
       datapointsToAlarm: 13,
     });
@@ -77,18 +77,18 @@ export class Alarms {
     });
     this.add(`EveryTaskFails-${name}`, onlyFailures, {
       alarmDescription:
-        "For five minutes, tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker.",
+        "In a five-minute period, at least three tasks failed and none succeeded. See 'Every task fails' in docs/runbook.md of sfn-activity-worker.",
       comparisonOperator: cloudwatch.ComparisonOperator.GREATER_THAN_OR_EQUAL_TO_THRESHOLD,
       threshold: 3,
     });
 
     this.add(`Paused-${name}`, ofWorker("Paused"), {
       alarmDescription:
-        "The breaker, a vendor account with no credit left, an operator or a long wait has paused the activity. The status command names the error. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.",
+        "The worker has stopped taking tasks. Either the circuit breaker opened, the API that your handler calls asked for a long wait, your account with that API has no credit left, or an operator paused the activity. Run sfn-activity-worker status to see the cause. See 'The queue is paused' in docs/runbook.md of sfn-activity-worker.",
     });
     this.add(`Unwatched-${name}`, ofWorker("Unwatched"), {
       alarmDescription:
-        "A state machine that is not watched uses the activity. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker.",
+        "A task came from a state machine that is not in the worker's list of watched state machines. See 'A machine is not watched' in docs/runbook.md of sfn-activity-worker.",
     });
   }
 
