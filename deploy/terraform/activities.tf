@@ -1,5 +1,6 @@
 locals {
-  # Every key that an activity may have. All but the first two are keys of WORKER_ACTIVITIES, as docs/settings.md has them.
+  # Every key that an activity may have. `arn` and `kms_key_arn` describe an existing activity. The others are keys of
+  # WORKER_ACTIVITIES, which docs/reference/settings.md explains.
   unset_activity = {
     arn                    = null
     kms_key_arn            = null

@@ -30,60 +30,60 @@ locals {
 
   # Each message with whether the activity is free of its fault.
   handler_checks = { for name, it in local.activities : name => {
-    "kms_key_arn is the key of an existing activity, so give arn too." = it.kms_key_arn == null || it.arn != null
-    "An activity has one handler: give only one of function, command, runtime and state_machine." = (
+    "kms_key_arn applies only to an existing activity. Set arn too, or remove the key." = it.kms_key_arn == null || it.arn != null
+    "An activity can have only one handler. Set just one of function, command, runtime and state_machine." = (
       length(compact([it.function, it.command, it.runtime, it.state_machine])) <= 1
     )
-    "Give function as an ARN, since the worker's role must name it." = (
+    "function must be an ARN, because the worker's IAM policy has to name it." = (
       it.function == null || can(regex("^arn:[a-z-]+:lambda:", it.function))
     )
-    "A function has a timeout of its own, so give function without task_timeout_seconds." = (
+    "A Lambda function has its own timeout. If you set function, remove task_timeout_seconds." = (
       it.function == null || it.task_timeout_seconds == null
     )
-    "Give state_machine as an ARN, with no version or alias." = (
+    "state_machine must be an ARN, without a version or alias." = (
       it.state_machine == null || can(regex("^arn:[a-z-]+:states:[a-z0-9-]+:[0-9]{12}:stateMachine:[^:]+$", it.state_machine))
     )
-    "Each task starts a job of its own, so give state_machine without batch_size, task_timeout_seconds and units_key." = (
+    "With state_machine, each task starts its own execution. Remove batch_size, task_timeout_seconds and units_key." = (
       it.state_machine == null || (coalesce(it.batch_size, 0) < 1 && it.task_timeout_seconds == null && it.units_key == null)
     )
-    "state_machine and count_deferred need a concurrency of at most 1000." = (
+    "With state_machine or count_deferred, concurrency must be at most 1000." = (
       !local.has_jobs[name] || coalesce(it.concurrency, 64) <= 1000
     )
-    "A shared limit's concurrency doesn't count open jobs: give the activity a concurrency of its own." = (
+    "A named limit's concurrency can't count jobs or deferred tasks. Set concurrency on the activity instead." = (
       !local.has_jobs[name] || try(local.limit_of[name].concurrency, null) == null
     )
   } }
 
   activity_checks = { for name, it in local.activities : name => {
-    "Its limit is a name in var.limits, and needs requeue = true." = (
+    "If you set limit, it must be a name in var.limits, and you must also set requeue = true." = (
       it.limit == null || (local.limit_of[name] != null && tobool(it.requeue) == true)
     )
-    "A limit on units needs units_key, like /usage/total_tokens." = (
+    "units_per_minute needs units_key, a JSON pointer to the units in a task's output, like /usage/total_tokens." = (
       it.units_key != null || (it.units_per_minute == null && try(local.limit_of[name].units_per_minute, null) == null)
     )
-    "units_key, group_key, log_key and trace_key are JSON pointers, which start with a slash." = alltrue([
+    "units_key, group_key, log_key and trace_key must be JSON pointers, which start with a slash." = alltrue([
       for pointer in compact([it.units_key, it.group_key, it.log_key, it.trace_key]) : startswith(pointer, "/")
     ])
-    "A limit for each group needs group_key, like /customer_id." = (
+    "A limit for each group needs group_key, a JSON pointer to the group in a task's input, like /customer_id." = (
       it.group_key != null || (it.group_concurrency == null && it.group_tasks_per_second == null)
     )
-    "That is a limit's name too: give the limit another." = !contains(keys(local.limit_names), lower(name))
-    "poll_mode is release, wait or hang-up."              = contains(["release", "wait", "hang-up"], it.poll_mode)
-    "max_pollers is at least min_pollers."                = coalesce(it.max_pollers, 1000) >= coalesce(it.min_pollers, 1)
-    "concurrency counts tasks, so it must be at least batch_size." = (
+    "A limit has this name too. Rename the limit." = !contains(keys(local.limit_names), lower(name))
+    "poll_mode must be release, wait or hang-up."  = contains(["release", "wait", "hang-up"], it.poll_mode)
+    "max_pollers must be at least min_pollers."    = coalesce(it.max_pollers, 1000) >= coalesce(it.min_pollers, 1)
+    "concurrency must be at least batch_size, because it counts each task in a batch." = (
       coalesce(it.batch_size, 0) <= coalesce(it.concurrency, 64)
     )
-    "A batch has no single token, so give batch_size or pass_token and not both." = (
+    "pass_token passes one task's token, but a batch holds several tasks. Remove batch_size or pass_token." = (
       coalesce(it.batch_size, 0) < 1 || tobool(it.pass_token) != true
     )
-    "One poll and its task need task_seconds + 71 seconds: raise timeout." = (
+    "The worker's timeout is too short to poll for a task and then run it. Raise it above task_seconds + 71." = (
       it.poll_mode == "hang-up" || coalesce(it.task_seconds, it.task_timeout_seconds, 30) + 71 < var.timeout
     )
   } }
 
   limit_checks = { for name in keys(var.limits) : name => {
-    "Name a limit with 1 to 80 letters, digits and -_." = can(regex("^[a-zA-Z0-9_.-]{1,80}$", name))
-    "No activity is under this limit: make it the limit of some, or remove it." = anytrue([
+    "A limit's name must be 1 to 80 characters long, and use only letters, digits, -, _ and dots." = can(regex("^[a-zA-Z0-9_.-]{1,80}$", name))
+    "No activity uses this limit. Set it as an activity's limit, or remove it." = anytrue([
       for it in local.activities : lower(coalesce(it.limit, " ")) == lower(name)
     ])
   } }
@@ -109,7 +109,7 @@ resource "terraform_data" "checks" {
 
     precondition {
       condition     = local.descriptors <= 704
-      error_message = "The settings of ${var.name} can't work. The activities need ${local.descriptors} file descriptors for polls and function calls, and Lambda leaves 704: lower concurrency or max_pollers."
+      error_message = "The settings of ${var.name} can't work. The activities need ${local.descriptors} file descriptors for polls and function calls, but only 704 are available in Lambda. Lower concurrency or max_pollers."
     }
   }
 }

@@ -128,7 +128,7 @@ resource "aws_lambda_function" "this" {
   lifecycle {
     precondition {
       condition     = length(join("", concat(keys(local.environment), values(local.environment)))) <= 4096
-      error_message = "The function's variables pass Lambda's 4 KB: set settings_in_machine = true."
+      error_message = "The worker's environment variables exceed Lambda's limit of 4 KB. Set settings_in_machine = true."
     }
   }
 
@@ -141,7 +141,7 @@ resource "aws_lambda_function" "this" {
   ]
 }
 
-# The next tick does the same work, so a tick that failed or was throttled must not pile up.
+# The next scheduled invocation does the same work, so one that failed or was throttled is not retried.
 resource "aws_lambda_function_event_invoke_config" "this" {
   function_name                = aws_lambda_function.this.function_name
   maximum_event_age_in_seconds = 60

@@ -1,4 +1,5 @@
-# One worker for 25 activities: 24 regions that each have a vendor, and a report that runs as a job.
+# One worker serves 25 activities: one for each of 24 regions, whose APIs each have their own rate limit,
+# and a report that runs as a job in a state machine of its own.
 terraform {
   required_version = ">= 1.9"
 
@@ -11,12 +12,12 @@ terraform {
 }
 
 variable "function_zip" {
-  description = "The worker: function-x86_64.zip."
+  description = "The path to the worker's code: function-x86_64.zip from scripts/dist."
   type        = string
 }
 
 variable "handler_zip" {
-  description = "A zip with your app.py, which defines handler(event, context)."
+  description = "The path to a zip of your app.py, which defines handler(event, context)."
   type        = string
 }
 
@@ -102,11 +103,11 @@ resource "aws_iam_role_policy" "handler_logs" {
 }
 
 output "machine_arn" {
-  description = "Start an execution of this machine to try the worker."
+  description = "Start an execution of this state machine to try the worker."
   value       = aws_sfn_state_machine.regions.arn
 }
 
 output "worker" {
-  description = "The worker's function, for --worker."
+  description = "The name of the worker's Lambda function. Pass it to sfn-activity-worker commands as --worker."
   value       = module.worker.function_name
 }

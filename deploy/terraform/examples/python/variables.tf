@@ -1,27 +1,27 @@
 variable "function_zip" {
-  description = "The worker: function-x86_64.zip from scripts/dist."
+  description = "The path to the worker's code: function-x86_64.zip from scripts/dist."
   type        = string
 }
 
 variable "handler_zip" {
-  description = "A zip with your app.py, which defines handler(event, context)."
+  description = "The path to a zip of your app.py, which defines handler(event, context)."
   type        = string
 }
 
 variable "concurrency" {
-  description = "Tasks in hand at once."
+  description = "The most tasks that may run at once."
   type        = number
   default     = 3
 }
 
 variable "payload_retention_days" {
-  description = "Adds a bucket for large payloads."
+  description = "Set this to create an S3 bucket for large payloads, which keeps objects for this many days."
   type        = number
   default     = null
 }
 
 variable "force_destroy" {
-  description = "Lets destroy delete that bucket with its objects."
+  description = "Whether destroying that bucket also deletes its objects."
   type        = bool
   default     = false
 }
