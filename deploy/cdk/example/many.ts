@@ -1,4 +1,5 @@
-// One worker for 25 activities: 24 regions that each have a vendor, and a report that runs as a job.
+// One worker serves 25 activities: one for each of 24 regions, whose APIs each have their own rate limit,
+// and a report that runs as a job in a state machine of its own.
 
 import { App, CfnOutput, Duration, Stack, aws_lambda as lambda, aws_stepfunctions as sfn } from "aws-cdk-lib";
 import { ActivityWorker } from "sfn-activity-worker-cdk";

@@ -41,28 +41,34 @@ export function requireUsable(name: string, options: ActivityOptions, worker: Su
     throw new Error(`maxPollers of ${name} must be at least its minPollers`);
   }
   if (options.batchSize && options.passToken) {
-    throw new Error(`a batch has no single token: give ${name} batchSize or passToken, and not both`);
+    throw new Error(
+      `passToken passes one task's token, but a batch holds several tasks: remove batchSize or passToken from ${name}`,
+    );
   }
   if ([options.handler, options.command, options.runtime, options.stateMachine].filter(Boolean).length > 1) {
-    throw new Error(`${name} has one handler: give only one of handler, command, runtime and stateMachine`);
+    throw new Error(`${name} can have only one handler: set just one of handler, command, runtime and stateMachine`);
   }
   if (options.handler && options.taskTimeout) {
-    throw new Error(`the handler of ${name} has a timeout of its own: leave out taskTimeout`);
+    throw new Error(`the handler of ${name} is a Lambda function, which has its own timeout: remove taskTimeout`);
   }
   if ((known(options.batchSize) ?? 0) > (known(options.concurrency ?? 64) ?? Infinity)) {
-    throw new Error(`concurrency counts tasks, so that of ${name} must be at least its batchSize`);
+    throw new Error(`concurrency of ${name} must be at least its batchSize, because it counts each task in a batch`);
   }
   const functionTimeout = options.handler instanceof lambda.Function ? options.handler.timeout : undefined;
   requireTime(name, options.taskTime ?? options.taskTimeout ?? functionTimeout ?? Duration.seconds(30), worker.timeout);
   const shared = Object.entries(worker.limits).find(([limit]) => isSameName(limit, options.limit))?.[1];
   if (options.limit !== undefined && !(shared && options.requeue)) {
-    throw new Error(`the limit of ${name} must be a name in the worker's limits, and needs requeue: true`);
+    throw new Error(`the limit of ${name} must be a name in the worker's limits, and you must also set requeue: true`);
   }
   if ((options.unitsPerMinute ?? shared?.unitsPerMinute) !== undefined && !options.unitsKey) {
-    throw new Error(`${name} is under a limit on units: give it a unitsKey, like /usage/total_tokens`);
+    throw new Error(
+      `${name} has a limit on units: set unitsKey to a JSON pointer into a task's output, like /usage/total_tokens`,
+    );
   }
   if ((options.groupConcurrency ?? options.groupTasksPerSecond) !== undefined && !options.groupKey) {
-    throw new Error(`${name} has a limit for each group: give it a groupKey, like /customer_id`);
+    throw new Error(
+      `${name} has a limit for each group: set groupKey to a JSON pointer into a task's input, like /customer_id`,
+    );
   }
   if (options.stateMachine || options.countDeferred) {
     requireCountableJobs(name, options, shared);
@@ -104,20 +110,24 @@ function requireTime(name: string, taskTime: Duration, timeout: Duration): void 
     taskTime.toSeconds({ integral: false }) + 71 >= timeout.toSeconds()
   ) {
     throw new Error(
-      `one poll and a task of ${name} need ${taskTime.toSeconds({ integral: false }) + 71} s: raise the worker's timeout`,
+      `the worker's timeout is too short to poll for a task of ${name} and then run it: raise it above ${taskTime.toSeconds({ integral: false }) + 71} seconds`,
     );
   }
 }
 
 function requireCountableJobs(name: string, options: ActivityOptions, shared?: NamedLimit): void {
   if ((options.concurrency ?? 0) > MAX_OPEN_JOBS) {
-    throw new Error(`the jobs of ${name} need a concurrency of at most ${MAX_OPEN_JOBS}`);
+    throw new Error(`${name} has stateMachine or countDeferred, so its concurrency must be at most ${MAX_OPEN_JOBS}`);
   }
   if (shared?.concurrency !== undefined) {
-    throw new Error(`a shared limit's concurrency doesn't count open jobs: give ${name} a concurrency of its own`);
+    throw new Error(
+      `a named limit's concurrency can't count jobs or deferred tasks: set concurrency on ${name} instead`,
+    );
   }
   if (options.stateMachine && (options.batchSize || options.taskTimeout || options.unitsKey)) {
-    throw new Error(`each task of ${name} starts a job of its own: leave out batchSize, taskTimeout and unitsKey`);
+    throw new Error(
+      `each task of ${name} starts its own execution of stateMachine: remove batchSize, taskTimeout and unitsKey`,
+    );
   }
 }
 
@@ -130,22 +140,22 @@ export function problemsOf(
   for (const [limit, values] of Object.entries(limitsOf(limits))) {
     requireWellFormed(`the limit ${limit}`, values);
     if (!/^[\w.-]{1,80}$/.test(limit) || served.some(({ name }) => isSameName(limit, name))) {
-      return [`name the limit ${limit} with 1 to 80 letters, digits and -_., and not as an activity`];
+      return [`rename the limit ${limit}: use 1 to 80 letters, digits, -, _ and dots, and a name that no activity has`];
     }
     if (!activities.some((options) => isSameName(limit, options.limit))) {
-      return [`no activity is under the limit ${limit}: make it the limit of some, or remove it`];
+      return [`no activity uses the limit ${limit}: set it as an activity's limit, or remove it`];
     }
   }
   if (activities.length === 0) {
-    return ["call addActivity at least once"];
+    return ["the worker has no activity: call addActivity at least once"];
   }
   if (activities.length > MAX_ACTIVITIES) {
-    return [`one worker has room for ${MAX_ACTIVITIES} activities: add a second one, in another stack`];
+    return [`one worker has room for ${MAX_ACTIVITIES} activities: add a second worker in another stack for the rest`];
   }
   const needed = activities.map(leastDescriptors).reduce((sum, more) => sum + more);
   if (needed > DESCRIPTORS) {
     const problem = `the activities need ${needed} file descriptors for polls and function calls`;
-    return [`${problem}, and Lambda leaves ${DESCRIPTORS}: lower concurrency or maxPollers`];
+    return [`${problem}, but only ${DESCRIPTORS} are available in Lambda: lower concurrency or maxPollers`];
   }
   return [];
 }

@@ -3,14 +3,18 @@ import { Duration, aws_kms as kms, aws_lambda as lambda, aws_stepfunctions as sf
 /** A limit that several activities share. */
 export interface NamedLimit {
   /**
-   * Calls at once.
+   * The most handler calls that may run at once, across all activities under this limit.
    * @default - no limit
    */
   readonly concurrency?: number;
-  /** @default - no limit */
+  /**
+   * The most handler calls that may start each second, across all activities under this limit.
+   * @default - no limit
+   */
   readonly tasksPerSecond?: number;
   /**
-   * Each of its activities then needs a `unitsKey`.
+   * The most units, such as a model's tokens, that these activities may use each minute on average. Each activity then
+   * needs a `unitsKey`.
    * @default - no limit
    */
   readonly unitsPerMinute?: number;
@@ -19,155 +23,188 @@ export interface NamedLimit {
 /** One activity's handler and limits. */
 export interface ActivityOptions {
   /**
-   * The function to invoke for each task.
-   * @default - the worker's code is your own Rust worker, which has a handler under this activity's name
+   * The Lambda function to invoke for each task. Set at most one of `handler`, `command`, `runtime` and `stateMachine`.
+   * @default - none, as when `code` is your own Rust worker and has a handler under this activity's name
    */
   readonly handler?: lambda.IFunction;
   /**
-   * A Standard machine to start for each task, which keeps its slot until that execution has ended.
+   * A Standard state machine, for jobs that take longer than a Lambda invocation. Each task starts one execution of it,
+   * and counts toward `concurrency` until that execution ends.
    * @default - none
    */
   readonly stateMachine?: sfn.IStateMachine;
   /**
-   * A deferred task keeps its slot until it is answered.
+   * Whether a deferred task, which the handler has left open for another process to answer, counts toward `concurrency`
+   * until it is answered.
    * @default false
    */
   readonly countDeferred?: boolean;
-  /** @default - a new activity */
+  /**
+   * An existing activity to take tasks from.
+   * @default - a new activity
+   */
   readonly activity?: sfn.IActivity;
   /**
-   * The customer managed key that encrypts that activity.
-   * @default - the one in its `encryptionConfiguration`, which an imported activity lacks
+   * The customer managed KMS key that encrypts `activity`.
+   * @default - the key in the activity's `encryptionConfiguration`, which an imported activity doesn't have
    */
   readonly activityKey?: kms.IKey;
   /**
-   * Tasks in hand at once.
-   * @default - 64, or fewer if the functions of many activities would run out of file descriptors
+   * The most tasks that may run at once, across all invocations of the worker.
+   * @default - 64, or less if the worker would otherwise run out of file descriptors for all its activities
    */
   readonly concurrency?: number;
-  /** @default - no limit */
+  /**
+   * The most handler calls that may start each second.
+   * @default - no limit
+   */
   readonly tasksPerSecond?: number;
   /**
-   * A limit on what calls cost, such as tokens. It needs `unitsKey`.
+   * The most units that tasks may use each minute, on average. A unit is whatever your handler counts in its output,
+   * such as a model's tokens. Set `unitsKey` too.
    * @default - no limit
    */
   readonly unitsPerMinute?: number;
   /**
-   * A JSON pointer to what a task has cost in its output, like `/usage/total_tokens`. Several, with commas, are added up.
+   * A JSON pointer, like `/usage/total_tokens`, to the number in a task's output that says how many units the task
+   * used. If you give several, comma-separated, their values are added up.
    * @default - none
    */
   readonly unitsKey?: string;
   /**
-   * The name of the worker's limit that it shares with other activities. It needs `requeue`.
+   * The name of an entry in the worker's `limits`, which this activity then shares with others. Set `requeue: true` as
+   * well.
    * @default - none
    */
   readonly limit?: string;
   /**
-   * Its part of that limit, while the others are busy too.
+   * This activity's share of `limit`, relative to the other busy activities under that limit.
    * @default 1
    */
   readonly weight?: number;
   /**
-   * A JSON pointer to a task's group in its input, like `/customer_id`. Groups take turns, and each has its own pace,
-   * pause and breaker. There is no order within a group.
+   * A JSON pointer, like `/customer_id`, to the value in a task's input that identifies its tenant. Tasks with the same
+   * value form a group. Groups take turns, and each has its own rate, pause and circuit breaker. Tasks within a group
+   * run in no fixed order.
    * @default - no groups
    */
   readonly groupKey?: string;
   /**
-   * Tasks at once for each group.
+   * The most tasks that may run at once for each group.
    * @default - no limit
    */
   readonly groupConcurrency?: number;
   /**
-   * Handler starts per second for each group.
+   * The most handler calls that may start each second for each group.
    * @default - no limit
    */
   readonly groupTasksPerSecond?: number;
   /**
-   * The time that every task is guaranteed.
+   * The time that every task is guaranteed. The worker stops taking tasks when its invocation can no longer give one
+   * this long.
    * @default - the handler's timeout or `taskTimeout`, or else 30 seconds
    */
   readonly taskTime?: Duration;
   /**
-   * The most time that a task gets. A `handler` has its own timeout instead.
+   * The worker cancels a task that runs for longer than this. Leave it out with `handler`, whose own timeout applies.
    * @default - no limit
    */
   readonly taskTimeout?: Duration;
   /**
-   * Whether a task that failed through no fault of its own fails as `Worker.Requeued`.
-   * @default - true once every state of the watched machines retries that, as those from `task` do
+   * Whether the worker puts a task back in the queue when the API that your handler calls throttles it, or the queue is
+   * paused. It does so by failing the task as `Worker.Requeued`, which the Task state must retry.
+   * @default - true once every watched state that uses the activity retries that error, as states from `task` do
    */
   readonly requeue?: boolean;
   /**
-   * Error names that mean that the vendor throttles. With "off", the errors of common clients are not known.
-   * @default - `RetryAfter`, and the errors of common clients
+   * Names of further errors that mean that the API throttled your handler. Add "off" to stop the worker from
+   * recognising the throttling errors of common HTTP clients and SDKs.
+   * @default - `RetryAfter`, and the throttling errors of common clients
    */
   readonly throttleErrors?: string[];
   /**
-   * This many failures in a row pause the activity until a probe succeeds. Zero is off.
+   * After this many failures in a row, the circuit breaker pauses the activity until a trial task (a probe) succeeds.
+   * Zero turns it off.
    * @default 10
    */
   readonly breakerFailures?: number;
-  /** @default - those that a watched machine catches by name or gives no attempt */
+  /**
+   * Names of errors that the circuit breaker should not count. List those that a bad input causes.
+   * @default - errors that a watched state machine catches by name without a retry, or gives `MaxAttempts` 0
+   */
   readonly breakerIgnore?: string[];
   /**
-   * The most tasks in one call of the handler, which then gets a list of inputs.
-   * @default - one task a call
+   * The most tasks to pass to the handler in one call. The handler then gets a list of inputs.
+   * @default - one task for each call
    */
   readonly batchSize?: number;
-  /** @default - a batch waits one second to fill */
+  /**
+   * How long the worker waits for a batch to fill before it calls the handler anyway.
+   * @default - 1 second
+   */
   readonly batchTime?: Duration;
   /**
-   * Gives the handler each task's token, so that it can defer the task.
+   * Whether the handler receives each task's token, which it needs to defer the task and have it answered later.
    * @default false
    */
   readonly passToken?: boolean;
   /**
-   * Whether workers of another make poll this activity too. They don't know release markers, so none is sent.
+   * Set this if other worker software polls this activity too. This worker then sends no no-op tasks to end its idle
+   * polls, because the others would run them as real tasks.
    * @default false
    */
   readonly hasOtherWorkers?: boolean;
   /**
-   * A program to run for each task, such as one in a layer that you add to `lambdaFunction`.
+   * A program to run once for each task, such as one in a layer that you add to the worker's `lambdaFunction`.
    * @default - none
    */
   readonly command?: string;
   /**
-   * The command line of a Lambda runtime client to keep warm.
+   * The command line of a Lambda runtime client. The worker keeps it running, and passes it each task as a Lambda
+   * event.
    * @default - none
    */
   readonly runtime?: string;
   /**
-   * The most processes of `runtime`. They share `/tmp`, so raise it only if the handler keeps no file at a fixed path.
+   * The most processes of `runtime` that may run at once. They share `/tmp`, so raise this only if the handler writes
+   * no file to a fixed path.
    * @default 1
    */
   readonly processes?: number;
   /**
-   * The time between a task's heartbeats. Zero sends none.
-   * @default - 10 seconds, or less if a watched machine needs that
+   * The time between the heartbeats that the worker sends for a running task. Zero sends none.
+   * @default - 10 seconds, or less if a watched state has a short `HeartbeatSeconds`
    */
   readonly heartbeat?: Duration;
   /**
-   * How open polls end: `release`, `wait` or `hang-up`.
+   * How the worker ends its open polls when the queue is empty. `release` sends each poll a no-op task, `wait` lets the
+   * polls expire, and `hang-up` closes them, which can leave a task unanswered until its timeout.
    * @default - `release`, or `wait` with `hasOtherWorkers`
    */
   readonly pollMode?: string;
   /**
-   * How long without a task makes the worker idle.
+   * After this long without a task, the worker treats the queue as empty and stops polling.
    * @default - 5 seconds
    */
   readonly pollTime?: Duration;
-  /** @default 1 */
+  /**
+   * How many polls (`GetActivityTask` calls) the worker keeps open while it waits for tasks.
+   * @default 1
+   */
   readonly minPollers?: number;
-  /** @default - 16, or `minPollers` if that is higher */
+  /**
+   * The most polls that the worker opens at once when there is a backlog.
+   * @default - 16, or `minPollers` if that is higher
+   */
   readonly maxPollers?: number;
   /**
-   * A JSON pointer to the one value of an input that its log lines carry.
+   * A JSON pointer to one value in a task's input. The worker adds that value to the task's log lines.
    * @default - none
    */
   readonly logKey?: string;
   /**
-   * A JSON pointer to a `traceparent` or an X-Ray header in an input.
+   * A JSON pointer to a W3C `traceparent` or an X-Ray trace header in a task's input. The worker passes it to the
+   * handler.
    * @default - none
    */
   readonly traceKey?: string;

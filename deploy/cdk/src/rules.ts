@@ -12,7 +12,7 @@ export class Rules {
     this.add(scope, "Tick", { schedule });
   }
 
-  /** Polls once an hour, for the machines that nobody listed. */
+  /** Polls once an hour, to pick up tasks from state machines that are not watched. */
   public hourlyPoll(scope: Construct): void {
     const alwaysPoll = events.RuleTargetInput.fromObject({ worker: { always_poll: true } });
     this.add(scope, "Sweep", { schedule: events.Schedule.rate(Duration.hours(1)) }, alwaysPoll);

@@ -33,74 +33,95 @@ const LONGEST_ARN = 135;
 const REFERENCE = /\$\{Token\[[^\]]*\]\}/g;
 
 export interface ActivityWorkerProps {
-  /** The worker: `function-ARCHITECTURE.zip` from `scripts/dist`, or your own Rust worker. */
+  /** The worker's code: `function-ARCHITECTURE.zip` from `scripts/dist`, or your own Rust worker. */
   readonly code: lambda.Code;
-  /** @default x86_64 */
+  /**
+   * The CPU architecture that `code` was built for.
+   * @default x86_64
+   */
   readonly architecture?: lambda.Architecture;
   /**
-   * Limits that activities share, by name. An activity names one as its `limit`.
+   * Limits that several activities share, by name. To put an activity under one, set its `limit` to that name.
    * @default - none
    */
   readonly limits?: { [name: string]: NamedLimit };
   /**
-   * What happens to new activities, the table and the bucket when they leave the stack.
+   * What happens to the activities that the worker creates, its DynamoDB table and its S3 bucket when they are removed
+   * from the stack.
    * @default RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE
    */
   readonly removalPolicy?: RemovalPolicy;
   /**
-   * Further machines that use the activities. Those of this stack are found, and those with a state from `task`.
+   * More state machines that use the activities. You need not list those in the worker's stack, or those with a state
+   * from `task`, because the construct finds them. A task from any other can wait for up to an hour.
    * @default - none
    */
   readonly watch?: sfn.IStateMachine[];
   /**
-   * The customer managed keys that encrypt the watched machines or the machines of jobs.
+   * Any customer managed KMS keys that encrypt the watched state machines, or an activity's `stateMachine`.
    * @default - none
    */
   readonly machineKeys?: kms.IKey[];
   /**
-   * Adds an S3 bucket for inputs and outputs past 256 KiB, whose objects expire after this long.
+   * Set this to create an S3 bucket for task inputs and outputs larger than 256 KiB. Its objects expire after this
+   * long.
    * @default - no bucket
    */
   readonly payloadRetention?: Duration;
-  /** @default - every minute */
+  /**
+   * How often EventBridge invokes the worker to look for tasks.
+   * @default - every minute
+   */
   readonly schedule?: events.Schedule;
-  /** @default 128 */
+  /**
+   * The memory of the worker's Lambda function in MB.
+   * @default 128
+   */
   readonly memorySize?: number;
   /**
-   * Keep it 140 seconds above the longest task.
+   * The timeout of the worker's Lambda function. Keep it 140 seconds above your longest task.
    * @default - 5 minutes
    */
   readonly timeout?: Duration;
   /**
-   * Further variables: for a Rust handler, or other `WORKER_*` settings.
+   * More environment variables for the worker's function: a Rust handler's, or other `WORKER_*` settings.
    * @default - none
    */
   readonly environment?: { [name: string]: string };
-  /** @default - no VPC */
+  /**
+   * The VPC to run the worker in.
+   * @default - no VPC
+   */
   readonly vpc?: ec2.IVpc;
   /**
-   * Adds the alarms that docs/runbook.md explains, with these actions.
+   * Set this to create the CloudWatch alarms that docs/runbook.md explains. These actions run when an alarm fires and
+   * when it clears.
    * @default - no alarms
    */
   readonly alarmActions?: cloudwatch.IAlarmAction[];
   /**
-   * A task that waited longer than this for a worker raises an alarm.
+   * If alarms are on, one fires when a task has waited in the queue for longer than this.
    * @default - 5 minutes
    */
   readonly longestWait?: Duration;
   /**
-   * No invocation for this long raises an alarm. Keep it above the schedule's period plus the timeout.
+   * If alarms are on, one fires when the worker has not been invoked for this long. Make it longer than the schedule's
+   * interval plus the timeout.
    * @default - 20 minutes
    */
   readonly longestSilence?: Duration;
   /**
-   * Whether the list of activities lies in a state machine, and not in the function's 4 KB of variables.
-   * @default - if it may not fit
+   * Whether to store the list of activities in the definition of a state machine that never runs, because Lambda allows
+   * only 4 KB of environment variables.
+   * @default - true if the list may not fit in the variables
    */
   readonly settingsInMachine?: boolean;
 }
 
-/** A scheduled Lambda function that drains Step Functions activities. Grants go to its role. */
+/**
+ * A scheduled Lambda function that takes tasks from Step Functions activities and passes them to your handlers.
+ * Permissions that you grant to this construct go to the function's role.
+ */
 export class ActivityWorker extends Construct implements iam.IGrantable {
   public readonly lambdaFunction: lambda.Function;
   public readonly grantPrincipal: iam.IPrincipal;
@@ -145,7 +166,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       role,
       logGroup,
       loggingFormat: lambda.LoggingFormat.JSON,
-      // The next tick does the same work, so a tick that failed or was throttled must not pile up.
+      // The next scheduled invocation does the same work, so one that failed or was throttled is not retried.
       maxEventAge: Duration.minutes(1),
       retryAttempts: 0,
       environment: props.environment,
@@ -186,7 +207,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     Aspects.of(this).add({ visit: (node) => void (node === this && this.finish()) });
   }
 
-  /** Serves one more activity. Logs, the summary and `pause` call it by this name. */
+  /** Adds an activity for the worker to serve. Logs, the summary and commands such as `pause` use this name for it. */
   public addActivity(name: string, options: ActivityOptions = {}): WorkerActivity {
     requireUsable(name, options, { timeout: this.timeout, limits: this.props.limits ?? {} });
     const scope = new Construct(this, `Activity-${name}`);
@@ -230,7 +251,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     return served;
   }
 
-  /** Adds a machine to `watch`, for one that is declared after the worker. */
+  /** Watches one more state machine. Use this instead of the `watch` property for one declared after the worker. */
   public watch(machine: sfn.IStateMachine): void {
     this.watched.push(machine);
   }
@@ -272,7 +293,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     });
   }
 
-  /** Returns the machines that a tick asks about. With none, every tick polls. */
+  /** Returns the state machines that a scheduled invocation checks for executions. With none, it always polls. */
   private addWakeUps(activities: sfn.IActivity[]): string[] {
     const stacks = new Set(this.served.flatMap(({ activity }) => activity._stacksOfTasks));
     const listed = [...(this.props.watch ?? []), ...this.watched];
@@ -284,8 +305,11 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
     this.rules.executionStarted(this, arns);
     for (const machine of unnamed) {
       this.rules.executionStarted(new Construct(machine, `Wakes${this.node.addr}`), [machine.ref]);
-      const fix = "Give it a stateMachineName, so that the worker reads its Retry rules and an idle tick need not poll";
-      Annotations.of(this).addInfo(`${machine.node.path} lies in a stack that depends on this one. ${fix}`);
+      const fix =
+        "Give it a stateMachineName, so that the worker can read its Retry rules and need not poll while it is idle";
+      Annotations.of(this).addInfo(
+        `${machine.node.path} is in a stack that depends on the worker's, so the worker can't watch it. ${fix}`,
+      );
     }
     if (unnamed.length > 0) {
       return [];
@@ -301,7 +325,9 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
   private setLists(lists: Record<string, unknown>): void {
     const given = this.props.environment ?? {};
     if (Object.entries(given).flat().join("").replace(REFERENCE, "").length > MAX_ENVIRONMENT_BYTES) {
-      throw new Error(`the environment of ${this.node.path} passes Lambda's 4 KB: keep the longest values elsewhere`);
+      throw new Error(
+        `the environment of ${this.node.path} exceeds Lambda's limit of 4 KB: store the longest values somewhere else`,
+      );
     }
     const asText = (value: unknown): string => (typeof value === "string" ? value : JSON.stringify(value));
     const set = Object.entries(lists).filter(([, value]) => value !== undefined);
