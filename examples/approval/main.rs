@@ -1,4 +1,5 @@
-//! A manual approval: the worker sends a link and moves on, and the link is answered later.
+//! A manual approval. The handler sends a link and leaves its task open, and another process answers the task when
+//! someone follows that link.
 
 use std::path::PathBuf;
 
@@ -14,7 +15,7 @@ struct Request {
     summary: String,
 }
 
-/// A file in the outbox stands for an e-mail.
+/// Writes a file to the outbox, in place of sending an e-mail.
 async fn ask(outbox: PathBuf, request: Request, context: Context) -> Result<Reply, Failure> {
     let mail = format!("Please approve: {}\n{LINK}{}\n", request.summary, context.token().to_url_safe());
     std::fs::write(outbox.join(format!("{}.txt", request.id)), mail)?;

@@ -1,4 +1,4 @@
-# A container image whose entry point is the worker, with a Python handler kept warm beside it.
+# A container image whose entry point is the worker, which keeps a Python Lambda handler running beside it.
 # Unzip function-x86_64.zip from scripts/dist into this folder first.
 FROM python:3.13-slim
 WORKDIR /var/task
@@ -6,6 +6,7 @@ RUN pip install --no-cache-dir awslambdaric
 COPY bootstrap /usr/local/bin/sfn-activity-worker
 COPY app.py .
 ENV WORKER_RUNTIME="python -m awslambdaric app.handler"
-# Processes share /tmp. Raise this only if the handler keeps its files under TMPDIR.
-# In Lambda it serves invocations. On ECS, give it the command `run`.
+# One handler process runs by default. Processes share /tmp, so set WORKER_PROCESSES higher only if the handler
+# keeps its files under TMPDIR.
+# In Lambda the entry point serves invocations. On ECS, give the container the command `run`.
 ENTRYPOINT ["sfn-activity-worker"]

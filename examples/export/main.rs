@@ -1,4 +1,5 @@
-//! An export that outlasts any invocation: each task does a slice, and returns where to go on.
+//! An export that takes longer than one Lambda invocation. Each task writes one slice of the rows, and returns a
+//! cursor that tells the next task where to continue.
 
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
@@ -8,10 +9,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sfn_activity_worker::{Context, Failure, Worker};
 
-/// Enough for the row in hand, and for syncing the file.
+/// Long enough to write the current row and sync the file.
 const TIME_TO_WRAP_UP: Duration = Duration::from_secs(1);
 
-/// Both the input and the output, so that the machine only has to loop it back.
+/// Both the input and the output, so that the state machine only has to pass it to the next slice.
 #[derive(Deserialize, Serialize)]
 struct Export {
     id: u64,
@@ -50,7 +51,7 @@ async fn export_slice(folder: PathBuf, mut export: Export, context: Context) -> 
     Ok(export)
 }
 
-/// Stands for a slow database.
+/// Simulates a slow database.
 async fn fetch(row: u64) -> String {
     tokio::time::sleep(Duration::from_millis(100)).await;
     format!("{row},customer-{row}\n")

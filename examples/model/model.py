@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A model's API on 127.0.0.1. It counts tokens, answers 429 past its limits, and GET shows what it has seen."""
+"""A mock of a model's API on 127.0.0.1. It answers 429 above its token limit, and a GET returns its counters."""
 
 import json
 import math

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The worker's settings. CHECKOUT and BACKFILL are the two activities' ARNs.
+# The worker's settings. Set CHECKOUT and BACKFILL to the two activities' ARNs before you source this file.
 export WORKER_LIMITS='{"model": {"concurrency": 3, "units_per_minute": 54000}}'
 export WORKER_ACTIVITIES='[
   {"name": "checkout", "arn": "'"$CHECKOUT"'", "weight": 100},

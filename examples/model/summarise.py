@@ -1,4 +1,4 @@
-"""The handler of both queues. Its output has the model's `usage`, which the worker counts."""
+"""The handler for both activities. It returns the model's `usage`, from which the worker counts tokens."""
 
 import json
 import os

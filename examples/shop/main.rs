@@ -1,4 +1,5 @@
-//! Two activities that share an HTTP client, with an error type of their own and anyhow in their helpers.
+//! Two activities that call one supplier through a shared HTTP client. Their error type tells the worker which
+//! failures to retry, even when a helper wraps it in an anyhow error.
 
 use std::process::ExitCode;
 use std::time::Duration;

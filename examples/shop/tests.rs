@@ -1,4 +1,5 @@
-//! The real worker and the real client, against a supplier on loopback. The kit skips the waits between tries.
+//! Runs the real worker and HTTP client against a mock supplier on 127.0.0.1. The test kit skips the waits between
+//! retries.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;

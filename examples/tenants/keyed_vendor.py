@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A vendor on 127.0.0.1 that takes 5 calls a second from each API key, and none from a revoked one."""
+"""A mock API on 127.0.0.1 that accepts 5 calls a second from each API key, and none from a revoked key."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""A Lambda handler that calls a vendor with its customer's API key. It knows nothing of the worker."""
+"""An ordinary Lambda handler that calls an API with the customer's own key. It has no code for the worker."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-//! Exports each task's span with OpenTelemetry, as a child of the trace that its input names.
+//! Exports each task's span with OpenTelemetry, as part of the trace that the task's input names.
 
 use std::collections::HashMap;
 
