@@ -1,5 +1,9 @@
-//! Runs AWS Step Functions activities from a scheduled Lambda function. Each invocation drains the
-//! queue, heartbeats every task, reports every result before its deadline, and leaves no poll behind.
+//! Runs AWS Step Functions activities from a scheduled Lambda function.
+//!
+//! An activity is a queue of tasks inside Step Functions. You write a *handler*, an async function from a task's input
+//! to its output, and the [`Worker`] does the rest. In each invocation it drains the queue, sends heartbeats for every
+//! task, and reports every result before the deadline. It leaves no poll open when it returns, since Step Functions
+//! could give that poll a task that nobody would answer.
 //!
 //! ```no_run
 //! use sfn_activity_worker::{Context, Error, Failure, Worker};
@@ -14,24 +18,28 @@
 //! }
 //! ```
 //!
+//! Set `WORKER_ACTIVITY_ARN` to the activity's ARN, and invoke the function on a schedule, such as once a minute.
+//!
 //! | To | See |
 //! | --- | --- |
 //! | Choose settings and handlers | [`Builder`], and [`Activity`] for one activity |
-//! | Serve Lambda, or run on another host | [`Worker`] |
+//! | Share one API's rate limit among activities | [`Limit`] |
+//! | Run in Lambda, or on another host | [`Worker`] |
 //! | Give your binary `demo`, `status` and the other commands | `Builder::main`, with the `main` feature |
-//! | Return your own error type, or anyhow's | [`handler_fn`] and [`NamedError`] |
-//! | Share a client or a pool among handlers | [`State`] |
-//! | Know a task's deadline and cancellation | [`Context`] |
+//! | Return your own error type, or `anyhow::Error` | [`handler_fn`] and [`NamedError`] |
+//! | Share a client or a connection pool among handlers | [`State`] |
+//! | Find out how long a task has left, or whether it is cancelled | [`Context`] |
 //! | Name an error for `Retry` and `Catch` | [`Failure`] |
 //! | Answer a task later | [`Reply`] and [`Callbacks`] |
 //! | Add middleware, or flush telemetry | [`Builder::layer`] and [`Builder::before_reply`] |
-//! | Test a handler | the `testing` feature |
+//! | Test a handler without AWS | The `testing` module, with the `testing` feature |
 //!
-//! The package's README and its `docs` folder are the manual.
+//! The manual is the package's README and its `docs` folder. Start with `docs/guides/rust-handlers.md`, and look up
+//! unfamiliar terms in `docs/reference/glossary.md`.
 
 #[cfg(panic = "abort")]
 compile_error!(
-    "with panic = \"abort\", which is cargo-lambda's default, one handler's panic would leave every task in hand \
+    "with panic = \"abort\", which is cargo-lambda's default, one handler's panic would leave every running task \
      unanswered. Set panic = \"unwind\" under [profile.release] in Cargo.toml"
 );
 

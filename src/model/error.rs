@@ -4,7 +4,26 @@ use std::fmt;
 
 use super::Summary;
 
-/// Why the worker could not start, or why an invocation or a callback failed.
+/// Says why the worker could not start, or why an invocation or a callback failed.
+///
+/// This is the worker's own error. A handler fails its task with a [`Failure`](crate::Failure) instead. Match on
+/// [`kind`](Self::kind()) in code, and show the message to people.
+///
+/// ```
+/// use sfn_activity_worker::{Context, ErrorKind, Failure, Worker};
+///
+/// async fn quote(items: u32, _: Context) -> Result<u32, Failure> { Ok(items * 250) }
+///
+/// let error = Worker::builder()
+///     .activity_arn("arn:aws:states:us-east-1:123456789012:activity:quote")
+///     .handler(quote)
+///     .concurrency(0)
+///     .build()
+///     .unwrap_err();
+///
+/// assert_eq!(error.kind(), ErrorKind::InvalidSettings);
+/// assert!(error.to_string().contains("WORKER_CONCURRENCY"));
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -18,29 +37,31 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A setting is missing, malformed or at odds with another.
+    /// A setting is missing or malformed, or conflicts with another.
     InvalidSettings,
-    /// The event's `worker` options are malformed.
+    /// The `worker` options in the invocation's event are malformed.
     InvalidEvent,
-    /// The invocation has no time for even one poll.
+    /// The invocation's timeout is too short for even one poll.
     TimeoutTooShort,
-    /// Polling met a permanent error, or nothing but errors for 30 seconds.
+    /// A poll failed with a permanent error, or every poll failed for 30 seconds.
     PollFailed,
     /// A task's result or its heartbeats could not be delivered.
     ReportFailed,
     /// A cancelled handler did not stop, because it blocks its thread.
     HandlerBlocked,
-    /// The host failed: the Lambda runtime API, a thread or a signal handler.
+    /// Something that the worker runs on has failed: the Lambda runtime API, a thread or a signal handler.
     Host,
-    /// A text is not a token in its URL-safe form.
+    /// The text given to [`TaskToken::from_url_safe`](crate::TaskToken::from_url_safe) is not a token in its URL-safe
+    /// form.
     InvalidToken,
     /// A [`Callbacks`](crate::Callbacks) call found no open task with its token.
     TaskClosed,
-    /// An output given to [`Callbacks::succeed`](crate::Callbacks::succeed) could not be used, and failed the task.
+    /// An output given to [`Callbacks::succeed`](crate::Callbacks::succeed) could not be used, so the task failed
+    /// instead.
     OutputRejected,
-    /// A handler can't take tasks at all, so none was claimed for it.
+    /// A handler can't run any task, so the worker took none for it.
     HandlerUnavailable,
-    /// The table could not be reached or read, so polling stopped or never began.
+    /// The DynamoDB table could not be reached or read, so the worker stopped polling or never began.
     LeaseFailed,
     /// The test kit gave up on an execution that would not end.
     NotFinished,
@@ -82,7 +103,7 @@ impl Error {
         self.kind
     }
 
-    /// What the drain got done before it failed, if it began.
+    /// What the worker had done before it failed, or `None` if it failed before it began.
     pub fn summary(&self) -> Option<&Summary> {
         self.summary.as_deref()
     }

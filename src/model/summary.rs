@@ -8,79 +8,109 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TaskOutcome {
-    /// It was reported as a success.
+    /// The worker reported it as a success.
     Succeeded,
-    /// It was reported as a failure.
+    /// The worker reported it as a failure.
     Failed,
-    /// Step Functions had closed it.
+    /// Step Functions had already closed it, because it timed out or its execution was stopped.
     Revoked,
-    /// Its report could not be delivered.
+    /// The worker could not deliver its result to Step Functions.
     Unreported,
-    /// It was left for whoever holds its token.
+    /// It was left open, to be answered by whoever has its token.
     Deferred,
 }
 
-/// What a drain did, over all its activities. This is the Lambda function's reply.
+/// Counts what the worker did in one invocation or one long run, over all its activities. The Lambda function returns
+/// this as its response.
 ///
 /// `succeeded`, `failed`, `revoked`, `unreported` and `deferred` add up to `received`.
+///
+/// ```
+/// use std::time::Duration;
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::TestKit;
+/// use sfn_activity_worker::{Context, Failure, Stopped, Worker};
+///
+/// async fn parse(text: String, _: Context) -> Result<u32, Failure> {
+///     Ok(text.parse::<u32>()?)
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(parse))?;
+/// for input in ["1", "2", "three"] {
+///     kit.start(input);
+/// }
+///
+/// let summary = kit.invoke(json!({}), Duration::from_secs(300)).await?;
+/// assert_eq!((summary.received, summary.succeeded, summary.failed), (3, 2, 1));
+/// assert_eq!(summary.stopped, Stopped::Idle); // The queue was empty.
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
-    /// Why the drain ended.
+    /// Why the worker stopped.
     pub stopped: Stopped,
-    /// GetActivityTask calls.
+    /// How many GetActivityTask calls the worker made.
     pub polls: u64,
-    /// Tasks received. Release markers are not tasks.
+    /// Tasks received. This leaves out the no-op tasks that end open polls.
     pub received: u64,
     /// Tasks reported as a success.
     pub succeeded: u64,
     /// Tasks reported as a failure.
     pub failed: u64,
-    /// Tasks that Step Functions had closed: they timed out, or their execution was stopped.
+    /// Tasks that Step Functions had already closed, because they timed out or their execution was stopped.
     pub revoked: u64,
-    /// Tasks whose report could not be delivered. The invocation fails if there are any.
+    /// Tasks whose result could not be delivered to Step Functions. The invocation fails if there are any.
     pub unreported: u64,
-    /// Tasks left for whoever holds their token to answer, or for their job.
+    /// Tasks that were left open, to be answered by whoever has their token, or when their job ends.
     pub deferred: u64,
-    /// Executions of a release machine that were started to end polls.
+    /// Executions of a release state machine that the worker started to end its open polls.
     pub releases: u64,
-    /// Tasks among `succeeded` and `failed` whose report got no clear reply, and that were closed
-    /// by the next attempt. The report probably arrived, but the task may have timed out instead.
+    /// Tasks among `succeeded` and `failed` whose result may not have arrived. The worker got no clear reply when it
+    /// reported the result, and found the task closed when it tried again. The first report probably arrived, but the
+    /// task may have timed out instead.
     pub unconfirmed: u64,
-    /// Tasks among `failed` that were failed as `Worker.Requeued`, through no fault of their own.
+    /// Tasks among `failed` that the worker failed as `Worker.Requeued` to put them back in the queue, for example
+    /// because the API throttled them or the queue was paused.
     pub requeued: u64,
-    /// Polls whose reply was lost. Each may have carried a task, which waits for its timeout.
+    /// Polls whose reply was lost. Each may have carried a task, which then stays unanswered until its timeout.
     pub lost_polls: u64,
-    /// Jobs that gave their slots up. Each was counted as `deferred` by the invocation that began it.
+    /// Jobs that have ended, and no longer count against the concurrency limit. The invocation that started a job
+    /// counted its task as `deferred`.
     pub jobs_ended: u64,
-    /// The same figures for each activity, by name. In those, this field is empty.
+    /// The same figures for each activity, by name. In these nested summaries, this field is empty.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub activities: BTreeMap<String, Summary>,
 }
 
-/// Why a drain ended.
+/// Why the worker stopped taking tasks and returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Stopped {
     /// No task came for `WORKER_POLL_SECONDS`.
     Idle,
-    /// There was no time for another poll, the next one was left to the next tick, or a woken
-    /// invocation had polled for its minute.
+    /// The invocation's time for polling was over. Either too little was left for another poll, or the worker left the
+    /// next poll to the next scheduled invocation, or an invocation started by a wake-up had polled for its one minute.
     Budget,
-    /// An activity reached the event's `max_tasks`.
+    /// An activity had taken as many tasks as the event's `max_tasks` allows.
     MaxTasks,
     /// The worker was told to stop.
     Shutdown,
-    /// No machine in `WORKER_WATCH_ARNS` had a running execution, so there was no poll.
+    /// No state machine in `WORKER_WATCH_ARNS` had a running execution, so the worker did not poll.
     NothingRunning,
-    /// This invocation left the polling to another.
+    /// This invocation left the polling to another invocation.
     AlreadyAwake,
-    /// The drain failed. Only the summary inside an [`Error`](crate::Error) says this.
+    /// The worker failed. Only the summary inside an [`Error`](crate::Error) has this value.
     Error,
-    /// An activity is paused: by an operator, by its breaker, or because its handler was told to wait.
+    /// An activity is paused, either by an operator, by its circuit breaker, or because the API told its handler to
+    /// wait.
     Paused,
-    /// Open jobs have all of an activity's slots. The end of one, or a tick, lets the queue go on.
+    /// Running jobs take up an activity's whole concurrency limit. The worker looks again when a job ends, or at the
+    /// next scheduled invocation.
     JobsRunning,
 }
 

@@ -10,7 +10,36 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Error, ErrorKind, MAX_TOKEN_BYTES};
 
-/// The right to answer one task. `Debug` hides it, so that it stays out of logs.
+/// The token that Step Functions issues for one task, and that is needed to answer it.
+///
+/// You only need it for a [deferred](crate::Reply::Deferred) task. Treat it as a secret: its `Debug` output hides it,
+/// so that it stays out of logs.
+///
+/// ```
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
+/// use sfn_activity_worker::{Context, Reply, TaskToken, Worker};
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// // The handler puts the token in a link. A channel stands in for the email.
+/// let (outbox, inbox) = std::sync::mpsc::channel::<String>();
+/// let ask = move |_order: u32, context: Context| {
+///     outbox.send(format!("https://example.com/approve/{}", context.token().to_url_safe())).unwrap();
+///     async { Ok(Reply::<()>::Deferred) }
+/// };
+/// let kit = TestKit::new(Worker::builder().handler(ask))?;
+/// let execution = kit.start(42);
+/// assert_eq!(kit.finish(&execution).await?, Outcome::Running);
+///
+/// // Later, your web server reads the token from the link and answers the task.
+/// let link = inbox.try_recv().unwrap();
+/// let token = TaskToken::from_url_safe(link.rsplit('/').next().unwrap())?;
+/// kit.callbacks().succeed(&token, "approved").await?;
+/// assert_eq!(execution.outcome(), Outcome::Succeeded(json!("approved")));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct TaskToken(Arc<str>);
 
@@ -32,18 +61,19 @@ impl TaskToken {
         format!("{:010x}", hasher.finish() >> 24)
     }
 
-    /// The token in letters, digits, `-` and `_`, which any part of a URL carries unchanged.
+    /// Encodes the token using only letters, digits, `-` and `_`, so that it can go in any part of a URL.
     ///
-    /// The format is unpadded base64url, and never changes: links outlive deployments.
+    /// The format is unpadded base64url. It will never change, so links that you have sent keep working after a deploy.
     pub fn to_url_safe(&self) -> String {
         URL_SAFE_NO_PAD.encode(self.as_str())
     }
 
-    /// Reads what [`to_url_safe`](Self::to_url_safe) wrote. Line breaks, spaces and padding are ignored.
+    /// Decodes a token that [`to_url_safe`](Self::to_url_safe) has encoded. Line breaks, spaces and padding are
+    /// ignored.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidToken`] if the text is not such a token.
+    /// Returns [`ErrorKind::InvalidToken`] if the text is not such a token.
     pub fn from_url_safe(text: &str) -> Result<Self, Error> {
         let invalid = |problem: &str| {
             let fix = "Pass the whole of what TaskToken::to_url_safe gave, or a token as issued to TaskToken::new";
@@ -65,7 +95,7 @@ impl fmt::Debug for TaskToken {
     }
 }
 
-/// As the string that Step Functions issued.
+/// Serializes as the string that Step Functions issued.
 impl Serialize for TaskToken {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.as_str())

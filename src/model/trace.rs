@@ -1,6 +1,7 @@
 //! The trace that a task belongs to.
 
-/// A place in a distributed trace, which a task's input gave as a W3C `traceparent` or an X-Ray header.
+/// The distributed trace that a task belongs to, read from a W3C `traceparent` or an X-Ray header in its input. See
+/// [`Builder::trace_key`](crate::Builder::trace_key).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceContext {
     trace_id: u128,
@@ -42,13 +43,14 @@ impl TraceContext {
         format!("{:032x}", self.trace_id)
     }
 
-    /// As a W3C `traceparent` header. That format needs a parent, so one is made up if the input named none.
+    /// Formats the trace as a W3C `traceparent` header. That format needs a parent id, so one is made up if the input
+    /// had none.
     pub fn traceparent(&self) -> String {
         let parent_id = self.parent_id.unwrap_or(self.trace_id as u64 | 1);
         format!("00-{}-{parent_id:016x}-{:02x}", self.trace_id(), u8::from(self.is_sampled))
     }
 
-    /// As an `X-Amzn-Trace-Id` header.
+    /// Formats the trace as an `X-Amzn-Trace-Id` header.
     pub fn xray_header(&self) -> String {
         let (id, parent) = (self.trace_id(), self.parent_id.map(|id| format!(";Parent={id:016x}")).unwrap_or_default());
         format!("Root=1-{}-{}{parent};Sampled={}", &id[..8], &id[8..], u8::from(self.is_sampled))

@@ -46,7 +46,8 @@ impl CustomMetric {
         if !is_name || RESERVED.contains(&name.as_str()) || !value.is_finite() {
             warn!(
                 metric = name,
-                "a metric is dropped: it needs a finite value, and a name of its own in 1 to 255 ASCII characters"
+                "a metric was dropped. Give it a finite value, and a name of 1 to 255 ASCII characters that the \
+                 worker doesn't use itself"
             );
             return None;
         }

@@ -55,7 +55,8 @@ impl Builder {
             let names = Vec::from_iter(config.activities.iter().map(|spec| spec.name.as_str()));
             let meant = nearest(name, names.clone()).map_or_else(|| names.join(" or "), str::to_owned);
             problems.push(format!(
-                "what is set for the activity {name:?} applies to nothing, as {unlisted}: write {meant}"
+                "the configuration for the activity {name:?} applies to nothing, because {unlisted}: \
+                 write {meant} instead"
             ));
         }
         problems.dedup();
@@ -79,7 +80,7 @@ impl Builder {
                 return Err(format!("{} has a batch handler: set {BATCH_SIZE}, or call batch_size(…)", spec.name));
             }
             (Some(_), Shape::OneTask) if is_echo => {
-                return Err(format!("{} has no handler, and echo takes no batch: unset {BATCH_SIZE}", spec.name));
+                return Err(format!("{} has no handler, and echo can't take batches: unset {BATCH_SIZE}", spec.name));
             }
             (Some(_), Shape::OneTask) => {
                 return Err(format!(

@@ -17,9 +17,34 @@ use crate::invocation::ReplyHook;
 use crate::model::Error;
 use crate::task::Hooks;
 
-/// Collects a worker's handlers and settings. [`build`](Self::build) checks them together.
+/// Collects a worker's handlers and settings. [`build`](Self::build) checks them and returns the [`Worker`].
 ///
-/// Each setter stands for one `WORKER_*` variable and overrides it.
+/// Get a builder from [`Worker::from_env`] or [`Worker::builder`]. Each setter names the `WORKER_*` environment
+/// variable that it stands for, and takes precedence over that variable.
+///
+/// ```
+/// use std::time::Duration;
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
+/// use sfn_activity_worker::{Context, Failure, Worker};
+///
+/// async fn render(pages: u64, _: Context) -> Result<String, Failure> {
+///     tokio::time::sleep(Duration::from_secs(pages)).await; // Each page takes a second.
+///     Ok(format!("{pages} pages"))
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// // Run at most three tasks at once, and cancel any that takes over 20 seconds.
+/// let builder = Worker::builder().handler(render).concurrency(3).task_timeout(Duration::from_secs(20));
+///
+/// // Your `main` would call `builder.build()`. A test gives the builder to the test kit instead.
+/// let kit = TestKit::new(builder)?;
+/// assert_eq!(kit.run(5).await?, Outcome::Succeeded(json!("5 pages")));
+/// assert_eq!(kit.run(60).await?.error(), Some("Worker.DeadlineExceeded"));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Builder {
@@ -40,11 +65,14 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// The handler for every activity that has none of its own.
+    /// Sets the handler for every activity that has none of its own.
     ///
-    /// A handler is an async function from an input and a [`Context`] to an output or a
-    /// [`Failure`]. It runs on the Tokio runtime that the worker is started from. [`handler_fn`](crate::handler_fn)
-    /// makes one of a function with another error type, and [`State`](crate::State) of one that borrows shared state.
+    /// A handler is an async function that takes a task's input and a [`Context`], and returns an output or a
+    /// [`Failure`]. The worker converts the input from JSON and the output to JSON. Handlers run on the Tokio runtime
+    /// that you start the worker from.
+    ///
+    /// To return another error type, wrap the function in [`handler_fn`](crate::handler_fn). To borrow shared state,
+    /// such as a client, use [`State`](crate::State).
     pub fn handler<F, Fut, I, O>(mut self, handler: F) -> Self
     where
         F: Fn(I, Context) -> Fut + Send + Sync + 'static,
@@ -56,10 +84,10 @@ impl Builder {
         self
     }
 
-    /// Like [`handler`](Self::handler), for up to [`batch_size`](Self::batch_size) tasks in one call.
+    /// Like [`handler`](Self::handler), but each call gets up to [`batch_size`](Self::batch_size) tasks.
     ///
-    /// It returns one result for each task, in order, or a failure for them all. A task whose input
-    /// doesn't fit the type fails alone, and is left out.
+    /// The handler returns one result for each task, in the same order, or one failure for them all. If a task's input
+    /// can't be deserialized, that task alone fails, and the handler doesn't see it.
     ///
     /// ```
     /// use sfn_activity_worker::{Context, Failure, Worker};
@@ -81,7 +109,7 @@ impl Builder {
         self
     }
 
-    /// The handler for one activity, given by its name or its ARN.
+    /// Sets the handler for the activity with this name or ARN.
     pub fn handler_for<F, Fut, I, O>(self, activity: impl Into<String>, handler: F) -> Self
     where
         F: Fn(I, Context) -> Fut + Send + Sync + 'static,
@@ -101,22 +129,25 @@ impl Builder {
         self
     }
 
-    /// Makes the worker know this type wherever it lies in an error, so that it keeps its meaning through `?`, anyhow
-    /// and other errors' sources. A type that a handler returns is known already. This holds for the whole process.
+    /// Registers a [`NamedError`] type, so that the worker recognises it inside other errors.
+    ///
+    /// The error then keeps its name and its retry behaviour when it passes through `?` or anyhow, or is the source of
+    /// another error. You don't need to register a type that a handler returns directly. The registration applies to
+    /// the whole process.
     pub fn error_type<E: NamedError + 'static>(self) -> Self {
         know_type::<E>();
         self
     }
 
-    /// Adds a limit to `WORKER_LIMITS`, which holds over all activities that [name it](Self::limit).
+    /// Adds a named limit to `WORKER_LIMITS`. All activities that [name it](Self::limit) share that one limit.
     ///
     /// ```
     /// use sfn_activity_worker::{Activity, Limit, Worker};
     ///
     /// let builder = Worker::from_env()
-    ///     .named_limit("vendor", Limit::new().concurrency(3).tasks_per_second(5.0))
-    ///     .activity(Activity::new("checkout").limit("vendor").weight(10))
-    ///     .activity(Activity::new("backfill").limit("vendor"))
+    ///     .named_limit("payments", Limit::new().concurrency(3).tasks_per_second(5.0))
+    ///     .activity(Activity::new("checkout").limit("payments").weight(10))
+    ///     .activity(Activity::new("backfill").limit("payments"))
     ///     .requeue(true);
     /// ```
     pub fn named_limit(self, name: impl Into<String>, limit: Limit) -> Self {
@@ -132,69 +163,77 @@ impl Builder {
         self.set(settings::ACTIVITIES, list.into())
     }
 
-    /// `WORKER_LIMITS`: all [named limits](Self::named_limit) as one JSON object, like `{"vendor": {"concurrency": 3}}`.
+    /// `WORKER_LIMITS`: all [named limits](Self::named_limit) as one JSON object, such as
+    /// `{"payments": {"concurrency": 3}}`.
     pub fn limits_json(self, limits: impl Into<String>) -> Self {
         self.set(settings::LIMITS, limits.into())
     }
 
-    /// Your own credentials, endpoint or HTTP client, in place of the SDK's defaults.
+    /// Uses your own credentials, endpoint or HTTP client in place of the AWS SDK's defaults.
     ///
-    /// The region still comes from each ARN. Retries and every timeout but the one for connecting
-    /// are the worker's, because the SDK's would hang up on polls. An HTTP client given here should
-    /// not be one that handlers use too: its connections would stall when a handler blocks.
+    /// The region still comes from each ARN. The worker also keeps its own retries and timeouts, except for the connect
+    /// timeout, because the SDK's would cut long polls short. If you give an HTTP client here, don't use it in handlers
+    /// too, since its connections would stall whenever a handler blocks.
     pub fn sdk_config(mut self, sdk: SdkConfig) -> Self {
         self.sdk = Some(sdk);
         self
     }
 
-    /// `WORKER_ACTIVITY_ARN`: one ARN, or several with commas.
+    /// `WORKER_ACTIVITY_ARN`: the ARN of the activity to serve, or a comma-separated list of ARNs.
     pub fn activity_arn(self, arns: impl Into<String>) -> Self {
         self.set(settings::ACTIVITY_ARN, arns.into())
     }
 
-    /// `WORKER_RELEASE_ARN`: a release machine for each activity, in the same order, with commas.
+    /// `WORKER_RELEASE_ARN`: the ARN of the release state machine, which ends an open poll early by sending the
+    /// activity a no-op task. For several activities, give a comma-separated list with one ARN for each, in the same
+    /// order.
     pub fn release_arn(self, arns: impl Into<String>) -> Self {
         self.set(settings::RELEASE_ARN, arns.into())
     }
 
     activity_setters!();
 
-    /// `WORKER_RESERVE_SECONDS`: the time kept before the deadline for reports. 5 by default, and at least 1.
+    /// `WORKER_RESERVE_SECONDS`: how much time the worker keeps at the end of an invocation for reporting results. The
+    /// default is 5 seconds, and the minimum is 1.
     pub fn reserve_time(self, time: Duration) -> Self {
         self.set(settings::RESERVE_SECONDS, time.as_secs_f64())
     }
 
-    /// `WORKER_NAME`: the worker's name in execution histories, cut to 80 bytes. By default the
-    /// function's name and the request id, or the host's name and the process id.
+    /// `WORKER_NAME`: the worker's name in execution histories, cut to 80 bytes. The default is the function's name and
+    /// the request id in Lambda, and the host's name and the process id elsewhere.
     pub fn name(self, name: impl Into<String>) -> Self {
         self.set(settings::NAME, name.into())
     }
 
-    /// `WORKER_TABLE`: a DynamoDB table with the string partition key `id`. Concurrency, rate and
-    /// pauses then hold across all workers that share it. It needs the `dynamodb` feature.
+    /// `WORKER_TABLE`: the name or ARN of a DynamoDB table with the string partition key `id`. Concurrency limits, rate
+    /// limits and pauses then apply across all workers that share the table. This needs the `dynamodb` feature.
     ///
-    /// In Lambda a limit needs one. `off` accepts that each invocation keeps the limits by itself.
+    /// Lambda invocations can overlap, so in Lambda the worker refuses a limit without a table. Pass `off` to accept
+    /// that each invocation applies the limits separately.
     pub fn table(self, name_or_arn: impl Into<String>) -> Self {
         self.set(settings::TABLE, name_or_arn.into())
     }
 
-    /// `WORKER_WATCH_ARNS`: state machines, with commas. While none has a running execution, an
-    /// invocation doesn't poll.
+    /// `WORKER_WATCH_ARNS`: the comma-separated ARNs of the state machines to watch, which are those that use your
+    /// activities. While none of them has a running execution, an invocation returns without polling.
     pub fn watch_arns(self, arns: impl Into<String>) -> Self {
         self.set(settings::WATCH_ARNS, arns.into())
     }
 
-    /// `WORKER_METRICS_NAMESPACE`: `SfnActivityWorker` by default; `off` writes no metrics.
+    /// `WORKER_METRICS_NAMESPACE`: the CloudWatch namespace for metrics. The default is `SfnActivityWorker`, and `off`
+    /// turns metrics off.
     pub fn metrics_namespace(self, namespace: impl Into<String>) -> Self {
         self.set(settings::METRICS_NAMESPACE, namespace.into())
     }
 
-    /// Checks the settings and handlers together. If `WORKER_SETTINGS_ARN` is set, it first reads the settings
-    /// from there, and blocks meanwhile.
+    /// Checks the settings and handlers together, and returns the worker.
+    ///
+    /// If `WORKER_SETTINGS_ARN` is set, this first reads further settings from that state machine, and blocks the
+    /// thread while it does.
     ///
     /// # Errors
     ///
-    /// One error that names each bad setting, its value and the fix.
+    /// Returns one error that lists every invalid setting, with its value and how to fix it.
     pub fn build(mut self) -> Result<Worker, Error> {
         let sdk = self.sdk.take();
         self.variables = settings_machine::load_blocking(self.settings(), sdk.clone())?;

@@ -15,8 +15,11 @@ use crate::service::aws::Aws;
 use crate::service::{Backends, Sdk, Service, ServiceFault, Store, retry};
 use crate::task::report::{Delivery, Recipient, ReportError, deliver, undelivered};
 
-/// Heartbeats and answers [deferred](crate::Reply::Deferred) tasks from any process, with the
-/// worker's retries and limits. Cheap to clone.
+/// Answers [deferred](crate::Reply::Deferred) tasks, and sends heartbeats for them, from any process.
+///
+/// It retries calls and checks the size of outputs just as the worker does, and is cheap to clone. This example answers
+/// a task when someone clicks the link that a handler sent them. [`TaskToken`] has an example that runs both sides in a
+/// test.
 ///
 /// ```no_run
 /// use sfn_activity_worker::{Callbacks, Error, TaskToken};
@@ -29,9 +32,9 @@ use crate::task::report::{Delivery, Recipient, ReportError, deliver, undelivered
 ///
 /// # Errors
 ///
-/// Every call fails with [`ErrorKind::TaskClosed`] if the task has been answered, timed out or
-/// stopped, or the service doesn't know the token, and with [`ErrorKind::ReportFailed`] if it could
-/// not be delivered.
+/// Every call fails with [`ErrorKind::TaskClosed`] if the task has already been answered, has timed out or was stopped,
+/// or if Step Functions doesn't know the token. It fails with [`ErrorKind::ReportFailed`] if the request could not be
+/// delivered.
 #[derive(Clone)]
 pub struct Callbacks {
     service: Arc<dyn Service>,
@@ -42,12 +45,12 @@ pub struct Callbacks {
 }
 
 impl Callbacks {
-    /// Uses the AWS SDK's usual credentials, endpoint and region, and `WORKER_PAYLOAD_BUCKET` if the
-    /// `s3` feature is on.
+    /// Uses the AWS SDK's usual credentials, endpoint and region. With the `s3` feature, it also reads
+    /// `WORKER_PAYLOAD_BUCKET`.
     ///
     /// # Errors
     ///
-    /// As [`new`](Self::new).
+    /// The same as for [`new`](Self::new).
     pub async fn from_env() -> Result<Self, Error> {
         let callbacks = Self::new(&aws_config::load_defaults(BehaviorVersion::latest()).await)?;
         match std::env::var(PAYLOAD_BUCKET.variable()) {
@@ -56,13 +59,15 @@ impl Callbacks {
         }
     }
 
-    /// Uses your own SDK configuration, whose region must be the activity's.
+    /// Uses your own SDK configuration. Its region must be the activity's region.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidSettings`] if it has no region: a token doesn't name one.
+    /// Returns [`ErrorKind::InvalidSettings`] if the configuration has no region, since a token doesn't say which
+    /// region it is from.
     pub fn new(sdk: &SdkConfig) -> Result<Self, Error> {
-        let missing = "no region is configured, and a token names none. Set AWS_REGION to the activity's region";
+        let missing = "no region is configured, and a task token doesn't say which region it is from. \
+                       Set AWS_REGION to the activity's region";
         let region = sdk.region().ok_or_else(|| Error::new(ErrorKind::InvalidSettings, missing))?.as_ref();
         let sdk = Sdk::given(sdk.clone());
         Ok(Self::with_service(Arc::new(Aws::new(sdk.clone())), region).with_store(Backends::connect(&sdk).store, None))
@@ -76,18 +81,19 @@ impl Callbacks {
         Self { store, bucket, ..self }
     }
 
-    /// Stores an output past 256 KiB under `s3://bucket/prefix` and answers with a pointer, as the worker does.
+    /// Stores any output larger than 256 KiB under `s3://bucket/prefix`, and answers the task with a reference to the
+    /// stored object, as the worker does.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidSettings`] for another form, or without the `s3` feature.
+    /// Returns [`ErrorKind::InvalidSettings`] if the URL has another form, or if the `s3` feature is off.
     pub fn payload_bucket(self, url: &str) -> Result<Self, Error> {
         let refuse = |fix| Error::new(ErrorKind::InvalidSettings, format!("the payload bucket is {url:?}: {fix}"));
         self.store.as_ref().ok_or_else(|| refuse("turn on the crate's `s3` feature"))?;
         Ok(Self { bucket: Some(Bucket::parse(url).ok_or_else(|| refuse(Bucket::FORM))?), ..self })
     }
 
-    /// How long each call may take, retries included. 30 s by default, and at least 1 s.
+    /// Sets how long each call may take, including its retries. The default is 30 seconds, and the minimum is 1.
     #[must_use]
     pub fn retry_time(mut self, time: Duration) -> Self {
         self.retry_time = time.max(Duration::from_secs(1));
@@ -106,10 +112,10 @@ impl Callbacks {
         })
     }
 
-    /// Ends the task with this output.
+    /// Makes the task succeed with this output.
     ///
-    /// An output that is too large or is not JSON fails the task, as a handler's would, and this
-    /// call then returns [`ErrorKind::OutputRejected`].
+    /// If the output is too large or can't be serialized as JSON, the task fails instead, as it would for a handler.
+    /// This call then returns [`ErrorKind::OutputRejected`].
     pub async fn succeed(&self, token: &TaskToken, output: impl Serialize) -> Result<(), Error> {
         let output = match (encode(&output), self.store.as_deref().zip(self.bucket.as_ref())) {
             (Ok(output), Some((store, bucket))) => {
@@ -122,7 +128,7 @@ impl Callbacks {
         Err(Error::new(ErrorKind::OutputRejected, format!("the task failed instead, as {failure}")))
     }
 
-    /// Ends the task with this failure.
+    /// Makes the task fail with this error name and cause.
     pub async fn fail(&self, token: &TaskToken, failure: Failure) -> Result<(), Error> {
         self.report(token, Err(failure)).await.map(drop)
     }

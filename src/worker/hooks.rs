@@ -12,10 +12,11 @@ use crate::model::{Error, Summary, TraceContext};
 use crate::task::TaskEnd;
 
 impl Builder {
-    /// Wraps every activity's handler in a tower layer, which sees each task's JSON input and its
-    /// result. The first layer is the outermost, and each activity gets a service of its own.
+    /// Wraps every activity's handler in a tower layer, which sees each task's JSON input and its result. The first
+    /// layer that you add is the outermost, and each activity gets a service of its own.
     ///
-    /// A [`Failure`](crate::Failure) keeps its name on the way out. A layer's own error becomes `Worker.TaskFailed`.
+    /// A [`Failure`](crate::Failure) keeps its name as it passes through a layer. If the layer returns an error of its
+    /// own, the task fails as `Worker.TaskFailed`.
     ///
     /// ```
     /// use std::time::Duration;
@@ -43,23 +44,26 @@ impl Builder {
         self
     }
 
-    /// Calls this when a task has ended and its report has been tried. It runs where handlers do,
-    /// and the task keeps its slot meanwhile.
+    /// Calls `hook` after each task has ended and the worker has tried to report its result. The hook runs on the same
+    /// runtime as handlers, and the task counts against the concurrency limit until it returns.
     pub fn on_task_end(mut self, hook: impl Fn(&TaskEnd) + Send + Sync + 'static) -> Self {
         self.hooks.on_task_end.push(Arc::new(hook));
         self
     }
 
-    /// Calls this with a task's span before it is entered, if the input names a trace at
-    /// [`trace_key`](Self::trace_key). That is the moment to give the span its remote parent.
-    /// It runs on the worker's I/O thread, so it must not block.
+    /// Calls `hook` with a task's span before the span is entered, so that you can set its remote parent. This happens
+    /// only if the task's input has a trace header at [`trace_key`](Self::trace_key).
+    ///
+    /// The hook runs on the worker's I/O thread, so it must not block.
     pub fn on_trace(mut self, hook: impl Fn(&Span, TraceContext) + Send + Sync + 'static) -> Self {
         self.hooks.on_trace = Some(Arc::new(hook));
         self
     }
 
-    /// Awaits this before an invocation replies or a long-running worker returns, for flushing
-    /// telemetry. Every span of the worker's is closed by then. It is given up on just before the deadline.
+    /// Awaits `hook` before an invocation replies or a long-running worker returns. Use it to flush telemetry: all of
+    /// the worker's spans are closed by then.
+    ///
+    /// If the hook is still running just before the invocation's deadline, the worker stops waiting for it.
     pub fn before_reply<F, Fut>(mut self, hook: F) -> Self
     where
         F: Fn(Result<Summary, Error>) -> Fut + Send + Sync + 'static,

@@ -102,7 +102,7 @@ fn time_left(deadline_ms: u64, now: SystemTime) -> Duration {
     match (UNIX_EPOCH + Duration::from_millis(deadline_ms)).duration_since(now) {
         Ok(left) => left,
         Err(passed) if passed.duration() > YEAR => {
-            warn!("the deadline is years past, as under `cargo lambda watch`: assuming 600 s");
+            warn!("the deadline is years in the past, as it is under `cargo lambda watch`: assuming 600 s are left");
             ASSUMED_TIMEOUT
         }
         Err(_) => Duration::ZERO,

@@ -40,9 +40,34 @@ pub(crate) use io_thread::on_io_thread;
 pub use limit::Limit;
 pub(crate) use signals::Obey;
 
-/// Runs Step Functions activities. Cheap to clone.
+/// Takes tasks from Step Functions activities, runs your handlers on them, and reports the results.
 ///
-/// Polls, heartbeats and reports have a thread of their own, so they go on even while handlers
+/// Build one with [`from_env`](Self::from_env) or [`builder`](Self::builder). Then call
+/// [`serve_lambda`](Self::serve_lambda) in a Lambda function, or [`run`](Self::run) on any other host. A worker is
+/// cheap to clone.
+///
+/// ```no_run
+/// use sfn_activity_worker::{Context, Error, Failure, Worker};
+///
+/// async fn greet(name: String, _: Context) -> Result<String, Failure> {
+///     Ok(format!("Hello, {name}"))
+/// }
+///
+/// #[tokio::main]
+/// async fn main() -> Result<(), Error> {
+///     // WORKER_ACTIVITY_ARN says which activity to serve.
+///     let worker = Worker::from_env().handler(greet).build()?;
+///     if std::env::var_os("AWS_LAMBDA_RUNTIME_API").is_some() {
+///         return worker.serve_lambda().await;
+///     }
+///     // In a container or on a laptop, work until SIGTERM or Ctrl-C.
+///     let summary = worker.run().await?;
+///     println!("{} tasks succeeded", summary.succeeded);
+///     Ok(())
+/// }
+/// ```
+///
+/// The worker polls, sends heartbeats and reports results on a thread of its own, so these go on even while handlers
 /// block every thread of your runtime.
 #[derive(Clone)]
 pub struct Worker(Arc<Inner>);
@@ -54,12 +79,12 @@ struct Inner {
 }
 
 impl Worker {
-    /// Starts from the `WORKER_*` environment variables.
+    /// Returns a builder that starts with the settings in the `WORKER_*` environment variables.
     pub fn from_env() -> Builder {
         Builder { variables: config::from_env(), has_lambdas_limits: inside_lambda(), ..Builder::default() }
     }
 
-    /// Starts from the defaults, and reads no `WORKER_*` variable.
+    /// Returns a builder that starts with the default settings, and ignores the `WORKER_*` environment variables.
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -72,15 +97,17 @@ impl Worker {
         &self.0.plan.config
     }
 
-    /// Serves Lambda invocations, each of which drains the activities within its time.
+    /// Serves Lambda invocations. Each invocation runs tasks until the queues are empty or its time is nearly up.
     ///
-    /// It calls [`init_logging`](crate::init_logging). If a cancelled handler can't be stopped, it
-    /// fails that invocation and exits the process, so that the handler can't wake in the next.
+    /// This calls [`init_logging`](crate::init_logging). If a cancelled handler can't be stopped because it blocks its
+    /// thread, the worker fails that invocation and exits the process. Otherwise the handler could carry on during the
+    /// next invocation.
     ///
     /// # Errors
     ///
-    /// Outside Lambda, if a limit is set without a [table](Builder::table), if the open polls can't fit Lambda's
-    /// file descriptors, or if the Lambda runtime API fails. A failed invocation is no error here.
+    /// Fails if the process is not running in Lambda, if a limit is set without a [DynamoDB table](Builder::table), if
+    /// the open polls could need more file descriptors than Lambda allows, or if the Lambda runtime API fails. An
+    /// invocation that fails is reported to Lambda, and does not make this method return an error.
     pub async fn serve_lambda(self) -> Result<(), Error> {
         init_logging();
         self.0.plan.require_fit_in_lambda()?;
@@ -94,22 +121,23 @@ impl Worker {
 
     /// Does what one Lambda invocation with this event and timeout would do.
     ///
-    /// If the future is dropped, the drain stops in the background as it would on a signal. That
-    /// needs the process to keep running, so before a freeze use [`invoke_until`](Self::invoke_until).
+    /// If you drop the future, the worker stops in the background, as it would on a signal. The process must keep
+    /// running for that to finish. If it may be frozen, as in Lambda, use [`invoke_until`](Self::invoke_until) instead.
     ///
     /// # Errors
     ///
-    /// Whatever would fail the invocation: see [`ErrorKind`](crate::ErrorKind).
+    /// Returns any error that would fail the invocation. [`ErrorKind`](crate::ErrorKind) lists them.
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
         self.invoke_until(event, timeout, pending()).await
     }
 
-    /// Like [`invoke`](Self::invoke), but it stops claiming when `stop` completes. Await it to the
-    /// end: it returns once its polls have ended and every task in hand is reported.
+    /// Like [`invoke`](Self::invoke), but the worker stops taking tasks when `stop` completes.
+    ///
+    /// Await this to the end. It returns once the open polls have ended and every running task has been reported.
     ///
     /// # Errors
     ///
-    /// As [`invoke`](Self::invoke).
+    /// The same as for [`invoke`](Self::invoke).
     pub async fn invoke_until(
         &self,
         event: Value,
@@ -119,27 +147,27 @@ impl Worker {
         self.drain_until(event.to_string(), Some(timeout), stop, None).await
     }
 
-    /// Runs with no deadline, for EC2, ECS or a laptop, until SIGTERM or Ctrl-C.
+    /// Runs with no deadline until the process gets SIGTERM or Ctrl-C. Use this on EC2, ECS or a laptop.
     ///
-    /// The signal ends the open polls as the mode says, and gives running tasks `WORKER_TASK_SECONDS`
-    /// before they fail as `Worker.Shutdown`. A second signal exits the process at once. It calls
-    /// [`init_logging`](crate::init_logging).
+    /// On that signal, the worker ends its open polls as the [poll mode](Builder::poll_mode) says. Running tasks get
+    /// `WORKER_TASK_SECONDS` to finish, and then fail as `Worker.Shutdown`. A second signal exits the process at once.
+    /// This calls [`init_logging`](crate::init_logging).
     ///
     /// # Errors
     ///
-    /// A permanent error in polling or reporting, once running tasks are finished. Transient errors
-    /// are retried for ever, and credentials that are refused are reloaded for a minute.
+    /// If polling or reporting meets a permanent error, the worker finishes its running tasks and returns that error.
+    /// It retries temporary errors indefinitely. If AWS refuses its credentials, it keeps reloading them for a minute.
     pub async fn run(&self) -> Result<Summary, Error> {
         init_logging();
         self.drain_until("null".to_owned(), None, pending(), Some(Obey::Terminate)).await
     }
 
-    /// Like [`run`](Self::run), for a program with its own signals and logs: it stops when `shutdown`
-    /// completes, or when this future is dropped.
+    /// Like [`run`](Self::run), for a program that handles signals and sets up logging itself. The worker stops when
+    /// `shutdown` completes, or when you drop this future.
     ///
     /// # Errors
     ///
-    /// As [`run`](Self::run).
+    /// The same as for [`run`](Self::run).
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<Summary, Error> {
         self.drain_until("null".to_owned(), None, shutdown, None).await
     }

@@ -2,148 +2,173 @@
 
 macro_rules! activity_setters {
     () => {
-        /// `WORKER_CONCURRENCY`: tasks in hand at once, per activity. 64 by default.
+        /// `WORKER_CONCURRENCY`: the most tasks in progress at once, for each activity. The default is 64.
         pub fn concurrency(self, tasks: usize) -> Self {
             self.set(settings::CONCURRENCY, tasks)
         }
 
-        /// `WORKER_MIN_POLLERS`: the polls kept open per activity. 1 by default.
+        /// `WORKER_MIN_POLLERS`: how many polls the worker keeps open for each activity. A poll is a GetActivityTask
+        /// call that waits for a task. The default is 1.
         pub fn min_pollers(self, polls: usize) -> Self {
             self.set(settings::MIN_POLLERS, polls)
         }
 
-        /// `WORKER_MAX_POLLERS`: the polls that a backlog may open per activity. 16 by default, or the
-        /// minimum if that is higher.
+        /// `WORKER_MAX_POLLERS`: the most polls that the worker opens for an activity that has a backlog. The default
+        /// is 16, or [`min_pollers`](Self::min_pollers) if that is higher.
         pub fn max_pollers(self, polls: usize) -> Self {
             self.set(settings::MAX_POLLERS, polls)
         }
 
-        /// `WORKER_POLL_MODE`: how open polls end. By default release if there is a release machine,
-        /// and otherwise wait.
+        /// `WORKER_POLL_MODE`: how the worker ends its open polls when it stops. The default is `Release` if the
+        /// activity has a release state machine, and `Wait` otherwise.
         pub fn poll_mode(self, mode: crate::config::PollMode) -> Self {
             self.set(settings::POLL_MODE, mode)
         }
 
-        /// `WORKER_POLL_SECONDS`: how long without a task makes the worker idle. 5 by default.
+        /// `WORKER_POLL_SECONDS`: how long the worker goes without a task before it treats the queue as empty. The
+        /// default is 5 seconds.
         pub fn poll_time(self, time: std::time::Duration) -> Self {
             self.set(settings::POLL_SECONDS, time.as_secs_f64())
         }
 
-        /// `WORKER_TASK_SECONDS`: the time that every task is guaranteed. 30 by default.
+        /// `WORKER_TASK_SECONDS`: the time that every task is guaranteed. The worker stops taking tasks when the
+        /// invocation could no longer give one that long. The default is 30 seconds.
         pub fn task_time(self, time: std::time::Duration) -> Self {
             self.set(settings::TASK_SECONDS, time.as_secs_f64())
         }
 
-        /// `WORKER_TASK_TIMEOUT_SECONDS`: the most time that a task gets, as with a function's timeout. It is
-        /// the default for [`task_time`](Self::task_time). No limit by default.
+        /// `WORKER_TASK_TIMEOUT_SECONDS`: the longest that a task may run, like a Lambda function's timeout. There is
+        /// no limit by default. If you set one, it also becomes the default for [`task_time`](Self::task_time).
         pub fn task_timeout(self, time: std::time::Duration) -> Self {
             self.set(settings::TASK_TIMEOUT_SECONDS, time.as_secs_f64())
         }
 
-        /// `WORKER_HEARTBEAT_SECONDS`: the time between a task's heartbeats. 10 by default; zero sends none.
+        /// `WORKER_HEARTBEAT_SECONDS`: the time between a task's heartbeats. The default is 10 seconds, and zero turns
+        /// heartbeats off.
         pub fn heartbeat_interval(self, interval: std::time::Duration) -> Self {
             self.set(settings::HEARTBEAT_SECONDS, interval.as_secs_f64())
         }
 
-        /// `WORKER_TASKS_PER_SECOND`: handler starts per second, per activity, evenly spaced. It may be
-        /// a fraction. No limit by default.
+        /// `WORKER_TASKS_PER_SECOND`: the most handler calls that may start each second, for each activity. The starts
+        /// are evenly spaced, and the rate may be a fraction. There is no limit by default.
         pub fn tasks_per_second(self, rate: f64) -> Self {
             self.set(settings::TASKS_PER_SECOND, rate)
         }
 
-        /// `WORKER_UNITS_PER_MINUTE`: a limit on what calls cost, such as tokens. The handler gives them
-        /// to [`Context::add_units`](crate::Context::add_units), or has them [in its output](Self::units_key). No limit by default.
+        /// `WORKER_UNITS_PER_MINUTE`: how many units, such as a model's tokens, the calls may use each minute. There is
+        /// no limit by default.
+        ///
+        /// The handler reports what it has used with [`Context::add_units`](crate::Context::add_units), or returns the
+        /// number [in its output](Self::units_key).
         pub fn units_per_minute(self, units: f64) -> Self {
             self.set(settings::UNITS_PER_MINUTE, units)
         }
 
-        /// `WORKER_UNITS_KEY`: a JSON pointer, like `/usage/total_tokens`, to what a task has cost in its output.
-        /// Several, with commas, are added up.
+        /// `WORKER_UNITS_KEY`: a JSON pointer, such as `/usage/total_tokens`, to the number in a task's output that
+        /// says how many units it used. If you give a comma-separated list, the numbers are added up.
         pub fn units_key(self, pointer: impl Into<String>) -> Self {
             self.set(settings::UNITS_KEY, pointer.into())
         }
 
-        /// `WORKER_LIMIT`: the [named limit](crate::Builder::named_limit) to share with other activities. It needs
-        /// [`requeue`](Self::requeue).
+        /// `WORKER_LIMIT`: the name of a [limit](crate::Builder::named_limit) to share with other activities. This
+        /// needs [`requeue`](Self::requeue) to be on.
         pub fn limit(self, name: impl Into<String>) -> Self {
             self.set(settings::LIMIT, name.into())
         }
 
-        /// `WORKER_WEIGHT`: the activity's part of its named limit, while others are busy too. 1 by default.
+        /// `WORKER_WEIGHT`: the activity's share of its named limit, relative to the other activities that are busy at
+        /// the same time. The default is 1.
         pub fn weight(self, weight: u32) -> Self {
             self.set(settings::WEIGHT, weight)
         }
 
-        /// `WORKER_LOG_KEY`: a JSON pointer, like `/idempotency_key`, to the one value of a task's input
-        /// that its log lines carry as `key`.
+        /// `WORKER_LOG_KEY`: a JSON pointer, such as `/idempotency_key`, to one value in a task's input. The task's log
+        /// lines include that value in the field `key`.
         pub fn log_key(self, pointer: impl Into<String>) -> Self {
             self.set(settings::LOG_KEY, pointer.into())
         }
 
-        /// `WORKER_GROUP_KEY`: a JSON pointer, like `/customer_id`, to a task's group in its input. Groups take turns,
-        /// and each has its own pace, pause and breaker. They can pass each other only with
-        /// [`requeue`](Self::requeue) on. No order is kept within a group.
+        /// `WORKER_GROUP_KEY`: a JSON pointer, such as `/customer_id`, to the value in a task's input that names its
+        /// tenant. Tasks with the same value form a group.
+        ///
+        /// Groups take turns, and each has its own learned rate, pause and circuit breaker. One group's tasks can
+        /// overtake another's only if [`requeue`](Self::requeue) is on. Tasks within a group may run in any order.
         pub fn group_key(self, pointer: impl Into<String>) -> Self {
             self.set(settings::GROUP_KEY, pointer.into())
         }
 
-        /// `WORKER_GROUP_CONCURRENCY`: tasks and jobs at once, for each [group](Self::group_key). No limit by default.
+        /// `WORKER_GROUP_CONCURRENCY`: the most tasks and jobs in progress at once, for each [group](Self::group_key).
+        /// There is no limit by default.
         pub fn group_concurrency(self, tasks: usize) -> Self {
             self.set(settings::GROUP_CONCURRENCY, tasks)
         }
 
-        /// `WORKER_GROUP_TASKS_PER_SECOND`: handler starts per second, for each [group](Self::group_key). No limit by
-        /// default.
+        /// `WORKER_GROUP_TASKS_PER_SECOND`: the most handler calls that may start each second, for each
+        /// [group](Self::group_key). There is no limit by default.
         pub fn group_tasks_per_second(self, rate: f64) -> Self {
             self.set(settings::GROUP_TASKS_PER_SECOND, rate)
         }
 
-        /// `WORKER_REQUEUE`: whether a task that failed through no fault of its own fails as `Worker.Requeued`.
-        /// By default it does if every state of the watched machines has a `Retry` rule for that name.
+        /// `WORKER_REQUEUE`: whether the worker puts a task back in the queue when it can't run now, for example
+        /// because the API throttled it or the queue is paused.
+        ///
+        /// The worker does so by failing the task as `Worker.Requeued`, so your state needs a `Retry` rule for that
+        /// name. By default, this is on if every state that uses the activity in the
+        /// [watched state machines](crate::Builder::watch_arns) has such a rule.
         pub fn requeue(self, requeue: bool) -> Self {
             self.set(settings::REQUEUE, requeue)
         }
 
-        /// `WORKER_THROTTLE_ERRORS`: error names, with commas, that mean that the vendor throttles, beside the errors
-        /// of common clients that the worker knows. With `off` among them it knows only these.
+        /// `WORKER_THROTTLE_ERRORS`: the comma-separated names of errors which mean that the API has throttled a call.
+        ///
+        /// The worker also recognises the throttling errors of common clients. Add `off` to the list to use only your
+        /// own names.
         pub fn throttle_errors(self, names: impl Into<String>) -> Self {
             self.set(settings::THROTTLE_ERRORS, names.into())
         }
 
-        /// [`throttle_errors`](Self::throttle_errors), as a list.
+        /// The same as [`throttle_errors`](Self::throttle_errors), but takes the names as a list.
         pub fn throttled_by(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
             self.throttle_errors(Vec::from_iter(names.into_iter().map(Into::into)).join(","))
         }
 
-        /// `WORKER_BREAKER_FAILURES`: this many failures in a row pause the activity until a probe
-        /// succeeds. Zero is off. By default it is 10 if the watched machines requeue and retry any error, and else off.
+        /// `WORKER_BREAKER_FAILURES`: how many failures in a row open the circuit breaker. The worker then pauses the
+        /// activity, and tries a few tasks from time to time, called probes, until one succeeds. Zero turns the circuit
+        /// breaker off.
+        ///
+        /// The default is 10 if the [watched state machines](crate::Builder::watch_arns) have `Retry` rules both for
+        /// `Worker.Requeued` and for all other errors. Otherwise the circuit breaker is off.
         pub fn breaker_failures(self, failures: u32) -> Self {
             self.set(settings::BREAKER_FAILURES, failures)
         }
 
-        /// `WORKER_BREAKER_IGNORE`: error names, with commas, that the breaker doesn't count, beside those that
-        /// a watched machine catches by name or gives no attempt.
+        /// `WORKER_BREAKER_IGNORE`: the comma-separated names of errors that the circuit breaker doesn't count.
+        ///
+        /// It also ignores errors that a watched state machine catches by name without retrying, or retries with
+        /// `MaxAttempts` set to 0.
         pub fn breaker_ignore(self, names: impl Into<String>) -> Self {
             self.set(settings::BREAKER_IGNORE, names.into())
         }
 
-        /// [`breaker_ignore`](Self::breaker_ignore), as a list: the errors that an input is to blame for.
+        /// The same as [`breaker_ignore`](Self::breaker_ignore), but takes the names as a list. Use it for errors that
+        /// are caused by a bad input, and so don't mean that the API is down.
         pub fn input_errors(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
             self.breaker_ignore(Vec::from_iter(names.into_iter().map(Into::into)).join(","))
         }
 
-        /// `WORKER_BATCH_SIZE`: the most tasks in one call of the handler, which must take batches.
+        /// `WORKER_BATCH_SIZE`: the most tasks to pass to the handler in one call. The handler must accept batches.
         pub fn batch_size(self, tasks: usize) -> Self {
             self.set(settings::BATCH_SIZE, tasks)
         }
 
-        /// `WORKER_BATCH_SECONDS`: how long a batch waits to fill, from its first task. 1 by default.
+        /// `WORKER_BATCH_SECONDS`: how long the worker waits for a batch to fill, counted from the batch's first task.
+        /// The default is 1 second.
         pub fn batch_time(self, time: std::time::Duration) -> Self {
             self.set(settings::BATCH_SECONDS, time.as_secs_f64())
         }
 
-        /// `WORKER_PAYLOAD_BUCKET`: `s3://bucket/prefix`, for inputs and outputs past 256 KiB. It needs the
-        /// `s3` feature.
+        /// `WORKER_PAYLOAD_BUCKET`: where inputs and outputs larger than 256 KiB are stored, written as
+        /// `s3://bucket/prefix`. This needs the `s3` feature.
         pub fn payload_bucket(self, url: impl Into<String>) -> Self {
             self.set(settings::PAYLOAD_BUCKET, url.into())
         }
@@ -153,8 +178,8 @@ macro_rules! activity_setters {
             self.set(settings::TRACE_KEY, pointer.into())
         }
 
-        /// `WORKER_COMMAND`: a program to run for each task, in place of a Rust handler. It needs the
-        /// `commands` feature.
+        /// `WORKER_COMMAND`: a program to run for each task, in place of a Rust handler. This needs the `commands`
+        /// feature.
         pub fn command(self, command_line: impl Into<String>) -> Self {
             self.set(settings::COMMAND, command_line.into())
         }
@@ -165,32 +190,34 @@ macro_rules! activity_setters {
             self.set(settings::FUNCTION, function.into())
         }
 
-        /// `WORKER_RUNTIME`: the command line of a Lambda runtime client to keep warm, in place of a
-        /// Rust handler. It needs the `runtimes` feature.
+        /// `WORKER_RUNTIME`: the command line of a Lambda runtime client, such as Python's or Node's, to use in place
+        /// of a Rust handler. The worker keeps it running between tasks. This needs the `runtimes` feature.
         pub fn runtime(self, command_line: impl Into<String>) -> Self {
             self.set(settings::RUNTIME, command_line.into())
         }
 
         /// `WORKER_STATE_MACHINE`: the ARN of a Standard state machine to start for each task, in place of a Rust
-        /// handler. The task keeps its slot until that execution has ended. It needs a [table](crate::Builder::table).
+        /// handler. Each such execution is called a job, and its task counts against the concurrency limit until the
+        /// job has ended. This needs a [DynamoDB table](crate::Builder::table).
         pub fn state_machine(self, arn: impl Into<String>) -> Self {
             self.set(settings::STATE_MACHINE, arn.into())
         }
 
-        /// `WORKER_COUNT_DEFERRED`: whether a [deferred](crate::Reply::Deferred) task keeps its slot until it is
-        /// answered. It needs a [table](crate::Builder::table). Off by default.
+        /// `WORKER_COUNT_DEFERRED`: whether a [deferred](crate::Reply::Deferred) task counts against the concurrency
+        /// limit until it is answered. This is off by default, and needs a [DynamoDB table](crate::Builder::table).
         pub fn count_deferred(self, count: bool) -> Self {
             self.set(settings::COUNT_DEFERRED, count)
         }
 
-        /// `WORKER_PROCESSES`: the most processes of a [runtime](Self::runtime). 1 by default, since
-        /// they share `/tmp`.
+        /// `WORKER_PROCESSES`: the most processes that the worker starts for a [runtime](Self::runtime). The default is
+        /// 1, because the processes share `/tmp`.
         pub fn processes(self, processes: usize) -> Self {
             self.set(settings::PROCESSES, processes)
         }
 
-        /// `WORKER_PASS_TOKEN`: whether a function or runtime gets the task's token in its client
-        /// context, and may defer the task. Off by default, since CloudTrail can log that context.
+        /// `WORKER_PASS_TOKEN`: whether a [function](Self::function) or [runtime](Self::runtime) gets the task's token
+        /// in its client context, which lets it defer the task. This is off by default, because CloudTrail can log the
+        /// client context.
         pub fn pass_token(self, pass: bool) -> Self {
             self.set(settings::PASS_TOKEN, pass)
         }

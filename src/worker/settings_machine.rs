@@ -43,7 +43,7 @@ pub(super) fn load_blocking(settings: Settings, sdk: Option<SdkConfig>) -> Resul
     }
     let loading = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        runtime.map_err(|error| Error::host("no runtime could be started", error))?.block_on(load(settings, sdk))
+        runtime.map_err(|error| Error::host("Tokio could not be started", error))?.block_on(load(settings, sdk))
     };
     std::thread::scope(|scope| scope.spawn(loading).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
 }
@@ -68,7 +68,7 @@ async fn read(written: &str, sdk: Option<Arc<Sdk>>) -> Result<Settings, String> 
     let definition: Value = serde_json::from_str(&described.definition).unwrap_or_default();
     let variables = definition["States"]["Settings"]["Result"].as_object();
     let variables =
-        variables.ok_or("give that machine a Pass state named Settings, with the variables as its Result")?;
+        variables.ok_or("give that state machine a Pass state named Settings, with the variables as its Result")?;
     let as_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     Ok(variables.iter().map(|(name, value)| (name.clone(), as_text(value))).collect())
 }

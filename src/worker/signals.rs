@@ -32,10 +32,10 @@ pub(crate) async fn obey<T>(
     let mut signals = Signals::listen(obey).map_err(|error| Error::host("can't listen for signals", error))?;
     let obeying = async {
         let first = signals.next().await;
-        info!("stopping: open polls and tasks in hand end first. A second signal exits at once");
+        info!("stopping once the open polls and running tasks have ended. Send a second signal to exit at once");
         stop.signal();
         second_signal(first, async || signals.next().await).await;
-        warn!("exiting at once: tasks in hand come back only through their state's timeout");
+        warn!("exiting at once: any running task stays unanswered until its state times out");
         before_exit();
         flush_logs(Duration::from_millis(200));
         std::process::exit(130)
