@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use super::{BoxFuture, Context, Failure, NamedError, wrapped};
 
-/// What a handler may fail with: a [`Failure`], a [`NamedError`], `anyhow::Error` or `Box<dyn Error + Send + Sync>`.
+/// The error types that a handler may return: a [`Failure`], a [`NamedError`], `anyhow::Error` or
+/// `Box<dyn Error + Send + Sync>`.
 ///
-/// `Kind` only tells those apart, and is inferred.
+/// The `Kind` parameter only tells these cases apart. The compiler infers it, so you never need to write it.
 #[diagnostic::on_unimplemented(
     message = "a handler can't fail with `{Self}`",
     note = "implement `NamedError` for it, or return `Failure` or `anyhow::Error`"
@@ -54,17 +55,26 @@ impl<E: AsRef<dyn Error + Send + Sync>> Sealed<Boxed> for E {
     }
 }
 
-/// Makes a handler of an async function that fails with [another error](HandlerError) than [`Failure`].
+/// Turns an async function into a handler when its error type is not [`Failure`]. The function may return
+/// `anyhow::Error`, your own [`NamedError`], or any other [`HandlerError`].
 ///
 /// ```
 /// use anyhow::Context as _;
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
 /// use sfn_activity_worker::{Context, Worker, handler_fn};
 ///
 /// async fn parse(text: String, _: Context) -> anyhow::Result<u32> {
-///     text.parse().context("the quantity is no number")
+///     text.parse().context("the quantity is not a number")
 /// }
 ///
-/// let builder = Worker::from_env().handler(handler_fn(parse));
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(handler_fn(parse)))?;
+/// assert_eq!(kit.run("3").await?, Outcome::Succeeded(json!(3)));
+/// assert_eq!(kit.run("a few").await?.error(), Some("Worker.TaskFailed"));
+/// # Ok(())
+/// # }
 /// ```
 pub fn handler_fn<F, Fut, I, O, E, Kind>(
     function: F,
@@ -81,9 +91,14 @@ where
     }
 }
 
-/// What handlers share, such as an HTTP client or a pool. Each borrows it, as a method does `self`. Cheap to clone.
+/// Shares a value among handlers, such as an HTTP client or a connection pool.
+///
+/// Each handler borrows the value as its first argument, so your type's methods can be handlers. A `State` is cheap to
+/// clone.
 ///
 /// ```
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
 /// use sfn_activity_worker::{Context, Failure, State, Worker};
 ///
 /// struct Shop { cents_each: u32 }
@@ -98,10 +113,18 @@ where
 ///     }
 /// }
 ///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
 /// let shop = State::new(Shop { cents_each: 250 });
-/// let builder = Worker::from_env()
+/// let builder = Worker::builder()
 ///     .handler_for("quote", shop.handler(Shop::quote))
 ///     .handler_for("count", shop.handler(Shop::count));
+///
+/// let kit = TestKit::new(builder)?;
+/// let execution = kit.start_on("quote", 2);
+/// assert_eq!(kit.finish(&execution).await?, Outcome::Succeeded(json!(500)));
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Debug)]
 pub struct State<S>(Arc<S>);
@@ -109,12 +132,12 @@ pub struct State<S>(Arc<S>);
 type Results<O, E> = Result<Vec<Result<O, E>>, E>;
 
 impl<S: Send + Sync + 'static> State<S> {
-    /// Takes what is to be shared.
+    /// Wraps the value that the handlers will share.
     pub fn new(state: S) -> Self {
         Self(Arc::new(state))
     }
 
-    /// Makes a handler of an `async fn(&S, input, Context)`, which may fail with [any of these](HandlerError).
+    /// Turns an `async fn(&S, input, Context)` into a handler. The function may return any [`HandlerError`].
     pub fn handler<F, I, O, E, Kind>(
         &self,
         method: F,
@@ -135,7 +158,7 @@ impl<S: Send + Sync + 'static> State<S> {
         }
     }
 
-    /// The same for [batches](crate::Builder::batch_handler).
+    /// Like [`handler`](Self::handler), for a function that takes a [batch](crate::Builder::batch_handler) of tasks.
     pub fn batch_handler<F, I, O, E, Kind>(
         &self,
         method: F,

@@ -36,7 +36,8 @@ pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
         )
     };
     let Reply::Now(list) = answer? else { return Err(invalid("a batch can't be deferred")) };
-    let items: Vec<&RawValue> = serde_json::from_str(&list).map_err(|_| invalid("the handler's output is no list"))?;
+    let items: Vec<&RawValue> =
+        serde_json::from_str(&list).map_err(|_| invalid("the handler's output is not a list"))?;
     let one = |item: &RawValue| {
         let fields = Fields::of(item.get());
         match (fields.text("error"), fields.get("error").unwrap_or("null"), fields.get("output")) {
@@ -51,7 +52,7 @@ pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
                 Err(if is_chosen { failure.of_nature(Nature::Chosen) } else { failure })
             }
             (None, "null", Some(output)) => Ok(Reply::Now(output.to_owned())),
-            _ => Err(invalid("the task's item has neither an output nor an error's name")),
+            _ => Err(invalid("the task's item has neither an output nor an error name")),
         }
     };
     Ok(items.into_iter().map(one).collect())

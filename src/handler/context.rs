@@ -19,14 +19,44 @@ use crate::model::{Cutoff, Deadlines, Reservation, TaskToken, TraceContext, befo
 use crate::service::Backends;
 use crate::telemetry::{CustomMetric, Unit};
 
-/// A handler's view of its task: the activity, the token, the deadline and cancellation. Cheap to clone.
+/// Tells a handler about its task: how much time is left, whether it has been cancelled, and what its token is. The
+/// handler also uses it to add log fields and metrics. It is cheap to clone.
 ///
-/// A task is cancelled when its time is up or Step Functions has closed it. The handler's future is
-/// then dropped: at once, or after up to two seconds for cleaning up if it has ever called
-/// [`cancelled`](Self::cancelled) or [`is_cancelled`](Self::is_cancelled).
+/// This handler stops shortly before its deadline and returns how far it got, so that the state machine can pass the
+/// rest to another task:
 ///
-/// The context is also cancelled when its task ends in any other way, unless the task was deferred,
-/// so that work which the handler has spawned can stop.
+/// ```
+/// use std::time::Duration;
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
+/// use sfn_activity_worker::{Context, Failure, Worker};
+///
+/// async fn export(mut page: u32, context: Context) -> Result<u32, Failure> {
+///     context.log_field("first_page", page);
+///     while page < 100 && !context.should_wrap_up(Duration::from_secs(5)) {
+///         tokio::time::sleep(Duration::from_secs(2)).await; // Export one page.
+///         page += 1;
+///     }
+///     Ok(page)
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(export).task_timeout(Duration::from_secs(20)))?;
+/// // After eight pages, only four of the task's 20 seconds are left.
+/// assert_eq!(kit.run(0).await?, Outcome::Succeeded(json!(8)));
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Cancellation
+///
+/// A task is cancelled when its time is up, or when Step Functions has closed it because it timed out or its execution
+/// was stopped. The worker then drops the handler's future at once. If the handler has ever called
+/// [`cancelled`](Self::cancelled) or [`is_cancelled`](Self::is_cancelled), it first gets up to two seconds to clean up.
+///
+/// The context is also cancelled when its task ends in any other way, so that work which the handler has spawned can
+/// stop. The exception is a task that was deferred.
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
@@ -262,12 +292,12 @@ impl Context {
 
 /// What a handler does with it.
 impl Context {
-    /// The trace that the task's input names at `WORKER_TRACE_KEY`.
+    /// Returns the trace that the task belongs to, if its input has a trace header at `WORKER_TRACE_KEY`.
     pub fn trace(&self) -> Option<TraceContext> {
         self.0.trace
     }
 
-    /// Adds a field to every later log line about this task, the worker's own too.
+    /// Adds a field to every later log line about this task, including the lines that the worker writes.
     pub fn log_field(&self, name: impl Into<String>, value: impl Into<Value>) {
         let notes = &mut *self.notes();
         notes.log_fields.insert(name.into(), value.into());
@@ -276,30 +306,36 @@ impl Context {
         }
     }
 
-    /// Records a value of a CloudWatch metric, beside the worker's own and with the same dimension.
+    /// Records a value for a CloudWatch metric of your own. It is published with the worker's metrics, and has the same
+    /// `Activity` dimension.
     ///
-    /// A name that the worker uses or CloudWatch would refuse, or a value that is not finite, is
-    /// dropped with a warning.
+    /// The value is dropped with a warning if it is not finite, if the worker uses that name itself, or if CloudWatch
+    /// would refuse the name.
     pub fn metric(&self, name: impl Into<String>, value: f64, unit: Unit) {
         self.notes().metrics.extend(CustomMetric::new(name.into(), value, unit));
     }
 
-    /// Says what a call has cost, for a [limit on units](crate::Builder::units_per_minute). Several are added up, and
-    /// take the place of any number in the output. One that is negative or not finite is dropped with a warning.
+    /// Reports how many units, such as a model's tokens, this task has used, for a
+    /// [limit on units](crate::Builder::units_per_minute).
+    ///
+    /// If you call this several times, the amounts are added up. The total takes precedence over any number in the
+    /// task's output. An amount that is negative or not finite is dropped with a warning.
     pub fn add_units(&self, units: f64) {
         if !units.is_finite() || units < 0.0 {
-            return warn!(units, "add_units takes a number from 0 up, so this one is dropped");
+            return warn!(units, "add_units ignored this amount. Pass a finite number that is 0 or more");
         }
         *self.notes().units.get_or_insert(0.0) += units;
     }
 
-    /// Runs work that blocks on a thread of its own, as `spawn_blocking` does. Nothing can stop a thread, so the task
-    /// keeps its slot until the work has ended, even if the task is cancelled or answered before. Long work should
-    /// check [`is_cancelled`](Self::is_cancelled) as it goes.
+    /// Runs blocking work on a separate thread, as Tokio's `spawn_blocking` does.
+    ///
+    /// A thread can't be stopped from outside. So the task counts against the concurrency limit until the work has
+    /// ended, even if the task is cancelled or answered before then. Work that takes long should check
+    /// [`is_cancelled`](Self::is_cancelled) regularly.
     ///
     /// # Panics
     ///
-    /// If the work does.
+    /// Panics if the work panics.
     pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         let span = Span::current();
         let running = self.0.blocking_work.get_or_init(TaskTracker::new).spawn_blocking(move || span.in_scope(work));
@@ -316,24 +352,27 @@ impl Context {
         self.0.scope.spec.arn.as_str()
     }
 
-    /// A variable from `WORKER_ENVIRONMENT`, which is how the template's `HandlerEnvironment` arrives,
-    /// or else from the process's environment.
+    /// Looks up a variable in `WORKER_ENVIRONMENT`, and then in the process's environment. The SAM template passes its
+    /// `HandlerEnvironment` parameter in `WORKER_ENVIRONMENT`.
     pub fn env(&self, name: &str) -> Option<String> {
         self.0.scope.spec.environment.get(name).cloned().or_else(|| std::env::var(name).ok())
     }
 
-    /// The request id of the Lambda invocation that runs this task. Outside Lambda there is none.
+    /// The request id of the Lambda invocation that runs this task, or `None` outside Lambda.
     pub fn request_id(&self) -> Option<&str> {
         self.0.scope.invocation.as_ref().map(|invocation| invocation.request_id.as_str())
     }
 
-    /// The task's token, to pass on before returning [`Reply::Deferred`](crate::Reply::Deferred).
+    /// The task's token. Before you return [`Reply::Deferred`](crate::Reply::Deferred), pass it to whoever will answer
+    /// the task.
     pub fn token(&self) -> &TaskToken {
         &self.0.token
     }
 
-    /// When the handler will be cancelled. Without `WORKER_TASK_TIMEOUT_SECONDS`, a long-running worker has no
-    /// deadline until it is told to stop.
+    /// The moment at which the handler will be cancelled.
+    ///
+    /// In a long-running worker this is `None` until the worker is told to stop, unless `WORKER_TASK_TIMEOUT_SECONDS`
+    /// is set.
     pub fn deadline(&self) -> Option<std::time::Instant> {
         self.announced_cutoff().map(Instant::into_std)
     }
@@ -343,9 +382,10 @@ impl Context {
         self.announced_cutoff().map(|at| at.saturating_duration_since(Instant::now()))
     }
 
-    /// Completes `lead` before the [`deadline`](Self::deadline): the signal to return a cursor and
-    /// leave the rest of the work to the next task. Keep `lead` below `WORKER_TASK_SECONDS`, or a
-    /// task may be told to wrap up as it starts.
+    /// Completes when only `lead` is left before the [`deadline`](Self::deadline). The handler can then return a
+    /// cursor, and leave the rest of the work to the next task.
+    ///
+    /// Keep `lead` below `WORKER_TASK_SECONDS`, or a task may be told to wrap up as soon as it starts.
     pub async fn wrap_up(&self, lead: Duration) {
         // Both only wait.
         tokio::select! {
@@ -355,12 +395,13 @@ impl Context {
         }
     }
 
-    /// Whether [`wrap_up`](Self::wrap_up) is due, for a loop to check between two steps.
+    /// Whether at most `lead` is left before the [`deadline`](Self::deadline). This is the form of
+    /// [`wrap_up`](Self::wrap_up) that a loop can check between two steps.
     pub fn should_wrap_up(&self, lead: Duration) -> bool {
         self.time_left().is_some_and(|left| left <= lead)
     }
 
-    /// Whether the task is cancelled, for work on a blocking thread to check as it goes.
+    /// Whether the task has been cancelled. Work on a blocking thread should check this regularly.
     pub fn is_cancelled(&self) -> bool {
         self.watch_cancellation().is_cancelled()
     }

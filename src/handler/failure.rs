@@ -44,16 +44,16 @@ pub(crate) mod names {
     }
 }
 
-/// Why a task failed: an error name for `Retry` and `Catch`, and a cause for people.
+/// The error that a handler returns to fail its task. It has a name, which the state's `Retry` and `Catch` rules match,
+/// and a cause for people to read.
 ///
-/// `?` turns an error into a failure named `Worker.TaskFailed`, with the error's chain as its cause.
-/// [`ResultExt`](crate::ResultExt) gives it another name, and takes a `Box<dyn Error + Send + Sync>` too.
-///
-/// A failure keeps its meaning inside another error: in a field of a thiserror type, in `anyhow!(failure)`, or after
-/// [`into_error`](Self::into_error). Only `anyhow!("{failure}")` and the like turn it into mere text.
+/// The `?` operator turns an error into a failure named `Worker.TaskFailed`, whose cause is the error's message
+/// followed by those of its sources. Use [`ResultExt`](crate::ResultExt) to choose another name, or to convert a
+/// `Box<dyn Error + Send + Sync>`.
 ///
 /// ```
-/// use sfn_activity_worker::{Context, Failure};
+/// use sfn_activity_worker::testing::TestKit;
+/// use sfn_activity_worker::{Context, Failure, Worker};
 ///
 /// async fn charge(cents: String, _: Context) -> Result<u32, Failure> {
 ///     let cents: u32 = cents.parse()?;
@@ -62,7 +62,19 @@ pub(crate) mod names {
 ///     }
 ///     Ok(cents)
 /// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(charge))?;
+/// assert_eq!(kit.run("60000").await?.error(), Some("Payment.OverLimit"));
+/// assert_eq!(kit.run("a lot").await?.error(), Some("Worker.TaskFailed"));
+/// # Ok(())
+/// # }
 /// ```
+///
+/// A failure keeps its name and its retry behaviour inside another error: in a field of a thiserror type, in
+/// `anyhow!(failure)`, or after [`into_error`](Self::into_error). It loses them only if you format it into a string, as
+/// `anyhow!("{failure}")` does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure(Details);
 
@@ -96,10 +108,10 @@ pub(crate) enum Nature {
 }
 
 impl Failure {
-    /// A failure with a name of your own.
+    /// Creates a failure with an error name of your own.
     ///
-    /// The name is cut to 256 bytes and the cause to 32,768. Step Functions keeps names that start
-    /// with `States.` to itself, so such a name gets `Worker.` in front.
+    /// The name is cut to 256 bytes and the cause to 32,768. Step Functions reserves names that start with `States.`,
+    /// so such a name is prefixed with `Worker.`.
     pub fn new(error: impl AsRef<str>, cause: impl fmt::Display) -> Self {
         let error = match error.as_ref() {
             name if name.trim().is_empty() => names::TASK_FAILED.to_owned(),
@@ -112,35 +124,44 @@ impl Failure {
         Self(Details { error, cause, nature: Nature::Chosen, sign, stderr: None })
     }
 
-    /// Asks for another try, as `Worker.Retryable`. The state's `Retry` rule decides when.
+    /// Creates a failure named `Worker.Retryable`, for a temporary error. The state's `Retry` rule decides when the
+    /// task is tried again.
     pub fn retryable(cause: impl fmt::Display) -> Self {
         Self::new(names::RETRYABLE, cause)
     }
 
-    /// Like [`retryable`](Self::retryable), for a vendor that throttles: the activity claims no task for
-    /// `delay`, 25 hours at most, and then goes on at a pace that it learns. With a table, that holds for
-    /// the whole fleet.
+    /// Like [`retryable`](Self::retryable), for when the API that your handler calls has throttled it and said how long
+    /// to wait.
     ///
-    /// The task is requeued. If its state has no rule for that and `delay` is at most a minute, the handler is
-    /// called again, up to ten times.
+    /// The worker takes no task from the activity for `delay`, or 25 hours at most. It then continues at a rate that it
+    /// learns from the throttles. With a [DynamoDB table](crate::Builder::table), this applies to all workers.
+    ///
+    /// The task is [requeued](crate::Builder::requeue). If its state has no `Retry` rule for that and `delay` is at
+    /// most a minute, the worker calls the handler again instead, up to ten times.
     pub fn retry_after(delay: Duration, cause: impl fmt::Display) -> Self {
         if delay > LONGEST_WAIT {
-            warn!(seconds = delay.as_secs(), "the vendor's wait is cut to 25 hours");
+            warn!(seconds = delay.as_secs(), "the wait that the API asked for is too long, and is cut to 25 hours");
         }
         Self::retryable(cause).of_nature(Nature::Throttled { wait: Some(delay.min(LONGEST_WAIT)) })
     }
 
-    /// Like [`retry_after`](Self::retry_after), with the wait as the vendor wrote it: seconds, `500ms`,
-    /// `6m0s`, an HTTP date, an ISO date or seconds since 1970. One that can't be read is still a throttle.
+    /// Like [`retry_after`](Self::retry_after), but takes the wait as the API wrote it, for example in a `Retry-After`
+    /// header.
+    ///
+    /// The text may be a number of seconds, a duration such as `500ms` or `6m0s`, an HTTP date, an ISO date, or the
+    /// seconds since 1970. If it can't be parsed, the failure still counts as a throttle.
     pub fn retry_after_header(header: &str, cause: impl fmt::Display) -> Self {
         if let Some(delay) = wait::read(header, SystemTime::now()) {
             return Self::retry_after(delay, cause);
         }
-        warn!("the vendor's wait can't be read, so the worker only slows down. Give seconds, like 30, or a date");
+        warn!(
+            "the wait that the API asked for can't be parsed, so the worker slows down without that wait. \
+             Pass a number of seconds, such as 30, or a date"
+        );
         Self::throttled(cause)
     }
 
-    /// Like [`retry_after`](Self::retry_after), for a vendor that names no wait.
+    /// Like [`retry_after`](Self::retry_after), for when the API has throttled a call without saying how long to wait.
     pub fn throttled(cause: impl fmt::Display) -> Self {
         Self::retryable(cause).of_nature(Nature::Throttled { wait: None })
     }
@@ -199,17 +220,18 @@ impl Failure {
         Some(self.cause().split_once(": ").map_or(names::REQUEUED, |(name, _)| name))
     }
 
-    /// What `?` does, for the one error that it can't take.
+    /// Converts a `Box<dyn Error + Send + Sync>`, which is the one kind of error that `?` can't turn into a failure.
     pub fn from_boxed(error: Box<dyn Error + Send + Sync>) -> Self {
         wrapped::failure_in(&*error)
     }
 
-    /// This failure as an error, which anyhow's `?` and `.context()` take: `.map_err(Failure::into_error)`.
+    /// Converts this failure into a standard error, so that you can use anyhow's `?` and `.context()` on it. Write
+    /// `.map_err(Failure::into_error)`.
     pub fn into_error(self) -> impl Error + Send + Sync + 'static {
         self.0
     }
 
-    /// The same in a box. `?` does this too.
+    /// Converts this failure into a boxed standard error. The `?` operator does this too.
     pub fn into_boxed(self) -> Box<dyn Error + Send + Sync> {
         Box::new(self.0)
     }
@@ -219,7 +241,7 @@ impl Failure {
         &self.0.error
     }
 
-    /// What happened, in words.
+    /// The description of what happened, for people to read.
     pub fn cause(&self) -> &str {
         &self.0.cause
     }
@@ -237,7 +259,8 @@ impl From<Failure> for Box<dyn Error + Send + Sync> {
     }
 }
 
-/// As anyhow's error does, so that thiserror takes it for `#[from]`, `#[source]` and `transparent`.
+/// Dereferences to a standard error, as `anyhow::Error` does. This lets thiserror accept a failure with `#[from]`,
+/// `#[source]` and `transparent`.
 impl Deref for Failure {
     type Target = dyn Error + Send + Sync;
 

@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use super::{Failure, names};
 
-/// An error that knows the name which `Retry` and `Catch` should see, and whether another try may help.
+/// Lets your own error type choose the name that `Retry` and `Catch` see, and say whether the task should be tried
+/// again.
 ///
-/// A handler returns one through [`handler_fn`](crate::handler_fn) or [`State`](crate::State). Where it only passes
-/// through `?` or anyhow, tell the worker of its type with [`Builder::error_type`](crate::Builder::error_type).
+/// To return such an error from a handler, wrap the handler with [`handler_fn`](crate::handler_fn) or
+/// [`State`](crate::State). If no handler returns the type directly, and it only passes through `?` or anyhow, register
+/// it with [`Builder::error_type`](crate::Builder::error_type).
 ///
 /// ```
 /// use std::time::Duration;
-/// use sfn_activity_worker::{NamedError, Retry};
+/// use sfn_activity_worker::testing::TestKit;
+/// use sfn_activity_worker::{Context, NamedError, Retry, Worker, handler_fn};
 ///
 /// #[derive(Debug, thiserror::Error)]
 /// enum BankError {
@@ -33,30 +36,44 @@ use super::{Failure, names};
 ///         if let Self::Busy(wait) = self { Retry::Throttled(*wait) } else { Retry::No }
 ///     }
 /// }
+///
+/// async fn charge(cents: u32, _: Context) -> Result<u32, BankError> {
+///     if cents > 50_000 { Err(BankError::Declined) } else { Ok(cents) }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(handler_fn(charge)))?;
+/// assert_eq!(kit.run(60_000).await?.error(), Some("Payment.Declined"));
+/// # Ok(())
+/// # }
 /// ```
 ///
-/// Rust hides such an error in two places: right under `#[error(transparent)]`, and as an `anyhow::Error` with no
-/// context that `?` turns into a [`Failure`]. So give that variant a message, as `Other` has, and let a handler that
-/// uses anyhow return anyhow's error or your own. A [`Failure`] is found in those places too.
+/// There are two places where Rust hides an error's type, so that the worker can't find it. The first is directly under
+/// `#[error(transparent)]`, so give such a variant a message, as `Other` has above. The second is an `anyhow::Error`
+/// with no context that `?` turns into a [`Failure`], so a handler that uses anyhow should return `anyhow::Error` or
+/// your own type. The worker does find a [`Failure`] in both places.
 pub trait NamedError: Error {
-    /// The name of this error, such as `Payment.Declined`. An empty one leaves the name to the error's sources.
+    /// The name of this error, such as `Payment.Declined`. If it is empty, the error's sources decide the name.
     fn name(&self) -> &str;
 
-    /// Whether another try may help. If so, the task fails as `Worker.Retryable`, whatever the name is.
+    /// Whether trying again may help. If so, the task fails as `Worker.Retryable`, whatever [`name`](Self::name)
+    /// returns.
     fn retry(&self) -> Retry {
         Retry::No
     }
 }
 
-/// What a [`NamedError`] says about another try.
+/// Whether a task that failed with a [`NamedError`] should be tried again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Retry {
-    /// The task fails under the error's name.
+    /// The task fails with the error's own name.
     No,
-    /// As [`Failure::retryable`]: the error may pass, as an outage does.
+    /// The error is temporary, such as an outage. This has the same effect as [`Failure::retryable`].
     Later,
-    /// As [`Failure::retry_after`]: the vendor has turned the call away, and may have said how long to wait.
+    /// The API has throttled the call, and may have said how long to wait. This has the same effect as
+    /// [`Failure::retry_after`], or as [`Failure::throttled`] if there is no wait.
     Throttled(Option<Duration>),
 }
 

@@ -4,10 +4,12 @@ use serde::Serialize;
 
 use super::{Answer, encode};
 
-/// A handler's output, for a handler that may leave its task to be answered later.
+/// Lets a handler choose between answering its task now and leaving it to be answered later, for example by a person.
 ///
 /// ```
-/// use sfn_activity_worker::{Context, Failure, Reply};
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
+/// use sfn_activity_worker::{Context, Failure, Reply, Worker};
 ///
 /// async fn approve(cents: u64, context: Context) -> Result<Reply<bool>, Failure> {
 ///     if cents < 10_000 {
@@ -17,19 +19,30 @@ use super::{Answer, encode};
 ///     Ok(Reply::Deferred)
 /// }
 /// # async fn send_mail(_: String) -> std::io::Result<()> { Ok(()) }
-/// # let _ = sfn_activity_worker::Worker::builder().handler(approve);
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(approve))?;
+/// assert_eq!(kit.run(500).await?, Outcome::Succeeded(json!(true)));
+/// // A large amount waits until someone follows the link.
+/// assert_eq!(kit.run(50_000).await?, Outcome::Running);
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reply<T = ()> {
     /// The task succeeds with this output.
     Now(T),
-    /// The worker sends no report and no more heartbeats, and frees the task's slot, unless it
-    /// [counts deferred tasks](crate::Builder::count_deferred). Whoever holds the [token](crate::Context::token) answers, through [`Callbacks`](crate::Callbacks) or any AWS SDK.
+    /// The task stays open, and whoever has its [token](crate::Context::token) answers it, through
+    /// [`Callbacks`](crate::Callbacks) or any AWS SDK.
+    ///
+    /// The worker reports no result and sends no more heartbeats. The task stops counting against the concurrency
+    /// limit, unless you turn on [`count_deferred`](crate::Builder::count_deferred).
     Deferred,
 }
 
-/// A handler's output: any [`Serialize`] type, or a [`Reply`] of one.
+/// What a handler may return as its output: any [`Serialize`] type, or a [`Reply`] that holds one.
 pub trait Output: Sealed {}
 
 impl<T: Serialize> Output for T {}

@@ -7,29 +7,45 @@ use super::{Failure, NamedError, names};
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// Turns a result's error into a [`Failure`], with the error's chain as its cause. A throttle stays one.
+/// Adds methods to `Result` that turn its error into a [`Failure`] with the name that you choose.
+///
+/// The failure's cause is the error's message followed by those of its sources. An error that counts as a throttle
+/// still does afterwards.
 ///
 /// ```
-/// use sfn_activity_worker::{Failure, ResultExt};
+/// use sfn_activity_worker::testing::TestKit;
+/// use sfn_activity_worker::{Context, Failure, ResultExt, Worker};
 ///
-/// fn fetch() -> Result<String, Box<dyn std::error::Error + Send + Sync>> { Ok("a few".into()) }
-///
-/// fn quantity() -> Result<u32, Failure> {
-///     fetch().or_retry()?.parse().or_fail("Order.BadQuantity")
+/// async fn reserve(quantity: String, _: Context) -> Result<u32, Failure> {
+///     // A bad quantity gets a name for `Catch`, and an error from the warehouse asks for a retry.
+///     let quantity = quantity.parse::<u32>().or_fail("Order.BadQuantity")?;
+///     call_warehouse(quantity).await.or_retry()
 /// }
-/// assert_eq!(quantity().unwrap_err().error(), "Order.BadQuantity");
+///
+/// async fn call_warehouse(_quantity: u32) -> std::io::Result<u32> {
+///     Err(std::io::Error::other("the warehouse is down"))
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(reserve))?;
+/// assert_eq!(kit.run("a few").await?.error(), Some("Order.BadQuantity"));
+/// assert_eq!(kit.run("3").await?.error(), Some("Worker.Retryable"));
+/// # Ok(())
+/// # }
 /// ```
 pub trait ResultExt<T, E>: Sealed {
-    /// Fails under this name.
+    /// Turns the error into a failure with this name.
     fn or_fail(self, name: &str) -> Result<T, Failure>;
 
-    /// Asks for another try, as `Worker.Retryable`.
+    /// Turns the error into a failure named `Worker.Retryable`, which asks for the task to be tried again.
     fn or_retry(self) -> Result<T, Failure>;
 
-    /// What `?` does, for the one error that it can't take: `Box<dyn Error + Send + Sync>`.
+    /// Converts the error as `?` would. Use this for `Box<dyn Error + Send + Sync>`, which `?` can't convert.
     fn or_failure(self) -> Result<T, Failure>;
 
-    /// Fails as the error itself says.
+    /// Turns the error into a failure with the name and the retry behaviour that its [`NamedError`] implementation
+    /// gives.
     fn or_named(self) -> Result<T, Failure>
     where
         E: NamedError;

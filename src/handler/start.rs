@@ -77,5 +77,5 @@ impl Context {
 }
 
 fn cancelled_before_start() -> Failure {
-    Failure::new(names::SHUTDOWN, "the task was cancelled before its start")
+    Failure::new(names::SHUTDOWN, "the task was cancelled before its handler started")
 }
