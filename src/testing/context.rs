@@ -11,28 +11,41 @@ use crate::model::{Deadlines, Lifetime, Resource, Stop, TaskToken};
 use crate::service::Backends;
 use crate::stand_in::arn;
 
-/// Makes a [`Context`] without a worker, and plays the worker's part for it.
+/// Creates a [`Context`], so that a test can call a handler directly, without a worker. The test can then cancel the
+/// task, and read the metrics that the handler recorded.
 ///
 /// ```
-/// use std::time::Duration;
 /// use sfn_activity_worker::testing::TestContext;
+/// use sfn_activity_worker::{Context, Failure, Unit};
 ///
-/// let test = TestContext::with_time_left(Duration::from_secs(5));
-/// let context = test.context();
-/// assert!(context.should_wrap_up(Duration::from_secs(10)) && !context.is_cancelled());
+/// async fn import(rows: u32, context: Context) -> Result<(), Failure> {
+///     if !context.is_cancelled() {
+///         context.metric("Rows", f64::from(rows), Unit::Count);
+///     }
+///     Ok(())
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Failure> {
+/// let test = TestContext::new();
+/// import(5, test.context()).await?;
 /// test.cancel();
-/// assert!(context.is_cancelled());
+/// import(7, test.context()).await?;
+/// assert_eq!(test.metric("Rows"), [5.0]);
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Clone, Debug)]
 pub struct TestContext(Context);
 
 impl TestContext {
-    /// For a task with no deadline, as under `run`.
+    /// Creates a context for a task with no deadline, as in a long-running worker.
     pub fn new() -> Self {
         Self::with(None)
     }
 
-    /// For a task whose deadline is this far away. Nothing cancels it by itself.
+    /// Creates a context for a task whose deadline is `time` from now. The task is not cancelled when the deadline
+    /// passes, only when you call [`cancel`](Self::cancel).
     pub fn with_time_left(time: Duration) -> Self {
         Self::with(Some(time))
     }
@@ -53,12 +66,12 @@ impl TestContext {
         Self(Context::new(Arc::new(scope), TaskToken::new("test"), Instant::now(), None, None))
     }
 
-    /// What to pass to the handler.
+    /// Returns the context to pass to the handler.
     pub fn context(&self) -> Context {
         self.0.clone()
     }
 
-    /// The values that the handler has given this [metric](Context::metric).
+    /// Returns the values that the handler has recorded for this [metric](Context::metric).
     pub fn metric(&self, name: &str) -> Vec<f64> {
         self.0.notes().metrics.iter().filter(|metric| metric.name == name).map(|metric| metric.value).collect()
     }

@@ -9,28 +9,81 @@ use crate::model::states::{self, TIMEOUT};
 use crate::stand_in::StandIn;
 use crate::stand_in::execution::{Ending, Step};
 
-/// An execution that a [`TestKit`](super::TestKit) has started.
+/// An execution that a [`TestKit`](super::TestKit) has started. Use it to see how its task ended, how often the task
+/// was tried, and which `Catch` rule matched.
+///
+/// ```
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::TestKit;
+/// use sfn_activity_worker::{Context, Failure, Worker};
+///
+/// async fn charge(_cents: u32, _: Context) -> Result<(), Failure> {
+///     Err(Failure::retryable("the bank is down"))
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let definition = json!({"StartAt": "Charge", "States": {
+///     "Charge": {
+///         "Type": "Task",
+///         "Resource": "arn:aws:states:us-east-1:123456789012:activity:charge",
+///         "Retry": [{"ErrorEquals": ["Worker.Retryable"], "IntervalSeconds": 10, "MaxAttempts": 2}],
+///         "Catch": [{"ErrorEquals": ["States.ALL"], "Next": "CancelOrder"}],
+///         "End": true
+///     },
+///     "CancelOrder": {"Type": "Fail"}
+/// }});
+/// let kit = TestKit::new(Worker::builder().handler(charge))?.with_state(&definition.to_string(), "Charge")?;
+///
+/// let execution = kit.start(250);
+/// kit.finish(&execution).await?;
+/// assert_eq!(execution.attempts().len(), 3); // The first attempt and two retries.
+/// assert_eq!(execution.caught_by().as_deref(), Some("CancelOrder"));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Execution {
     pub(super) stand_in: StandIn,
     pub(super) id: usize,
 }
 
-/// One try of a task. Neither field is set if it succeeded, or has not ended.
+/// One attempt at a task. Both fields are `None` if the attempt succeeded or has not ended yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Attempt {
     /// The name that `Retry` and `Catch` saw.
     pub error: Option<String>,
-    /// What happened, in words.
+    /// The description of what happened, for people to read.
     pub cause: Option<String>,
 }
 
-/// Where an execution stands.
+/// How an execution ended, or that it is still running.
+///
+/// ```
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
+/// use sfn_activity_worker::{Context, Failure, Worker};
+///
+/// async fn reserve(items: u32, _: Context) -> Result<u32, Failure> {
+///     10_u32.checked_sub(items).ok_or_else(|| Failure::new("OutOfStock", "only 10 are left"))
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(reserve))?;
+/// assert_eq!(kit.run(3).await?, Outcome::Succeeded(json!(7)));
+///
+/// let Outcome::Failed { error, cause, .. } = kit.run(11).await? else { panic!("the task should fail") };
+/// assert_eq!(error, "OutOfStock");
+/// assert_eq!(cause, "only 10 are left");
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// Its task is queued, in hand or deferred.
+    /// Its task is queued, in progress or deferred.
     Running,
     /// Its task succeeded with this output.
     Succeeded(Value),
@@ -39,7 +92,7 @@ pub enum Outcome {
     Failed {
         /// The name that `Retry` and `Catch` would match.
         error: String,
-        /// What happened, in words.
+        /// The description of what happened, for people to read.
         cause: String,
     },
     /// It was stopped.
@@ -47,7 +100,7 @@ pub enum Outcome {
 }
 
 impl Execution {
-    /// Where the execution stands now.
+    /// Returns how the execution ended, or [`Outcome::Running`] if it has not ended yet.
     ///
     /// # Panics
     ///
@@ -63,7 +116,7 @@ impl Execution {
         }
     }
 
-    /// Each try of its task that a worker has taken, oldest first.
+    /// Returns each attempt at the task that a worker has taken from the queue, oldest first.
     pub fn attempts(&self) -> Vec<Attempt> {
         let mut attempts = Vec::new();
         for (_, step) in self.stand_in.with(|model, _| model.executions[self.id].history.clone()) {
@@ -82,13 +135,16 @@ impl Execution {
         attempts
     }
 
-    /// How many times its task has been requeued, as [`Builder::requeue`](crate::Builder::requeue) does.
+    /// Returns how many times the task has been [requeued](crate::Builder::requeue).
     pub fn requeues(&self) -> usize {
         self.attempts().iter().filter(|attempt| attempt.error.as_deref() == Some(names::REQUEUED)).count()
     }
 
-    /// If its task has failed for good: the state that a `Catch` of [your state](super::TestKit::with_state) leads
-    /// to. The kit runs no further, so the outcome is the task's failure either way.
+    /// If the task has failed with no retries left, returns the name of the state that the matching `Catch` rule of
+    /// [your state](super::TestKit::with_state) leads to.
+    ///
+    /// The kit doesn't run that next state, so the execution's outcome is the task's failure whether or not it was
+    /// caught.
     pub fn caught_by(&self) -> Option<String> {
         let outcome = self.outcome();
         let machine = self.stand_in.with(|model, _| model.executions[self.id].machine.clone());

@@ -21,26 +21,28 @@ const PART_TO_WAIT: u32 = 20;
 
 impl TestKit {
     /// Starts an execution with this input, runs an invocation, and returns how the execution ended.
-    /// While its `Retry` has another try to come, so does another invocation.
-    /// The timeout is the template's 300 s, or longer if the task time needs that.
+    ///
+    /// If a `Retry` rule schedules another attempt, the kit runs further invocations until none is left. Each
+    /// invocation has a timeout of 300 seconds, as in the SAM template, or longer if
+    /// [`task_time`](crate::Builder::task_time) needs that.
     ///
     /// # Errors
     ///
-    /// As [`finish_all`](Self::finish_all).
+    /// The same as for [`finish_all`](Self::finish_all).
     ///
     /// # Panics
     ///
-    /// As [`start`](Self::start) does.
+    /// In the same cases as [`start`](Self::start).
     pub async fn run(&self, input: impl Serialize) -> Result<Outcome, Error> {
         self.finish(&self.start(input)).await
     }
 
-    /// Does what [`run`](Self::run) does for an execution that you have started, so that you can
-    /// look at its [attempts](Execution::attempts) afterwards.
+    /// Like [`run`](Self::run), for an execution that you have already started. Use this when you want to look at its
+    /// [attempts](Execution::attempts) afterwards.
     ///
     /// # Errors
     ///
-    /// As [`finish_all`](Self::finish_all).
+    /// The same as for [`finish_all`](Self::finish_all).
     pub async fn finish(&self, execution: &Execution) -> Result<Outcome, Error> {
         let _skipping = self.fast_forward.begin();
         self.invoke(json!({}), self.timeout()).await?;
@@ -50,13 +52,14 @@ impl TestKit {
         Ok(execution.outcome())
     }
 
-    /// Runs one invocation after another until none of these executions has a task in the queue or a
-    /// retry to come. Unlike [`finish`](Self::finish), it waits for a first try that a pause holds back.
+    /// Runs one invocation after another, until none of these executions has a task in the queue or a retry to come.
+    /// Unlike [`finish`](Self::finish), this also waits for a task whose first attempt is held back by a pause.
     ///
     /// # Errors
     ///
-    /// Whatever would fail an invocation. And [`NotFinished`](ErrorKind::NotFinished), if none of them has ended for
-    /// 26 hours, or for two minutes on a runtime with several threads.
+    /// Returns any error that would fail an invocation. It gives up with [`NotFinished`](ErrorKind::NotFinished) if 26
+    /// hours pass on the test's clock without any of the executions ending. On a runtime with several threads, where
+    /// the kit can't skip time, it gives up after two minutes.
     pub async fn finish_all(&self, executions: &[Execution]) -> Result<(), Error> {
         let skipping = self.fast_forward.begin();
         let patience = if skipping.is_in_real_time() { PATIENCE_IN_REAL_TIME } else { PATIENCE };
@@ -87,14 +90,14 @@ fn not_finished(waiting: &[&Execution], patience: Duration) -> Error {
     let attempts = waiting[0].attempts();
     let why = match attempts.last() {
         Some(last) => format!(
-            "The first has had {} tries, and the last failed as {}: {}",
+            "The first has been tried {} time(s), and its last attempt failed as {}: {}",
             attempts.len(),
             last.error.as_deref().unwrap_or_default(),
             last.cause.as_deref().unwrap_or_default()
         ),
-        None => "The first has had no try, as during a pause or while jobs have every slot".to_owned(),
+        None => "The first was never tried, perhaps because the queue is paused or jobs hold every slot".to_owned(),
     };
     let (count, time) = (waiting.len(), humantime::format_duration(patience));
-    let fix = "To test what never ends, call `invoke` and look at the attempts";
-    Error::new(ErrorKind::NotFinished, format!("{count} execution(s) still wait after {time}. {why}. {fix}"))
+    let fix = "To test an execution that never ends, call `invoke` and look at its attempts";
+    Error::new(ErrorKind::NotFinished, format!("{count} execution(s) still waiting after {time}. {why}. {fix}"))
 }

@@ -25,14 +25,38 @@ use crate::stand_in::wiring::with_own_activities;
 use crate::stand_in::{StandIn, plain_state};
 use crate::worker::{Activity, Builder, Callbacks};
 
-/// A worker wired to an in-memory Step Functions, in which each activity has a state machine of one
-/// Task. That has no timeouts and no `Retry`, unless you give it [yours](Self::with_state). With
-/// [requeue](Builder::requeue) on or a [group key](Builder::group_key), it has the rule for requeue.
+/// Runs your worker in a test, against an in-memory stand-in for Step Functions.
 ///
-/// Everything runs on the test's own runtime, so `#[tokio::test(start_paused = true)]` makes long
-/// handlers and deadlines pass at once. A handler that does real I/O needs the real clock. Then
-/// [`run`](Self::run) and [`finish`](Self::finish) skip the time in which no handler runs, unless the runtime has
-/// several threads.
+/// Everything runs on the test's own runtime. With `#[tokio::test(start_paused = true)]`, slow handlers and long
+/// deadlines therefore take no real time:
+///
+/// ```
+/// use std::time::Duration;
+/// use serde_json::json;
+/// use sfn_activity_worker::testing::{Outcome, TestKit};
+/// use sfn_activity_worker::{Context, Failure, Worker};
+///
+/// async fn transcode(minutes: u64, _: Context) -> Result<String, Failure> {
+///     tokio::time::sleep(Duration::from_secs(minutes * 60)).await;
+///     Ok("done".to_owned())
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), sfn_activity_worker::Error> {
+/// let kit = TestKit::new(Worker::builder().handler(transcode))?;
+/// assert_eq!(kit.run(3).await?, Outcome::Succeeded(json!("done")));
+/// // Ten minutes of work don't fit in an invocation of five.
+/// assert_eq!(kit.run(10).await?.error(), Some("Worker.DeadlineExceeded"));
+/// # Ok(())
+/// # }
+/// ```
+///
+/// A handler that does real I/O needs the real clock, so leave `start_paused` out. [`run`](Self::run) and
+/// [`finish`](Self::finish) still skip the time in which no handler is running, unless the runtime has several threads.
+///
+/// The kit gives each activity a state machine with a single Task state. That state has no timeouts and no `Retry`
+/// rules, unless you [copy them from your own](Self::with_state). If [requeue](Builder::requeue) is on or a
+/// [group key](Builder::group_key) is set, it has the `Retry` rule for `Worker.Requeued`.
 pub struct TestKit {
     pub(super) stand_in: StandIn,
     pub(super) plan: Plan,
@@ -46,16 +70,20 @@ pub struct TestKit {
 }
 
 impl TestKit {
-    /// Takes the builder that your `main` uses. It needs no ARN: activities are made for its
-    /// handlers, whatever `WORKER_ACTIVITY_ARN` says in the environment. The kit sets release mode and, unless you set one, an idle bound of 10 ms, and a table for any jobs.
+    /// Creates a kit from the same builder that your `main` uses.
+    ///
+    /// You don't need to set an ARN. The kit creates activities for the builder's handlers, and ignores
+    /// `WORKER_ACTIVITY_ARN` in the environment. It always uses the `Release` poll mode. Unless you have set them
+    /// yourself, it also sets [`poll_time`](Builder::poll_time) to 10 ms, and adds an in-memory table if the worker
+    /// runs jobs.
     ///
     /// # Errors
     ///
-    /// Those of [`Builder::build`].
+    /// The same as for [`Builder::build`].
     ///
     /// # Panics
     ///
-    /// Outside a Tokio runtime.
+    /// Panics if it is called outside a Tokio runtime.
     pub fn new(mut builder: Builder) -> Result<Self, Error> {
         // A shell that is set up for `local` or for a deployment has this.
         builder.variables.remove(settings::ACTIVITY_ARN.variable());
@@ -89,26 +117,28 @@ impl TestKit {
         Ok(Self { stand_in, plan, machines, clock, has_blocked, fast_forward, metric_lines: Arc::default() })
     }
 
-    /// Gives the first activity's Task the timeouts and `Retry` of the state `name` in your definition.
-    /// The state may lie inside a Map or Parallel. The worker reads the definition as it does a watched machine's, and
-    /// takes requeue, the breaker and the inputs' errors from it.
+    /// Copies the timeouts and `Retry` rules of the state `name` in your definition to the first activity's Task state.
+    /// Your state may be inside a Map or a Parallel state.
     ///
-    /// The definition is JSON. With the `main` feature it may be anything that `check` reads, such as YAML or a
-    /// SAM template, and the files that it names are read from the current folder.
+    /// The worker reads the definition as it would that of a watched state machine. From it, the worker decides whether
+    /// to requeue tasks, whether to use the circuit breaker, and which errors are caused by a bad input.
+    ///
+    /// The definition must be JSON. With the `main` feature, it may be anything that the `check` command reads, such as
+    /// YAML or a SAM template. Any files that it names are then read from the current folder.
     ///
     /// # Errors
     ///
-    /// If the definition has no such Task, or the kit can't tell its timeouts.
+    /// Fails if the definition has no Task state with that name, or if the kit can't work out the state's timeouts.
     pub fn with_state(self, definition: &str, name: &str) -> Result<Self, Error> {
         let activity = self.plan.config.activities[0].name.clone();
         self.with_state_on(&activity, definition, name)
     }
 
-    /// The same, for the activity with this name or ARN.
+    /// Like [`with_state`](Self::with_state), for the activity with this name or ARN.
     ///
     /// # Errors
     ///
-    /// As [`with_state`](Self::with_state).
+    /// The same as for [`with_state`](Self::with_state).
     ///
     /// # Panics
     ///
@@ -132,8 +162,8 @@ impl TestKit {
         (task_time + config.reserve + Duration::from_secs(100)).max(Duration::from_secs(300))
     }
 
-    /// Every value of this metric so far, from all activities: one of the worker's, or one from
-    /// [`Context::metric`](crate::Context::metric).
+    /// Returns every value recorded so far for this metric, from all activities. It may be one of the worker's metrics,
+    /// or one that a handler recorded with [`Context::metric`](crate::Context::metric).
     pub fn metric(&self, name: &str) -> Vec<f64> {
         let mut values = Vec::new();
         for line in self.metric_lines.lock().iter() {
@@ -145,7 +175,8 @@ impl TestKit {
         values
     }
 
-    /// Queues a task on the first activity: that of the default handler, if there is one.
+    /// Starts an execution that queues a task on the first activity. If the builder has a default handler, that is the
+    /// default handler's activity. The task waits until you run the worker, for example with [`finish`](Self::finish).
     ///
     /// # Panics
     ///
@@ -154,7 +185,7 @@ impl TestKit {
         self.start_on(self.plan.config.activities[0].arn.as_str(), input)
     }
 
-    /// Queues a task on the activity with this name or ARN.
+    /// Like [`start`](Self::start), for the activity with this name or ARN.
     ///
     /// # Panics
     ///
@@ -172,7 +203,8 @@ impl TestKit {
         index.unwrap_or_else(|| panic!("the worker has no activity {activity:?}"))
     }
 
-    /// Puts a payload of any size in the kit's S3, and returns a pointer to it for an input.
+    /// Stores a payload of any size in the kit's in-memory S3, and returns a reference to it that you can use as a
+    /// task's input.
     ///
     /// # Panics
     ///
@@ -186,7 +218,7 @@ impl TestKit {
         })
     }
 
-    /// The payload that this points to, if it is a pointer into the kit's S3.
+    /// Returns the stored payload that this value refers to, or `None` if it refers to nothing in the kit's S3.
     pub fn load(&self, pointer: &Value) -> Option<Value> {
         let url = pointer["@middy-store"].as_str()?;
         serde_json::from_str(&self.stand_in.with(|model, _| model.objects.get(url.strip_prefix("s3://")?).cloned())?)
@@ -197,7 +229,8 @@ impl TestKit {
         self.plan.config.activities.iter().find_map(|spec| spec.payload_bucket.as_ref())
     }
 
-    /// Every execution that the worker has started on its [state machines](Builder::state_machine), oldest first.
+    /// Returns every job that the worker has started, oldest first. A job is an execution of a
+    /// [state machine that serves as a handler](Builder::state_machine).
     pub fn jobs(&self) -> Vec<Job> {
         let is_for_jobs = |arn: &Arn| self.plan.config.activities.iter().any(|it| it.job_machine.as_ref() == Some(arn));
         self.stand_in.with(|model, _| {
@@ -206,17 +239,17 @@ impl TestKit {
         })
     }
 
-    /// Lets a minute pass and runs an invocation, as the schedule does. A tick finds the jobs that have ended.
+    /// Lets a minute pass and then runs a scheduled invocation, which also finds the jobs that have ended.
     ///
     /// # Errors
     ///
-    /// Whatever would fail the invocation.
+    /// Returns any error that would fail the invocation.
     pub async fn tick(&self) -> Result<Summary, Error> {
         tokio::time::sleep(Duration::from_secs(60)).await;
         self.invoke(json!({}), self.timeout()).await
     }
 
-    /// Answers the tasks that a handler has deferred.
+    /// Returns a [`Callbacks`] that answers the tasks which a handler has deferred in this kit.
     pub fn callbacks(&self) -> Callbacks {
         Callbacks::with_service(Arc::new(self.stand_in.clone()), self.plan.config.activities[0].arn.region())
             .with_store(Some(Arc::new(self.stand_in.clone())), self.bucket().cloned())
@@ -224,22 +257,22 @@ impl TestKit {
 
     /// Runs one invocation with this event and timeout.
     ///
-    /// Several may run at once, as ticks and wake-ups do in Lambda. Each then keeps the limits by
-    /// itself, unless the builder names a [table](Builder::table), which the kit holds in memory.
+    /// You can run several at once, just as invocations can overlap in Lambda. Each then applies the limits separately,
+    /// unless the builder names a [table](Builder::table), which the kit keeps in memory.
     ///
     /// # Errors
     ///
-    /// Whatever would fail the invocation.
+    /// Returns any error that would fail the invocation.
     pub async fn invoke(&self, event: Value, timeout: Duration) -> Result<Summary, Error> {
         self.drain(&event, Lifetime::from_now(Some(timeout)), std::future::pending()).await
     }
 
-    /// Runs a worker with no deadline, as [`Worker::run`](crate::Worker::run) does, and gives it its
-    /// stop signal when `shutdown` completes.
+    /// Runs the worker with no deadline, as [`Worker::run`](crate::Worker::run) does, and tells it to stop when
+    /// `shutdown` completes.
     ///
     /// # Errors
     ///
-    /// Whatever would end that worker with an error.
+    /// Returns any error that would end a long-running worker.
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<Summary, Error> {
         self.drain(&Value::Null, Lifetime::LongRunning, shutdown).await
     }

@@ -1,4 +1,4 @@
-//! Runs your handler through the real worker in a unit test, against a stand-in for Step Functions.
+//! Runs your handler through the real worker in a unit test, against an in-memory stand-in for Step Functions.
 //!
 //! Turn on the `testing` feature in `[dev-dependencies]`. Nothing here opens a socket or needs AWS.
 //!
@@ -23,12 +23,14 @@
 //!
 //! | To test | Use |
 //! | --- | --- |
-//! | Your real timeouts, `Retry` and `Catch` | [`TestKit::with_state`], then [`TestKit::finish`], [`Execution::attempts`] and [`Execution::caught_by`] |
-//! | A metric, the handler's or the worker's | [`TestKit::metric`] |
+//! | Your state's real timeouts and `Retry` rules | [`TestKit::with_state`] and [`Execution::attempts`] |
+//! | Which `Catch` rule matches a failure | [`TestKit::with_state`] and [`Execution::caught_by`] |
+//! | A metric from your handler or from the worker | [`TestKit::metric`] |
 //! | What happens during a pause | [`TestKit::pause`] and [`TestKit::resume`] |
 //! | Several tasks, a stopped execution or a chosen timeout | [`TestKit::start`] and [`TestKit::invoke`] |
-//! | Overlapping invocations | Several `invoke` calls at once, and `.table("any")` on the builder for shared limits |
-//! | That a task was requeued, and a vendor's pace kept | [`Vendor`] in your handler, [`TestKit::finish_all`], [`Execution::requeues`] and [`TestKit::pace`] |
+//! | Overlapping invocations | Several `invoke` calls at once. To share limits, call `.table("any")` on the builder. |
+//! | An API that throttles your handler | [`Vendor`] in your handler, and [`TestKit::finish_all`] |
+//! | That tasks were requeued, and what rate the worker learned | [`Execution::requeues`] and [`TestKit::pace`] |
 //! | A shutdown | [`TestKit::run_until`] |
 //! | Large payloads | [`TestKit::store`] and [`TestKit::load`] |
 //! | A handler alone, without the worker | [`TestContext`] |

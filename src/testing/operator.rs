@@ -4,8 +4,10 @@ use super::TestKit;
 use crate::lease::{BackPressure, GroupKey, Item, Pause};
 
 impl TestKit {
-    /// The calls a second that the worker has learned from the throttles of the activity with this
-    /// name or ARN, or of the named limit. There is none before the first.
+    /// Returns the rate, in calls a second, that the worker has learned from being throttled. It is `None` before the
+    /// first throttle.
+    ///
+    /// Pass an activity's name or ARN, or the name of a named limit.
     ///
     /// # Panics
     ///
@@ -14,7 +16,8 @@ impl TestKit {
         self.with_back_pressure(activity, |state| Some(state.pace.as_ref()?.per_second))
     }
 
-    /// Pauses the activity or the named limit with this name until [`resume`](Self::resume), as an operator's `pause` does.
+    /// Pauses the activity or the named limit with this name until you call [`resume`](Self::resume), as the `pause`
+    /// command does.
     ///
     /// # Panics
     ///
@@ -23,7 +26,8 @@ impl TestKit {
         self.with_back_pressure(activity, |state| state.operator_pause = Some(Pause::by_operator(None)));
     }
 
-    /// Ends its pause of any cause, closes its breaker and forgets its vendor's pace, as `resume` does.
+    /// Resumes the activity or the named limit, as the `resume` command does. This ends any pause, whatever caused it,
+    /// closes the circuit breaker, and forgets the learned rate.
     ///
     /// # Panics
     ///
@@ -32,7 +36,7 @@ impl TestKit {
         self.with_back_pressure(activity, |state| state.resume(self.clock.now()));
     }
 
-    /// As [`pause`](Self::pause), for the [group](crate::Builder::group_key) with this value.
+    /// Like [`pause`](Self::pause), for the [group](crate::Builder::group_key) whose key has this value.
     ///
     /// # Panics
     ///
@@ -41,7 +45,7 @@ impl TestKit {
         self.with_group(activity, group, |state| state.operator_pause = Some(Pause::by_operator(None)));
     }
 
-    /// As [`resume`](Self::resume), for one group.
+    /// Like [`resume`](Self::resume), for one group.
     ///
     /// # Panics
     ///
@@ -51,7 +55,7 @@ impl TestKit {
         self.with_back_pressure(activity, |state| state.throttled_inputs.end_waits(self.clock.now()));
     }
 
-    /// As [`pace`](Self::pace), for one group.
+    /// Like [`pace`](Self::pace), for one group.
     ///
     /// # Panics
     ///

@@ -20,7 +20,7 @@ pub(super) fn read(text: &str, name: &str, activity: &Arn) -> Result<Task, Strin
     let definitions = definitions(text)?;
     let Some((definition, state)) = definitions.iter().flatten().find_map(|json| find_task(json, name)) else {
         let unreadable = definitions.into_iter().find_map(Result::err);
-        let hint = unreadable.map(|why| format!(", and one of its machines can't be read: {why}"));
+        let hint = unreadable.map(|why| format!(", and one of its state machines can't be read: {why}"));
         return Err(format!("has no Task named {name:?}{}", hint.unwrap_or_default()));
     };
     for field in ["TimeoutSecondsPath", "HeartbeatSecondsPath"] {

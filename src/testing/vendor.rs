@@ -10,7 +10,10 @@ use tokio::time::Instant;
 use crate::handler::Failure;
 use crate::stand_in::vendor::{self, Limit};
 
-/// A vendor that rejects the calls past its limit, and counts both kinds. Cheap to clone.
+/// A fake API with a rate limit, for a handler under test to call.
+///
+/// It rejects the calls that exceed its limit, and counts how many it has accepted and rejected. Clones are cheap, and
+/// share the limit and the counts.
 ///
 /// ```
 /// use sfn_activity_worker::Worker;
@@ -18,9 +21,10 @@ use crate::stand_in::vendor::{self, Limit};
 ///
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
 /// # async fn main() -> Result<(), sfn_activity_worker::Error> {
-/// let vendor = Vendor::per_second(5.0);
-/// let called = vendor.clone();
-/// let worker = Worker::builder().requeue(true).handler(move |_: u32, _| called.call());
+/// let api = Vendor::per_second(5.0);
+/// let client = api.clone();
+/// // The worker is given no limit, so it has to learn the rate from the throttles.
+/// let worker = Worker::builder().requeue(true).handler(move |_: u32, _| client.call());
 ///
 /// let kit = TestKit::new(worker)?;
 /// let executions = Vec::from_iter((0..500).map(|order| kit.start(order)));
@@ -28,7 +32,7 @@ use crate::stand_in::vendor::{self, Limit};
 ///
 /// assert!(executions.iter().all(|execution| matches!(execution.outcome(), Outcome::Succeeded(_))));
 /// assert!(executions.iter().any(|execution| execution.requeues() > 0));
-/// assert!(vendor.rejected() < vendor.accepted() / 20);
+/// assert!(api.rejected() < api.accepted() / 20);
 /// # Ok(())
 /// # }
 /// ```
@@ -39,26 +43,27 @@ pub struct Vendor {
 }
 
 impl Vendor {
-    /// A token bucket that refills at this rate, and holds a second's worth.
+    /// Creates an API that accepts this many calls a second. It uses a token bucket that holds one second's worth of
+    /// calls.
     ///
     /// # Panics
     ///
-    /// Unless the rate is positive.
+    /// If the rate is not positive.
     pub fn per_second(calls: f64) -> Self {
         Self::with_limit(token_bucket(calls))
     }
 
-    /// A count that starts again at the end of each window, such as a minute or a day.
+    /// Creates an API that accepts this many calls in each fixed window of time, such as a minute or a day.
     ///
     /// # Panics
     ///
     /// If the window is zero.
     pub fn per_window(calls: usize, window: Duration) -> Self {
-        assert!(!window.is_zero(), "a vendor's window must be longer than zero");
+        assert!(!window.is_zero(), "the window of a `Vendor` must be longer than zero");
         Self::with_limit(Limit::FixedWindow { calls, window })
     }
 
-    /// A cap on the calls that are open at once.
+    /// Creates an API that allows this many calls to be in progress at once.
     pub fn at_once(calls: usize) -> Self {
         Self::with_limit(Limit::Concurrency { calls })
     }
@@ -68,22 +73,23 @@ impl Vendor {
         Self { model, call_time: Duration::from_millis(100) }
     }
 
-    /// How long an accepted call takes. 100 ms by default.
+    /// Sets how long an accepted call takes. The default is 100 ms.
     #[must_use]
     pub fn call_time(self, call_time: Duration) -> Self {
         Self { call_time, ..self }
     }
 
-    /// Changes the limit to that of [`per_second`](Self::per_second), for all clones.
+    /// Changes the limit to this many calls a second, as in [`per_second`](Self::per_second). The change applies to all
+    /// clones.
     ///
     /// # Panics
     ///
-    /// Unless the rate is positive.
+    /// If the rate is not positive.
     pub fn change_to_per_second(&self, calls: f64) {
         self.model.lock().limit = token_bucket(calls);
     }
 
-    /// Makes a call. One that is rejected fails at once, with the vendor's wait as a [`Failure::retry_after`].
+    /// Calls the API. A rejected call fails at once with a [`Failure::retry_after`] that says how long to wait.
     pub fn call(&self) -> impl Future<Output = Result<(), Failure>> + use<> {
         let Self { model, call_time } = self.clone();
         async move {
@@ -95,19 +101,19 @@ impl Vendor {
         }
     }
 
-    /// The calls that it has taken.
+    /// Returns how many calls the API has accepted.
     pub fn accepted(&self) -> u64 {
         self.model.lock().accepted
     }
 
-    /// The calls that it has turned away.
+    /// Returns how many calls the API has rejected.
     pub fn rejected(&self) -> u64 {
         self.model.lock().rejected
     }
 }
 
 fn token_bucket(per_second: f64) -> Limit {
-    assert!(per_second > 0.0, "a vendor's rate must be positive");
+    assert!(per_second > 0.0, "the rate of a `Vendor` must be positive");
     Limit::TokenBucket { per_second }
 }
 

@@ -313,7 +313,7 @@ async fn the_kit_gives_up_on_a_paused_queue_and_says_so() {
     let kit = TestKit::new(Worker::builder().handler(nap)).unwrap();
     kit.pause("test");
     let error = kit.finish_all(&[kit.start(1)]).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::NotFinished && error.to_string().contains("no try"), "{error}");
+    assert!(error.kind() == ErrorKind::NotFinished && error.to_string().contains("never tried"), "{error}");
 }
 
 #[test]
