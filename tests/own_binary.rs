@@ -41,6 +41,9 @@ async fn main() -> ExitCode {
 fn the_demo_runs_its_handlers() {
     run(&mut own(&["demo", "-"]), r#"{"items": "2"}"#).assert_prints(&["500"]);
     run(&mut own(&["demo", "-", "--activity", "buy"]), "{}").assert_prints(&["bought"]);
+    let invoked =
+        run(&mut own(&["invoke", "events/schedule.json", "--local", "--tasks", "-", "--activity", "buy"]), "{}");
+    assert_eq!(invoked.summary()["activities"]["buy"]["succeeded"], 1);
 }
 
 fn limit_and_status_go_by_its_code() {

@@ -1,9 +1,9 @@
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
-Description: A queue of Step Functions tasks, drained by your function at a pace that you set.
+Description: A queue of Step Functions tasks, and a worker that passes them to your handler at the rate that you set.
 
 Resources:
-  # This is your function. Give it the policies, variables and memory that it needs.
+  # This function is your handler. Give it the policies, variables and memory that it needs.
   Handler:
     Type: AWS::Serverless::Function
     Properties:
@@ -12,7 +12,7 @@ Resources:
       Runtime: @RUNTIME@
       Timeout: 30
 
-  # It is retained, since executions may still wait in it when this template is reverted or deleted.
+  # The activity is the queue. Deleting the stack leaves it in place, because executions may still be waiting in it.
   Queue:
     Type: AWS::StepFunctions::Activity
     DeletionPolicy: RetainExceptOnCreate
@@ -28,7 +28,7 @@ Resources:
         ActivityArn: !Ref Queue
       Role: !GetAtt MachineRole.Arn
 
-  # Scheduling a task takes no permission.
+  # A state machine needs no permission to queue a task.
   MachineRole:
     Type: AWS::IAM::Role
     Properties:
@@ -46,15 +46,15 @@ Resources:
         Function: !GetAtt Handler.Arn
         Concurrency: 3
         TasksPerSecond: 5
-        # Every machine that uses the queue, with commas. Their Retry rules tell the worker what to requeue.
+        # List every state machine that uses the queue, comma-separated. The worker follows their Retry rules.
         WatchArns: !Ref Machine
         PollMode: release
         Sample: "false"
 
 Outputs:
   MachineArn:
-    Description: Start an execution of this machine to queue a task.
+    Description: Start an execution of this state machine to queue a task.
     Value: !Ref Machine
   WorkerName:
-    Description: The worker's function, for status, pause and resume.
+    Description: The name of the worker's Lambda function.
     Value: !GetAtt Worker.Outputs.FunctionName

@@ -1,4 +1,4 @@
-  # It is retained, since executions may still wait in it when this template is reverted or deleted.
+  # The activity is the queue. Deleting the stack leaves it in place, because executions may still be waiting in it.
   Queue:
     Type: AWS::StepFunctions::Activity
     DeletionPolicy: RetainExceptOnCreate

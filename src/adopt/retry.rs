@@ -5,14 +5,35 @@ use serde_json::{Value, json};
 use crate::handler::names;
 use crate::model::states::{TIMEOUT, error_names, first_rule, is_catch_all, items, number, retries, retries_by_name};
 
-const HEARTBEAT_SECONDS: f64 = 30.0;
+/// The state machine that `init` writes. Every value that is added here comes from its Task.
+const RECOMMENDED: &str = include_str!("../../statemachines/recommended.asl.json");
 /// Two of the worker's heartbeats.
 const LEAST_HEARTBEAT_SECONDS: f64 = 20.0;
-/// Above a function's longest, so that its own timeout still comes first and keeps its name.
-const TIMEOUT_SECONDS: u32 = 960;
-/// The worker has crashed, was stopped or had no time, or could not yet tell that it may requeue.
-const WORKERS_FAULTS: [&str; 4] = [TIMEOUT, names::DEADLINE_EXCEEDED, names::SHUTDOWN, names::RETRYABLE];
+/// The worker has crashed, was stopped or had no time.
+const WORKERS_FAULTS: [&str; 3] = [TIMEOUT, names::DEADLINE_EXCEEDED, names::SHUTDOWN];
+const BAD_INPUT: [&str; 2] = [names::INVALID_INPUT, names::OUTPUT_TOO_LARGE];
 const ANY_ERROR: &str = "States.TaskFailed";
+
+fn recommended_task() -> Value {
+    let mut definition: Value = serde_json::from_str(RECOMMENDED).expect("the recommended state machine is JSON");
+    definition["States"]["Work"].take()
+}
+
+/// The rule that the recommended Task has for this error, without its comment.
+fn recommended_rule(error: &str) -> Value {
+    let mut rule = first_rule(&recommended_task(), &[error]).cloned().unwrap_or_default();
+    if let Some(fields) = rule.as_object_mut() {
+        fields.remove("Comment");
+    }
+    rule
+}
+
+/// The same rule, for these errors in place of its own.
+fn recommended_rule_for(error: &str, errors: &[&str]) -> Value {
+    let mut rule = recommended_rule(error);
+    rule["ErrorEquals"] = json!(errors);
+    rule
+}
 
 /// The error completes "it can't be converted, since".
 pub(super) fn add_rules(state: &mut Value, retries_any_error: bool, notes: &mut Vec<String>) -> Result<(), String> {
@@ -25,24 +46,28 @@ pub(super) fn add_rules(state: &mut Value, retries_any_error: bool, notes: &mut 
     add_timeouts(state, notes);
     let mut rules = Vec::new();
     if !retries_by_name(state, names::REQUEUED) {
-        rules.push(names::requeue_rule());
-        notes.push(format!("Added a Retry rule for {}, which brings a throttled task back.", names::REQUEUED));
+        rules.push(recommended_rule(names::REQUEUED));
+        notes.push(format!(
+            "Added a Retry rule for {}, which puts a throttled task back in the queue.",
+            names::REQUEUED
+        ));
     }
     let unretried = Vec::from_iter(WORKERS_FAULTS.into_iter().filter(|name| !retries(state, &[name])));
     if !unretried.is_empty() {
         notes.push(format!(
-            "Added a Retry rule for {}, which brings a lost task back. So the handler must be safe to repeat.",
+            "Added a Retry rule for {}, which runs a task again if the worker lost it. Your handler must be safe to repeat.",
             unretried.join(", ")
         ));
-        rules.push(json!({"ErrorEquals": unretried, "MaxAttempts": 5}));
+        rules.push(recommended_rule_for(TIMEOUT, &unretried));
     }
+    rules.extend(for_temporary_errors(state, retries_any_error, notes));
     rules.extend(items(&state["Retry"]).cloned());
     match (first_rule(state, &[ANY_ERROR]), retries_any_error) {
         (Some(_), _) => {}
         (None, true) => rules.extend(for_any_error(state, notes)),
         (None, false) => notes.push(
-            "Any other error still fails the task at once. With --retry-any-error it gets two more tries, so that an outage \
-             or a bad release makes the queue wait."
+            "Any other error still fails the task at once. With --retry-any-error it gets two more tries, so that the queue \
+             can wait out an outage or a bad deploy."
                 .to_owned(),
         ),
     }
@@ -51,37 +76,72 @@ pub(super) fn add_rules(state: &mut Value, retries_any_error: bool, notes: &mut 
 }
 
 fn add_timeouts(state: &mut Value, notes: &mut Vec<String>) {
+    let recommended = |field: &str| recommended_task()[field].as_u64().unwrap_or_default();
     let has = |state: &Value, field: &str| state.get(field).or(state.get(format!("{field}Path"))).is_some();
     if !has(state, "TimeoutSeconds") {
-        let above_heartbeat = number(&state["HeartbeatSeconds"]).map_or(0, |seconds| seconds as u32 + 1);
-        state["TimeoutSeconds"] = json!(TIMEOUT_SECONDS.max(above_heartbeat));
-        notes.push(format!("Set TimeoutSeconds to {}, which bounds one try.", state["TimeoutSeconds"]));
+        let above_heartbeat = number(&state["HeartbeatSeconds"]).map_or(0, |seconds| u64::from(seconds as u32) + 1);
+        state["TimeoutSeconds"] = json!(recommended("TimeoutSeconds").max(above_heartbeat));
+        notes.push(format!(
+            "Set TimeoutSeconds to {}, which is the longest that one try may take.",
+            state["TimeoutSeconds"]
+        ));
     }
     let is_too_short = number(&state["HeartbeatSeconds"]).is_some_and(|seconds| seconds < LEAST_HEARTBEAT_SECONDS);
     if has(state, "HeartbeatSeconds") && !is_too_short {
         return;
     }
+    let heartbeat = recommended("HeartbeatSeconds");
     // A timeout this short notices a crash as soon.
-    if number(&state["TimeoutSeconds"]).is_none_or(|timeout| timeout > 2.0 * HEARTBEAT_SECONDS) {
-        state["HeartbeatSeconds"] = json!(HEARTBEAT_SECONDS as u32);
-        notes.push(format!("Set HeartbeatSeconds to {HEARTBEAT_SECONDS}, which notices a worker that has crashed."));
+    if number(&state["TimeoutSeconds"]).is_none_or(|timeout| timeout > 2.0 * heartbeat as f64) {
+        state["HeartbeatSeconds"] = json!(heartbeat);
+        notes.push(format!(
+            "Set HeartbeatSeconds to {heartbeat}, so that Step Functions notices if the worker crashes."
+        ));
     } else if state.as_object_mut().and_then(|fields| fields.remove("HeartbeatSeconds")).is_some() {
         notes.push("Removed HeartbeatSeconds, which was too short for the worker's heartbeats.".to_owned());
     }
 }
 
+/// The worker itself may fail a task as `Worker.Retryable`. The rule's other errors could happen before too, so
+/// retrying those changes what the state does, and is done only on request.
+fn for_temporary_errors(state: &Value, retries_any_error: bool, notes: &mut Vec<String>) -> Option<Value> {
+    let recommended = recommended_rule(names::RETRYABLE);
+    let is_wanted = |name: &&str| match *name {
+        names::RETRYABLE => !retries(state, &[name]),
+        _ => retries_any_error && first_rule(state, &[name]).is_none() && !caught(state).any(|it| it == *name),
+    };
+    let errors = Vec::from_iter(error_names(&recommended).filter(is_wanted));
+    if errors.is_empty() {
+        return None;
+    }
+    notes.push(format!("Added a Retry rule for these temporary errors: {}.", errors.join(", ")));
+    Some(recommended_rule_for(names::RETRYABLE, &errors))
+}
+
 /// An error that a `Catch` names is still caught at once.
 fn for_any_error(state: &Value, notes: &mut Vec<String>) -> Vec<Value> {
-    let caught = items(&state["Catch"]).flat_map(error_names).filter(|name| !is_catch_all(name) && *name != TIMEOUT);
-    let caught = Vec::from_iter(caught.filter(|name| first_rule(state, &[name]).is_none()));
+    let mut never_retried = Vec::new();
+    for name in caught(state).chain(BAD_INPUT) {
+        if first_rule(state, &[name]).is_none() && !never_retried.contains(&name) {
+            never_retried.push(name);
+        }
+    }
+    let mut rules = Vec::new();
+    if !never_retried.is_empty() {
+        notes.push(format!(
+            "Added a rule that never retries {}, since a Catch names them or they mean a bad input.",
+            never_retried.join(", ")
+        ));
+        rules.push(recommended_rule_for(names::INVALID_INPUT, &never_retried));
+    }
     notes.push(format!(
         "Added a Retry rule for {ANY_ERROR}, so the handler runs up to three times for any other error."
     ));
-    let mut rules = Vec::new();
-    if !caught.is_empty() {
-        notes.push(format!("Added a rule with no attempt for {}, which a Catch names.", caught.join(", ")));
-        rules.push(json!({"ErrorEquals": caught, "MaxAttempts": 0}));
-    }
-    rules.push(json!({"ErrorEquals": [ANY_ERROR], "IntervalSeconds": 10, "MaxAttempts": 2}));
+    rules.push(recommended_rule(ANY_ERROR));
     rules
+}
+
+/// The handler's errors that a `Catch` names.
+fn caught(state: &Value) -> impl Iterator<Item = &str> {
+    items(&state["Catch"]).flat_map(error_names).filter(|name| !is_catch_all(name) && *name != TIMEOUT)
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::demo;
 use super::local::{Stack, sample_state};
+use super::rehearsal::connect;
 use super::{CliResult, print};
 use crate::stand_in::http::Server;
 use crate::worker::Worker;
@@ -18,8 +19,8 @@ const PER_SECOND: f64 = 10.0;
 
 pub(super) async fn run() -> CliResult {
     print(format_args!(
-        "A large tenant queues {LARGE} tasks, and then a small one {SMALL}. The activity starts {PER_SECOND} a second.\n\
-         Each . is a task of the large one, and each S one of the small one."
+        "A large tenant queues {LARGE} tasks. Then a small tenant queues {SMALL}. The worker starts {PER_SECOND} a second.\n\
+         Below, a dot is a task of the large tenant, and an S is a task of the small one."
     ))?;
     print("\nWithout a group key:")?;
     drain("").await?;
@@ -41,7 +42,7 @@ async fn drain(group_key: &str) -> CliResult {
     });
     let builder =
         builder.requeue(true).group_key(group_key).tasks_per_second(PER_SECOND).poll_time(Duration::from_millis(300));
-    demo::invoke(&demo::connect(builder, &[stack], &server).build()?).await?;
+    demo::invoke(&connect(builder, &[stack], &server).build()?).await?;
 
     let starts = starts.lock();
     print(String::from_iter(starts.iter().map(|(is_small, _)| if *is_small { 'S' } else { '.' })))?;

@@ -1,4 +1,4 @@
-//! `demo --vendor`: the worker finds a vendor's pace by itself, while the vendor's limit drops and comes back.
+//! `demo --vendor`: the worker finds an API's rate limit by itself, while that limit drops and comes back.
 
 use std::time::Duration;
 
@@ -7,6 +7,7 @@ use tokio::time::{Instant, interval_at};
 
 use super::demo;
 use super::local::{Stack, sample_state};
+use super::rehearsal::connect;
 use super::{CliResult, print};
 use crate::model::{Error, Stopped};
 use crate::stand_in::execution::{Ending, Stage};
@@ -14,9 +15,9 @@ use crate::stand_in::http::Server;
 use crate::testing::Vendor;
 use crate::worker::Worker;
 
-const EXECUTIONS: usize = 900;
+const EXECUTIONS: usize = 1_200;
 /// From which second on the vendor takes how many calls a second.
-const LIMITS: [(u64, f64); 3] = [(0, 20.0), (12, 12.0), (20, 20.0)];
+const LIMITS: [(u64, f64); 3] = [(0, 20.0), (20, 10.0), (45, 20.0)];
 
 pub(super) async fn run() -> CliResult {
     let stack = Stack::new(sample_state()?)?;
@@ -25,14 +26,14 @@ pub(super) async fn run() -> CliResult {
     let vendor = Vendor::per_second(LIMITS[0].1);
     let called = vendor.clone();
     let builder = Worker::builder().poll_time(Duration::from_secs(1)).handler(move |_: Value, _| called.call());
-    let worker =
-        demo::connect(builder, std::slice::from_ref(&stack), &server).watch_arns(stack.machine.as_str()).build()?;
+    let worker = connect(builder, std::slice::from_ref(&stack), &server).watch_arns(stack.machine.as_str()).build()?;
     for number in 0..EXECUTIONS {
         stack.start(json!({"number": number}).to_string().into())?;
     }
     print(format_args!(
-        "{EXECUTIONS} executions wait for a vendor that answers 429 past its limit. The worker is told no limit.\n\n\
-         second  vendor's limit  worker's pace  accepted  rejected  queue"
+        "{EXECUTIONS} executions each need one call to an API that answers 429 when it gets too many.\n\
+         The worker has not been told the limit. Limits and rates are in calls a second.\n\n\
+         second  API's limit  learned rate  accepted  rejected  waiting"
     ))?;
 
     // The drain is only borrowed, and the lines end when it does.
@@ -47,10 +48,10 @@ pub(super) async fn run() -> CliResult {
     }
     let succeeded = count(&stack, |stage| matches!(stage, Stage::Ended { ending: Ending::Succeeded { .. }, .. }));
     let rejected = vendor.rejected();
-    print(format_args!("\n{succeeded} of {EXECUTIONS} executions succeeded. The vendor rejected {rejected} calls."))
+    print(format_args!("\n{succeeded} of {EXECUTIONS} executions succeeded. The API rejected {rejected} calls."))
 }
 
-/// A requeued task may come back after the queue has run dry, so more invocations follow as ticks would.
+/// A requeued task may come back after the queue has run dry, so more invocations follow as they would on a schedule.
 async fn invoke_until_all_have_ended(stack: &Stack, worker: &Worker) -> Result<(), Error> {
     while count(stack, |stage| !matches!(stage, Stage::Ended { .. })) > 0 {
         if demo::invoke(worker).await?.stopped == Stopped::Shutdown {
@@ -74,7 +75,7 @@ async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> Cl
         let queue = count(stack, |stage| !matches!(stage, Stage::Ended { .. }));
         let pace = worker.plan().served[0].back_pressure.lock().pace.clone();
         let pace = pace.map_or("-".to_owned(), |pace| format!("{:.1}", pace.per_second));
-        print(format_args!("{number:>6}  {limit:>14}  {pace:>13}  {accepted:>8}  {rejected:>8}  {queue:>5}"))?;
+        print(format_args!("{number:>6}  {limit:>11}  {pace:>12}  {accepted:>8}  {rejected:>8}  {queue:>7}"))?;
         if queue == 0 {
             break;
         }

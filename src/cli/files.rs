@@ -26,7 +26,7 @@ pub(super) fn tasks(path: &Path) -> CliResult<Vec<String>> {
 }
 
 pub(super) fn parse_tasks(text: &str) -> Result<Vec<String>, String> {
-    let fix = "Write one JSON input a line";
+    let fix = "Write one JSON input on each line";
     let mut tasks = Vec::new();
     for (line, number) in text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty()) {
         if line.len() > MAX_PAYLOAD_BYTES {

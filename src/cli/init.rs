@@ -9,13 +9,13 @@ use crate::model::cut;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// The project's folder, which is made if need be. No file in it is overwritten
+    /// The project's folder. It is created if it doesn't exist, and no file in it is overwritten
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     /// The handler's language
     #[arg(long, ignore_case = true, required_unless_present = "worker_only")]
     language: Option<Language>,
-    /// For a SAM project that has its function and machine: write only worker/, and print the lines to add
+    /// Add the worker to an existing SAM project: write only worker/, and print the lines to add to your template
     #[arg(long, conflicts_with = "language")]
     worker_only: bool,
 }
@@ -38,7 +38,7 @@ type Files = Vec<(&'static str, String)>;
 
 /// The activity gets the stack's name, and can have no longer one.
 const MAX_STACK_NAME_BYTES: usize = 80;
-const DEMO: &str = "WORKER_TASKS_PER_SECOND=5";
+const INVOKE: &str = "invoke events/schedule.json --local";
 
 const IGNORED: &str = "/.aws-sam\n/.venv\n/target\n/worker/function.zip\n__pycache__\nnode_modules\n";
 
@@ -53,12 +53,13 @@ fn write_worker(folder: &Path) -> CliResult {
     let zip = installed_zip();
     write(folder, nested_worker(), zip.as_deref())?;
     print(include_str!("../../deploy/starters/worker.yaml").trim_end())?;
-    let with_zip =
-        if zip.is_some() { "" } else { " Copy function-x86_64.zip from `scripts/dist` to worker/function.zip." };
-    print_error(format_args!(
-        "Wrote worker/.{with_zip} Add the lines above under Resources, with your own function and machine, and give the \
-         machine the substitution `ActivityArn: !Ref Queue`. Then convert its state with `adopt`."
-    ));
+    print_error(
+        "\nWrote worker/. Add the lines above under Resources, with the names of your function and your state machine.\n\
+         Add `ActivityArn: !Ref Queue` to the state machine's DefinitionSubstitutions. Then convert its state with `adopt`.",
+    );
+    if zip.is_none() {
+        print_error(format_args!("\nBefore you deploy, build the worker's function:\n\n{}", zip_commands()?));
+    }
     Ok(())
 }
 
@@ -68,7 +69,8 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
             "handler/app.py",
             format!(
                 "python3 -m venv .venv && .venv/bin/pip install awslambdaric\n.venv/bin/python -m unittest discover handler\n\
-                 {DEMO} WORKER_RUNTIME='.venv/bin/python -m awslambdaric handler.app.handler' \\\n  sfn-activity-worker demo tasks.jsonl"
+                 {}",
+                invoke_with_runtime(".venv/bin/python -m awslambdaric handler.app.handler")
             ),
             with_nested_worker(
                 "python3.13",
@@ -80,7 +82,7 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
         ),
         Language::Node => (
             "handler/app.mjs",
-            format!("node --test\n{DEMO} WORKER_RUNTIME='node local.mjs' sfn-activity-worker demo tasks.jsonl"),
+            format!("node --test\n{}", invoke_with_runtime("node local.mjs")),
             with_nested_worker(
                 "nodejs22.x",
                 files![
@@ -93,9 +95,8 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
         ),
         Language::Rust => (
             "src/main.rs",
-            "cargo test\ncargo run -- demo".to_owned(),
+            format!("cargo test\ncargo run -- {INVOKE}"),
             files![
-                "events/schedule.json" <= "events/schedule.json",
                 "events/local.env" <= "events/local.env",
                 "Cargo.toml" <= "deploy/starters/rust/Cargo.toml.in",
                 "src/main.rs" <= "deploy/starters/rust/src/main.rs",
@@ -106,36 +107,37 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
     };
     files.extend(files![
         "README.md" <= "deploy/starters/README.md",
-        "machine.asl.json" <= "deploy/starters/machine.asl.json",
+        "machine.asl.json" <= "statemachines/recommended.asl.json",
         "tasks.jsonl" <= "deploy/starters/tasks.jsonl",
+        "events/execution-started.json" <= "events/execution-started.json",
+        "events/max-tasks.json" <= "events/max-tasks.json",
+        "events/schedule.json" <= "events/schedule.json",
+        "events/scheduler.json" <= "events/scheduler.json",
+        "events/task-scheduled.json" <= "events/task-scheduled.json",
     ]);
     files.push((".gitignore", IGNORED.to_owned()));
     let zip = if matches!(language, Language::Rust) { None } else { installed_zip() };
     let (needs, build) = match (language, &zip) {
-        (Language::Rust, _) => ("This needs the SAM CLI and cargo-lambda.", "sam build\n"),
+        (Language::Rust, _) => ("You need the SAM CLI, cargo-lambda and AWS credentials.", "sam build\n".to_owned()),
         (_, Some(_)) => (
-            "This needs the SAM CLI. Once the handler has dependencies, run `sam build` before you deploy.\n\
-             Git ignores the worker's zip, so in another copy of this project run\n\
+            "You need the SAM CLI and AWS credentials. Once your handler has dependencies, run `sam build` before you deploy.\n\
+             Git ignores the worker's zip. So in another copy of this project, first run\n\
              `cp \"$(sfn-activity-worker-dist)/function-x86_64.zip\" worker/function.zip`.",
-            "",
+            String::new(),
         ),
         (_, None) => (
-            "This needs the SAM CLI, and the worker's zip: `DIST` is the folder that sfn-activity-worker's `scripts/dist` has built.\n\
-             Once the handler has dependencies, run `sam build` before you deploy.",
-            "cp \"$DIST/function-x86_64.zip\" worker/function.zip\n",
+            "You need the SAM CLI, cargo-lambda and AWS credentials. The first two commands build the worker's function from a\n\
+             clone of sfn-activity-worker, and you need them only once. When your handler has dependencies, also run `sam build`.",
+            zip_commands()?,
         ),
     };
     let values = [
         ("@HANDLER@", handler),
-        (
-            "@MORE@",
-            if matches!(language, Language::Rust) { include_str!("../../deploy/starters/rust/more.md") } else { "" },
-        ),
         ("@LOCAL@", &local),
         ("@NEEDS@", needs),
-        ("@BUILD@", build),
+        ("@BUILD@", &build),
         ("@STACK@", &stack_name(folder)),
-        ("@LIBRARY@", &library()),
+        ("@LIBRARY@", &format!("path = {}", serde_json::Value::from(source()))),
     ];
     for (_, text) in &mut files {
         values.iter().for_each(|(name, value)| *text = text.replace(name, value));
@@ -145,6 +147,20 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
     let folder = shlex::try_quote(&folder)?;
     print(format_args!(
         "Wrote {folder}, with your handler in {handler}. To run it here:\n\ncd {folder}\n{local}\n\nIts README.md says how to deploy it."
+    ))
+}
+
+fn invoke_with_runtime(client: &str) -> String {
+    format!("WORKER_RUNTIME='{client}' \\\n  sfn-activity-worker {INVOKE} --tasks tasks.jsonl")
+}
+
+/// The commands that build worker/function.zip from source, when they are run in the user's project.
+fn zip_commands() -> CliResult<String> {
+    let manifest = format!("{}/Cargo.toml", source());
+    Ok(format!(
+        "cargo lambda build --release --output-format zip --lambda-dir .aws-sam --manifest-path {}\n\
+         mv .aws-sam/sfn-activity-worker/bootstrap.zip worker/function.zip\n",
+        shlex::try_quote(&manifest)?
     ))
 }
 
@@ -196,13 +212,10 @@ fn stack_name(folder: &Path) -> String {
     cut(&words.join("-"), MAX_STACK_NAME_BYTES).to_owned()
 }
 
-/// The source that this binary was built from, as long as that is still there.
-fn library() -> String {
-    let source = env!("CARGO_MANIFEST_DIR");
-    match Path::new(source).join("src/lib.rs").exists() {
-        true => format!("path = {}", serde_json::Value::from(source)),
-        false => r#"path = "../sfn-activity-worker""#.to_owned(),
-    }
+/// The folder that this binary was built from. If that is gone, a clone beside the new project is the best guess.
+fn source() -> &'static str {
+    let built_from = env!("CARGO_MANIFEST_DIR");
+    if Path::new(built_from).join("src/lib.rs").exists() { built_from } else { "../sfn-activity-worker" }
 }
 
 fn write(folder: &Path, files: Files, zip: Option<&Path>) -> CliResult {

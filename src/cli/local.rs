@@ -17,26 +17,26 @@ use crate::worker::{Activity, Builder};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// The port on 127.0.0.1 (0 takes a free one)
+    /// The port to listen on, at 127.0.0.1 (0 picks a free one)
     #[arg(long, default_value_t = 8083)]
     port: u16,
-    /// An activity to make in place of `sample`, or of those that a program's code names (may be repeated). Each gets
-    /// a machine of its name, and the other options are about the first
+    /// Create an activity of this name, and a state machine that uses it (may be repeated). The default is `sample`, or
+    /// the activities of your Rust program. The other options apply to the first activity
     #[arg(long, value_name = "NAME")]
     activity: Vec<String>,
-    /// Your own definition in place of the built-in machine, such as statemachines/sample.asl.json
+    /// Use this definition for the state machine, such as statemachines/sample.asl.json
     #[arg(long, value_name = "FILE.asl.json")]
     machine: Option<PathBuf>,
-    /// A machine for WORKER_STATE_MACHINE, made of Pass, Wait, Succeed and Fail states
+    /// Create this state machine for WORKER_STATE_MACHINE. It may have Pass, Wait, Succeed and Fail states
     #[arg(long, value_name = "FILE.asl.json")]
     job: Option<PathBuf>,
-    /// Tasks to queue at the start, one JSON input a line
+    /// Queue the tasks of this file, which has one JSON input on each line
     #[arg(long, value_name = "TASKS.jsonl")]
     tasks: Option<PathBuf>,
     /// Queue those tasks this many times
     #[arg(long, value_name = "N", default_value_t = 1, requires = "tasks")]
     repeat: usize,
-    /// Add this much time to every call
+    /// Delay every call by this many milliseconds
     #[arg(long, value_name = "MS", default_value_t = 0)]
     latency_ms: u16,
 }
@@ -106,6 +106,18 @@ pub(crate) fn sample_state() -> CliResult<Value> {
     Ok(state)
 }
 
+/// The environment in which an AWS SDK calls this endpoint with dummy credentials.
+pub(super) fn aws_variables(endpoint: &str) -> [(&'static str, &str); 6] {
+    [
+        ("AWS_ENDPOINT_URL", endpoint),
+        ("AWS_ACCESS_KEY_ID", "local"),
+        ("AWS_SECRET_ACCESS_KEY", "local"),
+        ("AWS_REGION", "us-east-1"),
+        ("AWS_DEFAULT_REGION", "us-east-1"),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+    ]
+}
+
 pub(super) async fn run(mut builder: Builder, options: Options) -> CliResult {
     crate::telemetry::init_logging();
     if !options.activity.is_empty() {
@@ -145,13 +157,13 @@ pub(super) async fn run(mut builder: Builder, options: Options) -> CliResult {
     let server = Server::start(stack.stand_in.clone(), port, latency).await;
     let server = server.map_err(|error| format!("can't listen on 127.0.0.1:{port}: {error}. Choose another --port"))?;
     let (machine, endpoint) = (&stack.machine, server.endpoint());
+    let for_aws = String::from_iter(aws_variables(&endpoint).map(|(name, value)| format!("{name}={value}\n")));
     print(format_args!(
-        "AWS_ENDPOINT_URL={endpoint}\nAWS_ACCESS_KEY_ID=local\nAWS_SECRET_ACCESS_KEY=local\nAWS_REGION=us-east-1\n\
-         AWS_DEFAULT_REGION=us-east-1\nAWS_EC2_METADATA_DISABLED=true\nWORKER_ACTIVITY_ARN={activities}\n\
+        "{for_aws}WORKER_ACTIVITY_ARN={activities}\n\
          WORKER_RELEASE_ARN={releases}\nWORKER_ECHO=true\n{for_jobs}STATE_MACHINE_ARN={machine}"
     ))?;
     super::print_error(format_args!(
-        "The stand-in serves {endpoint} with a queue of {queued}. Ctrl-C stops it, and nothing is kept."
+        "The stand-in serves {endpoint} with {queued} in its queue. Press Ctrl-C to stop it. It saves nothing."
     ));
     std::future::pending().await
 }

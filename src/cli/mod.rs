@@ -14,37 +14,37 @@ mod holdup;
 mod in_force;
 #[cfg(feature = "cli")]
 mod init;
+mod invoke;
+mod isolation;
 mod limit;
 pub(crate) mod local;
 mod outlook;
 mod pause;
 mod redrive;
+mod rehearsal;
 mod search;
 mod source;
 mod status;
 mod status_text;
 
-use std::future::pending;
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use futures_util::future::LocalBoxFuture;
 
-use crate::model::{Error, Summary};
+use crate::model::{Error, Stopped, Summary};
 use crate::telemetry::{inside_lambda, write_line};
-use crate::worker::signals::Signals;
-use crate::worker::{Builder, Obey};
+use crate::worker::Builder;
 
 type CliResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
-/// Runs AWS Step Functions activities, and strands no task.
+/// Runs the tasks of AWS Step Functions activities, no faster than the API that they call allows.
 ///
-/// Inside Lambda, with no command, it serves invocations.
+/// To see it work without an AWS account, start with `demo`. Inside Lambda it takes no command, and serves invocations.
 #[derive(Parser)]
-#[command(version, after_help = "Settings are WORKER_* environment variables: see docs/settings.md.")]
+#[command(version, after_help = "Settings are environment variables, listed in docs/reference/settings.md.")]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
@@ -52,64 +52,60 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Write a small project: a handler with its test, a state machine and a SAM template
+    /// Run some tasks against a built-in stand-in for Step Functions, and show their results. Needs no AWS account
+    Demo(demo::Options),
+    /// Create a project: a handler with its test, a state machine and a SAM template
     #[cfg(feature = "cli")]
     Init(init::Options),
-    /// Print a definition in which a state that calls a function uses the activity instead
+    /// Convert a state that calls a Lambda function into one that uses an activity, and print the new definition
     Adopt(adopt::Options),
-    /// Drain sample tasks from an embedded stand-in for Step Functions. Needs no AWS account
-    Demo(demo::Options),
-    /// Run one invocation here, against the configured endpoint, and print its summary
-    Invoke {
-        /// The invocation's event (- for standard input)
-        #[arg(value_name = "EVENT.json")]
-        event: PathBuf,
-        /// The function's timeout
-        #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
-        timeout: Duration,
-    },
-    /// Serve the stand-in on 127.0.0.1, and print the settings that reach it
+    /// Invoke the worker once with an event, as Lambda would. This uses your AWS account, unless you pass --local
+    Invoke(invoke::Options),
+    /// Serve the stand-in on 127.0.0.1 for other tools, and print the settings that they need
     Local(local::Options),
-    /// Work until SIGTERM or Ctrl-C, on EC2, ECS or a laptop, and then print the summary
+    /// Run the worker outside Lambda, until it gets SIGTERM or Ctrl-C
     Run,
-    /// Check state machines for settings that could lose a task
+    /// Check state machines for timeouts and Retry rules that could lose a task
     Check(check::Options),
-    /// Show how many tasks wait, when they will be done, and what holds them up
+    /// Show how many tasks are waiting, when they will be done, and what holds them up
     Status(status::Options),
-    /// Stop every worker that shares the table from claiming tasks
+    /// Stop taking tasks from the queue, on all workers. Running tasks finish
     Pause {
         #[command(flatten)]
         activities: pause::Activities,
-        /// Resume by itself after this long
+        /// End the pause after this many seconds
         #[arg(long, value_name = "N", value_parser = seconds)]
         seconds: Option<Duration>,
     },
-    /// End a pause of any cause, close the breaker, and forget the vendor's pace
+    /// End any pause, close the circuit breaker, and forget the rate that the worker has learned
     Resume {
         #[command(flatten)]
         activities: pause::Activities,
-        /// Also free the lease and its slots, as after a holder has died
+        /// Also free the lease and its slots. Use this if the worker that held them has died
         #[arg(long)]
         force: bool,
     },
-    /// Change a limit of every worker that shares the table, without a deploy
+    /// Change a limit on all workers, without a deploy
     Limit(limit::Options),
-    /// List the failed executions of the worker's machines by error, ask, and run them again from where they failed
+    /// List failed executions by error and, if you agree, run them again from the state that failed
     Redrive(redrive::Options),
-    /// Serve Lambda invocations with this runtime client as the handler. The layer's wrapper script calls it
+    /// Serve Lambda invocations with a runtime client as the handler. Only the layer's wrapper script needs this
     #[cfg(feature = "cli")]
     Wrap {
-        /// The managed runtime's own command line
+        /// The command line of the function's runtime
         #[arg(value_name = "COMMAND", required = true, last = true)]
         command: Vec<String>,
     },
 }
 
 impl Builder {
-    /// Runs the command that the process's arguments name, with this builder's handlers and settings: `demo`, `local`,
-    /// `invoke`, `run`, `check`, `status`, `limit` and the rest. Inside Lambda, with no command, it serves invocations.
+    /// Gives your program the command line of `sfn-activity-worker`, with this builder's handlers and settings:
+    /// `demo`, `invoke`, `check`, `status` and the other commands. Inside Lambda, it serves invocations instead.
     ///
-    /// It needs the `main` feature. A command's `--worker` needs `functions` too, and `--stack` needs `stacks`.
+    /// It needs the `main` feature. The option `--worker` also needs `functions`, and `--stack` needs `stacks`.
+    ///
+    /// `invoke --local` starts your program a second time, with your AWS settings hidden. So any code that comes
+    /// before this call runs twice.
     ///
     /// ```no_run
     /// use std::process::ExitCode;
@@ -156,9 +152,9 @@ async fn run(command: Option<Command>, builder: Builder) -> CliResult {
         Some(Command::Init(options)) => init::run(&options),
         Some(Command::Adopt(options)) => adopt::run(&options),
         Some(Command::Demo(options)) => demo::run(builder, options).await,
-        Some(Command::Invoke { event, timeout }) => drain(builder, files::event(&event)?, Some(timeout)).await,
+        Some(Command::Invoke(options)) => invoke::invoke(builder, options).await,
         Some(Command::Local(options)) => local::run(builder, options).await,
-        Some(Command::Run) => drain(builder, "null".to_owned(), None).await,
+        Some(Command::Run) => invoke::run(builder).await,
         Some(Command::Check(options)) => check::run(builder, options).await,
         Some(Command::Status(options)) => status::run(builder, options).await,
         Some(Command::Pause { activities, seconds }) => pause::pause(builder, &activities, seconds).await,
@@ -173,7 +169,7 @@ async fn wrap(builder: Builder, command: &[String]) -> CliResult {
     use crate::config::settings::RUNTIME;
 
     if builder.is_set(RUNTIME) {
-        return Err(format!("{RUNTIME} is set, and `wrap` gives the runtime too. Unset it").into());
+        return Err(format!("{RUNTIME} is set, but `wrap` already names the runtime. Unset the variable").into());
     }
     serve_lambda(builder.runtime(shlex::try_join(command.iter().map(String::as_str))?)).await
 }
@@ -182,26 +178,8 @@ async fn serve_lambda(builder: Builder) -> CliResult {
     Ok(builder.build()?.serve_lambda().await?)
 }
 
-async fn drain(mut builder: Builder, event: String, timeout: Option<Duration>) -> CliResult {
-    crate::telemetry::init_logging();
-    builder.has_lambdas_limits = timeout.is_some();
-    let result = builder.build()?.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await;
-    // Standard output may be a pipe that nobody reads, and a signal must still end the process.
-    let mut signals = Signals::listen(Obey::HangUpToo)?;
-    let printing = tokio::task::spawn_blocking(|| print_summary(result).map_err(|error| error.to_string()));
-    tokio::select! {
-        biased;
-        printed = printing => Ok(printed??),
-        _ = signals.next() => std::process::exit(130),
-    }
-}
-
-/// A drain that failed has a summary too, and both are shown.
-fn print_summary(result: Result<Summary, Error>) -> CliResult {
-    if let Some(summary) = result.as_ref().map_or_else(Error::summary, Some) {
-        print(serde_json::to_string(summary)?)?;
-    }
-    Ok(result.map(drop)?)
+fn stop_reason(result: &Result<Summary, Error>) -> Stopped {
+    result.as_ref().map_or(Stopped::Error, |summary| summary.stopped)
 }
 
 /// A reader that has left, such as `head`, is no error.

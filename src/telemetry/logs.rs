@@ -23,7 +23,14 @@ pub fn init_logging() {
     init_logging_at(LevelFilter::INFO);
 }
 
-pub(crate) fn init_logging_at(default: LevelFilter) {
+/// For commands that show each task's result themselves. By default only the handler's lines and errors are logged.
+#[cfg(feature = "main")]
+pub(crate) fn init_quiet_logging() {
+    init_logging_at(LevelFilter::ERROR);
+}
+
+/// `default` is the level of the worker's own lines and its dependencies', unless the environment chooses one.
+fn init_logging_at(default: LevelFilter) {
     let rust_log = env::var("RUST_LOG").unwrap_or_default();
     let directives = Vec::from_iter(rust_log.split(',').map(str::trim).filter(|it| !it.is_empty()));
     let wanted = if directives.is_empty() { Ok(Targets::new()) } else { directives.join(",").parse() };
@@ -49,10 +56,8 @@ fn filter(rust_log: &Targets, default: LevelFilter) -> Targets {
         let is_talkative = TALKATIVE_CRATES.iter().any(|name| target.starts_with(name));
         (target.to_owned(), if is_talkative { level.min(LevelFilter::WARN) } else { level })
     });
-    Targets::new()
-        .with_default(level)
-        .with_target(COMMAND_TARGET, chosen.unwrap_or(LevelFilter::INFO))
-        .with_targets(capped)
+    let for_handlers = chosen.unwrap_or(LevelFilter::INFO);
+    Targets::new().with_default(for_handlers).with_target(env!("CARGO_CRATE_NAME"), level).with_targets(capped)
 }
 
 /// A level that Lambda's filter lets through, for a line that must not be dropped.

@@ -14,7 +14,7 @@ pub(crate) use json::json_layer;
 pub(crate) use logs::COMMAND_TARGET;
 pub use logs::init_logging;
 #[cfg(feature = "main")]
-pub(crate) use logs::init_logging_at;
+pub(crate) use logs::init_quiet_logging;
 pub(crate) use logs::inside_lambda;
 #[cfg(feature = "runtimes")]
 pub(crate) use metrics::write_metrics;

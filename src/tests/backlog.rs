@@ -14,7 +14,7 @@ use crate::stand_in::execution::{Ending, Step};
 use crate::worker::Builder;
 
 pub(super) const SAMPLE: &str = include_str!("../../statemachines/sample.asl.json");
-pub(super) const STARTER: &str = include_str!("../../deploy/starters/machine.asl.json");
+pub(super) const STARTER: &str = include_str!("../../statemachines/recommended.asl.json");
 
 /// Inputs that all differ.
 pub(super) fn numbered(numbers: Range<usize>) -> impl Iterator<Item = Value> {

@@ -1,4 +1,4 @@
-//! The tables of docs/cost.md, from the real drain on a simulated clock.
+//! The tables of docs/reference/cost.md, from the real drain on a simulated clock.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -24,6 +24,10 @@ const TABLE_READ: f64 = 0.000_000_125;
 const TABLE_WRITE: f64 = 0.000_000_625;
 /// An estimated 1 KB for each invocation, at $0.50 a GB.
 const LOGS: f64 = 0.000_000_5;
+/// A month of one custom metric, of which the worker has 11.
+const METRIC: f64 = 0.30;
+/// A month of one metric that an alarm reads. The eight alarms read 12.
+const ALARM_METRIC: f64 = 0.10;
 const HOURS_A_MONTH: f64 = 720.0;
 /// A new TLS connection and the runtime's own work, which the paused clock doesn't see.
 const OVERHEAD: Duration = Duration::from_millis(100);
@@ -175,7 +179,10 @@ async fn assert_documented(load: Load) {
         }
     }
     println!("{table}");
-    assert!(include_str!("../../docs/cost.md").contains(&table), "put the table above in docs/cost.md");
+    assert!(
+        include_str!("../../docs/reference/cost.md").contains(&table),
+        "put the table above in docs/reference/cost.md"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -189,6 +196,25 @@ async fn a_quiet_deployment_costs_under_ten_cents_a_month() {
 async fn a_task_a_second_costs_at_most_11_dollars_or_140_at_2_gb() {
     let month = simulate(&BUSY, PollMode::Release, true).await;
     assert!(month.bill.dollars(0.125) <= 11.0 && month.bill.dollars(2.0) <= 140.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_whole_bill_is_current() {
+    let tasks = HOURS_A_MONTH * 3_600.0;
+    let worker = simulate(&BUSY, PollMode::Release, true).await.bill;
+    let rows = [
+        ("One state transition for each task", tasks * TRANSITION),
+        ("Your handler's function", tasks * (0.125 * GB_SECOND + REQUEST)),
+        ("The worker, at 128 MB, with its table", worker.dollars(0.125)),
+        ("The worker's logs", worker.logs_dollars),
+        ("Its metrics, at most", 11.0 * METRIC),
+        ("Its alarms, if you turn them on", 12.0 * ALARM_METRIC),
+    ];
+    let total = rows.iter().map(|(_, dollars)| (dollars * 100.0).round() / 100.0).sum();
+    for (label, dollars) in rows.into_iter().chain([("In all", total)]) {
+        let row = format!("| {label} | ${dollars:.2} |");
+        assert!(include_str!("../../docs/reference/cost.md").contains(&row), "put {row} in docs/reference/cost.md");
+    }
 }
 
 #[tokio::test(start_paused = true)]

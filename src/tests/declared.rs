@@ -20,13 +20,13 @@ fn assert_each_activity_setting(is_there: impl Fn(&Declared) -> bool, fix: &str)
 
 #[test]
 fn the_docs_have_a_row_for_each_setting_with_its_default_in_the_table_of_its_scope() {
-    let page = read("docs/settings.md");
-    let (for_worker, for_activity) = page.split_once("These apply to each activity").unwrap();
+    let page = read("docs/reference/settings.md");
+    let (for_worker, for_activity) = page.split_once("## For each activity").unwrap();
     for setting in ALL {
         let table = if setting.scope == Scope::Worker { for_worker } else { for_activity };
         let start = format!("| `{}` |", setting.variable);
         let row = table.lines().find_map(|line| line.strip_prefix(&start));
-        let row = row.unwrap_or_else(|| panic!("add a row for {} to docs/settings.md", setting.variable));
+        let row = row.unwrap_or_else(|| panic!("add a row for {} to docs/reference/settings.md", setting.variable));
         let documented = row.split(['|', ',']).next().unwrap().trim().trim_matches('`');
         assert!(setting.default.is_empty() || documented == setting.default, "{start}{row}");
     }
@@ -61,7 +61,7 @@ fn every_setting_of_an_activity_is_reachable_from_each_deployment() {
 
 #[test]
 fn no_deployment_and_no_page_of_settings_names_a_variable_that_is_not_declared() {
-    let files = ["docs/settings.md", "template.yaml", "deploy/terraform/main.tf", "deploy/cdk/src/worker.ts"];
+    let files = ["docs/reference/settings.md", "template.yaml", "deploy/terraform/main.tf", "deploy/cdk/src/worker.ts"];
     for path in files {
         let text = read(path);
         for name in words(&text).into_iter().filter(|word| word.starts_with("WORKER_") && *word != "WORKER_") {

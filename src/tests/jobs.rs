@@ -42,12 +42,15 @@ async fn a_backlog_of_ten_minute_jobs_uses_its_3_slots_and_the_worker_is_hardly_
 
         let month = Bill::of(&jobs.rig, &invocations, 0, HOURS);
         let [small, large] = [0.125, 2.0].map(|gigabytes| month.dollars(gigabytes));
-        let events = if has_events { "wakes the worker" } else { "is found by a tick" };
+        let events = if has_events { "wakes the worker" } else { "is found on schedule" };
         let row = format!("| {events} | {:.1}% | {:.2}% | ${small:.2} | ${large:.2} |", used * 100.0, billed * 100.0);
         println!("{row}");
         rows += &format!("{row}\n");
     }
-    assert!(include_str!("../../docs/cost.md").contains(&rows), "put the rows above in docs/cost.md");
+    assert!(
+        include_str!("../../docs/reference/cost.md").contains(&rows),
+        "put the rows above in docs/reference/cost.md"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -152,7 +155,10 @@ async fn a_machine_that_cannot_be_the_handler_takes_no_task() {
         assert_eq!((error.kind(), error.summary().unwrap().polls), (ErrorKind::HandlerUnavailable, 0));
         error
     };
-    assert_mentions(refusal(jobs.worker(1).state_machine(jobs.rig.stack.machine.as_str())).await, &["Task on this"]);
+    assert_mentions(
+        refusal(jobs.worker(1).state_machine(jobs.rig.stack.machine.as_str())).await,
+        &["Task state that uses this"],
+    );
     assert_mentions(refusal(jobs.worker(1).state_machine(format!("{}2", jobs.machine))).await, &["DoesNotExist"]);
     jobs.rig.network.spoil(Op::DescribeJob, DENY, 1);
     assert_mentions(refusal(jobs.worker(1)).await, &["states:DescribeExecution"]);

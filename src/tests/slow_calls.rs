@@ -36,7 +36,7 @@ async fn calls_that_are_cut_at_the_deadline_go_on_and_the_log_names_the_setting_
     let worker = backlog.worker().handler(takes_150_seconds);
     backlog.drain(&worker, secs(7_200)).await;
     assert!(!backlog.is_running());
-    // One that is unlucky at each try uses up its state's retries, as docs/guides/operate.md says.
+    // One that is unlucky at each try uses up its state's retries, as docs/runbook.md says.
     assert!(backlog.not_succeeded() <= 640 / 100, "{}", backlog.not_succeeded());
     assert!(!logs.with("at the invocation's deadline; raise WORKER_TASK_SECONDS").is_empty());
 

@@ -5,7 +5,7 @@ import time
 
 from account import Account, Finding, error_of, holds_if
 
-# A service's code, a usage type in us-east-1, and what docs/cost.md takes it to cost.
+# A service's code, a usage type in us-east-1, and what docs/reference/cost.md takes it to cost.
 PRICES = [
     ("AWSLambda", "Lambda-GB-Second", 0.0000166667),
     ("AWSLambda", "Lambda-GB-Second-ARM", 0.0000133334),

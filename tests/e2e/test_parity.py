@@ -29,7 +29,7 @@ REQUEST_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def documented_differences() -> list[str]:
-    section = (ROOT / "docs/handlers.md").read_text().split("### What differs from Lambda")[1].split("\n#")[0]
+    section = (ROOT / "docs/reference/handlers.md").read_text().split("### What differs from Lambda")[1].split("\n#")[0]
     rows = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
     return [name for row in rows for name in re.findall(r"`(.+?)`", row)]
 

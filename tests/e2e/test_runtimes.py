@@ -76,7 +76,7 @@ def test_a_second_process_that_fails_to_start_stops_nothing_and_is_tried_again(
     results, log = drain(stand_in, "habits.naps", [{}] * 60, WORKER_PROCESSES="2", **starts)
     assert all(isinstance(result, int) for result in results)
     assert len(set(results)) == 2
-    assert log.count("a further runtime process failed to initialize: RuntimeError: ThrottlingException") == 1
+    assert log.count("an additional runtime process failed to initialize: RuntimeError: ThrottlingException") == 1
 
 
 def test_a_process_that_leaks_is_replaced_before_the_functions_memory_is_full(stand_in: StandIn) -> None:

@@ -21,7 +21,7 @@ def test_small_tenants_pass_a_large_one_and_a_revoked_key_holds_only_its_own(
 ) -> None:
     ministack.create_table("limits")
     activity, port = ministack.client.create_activity(name="sync")["activityArn"], free_port()
-    machine = ministack.create_machine(substitute(ROOT / "deploy/starters/machine.asl.json", ActivityArn=activity))
+    machine = ministack.create_machine(substitute(ROOT / "statemachines/recommended.asl.json", ActivityArn=activity))
     settings = {**ministack.environment, "VENDOR": f"127.0.0.1:{port}", "PYTHONPATH": str(EXAMPLE)}
     settings |= {"WORKER_ACTIVITY_ARN": activity, "WORKER_WATCH_ARNS": machine, "WORKER_TABLE": "limits"}
     settings |= {"WORKER_RUNTIME": shlex.join([*CLIENTS["python"], "sync.handler"]), "PYTHONDONTWRITEBYTECODE": "1"}

@@ -35,7 +35,7 @@ fn only_the_state_changes_and_it_keeps_its_own_rules_and_the_file() {
     let [old, mut new] = [&mut before, &mut after].map(|machine| machine.pointer_mut(LOCATE).unwrap().take());
     assert_eq!(before, after);
     let rules = new["Retry"].take();
-    assert_eq!([&rules[0]["ErrorEquals"][0], &rules[2]], [&json!("Worker.Requeued"), &old["Retry"][0]]);
+    assert_eq!([&rules[0]["ErrorEquals"][0], &rules[3]], [&json!("Worker.Requeued"), &old["Retry"][0]]);
     let expected = json!({"Type": "Task", "Resource": "${ActivityArn}", "Parameters": old["Parameters"]["Payload"],
         "ResultSelector": {"lat.$": "$.lat", "lon.$": "$.lon"}, "ResultPath": "$.place", "TimeoutSeconds": 35,
         "Retry": null, "Catch": old["Catch"], "End": true});
@@ -49,8 +49,30 @@ fn only_the_state_changes_and_it_keeps_its_own_rules_and_the_file() {
 fn the_rule_for_any_error_leaves_out_what_a_catch_names() {
     let mut adopted = checked(&run(&mut binary(&["adopt", EXAMPLE, "--state", "Locate", "--retry-any-error"]), ""));
     let rules = adopted.pointer_mut(LOCATE).unwrap()["Retry"].take();
-    assert_eq!(rules[3], json!({"ErrorEquals": ["BadAddress"], "MaxAttempts": 0}));
-    assert_eq!(rules[4]["ErrorEquals"], json!(["States.TaskFailed"]));
+    let never_retried = ["BadAddress", "Worker.InvalidInput", "Worker.OutputTooLarge"];
+    assert_eq!(rules[4], json!({"ErrorEquals": never_retried, "MaxAttempts": 0}));
+    assert_eq!(rules[5]["ErrorEquals"], json!(["States.TaskFailed"]));
+}
+
+#[test]
+fn a_temporary_error_is_retried_only_on_request_and_never_if_the_state_has_its_own_rule_for_it() {
+    let state = machine(json!({
+        "Retry": [{"ErrorEquals": ["Lambda.ServiceException"], "MaxAttempts": 0}],
+        "Catch": [{"ErrorEquals": ["Runtime.ExitError"], "Next": "Call"}],
+    }));
+    let temporary = |options: &[&str]| {
+        let adopted = run(binary(&["adopt", "-", "--state", "Call"]).args(options), state.to_string());
+        checked(&adopted)["States"]["Call"]["Retry"][2]["ErrorEquals"].take()
+    };
+    assert_eq!(temporary(&[]), json!(["Worker.Retryable"]));
+    let expected = [
+        "Worker.Retryable",
+        "Lambda.SdkClientException",
+        "Lambda.TooManyRequestsException",
+        "Lambda.EC2ThrottledException",
+        "Lambda.ResourceNotReadyException",
+    ];
+    assert_eq!(temporary(&["--retry-any-error"]), json!(expected));
 }
 
 #[test]

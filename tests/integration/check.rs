@@ -342,7 +342,7 @@ fn with_requeue_a_state_needs_its_rule_before_any_that_catches_all_and_its_machi
         definition["TimeoutSeconds"] = json!(seconds);
         assert_eq!(findings(stdin().env("WORKER_REQUEUE", "true"), &definition), expected);
     }
-    let mut ours = binary(&["check", "template.yaml", "deploy/starters/machine.asl.json"]);
+    let mut ours = binary(&["check", "template.yaml", "statemachines/recommended.asl.json"]);
     ours.args(["vendor", "approval", "export"].map(|name| format!("examples/{name}/machine.asl.json")));
     ours.arg("deploy/terraform/examples/python/machine.asl.json");
     assert_eq!(findings(ours.env("WORKER_REQUEUE", "true"), ""), [""; 0]);

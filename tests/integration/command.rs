@@ -67,7 +67,7 @@ fn each_way_to_fail_has_its_name() {
     assert_fails_as(r#"echo '{"error": "Mine", "cause": "why"}'; exit 1"#, "Mine", "why");
     assert_fails_as(r#"echo '{"error": "States.X", "cause": {"n": 1}}'; exit 1"#, "Worker.States.X", r#"{"n":1}"#);
     assert_fails_as("kill -KILL $$", "Command.Killed", "SIGKILL");
-    assert_fails_as("echo done", "Worker.InvalidOutput", "logs on standard error");
+    assert_fails_as("echo done", "Worker.InvalidOutput", "write logs to standard error");
     assert_fails_as(r#"printf '"\377"'"#, "Worker.InvalidOutput", "not UTF-8");
     assert_fails_as("head -c 2000000 /dev/zero", "Worker.OutputTooLarge", "2000000 bytes");
     assert_fails_as("yes", "Worker.OutputTooLarge", "more than");
@@ -82,7 +82,9 @@ fn standard_error_is_logged_as_text_and_a_flood_of_it_is_cut() {
     let (execution, worker) = serve(&shell(&format!("yes '{forged}' | head -n 2000000 >&2")), json!({}));
     assert_eq!(execution["status"], "SUCCEEDED");
     assert_eq!(worker.stderr.matches(&format!("{forged:?}")).count(), 1_000);
-    assert!(worker.stderr.contains("past 1000 lines is not logged") && !worker.stderr.contains(forged));
+    assert!(
+        worker.stderr.contains("only the first 1000 lines of stderr are logged") && !worker.stderr.contains(forged)
+    );
 }
 
 #[test]
@@ -138,7 +140,7 @@ fn a_command_that_cannot_run_is_refused_before_any_task_is_claimed() {
         ("echo 'open".to_owned(), "close its quotes"),
         (script("plain", "#!/bin/sh\n", 0o644), "chmod +x"),
         ("plain".to_owned(), "write it as \"./plain\""),
-        (script("crlf", "#!/bin/sh\r\n", 0o755), "LF line ends"),
+        (script("crlf", "#!/bin/sh\r\n", 0o755), "LF line endings"),
         (script("bom", "\u{feff}#!/bin/sh\n", 0o755), "byte-order mark"),
         (script("bare", "echo 1\n", 0o755), "no #! line"),
         (script("foreign", "#!/usr/bin/env no-such-language\n", 0o755), "needs \"no-such-language\""),
@@ -156,7 +158,7 @@ fn a_program_that_vanishes_after_the_start_is_not_found() {
     std::os::unix::fs::symlink("/bin/sh", &link).unwrap();
     let command = format!("{link:?} -c 'rm \"$0\"' {link:?}");
     let demo = run(binary(&["demo", "-"]).env("WORKER_COMMAND", command).env("WORKER_CONCURRENCY", "1"), "1\n2");
-    demo.assert_prints(&["Command.NotFound", r#""succeeded":1"#]);
+    demo.assert_prints(&["Command.NotFound", "1 succeeded"]);
 }
 
 #[test]
@@ -176,7 +178,7 @@ fn output_that_a_child_passes_on_late_is_whole_and_output_that_is_cut_off_is_a_f
     assert_eq!(output("printf 4; (sleep 0.7; printf 2) &", json!({})), json!(42));
     let mut demo = binary(&["demo", "-"]);
     demo.env("WORKER_TASK_SECONDS", "0.5").env("WORKER_COMMAND", shell("sleep 600 &"));
-    run(&mut demo, "{}").assert_prints(&["Worker.InvalidOutput", "held its unfinished output open"]);
+    run(&mut demo, "{}").assert_prints(&["Worker.InvalidOutput", "still held standard output open"]);
 }
 
 #[test]
@@ -255,7 +257,7 @@ fn orphans_are_adopted_and_do_not_pile_up() {
         [ $(ps -o stat= --ppid $PPID | grep -c Z) -le 16 ]"#;
     let mut demo = binary(&["demo", "-"]);
     demo.env("WORKER_CONCURRENCY", "1").env("WORKER_COMMAND", shell(script));
-    assert_eq!(run(&mut demo, "1\n".repeat(40)).summary()["succeeded"], 40);
+    run(&mut demo, "1\n".repeat(40)).assert_prints(&[": 40 succeeded."]);
 }
 
 #[test]
@@ -265,14 +267,15 @@ fn light_commands_get_every_slot_and_heavy_ones_what_the_memory_holds() {
     let meet = shell(r#"touch "$FOLDER/$$"; until [ $(ls "$FOLDER" | wc -l) -ge 8 ]; do sleep 1; done"#);
     let mut demo = binary(&["demo", "-"]);
     demo.env("FOLDER", folder.path()).env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "2048").env("WORKER_COMMAND", meet);
-    assert_eq!(run(&mut demo, "1\n".repeat(8)).summary()["succeeded"], 8);
+    run(&mut demo, "1\n".repeat(8)).assert_prints(&[": 8 succeeded."]);
 
     let alone = r#"mkdir "$FOLDER/lock" || exit 1; sleep 1.5; rmdir "$FOLDER/lock""#;
     demo.env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "1")
         .env("AWS_LAMBDA_LOG_LEVEL", "INFO")
         .env("WORKER_COMMAND", shell(alone));
     let tight = run(&mut demo, "1\n2");
-    assert!(tight.summary()["succeeded"] == 2 && tight.stderr.contains(r#"held_back_by="memory""#), "{tight:?}");
+    tight.assert_prints(&[": 2 succeeded."]);
+    assert!(tight.stderr.contains(r#"held_back_by="memory""#), "{tight:?}");
 }
 
 #[test]

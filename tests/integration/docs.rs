@@ -1,7 +1,9 @@
-//! The manual's links and the alarms' descriptions lead somewhere.
+//! The manual agrees with itself and with the files that users copy. tests/e2e/test_manual.py runs its commands.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+
+use serde_json::Value;
 
 fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -11,9 +13,12 @@ fn read(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_else(|error| panic!("{path:?}: {error}"))
 }
 
-fn manual() -> Vec<PathBuf> {
-    let pages = fs::read_dir(in_project("docs")).unwrap().map(|entry| entry.unwrap().path());
-    pages.chain([in_project("README.md")]).collect()
+fn pages_in(path: &Path) -> Vec<PathBuf> {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| pages_in(&entry.unwrap().path())).collect(),
+        Err(_) if path.extension().is_some_and(|end| end == "md") => vec![path.to_owned()],
+        Err(_) => Vec::new(),
+    }
 }
 
 fn headings(page: &Path) -> Vec<String> {
@@ -22,31 +27,75 @@ fn headings(page: &Path) -> Vec<String> {
     headings.map(|line| line.trim_start_matches(['#', ' ']).to_owned()).collect()
 }
 
-#[test]
-fn the_readme_shows_the_set_up_that_init_prints() {
-    let readme = read(&in_project("README.md"));
-    let first_screen = Vec::from_iter(readme.lines().take(30));
-    let printed = read(&in_project("deploy/starters/worker.yaml"));
-    for line in printed.lines().filter(|line| !line.trim().starts_with('#')) {
-        assert!(first_screen.contains(&line), "{line}");
-    }
+fn anchor(heading: &str) -> String {
+    heading.to_lowercase().replace(|c: char| c.is_ascii_punctuation() && c != '-', "").replace(' ', "-")
 }
 
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
-    let examples = fs::read_dir(in_project("examples")).unwrap().map(|entry| entry.unwrap().path().join("README.md"));
-    let anchor = |heading: &String| heading.to_lowercase().replace(['\'', ',', ':', '(', ')'], "").replace(' ', "-");
-    for page in manual().into_iter().chain(examples.filter(|page| page.exists())) {
+    let places =
+        ["README.md", "CHANGELOG.md", "docs", "examples", "deploy/cdk/README.md", "deploy/terraform/README.md"];
+    for page in places.map(in_project).iter().flat_map(|place| pages_in(place)) {
         let text = read(&page);
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
         for link in links.filter(|link| !link.starts_with("http")) {
             let (file, fragment) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
-            let is_there = target.exists()
-                && (fragment.is_empty() || headings(&target).iter().map(anchor).any(|it| it == fragment));
+            let is_there =
+                target.exists() && (fragment.is_empty() || headings(&target).iter().any(|it| anchor(it) == fragment));
             assert!(is_there, "{page:?} links to {link}");
         }
     }
+}
+
+#[test]
+fn the_readme_links_to_every_page() {
+    let readme = read(&in_project("README.md"));
+    for page in pages_in(&in_project("docs")) {
+        let path = page.strip_prefix(in_project("")).unwrap();
+        assert!(readme.contains(&format!("]({})", path.display())), "add {path:?} to the README's table");
+    }
+}
+
+/// Without the rules' comments.
+fn recommended_task() -> Value {
+    let definition: Value = serde_json::from_str(&read(&in_project("statemachines/recommended.asl.json"))).unwrap();
+    let mut task = definition["States"]["Work"].clone();
+    for rule in task["Retry"].as_array_mut().unwrap() {
+        rule.as_object_mut().unwrap().remove("Comment");
+    }
+    task
+}
+
+#[test]
+fn the_readme_shows_the_recommended_task_whole() {
+    let readme = read(&in_project("README.md"));
+    let (_, from_block) = readme.split_once("```json\n").unwrap();
+    let (block, _) = from_block.split_once("```").unwrap();
+    assert_eq!(serde_json::from_str::<Value>(block).unwrap(), recommended_task());
+}
+
+#[test]
+fn the_terraform_example_has_the_recommended_state_machine() {
+    let [example, recommended] = ["deploy/terraform/examples/python/machine", "statemachines/recommended"]
+        .map(|name| read(&in_project(&format!("{name}.asl.json"))));
+    assert_eq!(example, recommended);
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn adopt_makes_the_recommended_task_of_one_that_has_no_rules() {
+    use crate::common::{binary, run};
+    use serde_json::json;
+
+    let function = "arn:aws:lambda:us-east-1:123456789012:function:quote";
+    let definition =
+        json!({"StartAt": "Work", "States": {"Work": {"Type": "Task", "Resource": function, "End": true}}});
+    let adopted = run(&mut binary(&["adopt", "-", "--state", "Work", "--retry-any-error"]), definition.to_string());
+    let mut expected = recommended_task();
+    // That one is the sample handler's own error.
+    assert_eq!(expected["Retry"][3]["ErrorEquals"].as_array_mut().unwrap().remove(0), "InvalidOrder");
+    assert_eq!(serde_json::from_str::<Value>(&adopted.stdout).unwrap()["States"]["Work"], expected);
 }
 
 #[test]
@@ -63,7 +112,7 @@ fn each_alarm_names_an_entry_of_the_runbook() {
 #[test]
 fn every_template_that_users_copy_retains_its_activity() {
     let starters = ["worker.yaml", "template.yaml", "rust/template.yaml"].map(|name| format!("deploy/starters/{name}"));
-    for path in starters.iter().map(String::as_str).chain(["README.md", "template.yaml"]) {
+    for path in starters.iter().map(String::as_str).chain(["template.yaml"]) {
         let text = read(&in_project(path));
         let (_, activity) = text.split_once("Type: AWS::StepFunctions::Activity").unwrap();
         let (policies, _) = activity.split_once("Properties").unwrap();

@@ -22,6 +22,8 @@ mod check;
 mod cli;
 #[cfg(all(feature = "cli", unix))]
 mod command;
+#[cfg(all(feature = "cli", unix))]
+mod invoke_local;
 #[cfg(feature = "cli")]
 mod lambda;
 #[cfg(feature = "cli")]

@@ -2,30 +2,31 @@ import { Duration, Stack, aws_stepfunctions as sfn, aws_stepfunctions_tasks as t
 import { Construct } from "constructs";
 import { ActivityOptions } from "./options";
 
-/** A job's heartbeats come a tick apart, and must outlast five minutes without the worker. */
+/** A job gets one heartbeat for each scheduled invocation, and must outlast five minutes without the worker. */
 const JOB_HEARTBEAT = Duration.minutes(10);
 
-/** How a Task state differs from the usual one. It takes what the CDK's own `StepFunctionsInvokeActivity` takes. */
+/** Options for a Task state. Those of the CDK's own `StepFunctionsInvokeActivity` work here too. */
 export interface TaskOptions
   extends sfn.StateBaseProps, sfn.AssignableStateOptions, sfn.JsonPathCommonOptions, sfn.JsonataStateOptions {
   /**
-   * Wakes the worker first, so that a task in the middle of an execution doesn't wait for a tick.
+   * Wakes the worker first. Without this, a task in the middle of an execution may wait for the next scheduled invocation.
    * @default false
    */
   readonly wakeUp?: boolean;
   /**
-   * The handler defers its task. The state then has no heartbeat, and doesn't retry a timeout.
+   * Set this if the handler leaves its task for someone else to answer. The state then needs no heartbeats, and doesn't
+   * retry a timeout.
    * @default - false, unless the activity has `countDeferred`
    */
   readonly deferred?: boolean;
-  /** @default - 15 minutes, or 7 days for a deferred task or a job */
+  /** @default - 16 minutes, which is longer than any Lambda function runs, or 7 days for a deferred task or a job */
   readonly timeout?: Duration;
   /**
-   * The same as a path or an expression.
+   * The timeout as a path or an expression.
    * @default - `timeout`
    */
   readonly taskTimeout?: sfn.Timeout;
-  /** @default - 30 seconds, 10 minutes for a machine's job, and none for a deferred task */
+  /** @default - 30 seconds, 10 minutes for a job, and none for a deferred task */
   readonly heartbeatTimeout?: sfn.Timeout;
   /** @default - the task gets the state's input */
   readonly parameters?: { [name: string]: unknown };
@@ -36,8 +37,9 @@ export interface TaskOptions
   /** @default - the result replaces the input */
   readonly resultPath?: string;
   /**
-   * Gives any other error two retries, so that the tasks which open the breaker outlive a bad release. The errors in
-   * the activity's `breakerIgnore` get none. This rule catches all, so a rule that you add later has no effect.
+   * Retries any other error twice, so that the queue can wait out an outage or a bad deploy. With this, you get the
+   * recommended Task state. The errors in the activity's `breakerIgnore` are not retried. This rule matches every error,
+   * so a rule that you add after it has no effect.
    * @default false
    */
   readonly retryAnyError?: boolean;
@@ -89,7 +91,7 @@ export class WorkerActivity {
     const { wakeUp, retryAnyError, deferred: isDeferred, timeout: ownTimeout, ...props } = options;
     const isJob = this.options.stateMachine !== undefined;
     const deferred = isDeferred ?? (!isJob && this.options.countDeferred);
-    const timeout = ownTimeout ?? (deferred || isJob ? Duration.days(7) : Duration.minutes(15));
+    const timeout = ownTimeout ?? (deferred || isJob ? Duration.days(7) : Duration.minutes(16));
     const heartbeat = deferred ? undefined : this.heartbeatWithin(timeout);
     const state = new tasks.StepFunctionsInvokeActivity(scope, id, {
       taskTimeout: sfn.Timeout.duration(timeout),
@@ -139,7 +141,7 @@ export class WorkerActivity {
       entries: [{ source: "sfn-activity-worker", detailType: "Task Scheduled", detail }],
       queryLanguage: props.queryLanguage,
     });
-    // Without the wake-up the task only waits for the next tick.
+    // Without the wake-up the task only waits for the next scheduled invocation.
     waking.addCatch(state).next(state);
     return new ActivityTask(waking, state);
   }

@@ -1,7 +1,7 @@
 Transform: AWS::Serverless-2016-10-31
-Description: A queue of Step Functions tasks, drained by your function at a pace that you set.
+Description: A queue of Step Functions tasks, and a worker that passes them to your handler at the rate that you set.
 Resources:
-  # This is your function, and the worker. Give it the policies, variables and memory that it needs.
+  # The worker, with your handler built in. Give it the policies, variables and memory that your handler needs.
   Worker:
     Type: AWS::Serverless::Function
     Metadata: { BuildMethod: rust-cargolambda }
@@ -19,7 +19,7 @@ Resources:
           WORKER_CONCURRENCY: 3
           WORKER_TASKS_PER_SECOND: 5
           WORKER_TABLE: !Ref Limits
-          WORKER_WATCH_ARNS: !Ref Machine # Every machine that uses the queue: here, and in three places below.
+          WORKER_WATCH_ARNS: !Ref Machine # Add any other state machine that uses the queue here, in Policies and in Wake.
       Policies:
         - Statement:
             - Effect: Allow
@@ -33,6 +33,7 @@ Resources:
             - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:UpdateItem], Resource: !GetAtt Limits.Arn }
       Events:
         Tick: { Type: Schedule, Properties: { Schedule: rate(1 minute) } }
+        # The hourly poll finds the tasks of a state machine that you forgot to list.
         Sweep: { Type: Schedule, Properties: { Schedule: rate(1 hour), Input: '{"worker": {"always_poll": true}}' } }
         Wake:
           Type: EventBridgeRule
@@ -42,12 +43,13 @@ Resources:
           Type: EventBridgeRule
           Properties:
             Pattern: { source: [sfn-activity-worker], detail: { activity: [!Ref Queue] } }
-  # It is retained, since executions may still wait in it when this template is reverted or deleted.
+  # The activity is the queue. Deleting the stack leaves it in place, because executions may still be waiting in it.
   Queue:
     Type: AWS::StepFunctions::Activity
     DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties: { Name: !Ref AWS::StackName }
+  # Invocations overlap, so they share their limits through this table.
   Limits:
     Type: AWS::Serverless::SimpleTable
     DeletionPolicy: RetainExceptOnCreate
@@ -58,6 +60,7 @@ Resources:
       DefinitionUri: machine.asl.json
       DefinitionSubstitutions: { ActivityArn: !Ref Queue }
       Role: !GetAtt MachineRole.Arn
+  # A poll can't be cancelled. The worker ends one by starting this state machine, which queues a no-op task.
   Release:
     Type: AWS::Serverless::StateMachine
     Properties:

@@ -13,11 +13,13 @@ struct Quote {
     cents: u64,
 }
 
-/// When a vendor says to wait, return `Failure::retry_after`, and the whole queue pauses and slows down.
+/// Your handler. If the API that it calls says to wait, return `Failure::retry_after`. The worker then pauses the
+/// queue, slows down, and runs the task again.
 async fn quote(order: Order, _: Context) -> Result<Quote, Failure> {
     match order.items {
         items @ 1..=1_000 => Ok(Quote { cents: items * 250 }),
-        _ => Err(Failure::new("InvalidOrder", "order from 1 to 1,000 items")), // no rule retries it
+        // machine.asl.json lists this name as a bad input, so the task fails at once.
+        _ => Err(Failure::new("InvalidOrder", "order from 1 to 1,000 items")),
     }
 }
 
@@ -25,7 +27,7 @@ fn worker() -> Builder {
     Worker::from_env().handler(quote)
 }
 
-/// In Lambda this serves invocations. Elsewhere it has the commands that `cargo run` lists.
+/// In Lambda, this serves invocations. Anywhere else it is a command line: try `cargo run -- --help`.
 #[tokio::main]
 async fn main() -> ExitCode {
     worker().main().await
@@ -36,7 +38,7 @@ mod tests {
     use serde_json::{Value, json};
     use sfn_activity_worker::testing::{Outcome, TestKit};
 
-    /// The real worker drains the sample tasks from Step Functions in memory.
+    /// Runs the sample tasks through the real worker, with a stand-in for Step Functions.
     #[tokio::test(start_paused = true)]
     async fn it_prices_the_sample_tasks() {
         let kit = TestKit::new(super::worker().concurrency(3).tasks_per_second(5.0)).unwrap();
