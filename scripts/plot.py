@@ -30,7 +30,7 @@ def draw(rows: list[list[str]]) -> Figure:
     axes.stairs(limit, seconds, baseline=None, color="#1f2328", linewidth=2, label="The API's limit")
     axes.set(xlabel="Seconds", ylabel="Calls a second", xlim=(0, len(rows)), ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", ncols=3, frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

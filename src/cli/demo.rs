@@ -20,7 +20,7 @@ pub(super) struct Options {
     /// The activity that gets the tasks, if your Rust program has several. The default is the first
     #[arg(long, value_name = "NAME")]
     activity: Option<String>,
-    /// Watch the worker find the rate limit of an API. This takes about a minute
+    /// Watch the worker find the rate limit of an API. This takes a little over a minute
     #[arg(long, conflicts_with = "groups")]
     vendor: bool,
     /// Watch a small tenant's tasks overtake a large tenant's backlog

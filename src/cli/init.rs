@@ -158,7 +158,7 @@ fn invoke_with_runtime(client: &str) -> String {
 fn zip_commands() -> CliResult<String> {
     let manifest = format!("{}/Cargo.toml", source());
     Ok(format!(
-        "cargo lambda build --release --output-format zip --lambda-dir .aws-sam --manifest-path {}\n\
+        "cargo lambda build --release --x86-64 --output-format zip --lambda-dir .aws-sam --manifest-path {}\n\
          mv .aws-sam/sfn-activity-worker/bootstrap.zip worker/function.zip\n",
         shlex::try_quote(&manifest)?
     ))

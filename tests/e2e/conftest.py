@@ -15,20 +15,22 @@ from harness import (
     Function,
     StandIn,
     StepFunctions,
+    building,
     free_port,
     is_listening,
     process,
     wait_until,
 )
 from ministack_stack import Ministack
-from template import Template
+from reader import Reader
+from template import ROOT, Template
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     """Tests that share something which is slow to set up go to the same process."""
     for item in items:
-        for fixture in {"sfn", "cdk_packages"} & set(item.fixturenames):
+        for fixture in {"sfn", "cdk_packages", "in_clone"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(fixture))
 
 
@@ -60,6 +62,23 @@ def ministack(tmp_path: Path) -> Iterator[Ministack]:
     with process(command, state / "log", {**stack.environment, **settings}):
         wait_until(lambda: is_listening(port))
         yield stack
+
+
+@pytest.fixture
+def in_clone(ministack: Ministack, tmp_path: Path) -> Iterator[Reader]:
+    """A reader with Rust and an AWS account, who has installed the command as the README says."""
+    cargo = {
+        "CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target")),
+        "CARGO_INSTALL_ROOT": str(tmp_path / "installed"),
+        "CARGO_TERM_QUIET": "true",
+        "PATH": f"{tmp_path}/installed/bin:{os.environ['PATH']}",
+    }
+    # With this key, the reader's own calls are not taken for the worker's.
+    reader = Reader({**ministack.shell, **cargo, "AWS_ACCESS_KEY_ID": "operator"}, ROOT, tmp_path)
+    [install] = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("cargo install")]
+    with building():
+        reader.run(install)
+        yield reader
 
 
 @pytest.fixture

@@ -31,9 +31,11 @@ def without_rust(shell: dict[str, str]) -> dict[str, str]:
 
 
 def as_a_user(shell: dict[str, str], folder: Path) -> dict[str, str]:
-    """The binary is installed, and there is no Rust on PATH."""
+    """The binary and the worker's zip are where the wheel would put them, and there is no Rust on PATH."""
     (folder / "bin").mkdir()
     shutil.copy(WORKER, folder / "bin/sfn-activity-worker")
+    (folder / "share/sfn-activity-worker").mkdir(parents=True)
+    shutil.copy(DIST / "function-x86_64.zip", folder / "share/sfn-activity-worker")
     user = without_rust(shell)
     return {**user, "PATH": f"{folder / 'bin'}:{user['PATH']}"}
 
@@ -101,4 +103,5 @@ def retry_shape(definition: dict[str, Any]) -> list[dict[str, Any]]:
     return [{**rule, "ErrorEquals": [it for it in rule["ErrorEquals"] if it.startswith(ours)]} for rule in rules]
 
 
-SAMPLE_RETRY = retry_shape(json.loads((ROOT / "statemachines/sample.asl.json").read_text()))
+RECOMMENDED = json.loads((ROOT / "statemachines/recommended.asl.json").read_text())
+RECOMMENDED_RETRY = retry_shape(RECOMMENDED)

@@ -70,7 +70,7 @@ def process(command: list[Any], log: Path, env: dict[str, str]) -> Iterator[subp
 
 @contextmanager
 def building() -> Iterator[None]:
-    """Waits for the turn to compile Rust, which `.ci/run` takes for its checks too."""
+    """Waits for the turn to compile in `target`, which `.ci/run` takes for the package's test too."""
     (ROOT / "target").mkdir(exist_ok=True)
     with (ROOT / "target/build.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

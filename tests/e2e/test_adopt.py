@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from deploying import without_rust
-from harness import WORKER, run, shell_blocks
+from harness import WORKER, run
 from ministack_stack import Ministack, zipped
+from reader import Reader, steps
 from template import ROOT
 
 HANDLER = """
@@ -129,24 +129,24 @@ Resources:
 """
 
 
-def test_an_existing_sam_project_by_the_page(ministack: Ministack, tmp_path: Path) -> None:
-    user, project, page = without_rust(ministack.shell), tmp_path / "places", ROOT / "docs/adopt.md"
-    user["PATH"] = run(shell_blocks(ROOT / "docs/tutorial.md")[0] + 'echo "$PATH"', user, tmp_path).splitlines()[-1]
+def test_an_existing_sam_project_by_the_page(in_clone: Reader, ministack: Ministack, tmp_path: Path) -> None:
+    project, page = tmp_path / "places", "docs/guides/existing-workflow.md"
     (project / "handler").mkdir(parents=True)
     for name, text in {"handler/app.py": HANDLER, "machine.asl.json": EXAMPLE, "template.yaml": TEMPLATE}.items():
         (project / name).write_text(text)
-    init, adopt, deploy = shell_blocks(page)
-    run(deploy.splitlines()[0], user, project)
+    init, adopt, deploy = steps(page)
+    in_clone.run(f"cd '{project}'\n{deploy.commands.splitlines()[0]}")
     places = ministack.outputs("places")["Machine"]
     task = {"rows": [{"id": 1, "address": "here"}, {"id": 2, "address": "nowhere"}]}
     before = comparable(ministack.result(ministack.start(places, task)))
 
-    printed = run(init, user, project).replace("YourFunction", "Locate").replace("YourMachine", "Places")
+    resources, _, advice = in_clone.run(init.commands).partition("Wrote worker/.")
+    resources = resources.replace("YourFunction", "Locate").replace("YourMachine", "Places")
     substitution = "ActivityArn: !Ref Queue"
-    assert f"`{substitution}`" in page.read_text()
-    (project / "template.yaml").write_text(f"{TEMPLATE}        {substitution}\n{printed}")
-    assert "1 activity Task(s), no problem" in run(adopt, user, project)
-    assert "waiting: no task" in run(deploy, user, project)
+    assert f"`{substitution}`" in (ROOT / page).read_text()
+    (project / "template.yaml").write_text(f"{TEMPLATE}        {substitution}\n{resources}")
+    in_clone.run(advice[advice.index("cargo lambda build") :])
+    in_clone.follow(adopt, deploy)
 
     [worker] = [
         it["FunctionName"] for it in ministack.functions.list_functions()["Functions"] if "Worker" in it["FunctionName"]

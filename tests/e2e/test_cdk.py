@@ -9,7 +9,8 @@ import pytest
 from deploying import (
     DIST,
     KEPT,
-    SAMPLE_RETRY,
+    RECOMMENDED,
+    RECOMMENDED_RETRY,
     SETTINGS_FILE,
     assert_alarms_are_sams,
     assert_checks_clean,
@@ -117,4 +118,7 @@ def test_what_the_construct_synthesises(cdk_packages: Path) -> None:
     assert "# pass 10" in run("node --test --test-reporter tap synth.js", dict(os.environ), cdk_packages)
     synthesised = json.loads((cdk_packages / "synthesised.json").read_text())
     assert_alarms_are_sams(synthesised["alarms"])
-    assert retry_shape(synthesised["definition"]) == SAMPLE_RETRY
+    assert retry_shape(synthesised["definition"]) == RECOMMENDED_RETRY
+    [task] = [state for state in synthesised["definition"]["States"].values() if "Retry" in state]
+    for field in ["TimeoutSeconds", "HeartbeatSeconds"]:
+        assert task[field] == RECOMMENDED["States"]["Work"][field]

@@ -1,4 +1,4 @@
-"""The wheel, SAM and cargo-lambda, really deployed."""
+"""The wheel and SAM, really deployed."""
 
 import json
 import shutil
@@ -20,26 +20,26 @@ from samcli.yamlhelper import yaml_parse
 from template import ROOT, Template
 
 
-def test_the_wheel_and_sam_by_the_tutorial(ministack: Ministack, tmp_path: Path) -> None:
+def test_the_wheel_and_sam_without_rust(ministack: Ministack, tmp_path: Path) -> None:
     user, project = without_rust(ministack.shell), tmp_path / "quotes"
     assert not any(shutil.which(tool, path=user["PATH"]) for tool in ["cargo", "rustc", "sfn-activity-worker"])
-    install, init, local, deploy, start, operate, _delete = shell_blocks(ROOT / "docs/tutorial.md")
+    install = shell_blocks(ROOT / "docs/reference/deployment.md")[0]
     # The later commands run in the shell that the first have set up.
     user["PATH"] = run(install + 'echo "$PATH"', user, tmp_path).splitlines()[-1]
     zips = Path(run(["sfn-activity-worker-dist"], user).strip())
     assert {"function-x86_64.zip", "layer-x86_64.zip"} <= {file.name for file in zips.iterdir()}
-    run(init, user, tmp_path)
+    run("sfn-activity-worker init quotes --language python", user, tmp_path)
+    local, deploy, _ = shell_blocks(project / "README.md")
     assert '"received":20,"succeeded":20' in run(local, user, project)
     template = project / "template.yaml"
     assert_checks_clean(template, user)
 
     (project / "handler/app.py").write_text(TIMED_HANDLER)
     run(deploy, user, project)
-    printed = run(start + operate, {**user, "AWS_ACCESS_KEY_ID": "operator"}, project)
-    assert "1 activity Task(s), no problem" in printed
     outputs = ministack.outputs("quotes")
-    started = ministack.client.list_executions(stateMachineArn=outputs["MachineArn"])["executions"]
-    assert len(ministack.drain(outputs["WorkerName"], [it["executionArn"] for it in started])) == 20
+    started = [ministack.start(outputs["MachineArn"], {"items": items}) for items in range(1, 21)]
+    assert "1 activity Task(s), no problem" in ministack.operate("check", "--stack", "quotes")
+    assert len(ministack.drain(outputs["WorkerName"], started)) == 20
 
     def update() -> None:
         template.write_text(
@@ -106,7 +106,9 @@ def test_the_documented_command_updates_a_stack_of_the_last_release(ministack: M
     folder = deploy_last_release(ministack, tmp_path, "Function=theirs Concurrency=3")
     before = ministack.outputs("worker")
 
-    [documented] = [block for block in shell_blocks(ROOT / "docs/deployment.md") if "rate(5 minutes)" in block]
+    [documented] = [
+        block for block in shell_blocks(ROOT / "docs/reference/deployment.md") if "rate(5 minutes)" in block
+    ]
     run(documented, user, folder)
     executions = [ministack.start(before["SampleMachineArn"], {"items": 40}) for _ in range(15)]
     assert most_at_once([result["span"] for result in ministack.drain(before["FunctionName"], executions)]) == 3
@@ -148,15 +150,3 @@ def test_no_update_deletes_the_activity_and_the_alarms_deploy(sfn: StepFunctions
     )
     wait_for(formation, "alarms")
     assert len(sfn.connect("cloudwatch").describe_alarms()["MetricAlarms"]) == 8
-
-
-def test_cargo_lambda_deploy_as_documented(ministack: Ministack, tmp_path: Path) -> None:
-    [documented] = [block for block in shell_blocks(ROOT / "docs/deployment.md") if "cargo lambda deploy" in block]
-    activity = ministack.client.create_activity(name="theirs")["activityArn"]
-    machine = ministack.create_machine(Template(ActivityArn=activity).definition("SampleMachine"))
-    role = ministack.connect("iam").create_role(RoleName="worker", AssumeRolePolicyDocument="{}")["Role"]["Arn"]
-    given = {"ACTIVITY_ARN": activity, "ROLE_ARN": role, "MACHINE_ROLE_ARN": role, "TMPDIR": str(tmp_path)}
-    run(documented, {**ministack.shell, **given})
-    assert ministack.drain("sfn-activity-worker", [ministack.start(machine, {"value": 1})]) == [
-        {"result": "SUCCESS", "echo": 1}
-    ]

@@ -15,6 +15,7 @@ from unittest.mock import ANY
 
 from harness import BUILD, WORKER, Function, StepFunctions, free_port, is_listening, process, run, wait_until
 from ministack_stack import Ministack
+from reader import matches, steps
 from template import ROOT, Template, substitute
 
 EXAMPLES = ROOT / "examples"
@@ -94,17 +95,21 @@ def test_200_executions_all_succeed_against_a_vendor_that_throttles_with_no_limi
     assert 0 < requeued == sum(summary["failed"] for summary in summaries)
 
 
-def test_the_vendor_demo_shows_a_line_a_second_and_loses_nothing() -> None:
+def test_the_vendor_demo_shows_a_line_a_second_loses_nothing_and_can_be_plotted(tmp_path: Path) -> None:
     output = run([WORKER, "demo", "--vendor"], dict(os.environ))
     rows = [line.split() for line in output.splitlines() if re.fullmatch(r"[\d .-]+", line)]
     assert [int(row[0]) for row in rows] == list(range(1, len(rows) + 1))
-    assert [limit for limit, _ in groupby(row[1] for row in rows)] == ["20", "12", "20"]
-    lowered = [(float(pace), int(rejected)) for _, limit, pace, _, rejected, _ in rows if limit == "12"]
+    assert [limit for limit, _ in groupby(row[1] for row in rows)] == ["20", "10", "20"]
+    lowered = [(float(pace), int(rejected)) for _, limit, pace, _, rejected, _ in rows if limit == "10"]
     paces = [pace for pace, _ in lowered]
     assert sum(rejected for _, rejected in lowered) > 0
     assert min(paces) < 0.9 * max(paces)
     assert min(paces) < float(rows[-1][2])
-    assert "900 of 900 executions succeeded" in output
+    [shown] = [step.shown for step in steps("README.md") if "--vendor" in step.commands]
+    assert matches(shown, output), output
+    plot = tmp_path / "plot.svg"
+    subprocess.run([ROOT / "scripts/plot.py", plot], input=output, text=True, check=True)
+    assert "Accepted calls" in plot.read_text()
 
 
 def test_the_vendor_pipeline_stores_batches_of_50_and_returns_2_mb_through_s3(

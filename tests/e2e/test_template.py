@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from deploying import KEPT, SAMPLE_RETRY, SETTINGS, retry_shape
+from deploying import KEPT, RECOMMENDED_RETRY, SETTINGS, retry_shape
 from template import ROOT, Template, as_list
 
 ACTIVITY = "arn:aws:states:us-east-1:123456789012:activity:theirs"
@@ -178,5 +178,5 @@ def test_deferred_tasks_that_are_counted_get_a_sample_that_suits_them_and_no_per
 
 
 def test_the_machines_that_users_copy_have_one_retry() -> None:
-    for path in ["statemachines/job", "deploy/starters/machine", "deploy/terraform/examples/python/machine"]:
-        assert retry_shape(json.loads((ROOT / f"{path}.asl.json").read_text())) == SAMPLE_RETRY
+    for path in ["statemachines/job", "statemachines/sample"]:
+        assert retry_shape(json.loads((ROOT / f"{path}.asl.json").read_text())) == RECOMMENDED_RETRY
