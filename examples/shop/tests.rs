@@ -89,5 +89,5 @@ async fn any_other_error_fails_with_its_whole_chain() {
 async fn a_supplier_that_is_always_busy_fails_no_execution() {
     let error = kit(&[BUSY]).run(json!({"article": "lamp"})).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NotFinished);
-    assert!(error.to_string().contains("the last failed as Worker.Requeued"), "{error}");
+    assert!(error.to_string().contains("its last attempt failed as Worker.Requeued"), "{error}");
 }

@@ -67,16 +67,13 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
     let (handler, local, mut files) = match language {
         Language::Python => (
             "handler/app.py",
-            format!(
-                "python3 -m venv .venv && .venv/bin/pip install awslambdaric\n.venv/bin/python -m unittest discover handler\n\
-                 {}",
-                invoke_with_runtime(".venv/bin/python -m awslambdaric handler.app.handler")
-            ),
+            format!("python3 -m unittest discover handler\n{}", invoke_with_runtime("python3 local.py")),
             with_nested_worker(
                 "python3.13",
                 files![
                     "handler/app.py" <= "deploy/starters/python/handler/app.py",
                     "handler/test_app.py" <= "deploy/starters/python/handler/test_app.py",
+                    "local.py" <= "deploy/starters/python/local.py",
                 ],
             ),
         ),
@@ -120,14 +117,14 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
     let (needs, build) = match (language, &zip) {
         (Language::Rust, _) => ("You need the SAM CLI, cargo-lambda and AWS credentials.", "sam build\n".to_owned()),
         (_, Some(_)) => (
-            "You need the SAM CLI and AWS credentials. Once your handler has dependencies, run `sam build` before you deploy.\n\
+            "You need the SAM CLI and AWS credentials. Once your handler has dependencies, run `sam build` before each deploy.\n\
              Git ignores the worker's zip. So in another copy of this project, first run\n\
              `cp \"$(sfn-activity-worker-dist)/function-x86_64.zip\" worker/function.zip`.",
             String::new(),
         ),
         (_, None) => (
             "You need the SAM CLI, cargo-lambda and AWS credentials. The first two commands build the worker's function from a\n\
-             clone of sfn-activity-worker, and you need them only once. When your handler has dependencies, also run `sam build`.",
+             clone of sfn-activity-worker, and you need them only once. Once your handler has dependencies, run `sam build` before each deploy.",
             zip_commands()?,
         ),
     };
@@ -151,7 +148,7 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
 }
 
 fn invoke_with_runtime(client: &str) -> String {
-    format!("WORKER_RUNTIME='{client}' \\\n  sfn-activity-worker {INVOKE} --tasks tasks.jsonl")
+    format!("WORKER_RUNTIME='{client}' sfn-activity-worker {INVOKE} --tasks tasks.jsonl")
 }
 
 /// The commands that build worker/function.zip from source, when they are run in the user's project.

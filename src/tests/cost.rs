@@ -153,7 +153,7 @@ async fn simulate(load: &Load, mode: PollMode, watching: bool) -> Month {
 async fn assert_documented(load: Load) {
     let has_tasks = load.mean_gap_seconds.is_some();
     let (heads, rules) =
-        if has_tasks { (" Mean wait | 95% wait at most | Stranded |", " ---: | ---: | ---: |") } else { ("", "") };
+        if has_tasks { (" Mean latency | 95th percentile | Stranded |", " ---: | ---: | ---: |") } else { ("", "") };
     let mut table = format!(
         "### {}\n\n| Mode | Watching | 128 MB | 2 GB |{heads}\n| --- | --- | ---: | ---: |{rules}\n",
         load.title

@@ -94,11 +94,12 @@ def test_deploying_with_sam_and_operating(language: str, in_clone: Reader, tmp_p
 
 
 def test_deploying_with_cargo_lambda(in_clone: Reader, ministack: Ministack, tmp_path: Path) -> None:
-    create, *deploy_and_start, result, clean_up = steps("docs/guides/deploy-with-cargo-lambda.md")
+    create, *deploy_and_start, result, deploy_again, clean_up = steps("docs/guides/deploy-with-cargo-lambda.md")
     in_clone.follow(create)
     share_dependencies(tmp_path / "quotes")
     in_clone.follow(*deploy_and_start)
     in_clone.repeat(result, seconds=180)
+    in_clone.follow(deploy_again)
 
     assert_prices_an_order(ministack, in_clone.run('echo "$machine"').strip(), "quotes-worker")
     assert ministack.functions.get_function_configuration(FunctionName="quotes-worker")["Timeout"] == 300

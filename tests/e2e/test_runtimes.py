@@ -54,10 +54,13 @@ def test_a_project_from_init_keeps_tasks_apart_that_write_to_a_literal_path(stan
     (project / "handler/app.py").write_text((HANDLERS / "habits.py").read_text() + "\nhandler = scratch_file\n")
     tasks = [json.dumps({"customer": f"customer {number}", "folder": str(tmp_path)}) for number in range(12)]
     (project / "tasks.jsonl").write_text("\n".join(tasks))
-    (project / ".venv").symlink_to(Path(CLIENTS["python"][0]).parents[1])
     [block] = [block for block in shell_blocks(project / "README.md") if "WORKER_RUNTIME" in block]
     command = block[block.index("WORKER_") :].strip() + " 2>&1"
-    printed = run(command.replace("sfn-activity-worker", str(WORKER)), {"PATH": "/usr/bin:/bin"}, project)
+    printed = run(
+        command.replace("sfn-activity-worker", str(WORKER)),
+        {"PATH": str(Path(CLIENTS["python"][0]).parent) + ":/bin"},
+        project,
+    )
     assert [printed.count(f'"sent": "customer {number}"') for number in range(12)] == [1] * 12
     assert len({line.split('"pid": ')[1].split(",")[0] for line in printed.splitlines() if '"pid"' in line}) == 1
 

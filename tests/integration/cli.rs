@@ -114,7 +114,7 @@ fn local_creates_lists_and_stops_and_points_to_localstack_for_more() {
 
 #[test]
 fn init_writes_a_short_template_says_what_comes_next_and_overwrites_nothing() {
-    for (language, next) in [("Python", "awslambdaric"), ("node", "node local.mjs"), ("rust", "cargo test")] {
+    for (language, next) in [("Python", "python3 local.py"), ("node", "node local.mjs"), ("rust", "cargo test")] {
         let folder = tempfile::tempdir().unwrap();
         let init = || run(binary(&["init", "my project", "--language", language]).current_dir(&folder), "");
         let file = |name| folder.path().join("my project").join(name);

@@ -68,7 +68,11 @@ fn cancelling_a_task_kills_its_process() {
 
 #[test]
 fn a_program_that_is_no_runtime_client_claims_no_task() {
-    let demo = run(binary(&["demo", "-"]).env("WORKER_RUNTIME", "sh -c 'echo No module named app >&2; exit 1'"), "{}");
-    demo.assert_fails(&["before it asked for an invocation", "No module named app"]);
-    assert_eq!(demo.summary()["polls"], 0);
+    let invoked = run(
+        binary(&["invoke", "events/schedule.json", "--local"])
+            .env("WORKER_RUNTIME", "sh -c 'echo No module named app >&2; exit 1'"),
+        "",
+    );
+    invoked.assert_fails(&["before it asked for an invocation", "No module named app"]);
+    assert_eq!(invoked.summary()["polls"], 0);
 }

@@ -1,4 +1,4 @@
-// Runs the handler on this machine, in place of AWS's runtime client, which needs a compiler to install.
+// Runs the handler on this computer, in place of AWS's runtime client, which needs a compiler to install.
 import { handler } from "./handler/app.mjs";
 
 const api = `http://${process.env.AWS_LAMBDA_RUNTIME_API}/2018-06-01/runtime/invocation`;
