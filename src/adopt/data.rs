@@ -10,7 +10,7 @@ use crate::model::states::Placed;
 /// What the reply has beside `Payload` and `StatusCode`, which is 200 for any call that returns.
 const LOST_FIELDS: [&str; 4] = ["ExecutedVersion", "LogResult", "SdkHttpMetadata", "SdkResponseMetadata"];
 
-/// The error completes "it can't be kept the same, since".
+/// The error completes "it can't be converted, because".
 pub(super) fn convert(
     definition: &Value,
     placed: &Placed,

@@ -75,7 +75,7 @@ pub(crate) fn adopt(path: &Path, text: &str, wanted: &Wanted) -> Result<Adopted,
 
     let mut notes = Vec::new();
     let mut new_state = data::convert(definition, &placed, wanted.activity, &mut notes)
-        .map_err(|why| format!("{name:?} can't be kept the same with an activity, because {why}"))?;
+        .map_err(|why| format!("{name:?} can't be converted, because {why}"))?;
     if let Some(other) = state_on(&document, wanted.activity).filter(|_| !wanted.is_same_function) {
         return Err(format!(
             "{other:?} already uses {}. An activity has only one handler, so the tasks of {name:?} would go to that \

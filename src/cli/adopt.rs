@@ -18,8 +18,8 @@ pub(super) struct Options {
     /// The activity's ARN, or a placeholder for it
     #[arg(long, value_name = "ARN", default_value = "${ActivityArn}", value_parser = activity)]
     activity: String,
-    /// Also retry any other error twice, so that the queue waits during an outage or after a bad deploy. A handler
-    /// that fails will then run more often than it did before
+    /// Also retry the handler's own errors and crashes, so that the queue waits during an outage or after a bad deploy.
+    /// A handler that fails will then run more often than it did before
     #[arg(long)]
     retry_any_error: bool,
     /// Let this state share the activity with states that already use it. Pass this only if they all call the same

@@ -24,7 +24,7 @@ pub(super) const MAX_MIB: u64 = 4;
 pub(super) struct Options {
     /// What to check: state machine definitions, templates, the CDK's output folder, serverless.yml, Terraform's JSON
     /// output, or state machine ARNs (- for standard input). If you give none of these and pass --worker or --stack,
-    /// it checks every state machine in the account that uses the worker's activities
+    /// it checks every state machine in the region that uses the worker's activities
     #[arg(value_name = "FILE_OR_ARN", required_unless_present_any = ["worker", "stack"])]
     machines: Vec<String>,
     /// The name of a state whose handler defers its task, to be answered later (may be repeated)

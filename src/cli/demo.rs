@@ -13,8 +13,8 @@ const TIMEOUT: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// A file of your own tasks, with one JSON input on each line (- reads standard input). Without it, this runs the
-    /// sample tasks, or tasks.jsonl if the handler is in Rust
+    /// A file of your own tasks, with one JSON input on each line (- reads standard input). The default is
+    /// ./tasks.jsonl if that exists, or else some sample tasks
     #[arg(value_name = "TASKS.jsonl", conflicts_with_all = ["vendor", "groups"])]
     tasks: Option<PathBuf>,
     /// The activity that gets the tasks, if your Rust program has several. The default is the first

@@ -40,6 +40,10 @@ type Files = Vec<(&'static str, String)>;
 const MAX_STACK_NAME_BYTES: usize = 80;
 const INVOKE: &str = "invoke events/schedule.json --local";
 
+const FILES_OF_NESTED_WORKER: &str = "
+| `local.*` | A script that calls your handler when you run it here. |
+| `worker/` | The worker's own template, which `template.yaml` includes. |";
+
 const IGNORED: &str = "/.aws-sam\n/.venv\n/target\n/worker/function.zip\n__pycache__\nnode_modules\n";
 
 pub(super) fn run(Options { folder, language, .. }: &Options) -> CliResult {
@@ -124,12 +128,14 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
         ),
         (_, None) => (
             "You need the SAM CLI, cargo-lambda and AWS credentials. The first two commands build the worker's function from a\n\
-             clone of sfn-activity-worker, and you need them only once. Once your handler has dependencies, run `sam build` before each deploy.",
+             clone of sfn-activity-worker, so change the path if yours is elsewhere. You need them only once.\n\
+             Once your handler has dependencies, run `sam build` before each deploy.",
             zip_commands()?,
         ),
     };
     let values = [
         ("@HANDLER@", handler),
+        ("@OWN_FILES@", if matches!(language, Language::Rust) { "" } else { FILES_OF_NESTED_WORKER }),
         ("@LOCAL@", &local),
         ("@NEEDS@", needs),
         ("@BUILD@", &build),
@@ -148,7 +154,7 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
 }
 
 fn invoke_with_runtime(client: &str) -> String {
-    format!("WORKER_RUNTIME='{client}' sfn-activity-worker {INVOKE} --tasks tasks.jsonl")
+    format!("WORKER_RUNTIME='{client}' sfn-activity-worker {INVOKE}")
 }
 
 /// The commands that build worker/function.zip from source, when they are run in the user's project.

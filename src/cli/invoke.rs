@@ -1,7 +1,7 @@
 //! `invoke` and `run`: the worker on this host, with its summary on standard output.
 
 use std::future::pending;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::rehearsal::Rehearsal;
@@ -20,8 +20,8 @@ pub(super) struct Options {
     /// hidden from the worker and from your handler
     #[arg(long)]
     local: bool,
-    /// With --local: a file of your own tasks, with one JSON input on each line. Without it, the queue holds the sample
-    /// tasks, or tasks.jsonl if the handler is in Rust
+    /// With --local: a file of your own tasks, with one JSON input on each line. The default is ./tasks.jsonl if
+    /// that exists, or else some sample tasks
     #[arg(long, value_name = "TASKS.jsonl", requires = "local")]
     tasks: Option<PathBuf>,
     /// With --local: the activity that gets the tasks, if your Rust program has several. The default is the first
@@ -42,7 +42,10 @@ pub(super) async fn invoke(mut builder: Builder, options: Options) -> CliResult 
     }
     let event = files::event(&options.event)?;
     init_logging();
-    let result = drain(&builder.build()?, event, Some(options.timeout)).await;
+    let names_activity = !builder.config().0.activities.is_empty();
+    let advice = if names_activity { "" } else { "\nTo try the worker without AWS, add --local." };
+    let worker = builder.build().map_err(|error| format!("{error}{advice}"))?;
+    let result = drain(&worker, event, Some(options.timeout)).await;
     print_summary(result).await
 }
 
@@ -57,6 +60,9 @@ pub(super) async fn run(mut builder: Builder) -> CliResult {
 async fn invoke_locally(builder: Builder, options: Options) -> CliResult {
     if !options.isolated {
         return isolation::start_again_without_aws();
+    }
+    if options.event == Path::new("-") && options.tasks.as_ref() == Some(&options.event) {
+        return Err("the event and the tasks can't both come from standard input. Put one of them in a file".into());
     }
     let event = files::event(&options.event)?;
     init_quiet_logging();

@@ -14,6 +14,8 @@ use crate::worker::{Activity, Builder, Worker};
 
 /// How long each job of a state machine takes in the stand-in.
 pub(super) const JOB_SECONDS: u32 = 1;
+/// The file that `init` writes.
+const PROJECTS_TASKS: &str = "tasks.jsonl";
 const SHOWN_INPUT_BYTES: usize = 100;
 
 pub(super) struct Rehearsal {
@@ -28,20 +30,32 @@ pub(super) struct Rehearsal {
 }
 
 impl Rehearsal {
-    /// Queues the tasks of this file, or else the sample tasks, on this activity, or else on the first.
+    /// Queues some tasks on this activity, or else on the first. They come from this file, or else from the project's,
+    /// or else they are the samples.
     pub(super) async fn new(builder: Builder, tasks: Option<&Path>, activity: Option<&str>) -> CliResult<Self> {
-        let tasks = match tasks {
+        let in_project = Path::new(PROJECTS_TASKS);
+        let file = tasks.or_else(|| (in_project.exists() || !builder.has_echo).then_some(in_project));
+        let tasks = match file {
             Some(path) => files::tasks(path)?,
-            None if builder.has_echo => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,
-            None => files::tasks(Path::new("tasks.jsonl"))
-                .map_err(|error| format!("{error}. The tasks come from that file, unless you name another"))?,
+            None => files::parse_tasks(include_str!("../../events/tasks.jsonl"))?,
         };
+        if builder.is_set(settings::ACTIVITIES) {
+            print_error(format_args!("{} is ignored here, with any handler that it names.", settings::ACTIVITIES));
+        }
         let mut builder = without_deployment(builder)?.set(settings::ECHO, true);
         // With the defaults, a reader would wait five seconds for the end and see no heartbeat.
         builder = builder.or_set(settings::POLL_SECONDS, 0.3).or_set(settings::HEARTBEAT_SECONDS, 0.5);
         let mut stacks = Stack::for_each(&builder, plain_state)?;
         let specs = builder.config().0.activities;
         let chosen = choose(&specs, activity)?;
+        // Otherwise someone who forgot a setting would see every task succeed, and think that their handler works.
+        if file.is_some() && builder.has_echo && specs[chosen].program.is_none() {
+            print_error(format_args!(
+                "warning: no handler is set, so the echo handler answers. To run yours, set {} or {}.",
+                settings::RUNTIME,
+                settings::COMMAND
+            ));
+        }
         let stand_in = stacks[chosen].stand_in.clone();
         for spec in &specs {
             if let Some(machine) = &spec.job_machine {
@@ -143,7 +157,7 @@ fn judge(execution: &Execution) -> (Verdict, String) {
     match (execution.ending(), &execution.stage) {
         (Some(Ending::Succeeded { output }), _) => (Verdict::Succeeded, one_line(output)),
         (Some(Ending::Failed { error, cause }), _) => (Verdict::Failed, one_line(&format!("{error}: {cause}"))),
-        (_, Stage::Started { .. }) => (Verdict::Open, "the task waits for whoever holds its token".to_owned()),
+        (_, Stage::Started { .. }) => (Verdict::Open, "its job is still running, or it was deferred".to_owned()),
         (_, Stage::AwaitingRetry) => (Verdict::Requeued, "its state's Retry rule will queue it again".to_owned()),
         _ => (Verdict::NotRun, "it is still in the queue".to_owned()),
     }
@@ -173,7 +187,7 @@ fn reason(stopped: Stopped) -> &'static str {
         Stopped::NothingRunning => "no watched state machine was running",
         Stopped::AlreadyAwake => "the event called for no poll",
         Stopped::Error => "of the error below",
-        Stopped::Paused => "the queue is paused",
+        Stopped::Paused => "failures or throttles had paused the queue",
         Stopped::JobsRunning => "running jobs had used up its concurrency",
     }
 }

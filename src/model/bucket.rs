@@ -16,7 +16,7 @@ fn is_plain(path: &str) -> bool {
 }
 
 impl Bucket {
-    pub(crate) const FORM: &str = "write it as s3://BUCKET or s3://BUCKET/PREFIX";
+    pub(crate) const FORM: &str = "write it as s3://BUCKET or s3://BUCKET/PREFIX, with a valid bucket name";
 
     pub(crate) fn parse(url: &str) -> Option<Self> {
         let (_, place) = url.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3"))?;

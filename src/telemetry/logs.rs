@@ -13,7 +13,11 @@ use super::output::Output;
 const TALKATIVE_CRATES: [&str; 5] = ["aws_", "h2", "hyper", "lambda_runtime", "rustls"];
 
 /// The target of the lines that a command writes to standard error.
+#[cfg(feature = "commands")]
 pub(crate) const COMMAND_TARGET: &str = "command";
+
+/// The target of the lines that answer Ctrl-C. Even a quiet command shows them, or it would seem to hang.
+pub(crate) const SIGNALS_TARGET: &str = "signals";
 
 /// Installs a `tracing` subscriber that follows `AWS_LAMBDA_LOG_LEVEL`, `RUST_LOG` and `AWS_LAMBDA_LOG_FORMAT`.
 ///
@@ -57,7 +61,11 @@ fn filter(rust_log: &Targets, default: LevelFilter) -> Targets {
         (target.to_owned(), if is_talkative { level.min(LevelFilter::WARN) } else { level })
     });
     let for_handlers = chosen.unwrap_or(LevelFilter::INFO);
-    Targets::new().with_default(for_handlers).with_target(env!("CARGO_CRATE_NAME"), level).with_targets(capped)
+    Targets::new()
+        .with_default(for_handlers)
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target(SIGNALS_TARGET, for_handlers)
+        .with_targets(capped)
 }
 
 /// A level that Lambda's filter lets through, for a line that must not be dropped.

@@ -15,7 +15,7 @@ pub(crate) use logs::COMMAND_TARGET;
 pub use logs::init_logging;
 #[cfg(feature = "main")]
 pub(crate) use logs::init_quiet_logging;
-pub(crate) use logs::inside_lambda;
+pub(crate) use logs::{SIGNALS_TARGET, inside_lambda};
 #[cfg(feature = "runtimes")]
 pub(crate) use metrics::write_metrics;
 pub(crate) use metrics::{Metrics, MetricsSink};

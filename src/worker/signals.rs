@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::model::{Error, Stop};
-use crate::telemetry::flush_logs;
+use crate::telemetry::{SIGNALS_TARGET, flush_logs};
 
 /// One request to stop can arrive twice: `timeout` signals its child, and then its whole process group.
 const REPEAT_WINDOW: Duration = Duration::from_millis(500);
@@ -32,10 +32,10 @@ pub(crate) async fn obey<T>(
     let mut signals = Signals::listen(obey).map_err(|error| Error::host("can't listen for signals", error))?;
     let obeying = async {
         let first = signals.next().await;
-        info!("stopping once the open polls and running tasks have ended. Send a second signal to exit at once");
+        info!(target: SIGNALS_TARGET, "stopping once the open polls and running tasks have ended. Send a second signal to exit at once");
         stop.signal();
         second_signal(first, async || signals.next().await).await;
-        warn!("exiting at once: any running task stays unanswered until its state times out");
+        warn!(target: SIGNALS_TARGET, "exiting at once: any running task stays unanswered until its state times out");
         before_exit();
         flush_logs(Duration::from_millis(200));
         std::process::exit(130)

@@ -13,6 +13,7 @@ from template import ROOT
 VARYING = {
     r"\d+\.\d s\b": "N s",
     r'"polls":\d+': '"polls":N',
+    r"heartbeats: \d+": "heartbeats: N",
     r"rejected \d+ calls": "rejected N calls",
     r"behind \d+ of": "behind N of",
     r"(?m)^[.S]{63}$": "A ROW OF TASKS",
@@ -62,7 +63,7 @@ class Reader:
             commands = commands.replace(old, new)
         save = f"{{ export -p; declare -f; printf 'cd %q\\n' \"$PWD\"; }} > '{self.state}'"
         # A build gives way to the tests that run beside it.
-        return ["nice", "bash", "-aeuc", f"source '{self.state}'\nset -o pipefail\n{commands}\n{save}"]
+        return ["nice", "bash", "-euc", f"source '{self.state}'\nset -ao pipefail\n{commands}\n{save}"]
 
     def run(self, commands: str) -> str:
         """Returns standard output and error together, as a terminal shows them."""

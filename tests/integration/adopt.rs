@@ -109,7 +109,7 @@ fn what_cannot_be_kept_the_same_is_refused_with_its_reason() {
         (request(json!({"Payload": "text"})), "neither an object nor a path"),
     ] {
         let refused = adopt(machine(changes));
-        refused.assert_fails(&["\"Call\" can't be kept the same", reason]);
+        refused.assert_fails(&["\"Call\" can't be converted", reason]);
         assert_eq!(refused.stdout, "");
     }
     adopt(json!({"States": {"Other": {"Type": "Task"}}}))

@@ -65,7 +65,7 @@ fn invoke_drains_local_with_each_sample_event() {
 #[test]
 fn invoke_fails_with_the_cause() {
     let local = Local::start(&[]);
-    run(&mut binary(&["invoke", "-"]), "{}").assert_fails(&["WORKER_ACTIVITY_ARN is not set"]);
+    run(&mut binary(&["invoke", "-"]), "{}").assert_fails(&["WORKER_ACTIVITY_ARN is not set", "add --local"]);
     run(&mut local.worker(&["invoke", "-"]), "{").assert_fails(&["is not JSON"]);
     run(&mut local.worker(&["invoke", "-", "--timeout", "30"]), "{}").assert_fails(&["needs 100 s"]);
     let missing = "arn:aws:states:us-east-1:123456789012:activity:missing";

@@ -32,6 +32,18 @@ fn it_keeps_to_a_limit_and_to_lambdas_timeout_and_reads_standard_input() {
     assert!(limited.stderr.contains("1 succeeded, 5 not run."), "{limited:?}");
     invoke(&["--timeout", "30"], "{}").assert_fails(&["needs 100 s"]);
     invoke(&[], "{").assert_fails(&["is not JSON"]);
+    invoke(&["--tasks", "-"], "{}").assert_fails(&["can't both come from standard input"]);
+}
+
+#[test]
+fn in_a_project_it_takes_the_projects_tasks_and_says_if_echo_answers_them() {
+    let project = tempfile::tempdir().unwrap();
+    std::fs::write(project.path().join("tasks.jsonl"), "41").unwrap();
+    let invoke =
+        |handler| run(binary(&["invoke", "-", "--local"]).current_dir(&project).env("WORKER_COMMAND", handler), "{}");
+    let (with_handler, without) = (invoke("cat"), invoke(""));
+    assert!(with_handler.stderr.contains("-> 41") && !with_handler.stderr.contains("warning"), "{with_handler:?}");
+    assert!(without.stderr.contains("no handler is set, so the echo handler answers"), "{without:?}");
 }
 
 /// A listener on loopback plays AWS and a proxy. Nothing may connect to it.

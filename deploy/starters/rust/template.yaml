@@ -16,8 +16,8 @@ Resources:
         Variables:
           WORKER_ACTIVITY_ARN: !Ref Queue
           WORKER_RELEASE_ARN: !Ref Release
-          WORKER_CONCURRENCY: 3
-          WORKER_TASKS_PER_SECOND: 5
+          WORKER_CONCURRENCY: "3"
+          WORKER_TASKS_PER_SECOND: "5"
           WORKER_TABLE: !Ref Limits
           WORKER_WATCH_ARNS: !Ref Machine # Add any other state machine that uses the queue here, in Policies and in Wake.
       Policies:
