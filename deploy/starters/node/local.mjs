@@ -1,6 +1,6 @@
 // Calls the handler on this computer, in place of AWS's runtime client, which needs a compiler to install.
 // The handler must be async.
-import { fileURLToPath } from "node:url";
+import { URL, fileURLToPath } from "node:url";
 
 process.chdir(fileURLToPath(new URL("handler", import.meta.url)));
 const { handler } = await import("./handler/app.mjs");
