@@ -99,6 +99,8 @@ def test_deploying_with_cargo_lambda(in_clone: Reader, ministack: Ministack, tmp
     share_dependencies(tmp_path / "quotes")
     in_clone.follow(*deploy_and_start)
     in_clone.repeat(result, seconds=180)
+    # Unlike Lambda, ministack kills an invocation that is running when the code is updated.
+    wait_until(lambda: "lease:   free" in ministack.operate("status", "--no-search", "--worker", "quotes-worker"), 120)
     in_clone.follow(deploy_again)
 
     assert_prices_an_order(ministack, in_clone.run('echo "$machine"').strip(), "quotes-worker")

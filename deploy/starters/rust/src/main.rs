@@ -35,16 +35,14 @@ async fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
     use sfn_activity_worker::testing::{Outcome, TestKit};
 
-    /// Runs the sample tasks through the real worker, with a stand-in for Step Functions.
+    /// Runs two tasks through the real worker, with a stand-in for Step Functions.
     #[tokio::test(start_paused = true)]
-    async fn it_prices_the_sample_tasks() {
-        let kit = TestKit::new(super::worker().concurrency(3).tasks_per_second(5.0)).unwrap();
-        let tasks = include_str!("../tasks.jsonl").lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        let executions: Vec<_> = tasks.map(|task| kit.start(task)).collect();
-        kit.finish_all(&executions).await.unwrap();
-        assert_eq!(executions[1].outcome(), Outcome::Succeeded(json!({"cents": 500})));
+    async fn it_prices_an_order_and_refuses_an_empty_one() {
+        let kit = TestKit::new(super::worker()).unwrap();
+        assert_eq!(kit.run(json!({"items": 2})).await.unwrap(), Outcome::Succeeded(json!({"cents": 500})));
+        assert_eq!(kit.run(json!({"items": 0})).await.unwrap().error(), Some("InvalidOrder"));
     }
 }
