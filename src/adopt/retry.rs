@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::handler::names;
 use crate::model::states::{TIMEOUT, error_names, first_rule, is_catch_all, items, number, retries, retries_by_name};
 
-/// The state machine that `init` writes. Every value that is added here comes from its Task.
+/// The state machine that `init` writes. The timeouts and rules that are added here come from its Task. The rule for
+/// requeues is the one that `check` advises, and a test compares the whole result with this file.
 const RECOMMENDED: &str = include_str!("../../statemachines/recommended.asl.json");
 /// Two of the worker's heartbeats.
 const LEAST_HEARTBEAT_SECONDS: f64 = 20.0;
@@ -46,7 +47,7 @@ pub(super) fn add_rules(state: &mut Value, retries_any_error: bool, notes: &mut 
     add_timeouts(state, notes);
     let mut rules = Vec::new();
     if !retries_by_name(state, names::REQUEUED) {
-        rules.push(recommended_rule(names::REQUEUED));
+        rules.push(names::requeue_rule());
         notes.push(format!(
             "Added a Retry rule for {}, which puts a throttled task back in the queue.",
             names::REQUEUED

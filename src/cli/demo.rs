@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::invoke::drain;
 use super::rehearsal::{JOB_SECONDS, Rehearsal};
 use super::{CliResult, print, stop_reason};
 use crate::model::{Error, Stopped, Summary};
 use crate::telemetry::init_quiet_logging;
-use crate::worker::{Builder, Obey, Worker};
+use crate::worker::{Builder, Worker};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
 
@@ -52,5 +53,5 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
 }
 
 pub(super) async fn invoke(worker: &Worker) -> Result<Summary, Error> {
-    worker.drain_until("{}".to_owned(), Some(TIMEOUT), std::future::pending(), Some(Obey::HangUpToo)).await
+    drain(worker, "{}".to_owned(), Some(TIMEOUT)).await
 }

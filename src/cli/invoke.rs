@@ -73,7 +73,7 @@ async fn invoke_locally(builder: Builder, options: Options) -> CliResult {
     print_summary(result).await
 }
 
-async fn drain(worker: &Worker, event: String, timeout: Option<Duration>) -> Result<Summary, Error> {
+pub(super) async fn drain(worker: &Worker, event: String, timeout: Option<Duration>) -> Result<Summary, Error> {
     worker.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await
 }
 

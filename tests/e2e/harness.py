@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import boto3
+from reader import steps
 from template import ROOT, Template
 
 BUILD = ROOT / ".aws-sam/build"
@@ -86,7 +86,7 @@ def run(command: list[Any] | str, env: dict[str, str], cwd: Path = ROOT) -> str:
 
 
 def shell_blocks(page: Path) -> list[str]:
-    return re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [step.commands for step in steps(page)]
 
 
 def most_at_once(spans: list[tuple[float, float]]) -> int:

@@ -29,7 +29,7 @@ class Step:
     shown: str | None
 
 
-def steps(page: str) -> list[Step]:
+def steps(page: str | Path) -> list[Step]:
     text = (ROOT / page).read_text()
     block = r"((?:(?!```).*\n)*)```\n"
     found = [
@@ -53,14 +53,13 @@ class Reader:
     """One shell, which keeps its folder, variables and functions from step to step."""
 
     def __init__(self, environment: dict[str, str], start: Path, scratch: Path) -> None:
-        self.environment, self.scratch, self.state = environment, scratch, scratch / "shell-state"
+        self.environment, self.state = environment, scratch / "shell-state"
         self.state.write_text(f"cd '{start}'")
         # The pages put new projects beside the clone, where a test must not write.
-        self.replacements = {"../quotes": str(scratch / "quotes")}
+        self.project = scratch / "quotes"
 
     def command_line(self, commands: str) -> list[str]:
-        for old, new in self.replacements.items():
-            commands = commands.replace(old, new)
+        commands = commands.replace("../quotes", str(self.project))
         save = f"{{ export -p; declare -f; printf 'cd %q\\n' \"$PWD\"; }} > '{self.state}'"
         # A build gives way to the tests that run beside it.
         return ["nice", "bash", "-euc", f"source '{self.state}'\nset -ao pipefail\n{commands}\n{save}"]

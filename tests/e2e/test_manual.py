@@ -59,7 +59,7 @@ def test_invoking_locally(in_clone: Reader, tmp_path: Path) -> None:
     for event in events:
         assert f"`{event}`" in (ROOT / "docs/guides/run-locally.md").read_text()
         assert "1 succeeded, 1 failed." in in_clone.run(f"cargo run -- invoke events/{event} --local")
-    assert "1 passed" in in_clone.run(steps(str(project / "README.md"))[0].commands)
+    assert "1 passed" in in_clone.run(steps(project / "README.md")[0].commands)
 
     # Only the ports differ from the page, since other tests run beside this one.
     port, lambdas_port = free_port(), free_port()
