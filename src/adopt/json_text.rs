@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Change;
+use super::change::Change;
 use super::rendering::{Style, in_order};
 use crate::check::document::{self, replace_bare_substitutions};
 use crate::model::{Fields, json_at};

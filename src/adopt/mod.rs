@@ -1,6 +1,7 @@
 //! Turns a state that calls a function into one that uses an activity. The handler gets the same input, and the next
 //! state the same result. What can't be kept the same is refused.
 
+mod change;
 mod data;
 mod json_text;
 mod rendering;
@@ -9,10 +10,11 @@ mod yaml_text;
 
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::check::document;
 use crate::model::states::{self, Placed};
+use change::Change;
 
 const WEEK: u32 = 604_800;
 /// No execution lasts longer anyway.
@@ -31,36 +33,6 @@ pub(crate) struct Adopted {
     pub(crate) text: String,
     /// What was added, and what is left to do.
     pub(crate) notes: Vec<String>,
-}
-
-/// What is to change in the file.
-struct Change<'a> {
-    document: &'a Value,
-    /// JSON pointers into it.
-    definition: String,
-    state: String,
-    name: &'a str,
-    new_state: Value,
-    /// For a machine that has none.
-    timeout: Option<u32>,
-}
-
-impl Change<'_> {
-    fn old_state(&self) -> &Value {
-        self.document.pointer(&self.state).expect("the pointer should lead to the state")
-    }
-
-    /// The document as the new text must read.
-    fn result(&self, with_timeout: bool) -> Value {
-        let mut result = self.document.clone();
-        *result.pointer_mut(&self.state).expect("the pointer should lead to the state") = self.new_state.clone();
-        if let Some((definition, seconds)) =
-            result.pointer_mut(&self.definition).zip(self.timeout).filter(|_| with_timeout)
-        {
-            definition["TimeoutSeconds"] = json!(seconds);
-        }
-        result
-    }
 }
 
 /// The error is a sentence about the file.

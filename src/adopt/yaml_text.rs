@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::Change;
+use super::change::Change;
 use super::rendering::{Style, in_order};
 use crate::check::document::plain_yaml;
 

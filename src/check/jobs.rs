@@ -3,7 +3,6 @@
 use serde_json::Value;
 
 use super::finding::{Finding, error, warning};
-use super::rules::has_heartbeat;
 use super::tasks::Task;
 use crate::model::states::number;
 
@@ -11,7 +10,7 @@ use crate::model::states::number;
 const LEAST_HEARTBEAT_SECONDS: f64 = 600.0;
 
 pub(super) fn heartbeat(task: &Task) -> Option<Finding> {
-    if !has_heartbeat(task) {
+    if !task.has_heartbeat() {
         return None;
     }
     let fix = format!("set \"HeartbeatSeconds\" to {LEAST_HEARTBEAT_SECONDS} or more, or remove it");

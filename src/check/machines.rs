@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::cloudformation::{Names, entries, intrinsic};
-use super::functions::{self, FUNCTION_TYPES};
+use super::function_resource::{self, FUNCTION_TYPES};
 use super::{Reader, document, serverless};
 use crate::model::{Arn, Resource};
 use crate::service::aws::Aws;
@@ -213,7 +213,7 @@ fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> 
                 machines.extend(within(name, in_nested(resource, folder, names, depth)));
             }
             Some(kind) if FUNCTION_TYPES.contains(&kind) => {
-                let function = functions::read(name, properties, &template["Globals"]["Function"], names)?;
+                let function = function_resource::read(name, properties, &template["Globals"]["Function"], names)?;
                 names.reader.functions.borrow_mut().push(function);
             }
             Some(kind) => machines.extend(mistyped(kind).map(|why| Machine::unreadable(Some(name), why))),

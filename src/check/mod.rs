@@ -3,6 +3,7 @@
 pub(crate) mod cloudformation;
 pub(crate) mod document;
 pub(crate) mod finding;
+mod function_resource;
 pub(crate) mod functions;
 pub(crate) mod invoke;
 mod jobs;

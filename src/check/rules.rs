@@ -173,10 +173,10 @@ impl Rules<'_> {
         } else {
             fix
         };
-        if !has_heartbeat(task) && is_brief {
+        if !task.has_heartbeat() && is_brief {
             return None;
         }
-        if !has_heartbeat(task) {
+        if !task.has_heartbeat() {
             let problem = "it has no HeartbeatSeconds, so Step Functions won't notice a worker that has crashed";
             return Some(error(
                 "no-heartbeat",
@@ -232,10 +232,6 @@ fn unknown_resource(task: &Task) -> Option<Finding> {
     Some(warning("unknown-resource", problem, fix))
 }
 
-pub(super) fn has_heartbeat(task: &Task) -> bool {
-    ["HeartbeatSeconds", "HeartbeatSecondsPath"].iter().any(|field| !task.state[field].is_null())
-}
-
 fn task_timeout(task: &Task) -> Option<Finding> {
     if task.state["TimeoutSeconds"].is_null() && task.state["TimeoutSecondsPath"].is_null() {
         let problem = "it has no TimeoutSeconds, so the execution keeps waiting if the handler hangs or nobody \
@@ -278,7 +274,7 @@ fn missing_retries(task: &Task) -> impl Iterator<Item = Finding> {
     needed.into_iter().filter_map(|(code, name, what)| {
         // With heartbeats, a crash goes by both names.
         let names: &[&str] =
-            if name == TIMEOUT && has_heartbeat(task) { &[TIMEOUT, HEARTBEAT_TIMEOUT] } else { &[name] };
+            if name == TIMEOUT && task.has_heartbeat() { &[TIMEOUT, HEARTBEAT_TIMEOUT] } else { &[name] };
         let fix = format!("add {{\"ErrorEquals\": [\"{name}\"]}} at the start of its \"Retry\"");
         if retries(task.state, names) {
             let problem = format!(
@@ -353,7 +349,7 @@ fn short_requeue(rule: &Value) -> Option<Finding> {
 fn deferred_heartbeat(task: &Task) -> Option<Finding> {
     let problem = "it has HeartbeatSeconds, but its task is deferred, and the worker sends no heartbeats for a \
                    deferred task";
-    has_heartbeat(task).then(|| {
+    task.has_heartbeat().then(|| {
         warning(
             "deferred-heartbeat",
             problem,

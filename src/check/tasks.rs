@@ -36,6 +36,10 @@ impl Task<'_> {
         states::is_marked(self.state, DEFERRED_MARK)
     }
 
+    pub(super) fn has_heartbeat(&self) -> bool {
+        ["HeartbeatSeconds", "HeartbeatSecondsPath"].iter().any(|field| !self.state[field].is_null())
+    }
+
     /// Whether a variable stands for its `Retry`, for one of the rules, or for the errors of one.
     pub(super) fn has_unknown_retry(&self) -> bool {
         let is_variable = |value: &Value| value.as_str().is_some_and(|text| text.contains("${"));
