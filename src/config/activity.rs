@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::entries::Entry;
+use super::entry::Entry;
 use super::kinds::Text;
-use super::policy::Given;
 use super::reader::Reader;
 use super::settings::*;
-use super::{Limits, PollMode, jobs};
+use super::{Limits, PollMode};
 use crate::model::{Arn, Bucket, is_same_error};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +54,15 @@ pub(crate) struct ActivitySpec {
     /// Whether these two are the defaults, which may be lowered to fit Lambda.
     pub(super) has_default_concurrency: bool,
     pub(super) has_default_max_pollers: bool,
+}
+
+/// The settings that a state can stand in for. Each is `None` if it is unset, and may be set to off.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Given {
+    pub(crate) requeues: Option<bool>,
+    pub(crate) breaker_failures: Option<Option<usize>>,
+    pub(crate) heartbeat: Option<Option<Duration>>,
+    pub(crate) breaker_ignore: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -127,7 +135,7 @@ impl ActivitySpec {
                 );
                 reader.reject(&TASK_TIMEOUT_SECONDS, fix);
             }
-            jobs::check_activity(reader, &spec);
+            check_jobs(reader, &spec);
             spec
         })
     }
@@ -258,6 +266,31 @@ impl ActivitySpec {
 
     pub(crate) fn is_called(&self, name_or_arn: &str) -> bool {
         self.name == name_or_arn || self.arn.is_called(name_or_arn)
+    }
+}
+
+/// Rejects the settings that an activity with jobs can't have, and requires the table that counts those jobs.
+fn check_jobs(reader: &mut Reader, spec: &ActivitySpec) {
+    let name = &spec.name;
+    if spec.has_jobs() && reader.optional(&TABLE).flatten().is_none() {
+        let fix = format!("open jobs are kept in the DynamoDB table; set {TABLE} to its name");
+        match spec.job_machine {
+            Some(_) => reader.reject(&STATE_MACHINE, fix),
+            None => reader.reject(&COUNT_DEFERRED, fix),
+        }
+    }
+    if spec.job_machine.is_none() {
+        return;
+    }
+    let fix = |why: &str| format!("{name} has a state machine as its handler, and {why}; unset this for that activity");
+    if spec.batch.is_some() {
+        reader.reject(&BATCH_SIZE, fix("each task starts an execution of its own"));
+    }
+    if spec.task_timeout.is_some() {
+        reader.reject(&TASK_TIMEOUT_SECONDS, fix("a state machine has a TimeoutSeconds of its own"));
+    }
+    if spec.units_key.is_some() {
+        reader.reject(&UNITS_KEY, fix("a job's units are not counted"));
     }
 }
 

@@ -6,19 +6,11 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
+use super::entry::Entry;
 use super::reader::Reader;
 use super::settings::{ACTIVITIES, ACTIVITY_ARN, POLL_MODE, RELEASE_ARN, per_activity};
 use super::{PollMode, Settings};
 use crate::model::{Arn, Resource};
-
-pub(super) struct Entry {
-    pub(super) arn: Arn,
-    pub(super) name: String,
-    /// How messages refer to it.
-    pub(super) label: String,
-    /// By variable name.
-    pub(super) settings: Settings,
-}
 
 /// What a Rust program has set for one activity.
 #[derive(Clone, Debug, Default)]
@@ -28,21 +20,6 @@ pub(crate) struct Override {
     /// Adds the activity if the variables don't list it.
     pub(crate) arn: Option<String>,
     pub(crate) settings: Settings,
-}
-
-impl Entry {
-    fn new(arn: Arn) -> Self {
-        Self {
-            name: arn.name().to_owned(),
-            label: format!("activity {:?}", arn.name()),
-            arn,
-            settings: Settings::new(),
-        }
-    }
-
-    fn release_machine(&self) -> Option<&String> {
-        self.settings.get(RELEASE_ARN.variable())
-    }
 }
 
 pub(super) fn read(reader: &mut Reader, overrides: &[Override]) -> Vec<Entry> {

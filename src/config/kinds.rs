@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Echo, PollMode};
+use super::echo::Echo;
+use super::poll_mode::PollMode;
 use crate::model::{Arn, Bucket, Resource};
 
 /// No execution lasts longer than a year.

@@ -3,70 +3,40 @@
 mod activity;
 mod contract;
 mod descriptors;
+mod echo;
 mod entries;
-mod jobs;
+mod entry;
 mod kinds;
 mod limits;
 mod live;
+mod named_limits;
 mod near_miss;
 mod policy;
+mod poll_mode;
 mod reader;
 pub(crate) mod settings;
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
 use crate::model::{Arn, Error, ErrorKind, Resource};
 pub(crate) use activity::{ActivitySpec, Batch, Program, ProgramKind};
 pub(crate) use contract::{Contract, Contracts};
+pub(crate) use echo::Echo;
 pub(crate) use entries::Override;
-pub(crate) use limits::{LONGEST_WAIT_FOR_TURN, LimitSpec, Limits};
+pub(crate) use limits::{LONGEST_WAIT_FOR_TURN, Limits};
 pub(crate) use live::{LivePolicies, LivePolicy, Policies};
+pub(crate) use named_limits::LimitSpec;
 pub(crate) use near_miss::nearest;
 pub(crate) use policy::{Policy, USUAL_BREAKER_FAILURES};
+pub use poll_mode::PollMode;
 use reader::Reader;
+pub(crate) use settings::Settings;
 use settings::*;
 
 /// Each costs a ListExecutions a minute, of the account's 120 in the smaller regions.
 const MAX_WATCHED: usize = 30;
-
-/// Settings as they were written, by variable name. The builder and the environment both fill it.
-pub(crate) type Settings = BTreeMap<String, String>;
-
-/// How the worker ends the polls that are still open when it stops taking tasks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PollMode {
-    /// The worker ends each poll by sending it a no-op task through the release state machine. This is quick, and
-    /// leaves no task unanswered.
-    Release,
-    /// The worker waits for Step Functions to end each poll, which takes up to 60 seconds. This leaves no task
-    /// unanswered.
-    Wait,
-    /// The worker closes the connection. Step Functions may still give that poll a task, which is
-    /// then **left unanswered** until its state times out.
-    HangUp,
-}
-
-impl fmt::Display for PollMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Release => "release",
-            Self::Wait => "wait",
-            Self::HangUp => "hang-up",
-        })
-    }
-}
-
-/// Which tasks the binary answers with `echo` when it has no other handler.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Echo {
-    Off,
-    AnyTask,
-    /// Only those of this copy of the sample machine.
-    TasksOf(Arn),
-}
+/// Of one activity. Their index then has about 45 KB, and each tick makes two calls for each.
+const MAX_OPEN_JOBS: usize = 1_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
@@ -98,7 +68,7 @@ impl Config {
         let watched = reader.arns(&WATCH_ARNS, Resource::StateMachine);
         let mut config = Self {
             activities: entries.into_iter().map(|entry| ActivitySpec::read(&mut reader, entry)).collect(),
-            limits: limits::read(&mut reader),
+            limits: named_limits::read(&mut reader),
             reserve: reader.value(&RESERVE_SECONDS),
             name: reader.optional(&NAME),
             echo: reader.value(&ECHO),
@@ -125,7 +95,7 @@ impl Config {
             reader.reject(&WATCH_ARNS, format!("remove {own}: the worker starts that state machine itself"));
         }
         for activity in &config.activities {
-            limits::check_activity(&mut reader, activity, &config.limits);
+            named_limits::check_activity(&mut reader, activity, &config.limits);
         }
         if let Err(problem) = config.require_countable_jobs() {
             reader.report(problem);
@@ -166,6 +136,27 @@ impl Config {
              /usage/total_tokens"
         );
         Err(format!("{} has a limit on units: {fix}", activity.name))
+    }
+
+    /// Refuses a concurrency that would not hold over an activity's open jobs.
+    pub(crate) fn require_countable_jobs(&self) -> Result<(), String> {
+        for spec in self.activities.iter().filter(|spec| spec.has_jobs()) {
+            let ActivitySpec { name, concurrency, .. } = spec;
+            if *concurrency > MAX_OPEN_JOBS {
+                return Err(format!(
+                    "{CONCURRENCY} of {name} is {concurrency}, but an activity can have at most {MAX_OPEN_JOBS} open \
+                     jobs: lower it to that or less"
+                ));
+            }
+            if let Some(shared) = self.limits.iter().find(|it| it.covers(spec) && it.limits.concurrency.is_some()) {
+                return Err(format!(
+                    "the concurrency of the limit {} would not count the open jobs of {name}: give {name} a \
+                     {CONCURRENCY} of its own, and share only a rate",
+                    shared.name
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The machines that the worker starts for its own ends.

@@ -16,15 +16,6 @@ const HEARTBEATS_PER_TIMEOUT: u32 = 3;
 /// A state's timeout counts from before the task arrives, until after its report has.
 const TIME_FOR_REPORT: Duration = Duration::from_secs(2);
 
-/// The settings that a state can stand in for. Each is `None` if it is unset, and may be set to off.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Given {
-    pub(crate) requeues: Option<bool>,
-    pub(crate) breaker_failures: Option<Option<usize>>,
-    pub(crate) heartbeat: Option<Option<Duration>>,
-    pub(crate) breaker_ignore: Vec<String>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Policy {
     pub(crate) requeues: bool,

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::Settings;
-use super::entries::Entry;
+use super::entry::Entry;
 use super::kinds::{Kind, Text};
 use super::settings::{ALL, Setting};
 use crate::model::{Arn, Resource};

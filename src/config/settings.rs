@@ -3,12 +3,16 @@
 //! A setting's variable is `WORKER_` and its name. Its key in `WORKER_ACTIVITIES` is its name in lower
 //! case. A test holds the Rust setters, docs/reference/settings.md and the three deployments against this list.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::kinds::*;
 
 /// Step Functions allows this many open polls on one activity.
 const MAX_OPEN_POLLS: usize = 1_000;
+
+/// Settings as they were written, by variable name. The builder and the environment both fill it.
+pub(crate) type Settings = BTreeMap<String, String>;
 
 macro_rules! declare {
     ($($name:ident: $scope:ident, $kind:ident $({ $($bounds:tt)* })? $(, default $default:literal)?;)*) => {
