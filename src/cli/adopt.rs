@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use super::check::MAX_MIB;
-use super::{CliResult, files, one_line, print, print_error};
+use super::error::CliResult;
+use super::files;
+use super::output::{one_line, print, print_error};
 use crate::adopt::{Wanted, adopt};
 use crate::model::{Arn, Resource};
 

@@ -6,7 +6,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::check_settings::Assumed;
-use super::{CliResult, files, one_line, print, search};
+use super::error::CliResult;
+use super::output::{one_line, print, print_error};
+use super::{files, search};
 use crate::check::finding::{Finding, Severity};
 use crate::check::rules::Rules;
 use crate::check::tasks::Kind;
@@ -127,7 +129,7 @@ async fn job_machines(config: &Config, reader: &Reader<'_>) -> BTreeMap<Arn, Val
     for arn in config.activities.iter().filter_map(|spec| spec.job_machine.as_ref()) {
         match machines::find(arn.as_str(), reader).await.remove(0).definition {
             Ok(definition) => drop(definitions.insert(arn.clone(), definition)),
-            Err(why) => super::print_error(format_args!("warning: the timeout of {arn} is not checked: {why}")),
+            Err(why) => print_error(format_args!("warning: the timeout of {arn} is not checked: {why}")),
         }
     }
     definitions

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::source::{Function, OTHER_CODE, is_in_other_code};
-use super::{CliResult, deployed, print_error};
+use super::deployed;
+use super::error::CliResult;
+use super::output::print_error;
+use super::source::{OTHER_CODE, is_in_other_code};
+use super::worker_function::Function;
 use crate::check::finding::Finding;
 use crate::check::functions::{self, time_to_poll};
 use crate::config::{self, ActivitySpec, Config};

@@ -3,14 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::invoke::drain;
-use super::rehearsal::{JOB_SECONDS, Rehearsal};
-use super::{CliResult, print, stop_reason};
-use crate::model::{Error, Stopped, Summary};
+use super::error::CliResult;
+use super::invoke::invoke_for_demo;
+use super::output::print;
+use super::rehearsal::{JOB_SECONDS, Rehearsal, stop_reason};
+use crate::model::Stopped;
 use crate::telemetry::init_quiet_logging;
-use crate::worker::{Builder, Worker};
-
-const TIMEOUT: Duration = Duration::from_secs(900);
+use crate::worker::Builder;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -39,19 +38,15 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     }
     let rehearsal = Rehearsal::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
     print(rehearsal.introduction())?;
-    let mut result = invoke(&rehearsal.worker).await;
+    let mut result = invoke_for_demo(&rehearsal.worker).await;
     // Jobs outlast an invocation, so more invocations follow, as they would on a schedule.
     while rehearsal.starts_jobs
         && result.as_ref().is_ok_and(|summary| summary.stopped != Stopped::Shutdown)
         && rehearsal.has_unanswered_task()
     {
         tokio::time::sleep(Duration::from_secs(JOB_SECONDS.into())).await;
-        result = invoke(&rehearsal.worker).await;
+        result = invoke_for_demo(&rehearsal.worker).await;
     }
     print(rehearsal.report(stop_reason(&result)))?;
     Ok(result.map(drop)?)
-}
-
-pub(super) async fn invoke(worker: &Worker) -> Result<Summary, Error> {
-    drain(worker, "{}".to_owned(), Some(TIMEOUT)).await
 }

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::demo;
+use super::error::CliResult;
+use super::invoke::invoke_for_demo;
 use super::local::{Stack, sample_state};
+use super::output::print;
 use super::rehearsal::connect;
-use super::{CliResult, print};
 use crate::stand_in::http::Server;
 use crate::worker::Worker;
 
@@ -42,7 +43,7 @@ async fn drain(group_key: &str) -> CliResult {
     });
     let builder =
         builder.requeue(true).group_key(group_key).tasks_per_second(PER_SECOND).poll_time(Duration::from_millis(300));
-    demo::invoke(&connect(builder, &[stack], &server).build()?).await?;
+    invoke_for_demo(&connect(builder, &[stack], &server).build()?).await?;
 
     let starts = starts.lock();
     print(String::from_iter(starts.iter().map(|(is_small, _)| if *is_small { 'S' } else { '.' })))?;

@@ -5,10 +5,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::{Instant, interval_at};
 
-use super::demo;
+use super::error::CliResult;
+use super::invoke::invoke_for_demo;
 use super::local::{Stack, sample_state};
+use super::output::print;
 use super::rehearsal::connect;
-use super::{CliResult, print};
 use crate::model::{Error, Stopped};
 use crate::stand_in::execution::{Ending, Stage};
 use crate::stand_in::http::Server;
@@ -54,7 +55,7 @@ pub(super) async fn run() -> CliResult {
 /// A requeued task may come back after the queue has run dry, so more invocations follow as they would on a schedule.
 async fn invoke_until_all_have_ended(stack: &Stack, worker: &Worker) -> Result<(), Error> {
     while count(stack, |stage| !matches!(stage, Stage::Ended { .. })) > 0 {
-        if demo::invoke(worker).await?.stopped == Stopped::Shutdown {
+        if invoke_for_demo(worker).await?.stopped == Stopped::Shutdown {
             break;
         }
     }

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use aws_config::meta::region::ProvideRegion;
 
-use super::CliResult;
-use super::fleet::failed;
-use super::source::Function;
+use super::error::{CliResult, failed};
+use super::worker_function::Function;
 use crate::config::Settings;
 use crate::service::functions::{Description, FunctionRef, Functions, Lambda};
 use crate::service::{Sdk, retry_briefly};

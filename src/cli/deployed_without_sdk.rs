@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::CliResult;
-use super::source::Function;
+use super::error::CliResult;
+use super::worker_function::Function;
 use crate::config::Settings;
 
 const NO_SDK: &str = "--worker needs the crate's `functions` feature, and --stack needs its `stacks` feature. Turn \

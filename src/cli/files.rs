@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::de::IgnoredAny;
 
-use super::CliResult;
+use super::error::CliResult;
 use crate::model::MAX_PAYLOAD_BYTES;
 
 /// Lambda's limit on an event.

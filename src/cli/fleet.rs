@@ -4,15 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::source::{self, Function, OTHER_CODE, Source};
-use super::{CliResult, print_error};
+use super::error::{CliResult, failed};
+use super::output::print_error;
+use super::source::{self, OTHER_CODE, Source};
+use super::worker_function::Function;
 use crate::config;
 use crate::config::settings::{GROUP_KEY, TABLE};
 use crate::config::{ActivitySpec, Config, LimitSpec, Limits};
 use crate::invocation::{Mark, Reading};
 use crate::jobs::Index;
 use crate::lease::{BackPressure, Clock, Digest, GroupKey, Item, MOST_GROUPS, Table, stored};
-use crate::service::{CallFailed, Calls, Sdk, ServiceError};
+use crate::service::{CallFailed, Calls, Sdk};
 use crate::worker::{Builder, connect_table};
 
 const CALL_TIME: Duration = Duration::from_secs(20);
@@ -198,8 +200,4 @@ impl Fleet {
 
 fn call_failed(CallFailed { action, error }: CallFailed) -> Box<dyn std::error::Error> {
     failed((action, error))
-}
-
-pub(super) fn failed((action, error): (&str, ServiceError)) -> Box<dyn std::error::Error> {
-    format!("{action} failed: {error}. {}", error.advice(action).replace("the worker's role", "your role")).into()
 }

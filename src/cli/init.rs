@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{CliResult, print, print_error};
+use super::error::CliResult;
+use super::output::{print, print_error};
 use crate::model::cut;
 
 #[derive(clap::Args)]

@@ -4,12 +4,18 @@ use std::future::pending;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::rehearsal::Rehearsal;
-use super::{CliResult, files, isolation, print, print_error, seconds, stop_reason};
+use super::error::CliResult;
+use super::output::{print, print_error};
+use super::parse::seconds;
+use super::rehearsal::{Rehearsal, stop_reason};
+use super::{files, isolation};
 use crate::model::{Error, Summary};
 use crate::telemetry::{init_logging, init_quiet_logging};
 use crate::worker::signals::Signals;
 use crate::worker::{Builder, Obey, Worker};
+
+/// Lambda's longest timeout.
+const DEMO_TIMEOUT: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -73,8 +79,13 @@ async fn invoke_locally(builder: Builder, options: Options) -> CliResult {
     print_summary(result).await
 }
 
-pub(super) async fn drain(worker: &Worker, event: String, timeout: Option<Duration>) -> Result<Summary, Error> {
+async fn drain(worker: &Worker, event: String, timeout: Option<Duration>) -> Result<Summary, Error> {
     worker.drain_until(event, timeout, pending(), Some(Obey::HangUpToo)).await
+}
+
+/// Runs one invocation with an empty event, as each of the demos does.
+pub(super) async fn invoke_for_demo(worker: &Worker) -> Result<Summary, Error> {
+    drain(worker, "{}".to_owned(), Some(DEMO_TIMEOUT)).await
 }
 
 /// An invocation that failed may have a summary too, and then both are shown.

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use serde_json::{Map, Value};
 
-use super::CliResult;
+use super::error::CliResult;
 use super::local::aws_variables;
 use crate::config::settings::ENVIRONMENT;
 

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::error::CliResult;
 use super::fleet::{Fleet, Target, Unnamed};
+use super::output::print;
+use super::parse::seconds;
 use super::pause::Activities;
-use super::{CliResult, print, seconds};
 use crate::config::Limits;
 use crate::config::settings::UNITS_KEY;
 use crate::lease::{BackPressure, Clock, Overrides, millis, time_of};

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{CliResult, files, print};
+use super::error::CliResult;
+use super::files;
+use super::output::{print, print_error};
 use crate::config::settings::{ACTIVITIES, ACTIVITY_ARN, LIMIT, LIMITS, SETTINGS_ARN};
 use crate::config::{ActivitySpec, refuse};
 use crate::model::{Arn, Resource};
@@ -162,7 +164,7 @@ pub(super) async fn run(mut builder: Builder, options: Options) -> CliResult {
         "{for_aws}WORKER_ACTIVITY_ARN={activities}\n\
          WORKER_RELEASE_ARN={releases}\nWORKER_ECHO=true\n{for_jobs}STATE_MACHINE_ARN={machine}"
     ))?;
-    super::print_error(format_args!(
+    print_error(format_args!(
         "The stand-in serves {endpoint} with {queued} in its queue. Press Ctrl-C to stop it. It saves nothing."
     ));
     std::future::pending().await

@@ -8,6 +8,7 @@ mod demo_groups;
 mod demo_vendor;
 #[cfg_attr(not(feature = "functions"), path = "deployed_without_sdk.rs")]
 mod deployed;
+mod error;
 mod files;
 mod fleet;
 mod holdup;
@@ -19,26 +20,29 @@ mod isolation;
 mod limit;
 pub(crate) mod local;
 mod outlook;
+mod output;
+mod parse;
 mod pause;
 mod redrive;
 mod rehearsal;
 mod search;
 mod source;
 mod status;
+mod status_report;
 mod status_text;
+mod worker_function;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use futures_util::future::LocalBoxFuture;
 
-use crate::model::{Error, Stopped, Summary};
-use crate::telemetry::{inside_lambda, write_line};
+use crate::telemetry::inside_lambda;
 use crate::worker::Builder;
-
-type CliResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
+use error::CliResult;
+use output::{print, print_error};
+use parse::seconds;
 
 /// Runs the tasks of AWS Step Functions activities, no faster than the API that they call allows.
 ///
@@ -176,35 +180,4 @@ async fn wrap(builder: Builder, command: &[String]) -> CliResult {
 
 async fn serve_lambda(builder: Builder) -> CliResult {
     Ok(builder.build()?.serve_lambda().await?)
-}
-
-fn stop_reason(result: &Result<Summary, Error>) -> Stopped {
-    result.as_ref().map_or(Stopped::Error, |summary| summary.stopped)
-}
-
-/// A reader that has left, such as `head`, is no error.
-fn print(line: impl std::fmt::Display) -> CliResult {
-    match writeln!(io::stdout(), "{line}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
-}
-
-/// Writes to standard error, which may be closed or stalled.
-fn print_error(line: impl std::fmt::Display) {
-    if inside_lambda() {
-        let _ = writeln!(io::stderr(), "{line}");
-    } else {
-        write_line(&line.to_string());
-    }
-}
-
-fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or_else(|| "use a number of seconds, like 300 or 2.5".to_owned())
-}
-
-/// Keeps a user's line ends and control characters away from the terminal.
-fn one_line(text: &str) -> String {
-    text.trim().replace(char::is_control, " ")
 }

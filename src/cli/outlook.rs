@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::one_line;
+use super::output::one_line;
 use crate::config::ActivitySpec;
 use crate::lease::{Millis, NOT_HELD, Recent, time_of};
 use crate::service::backlog::Backlog;

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::deployed;
+use super::error::CliResult;
 use super::fleet::{Fleet, Target, Unnamed};
+use super::output::print;
 use super::source::Source;
-use super::{CliResult, deployed, print};
 use crate::lease::{BackPressure, Clock, Item, Millis, Pause, millis, time_of};
 use crate::worker::Builder;
 

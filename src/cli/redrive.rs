@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::fleet::{Fleet, failed};
+use super::error::{CliResult, failed};
+use super::fleet::Fleet;
+use super::output::{one_line, print, print_error};
+use super::search;
 use super::source::Source;
-use super::{CliResult, one_line, print, print_error, search};
 use crate::config::settings::WATCH_ARNS;
 use crate::model::is_same_error;
 use crate::service::aws::Aws;

@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::error::CliResult;
+use super::files;
 use super::local::{Stack, without_deployment};
-use super::{CliResult, files, one_line, print_error};
+use super::output::{one_line, print_error};
 use crate::config::{ActivitySpec, settings};
-use crate::model::{Stopped, cut};
+use crate::model::{Error, Stopped, Summary, cut};
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
 use crate::stand_in::plain_state;
@@ -114,6 +116,10 @@ impl Rehearsal {
         let (all, counts, reason) = (tasks(verdicts.len()), counts.join(", "), reason(stopped));
         format!("{report}\n{all} in {seconds:.1} s: {counts}.\nThe worker stopped because {reason}.")
     }
+}
+
+pub(super) fn stop_reason(result: &Result<Summary, Error>) -> Stopped {
+    result.as_ref().map_or(Stopped::Error, |summary| summary.stopped)
 }
 
 /// Points a worker at the stand-in.

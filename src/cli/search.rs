@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::fleet::{Fleet, failed};
-use super::print_error;
+use super::error::failed;
+use super::fleet::Fleet;
+use super::output::print_error;
 use crate::check::machines::Machine;
 use crate::check::tasks;
 use crate::config::Config;

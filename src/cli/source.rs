@@ -1,8 +1,8 @@
 //! Where a command's settings come from: the environment or a deployed worker, and over those the program's code.
 
-use std::time::Duration;
-
-use super::{CliResult, deployed};
+use super::deployed;
+use super::error::CliResult;
+use super::worker_function::Function;
 use crate::config::{ActivitySpec, Config, Echo};
 use crate::worker::{Builder, settings_machine};
 
@@ -15,14 +15,6 @@ pub(super) struct Source {
     /// Read the settings from the worker in this CloudFormation stack, or in one of its nested stacks
     #[arg(long, value_name = "NAME")]
     stack: Option<String>,
-}
-
-/// A deployed worker's function.
-#[cfg_attr(not(feature = "functions"), expect(dead_code))]
-pub(super) struct Function {
-    pub(super) name: String,
-    pub(super) region: String,
-    pub(super) timeout: Duration,
 }
 
 impl Source {

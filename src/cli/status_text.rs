@@ -1,9 +1,10 @@
 //! What `status` prints for people.
 
+use super::error::CliResult;
 use super::holdup::Blocked;
 use super::in_force::{InForce, Source};
-use super::status::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until};
-use super::{CliResult, one_line, print};
+use super::output::{one_line, print};
+use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until};
 
 pub(super) fn show(status: &Status) -> CliResult {
     // A cause holds an error's name, which is a user's text.

@@ -1,0 +1,28 @@
+//! Writes the commands' text to standard output and standard error.
+
+use std::io::{self, Write};
+
+use super::error::CliResult;
+use crate::telemetry::{inside_lambda, write_line};
+
+/// A reader that has left, such as `head`, is no error.
+pub(super) fn print(line: impl std::fmt::Display) -> CliResult {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Writes to standard error, which may be closed or stalled.
+pub(super) fn print_error(line: impl std::fmt::Display) {
+    if inside_lambda() {
+        let _ = writeln!(io::stderr(), "{line}");
+    } else {
+        write_line(&line.to_string());
+    }
+}
+
+/// Keeps a user's line ends and control characters away from the terminal.
+pub(super) fn one_line(text: &str) -> String {
+    text.trim().replace(char::is_control, " ")
+}
