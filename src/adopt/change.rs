@@ -2,15 +2,15 @@
 
 use serde_json::{Value, json};
 
-/// What is to change in the file.
+/// One state's replacement, and where it goes in the file.
 pub(super) struct Change<'a> {
     pub(super) document: &'a Value,
-    /// JSON pointers into it.
+    /// This and `state` are JSON pointers into `document`.
     pub(super) definition: String,
     pub(super) state: String,
     pub(super) name: &'a str,
     pub(super) new_state: Value,
-    /// For a machine that has none.
+    /// The `TimeoutSeconds` to add, if the state machine has none.
     pub(super) timeout: Option<u32>,
 }
 
@@ -19,7 +19,7 @@ impl Change<'_> {
         self.document.pointer(&self.state).expect("the pointer should lead to the state")
     }
 
-    /// The document as the new text must read.
+    /// What the edited text must parse to. The editors compare with this to verify their work.
     pub(super) fn result(&self, with_timeout: bool) -> Value {
         let mut result = self.document.clone();
         *result.pointer_mut(&self.state).expect("the pointer should lead to the state") = self.new_state.clone();

@@ -24,7 +24,7 @@ pub(crate) struct Wanted<'a> {
     pub(crate) state: &'a str,
     pub(crate) activity: &'a str,
     pub(crate) retries_any_error: bool,
-    /// The user's word that the states which use the activity already called the same function.
+    /// The user confirms that the states which already use the activity called the same function as this one.
     pub(crate) is_same_function: bool,
 }
 
@@ -106,7 +106,7 @@ fn state_on<'a>(document: &'a Value, activity: &str) -> Option<&'a str> {
     all.find(|placed| data::resource_text(placed) == activity).map(|placed| placed.name)
 }
 
-/// The outermost ones.
+/// The state machine definitions in a document, not counting those nested inside another.
 fn definitions(json: &Value) -> Vec<&Value> {
     if json["States"].is_object() { vec![json] } else { parts(json).flat_map(|(_, part)| definitions(part)).collect() }
 }
@@ -125,7 +125,7 @@ fn pointer_to(target: &Value, json: &Value) -> Option<String> {
     parts(json).find_map(|(step, part)| Some(format!("/{step}{}", pointer_to(target, part)?)))
 }
 
-/// Whether a week might cut an execution short that ends well today.
+/// Whether a timeout of a week might stop an execution that succeeds today.
 fn may_wait_long(definition: &Value) -> bool {
     let waits = |it: &Placed| {
         it.state["Type"] == "Wait"

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::check::cloudformation::intrinsic;
 
-/// As people write a rule. Other keys follow by the alphabet.
+/// The order in which people usually write a rule's keys. Other keys follow alphabetically.
 const FIRST_KEYS: [&str; 3] = ["Comment", "ErrorEquals", "IntervalSeconds"];
 
 #[derive(Default)]

@@ -9,7 +9,7 @@ use serde_saphyr::DuplicateKeyPolicy;
 
 use super::functions::Function;
 
-/// What substitutions may add to one file's text, and the files that it may draw in, all together.
+/// The most that one file may expand to, counting its substitutions and all the files that it includes.
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
 
 /// Reads files, and fills in the values of `--set`. Errors are sentences for the user.
@@ -17,10 +17,10 @@ pub(crate) struct Reader<'a> {
     read_text: &'a dyn Fn(&Path) -> Result<String, String>,
     values: &'a [(String, String)],
     used: RefCell<BTreeSet<String>>,
-    room: Cell<usize>,
+    bytes_left: Cell<usize>,
     /// A sentence for each file that has a key twice.
     repeated_keys: RefCell<BTreeSet<String>>,
-    /// Those of the templates that were read.
+    /// The Lambda functions in the templates that were read.
     pub(crate) functions: RefCell<Vec<Function>>,
 }
 
@@ -30,7 +30,7 @@ impl<'a> Reader<'a> {
             read_text,
             values,
             used: RefCell::default(),
-            room: Cell::new(MAX_EXPANDED_BYTES),
+            bytes_left: Cell::new(MAX_EXPANDED_BYTES),
             repeated_keys: RefCell::default(),
             functions: RefCell::default(),
         }
@@ -41,18 +41,18 @@ impl<'a> Reader<'a> {
         self.values.iter().map(|(name, _)| name.as_str()).filter(|name| !self.used.borrow().contains(*name))
     }
 
-    /// What the files that were read since the last call repeat.
+    /// A message for each file with a duplicate key that was read since the last call.
     pub(crate) fn take_repeated_keys(&self) -> BTreeSet<String> {
         self.repeated_keys.take()
     }
 
     pub(super) fn begin_file(&self) {
-        self.room.set(MAX_EXPANDED_BYTES);
+        self.bytes_left.set(MAX_EXPANDED_BYTES);
     }
 
     pub(super) fn spend(&self, bytes: usize) -> Result<(), String> {
         let too_large = || format!("it expands to more than {} MiB", MAX_EXPANDED_BYTES >> 20);
-        self.room.set(self.room.get().checked_sub(bytes).ok_or_else(too_large)?);
+        self.bytes_left.set(self.bytes_left.get().checked_sub(bytes).ok_or_else(too_large)?);
         Ok(())
     }
 
@@ -128,7 +128,7 @@ pub(crate) fn json(text: &str) -> Result<Value, String> {
     serde_json::from_str(&quoted).map_err(|error| format!("it is not JSON: {error}"))
 }
 
-/// With no key twice.
+/// Parses YAML, and rejects duplicate keys.
 pub(crate) fn plain_yaml(text: &str) -> Result<Value, String> {
     yaml(text, DuplicateKeyPolicy::Error).map_err(|error| format!("it can't be read as YAML: {}", explain(&error)))
 }

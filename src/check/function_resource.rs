@@ -19,7 +19,7 @@ pub(super) fn read(name: &str, properties: &Value, globals: &Value, names: &Name
     let written = Vec::from_iter(written.filter(|(name, _)| name.starts_with("WORKER_")));
     let mut variables = Settings::new();
     for (name, value) in &written {
-        // An ARN that `check` has made up must pass for one.
+        // Give a placeholder ARN a real region and account, so that it parses as a setting.
         let text = variable(value, names)?.map(|text| text.replace(":REGION:ACCOUNT:", ":us-east-1:123456789012:"));
         variables.extend(text.map(|text| ((*name).clone(), text)));
     }
@@ -30,7 +30,8 @@ pub(super) fn read(name: &str, properties: &Value, globals: &Value, names: &Name
     })
 }
 
-/// No condition is worked out. Our own template uses one only to leave out a parameter that nobody has given.
+/// A variable's value, if it is known. Conditions are not evaluated, because our own template uses them only to leave
+/// out a parameter that was not given.
 fn variable(value: &Value, names: &Names) -> Result<Option<String>, String> {
     let text = match intrinsic(value) {
         Some(("If", _)) => given_in(value, names).filter(|text| text != "auto"),

@@ -13,11 +13,12 @@ pub(crate) struct Function {
     /// Its logical id.
     pub(crate) name: String,
     pub(crate) timeout: Option<Duration>,
-    /// If it is a worker: those that the template gives a value.
+    /// If the function is a worker, the `WORKER_*` variables whose values the template gives.
     pub(crate) variables: Option<Settings>,
 }
 
-/// `handlers_timeout` is that of the function which is the activity's handler.
+/// Reports a worker whose timeout is too short to open a poll. `handlers_timeout` is the timeout of the Lambda function
+/// that is the activity's handler.
 pub(crate) fn time_to_poll(
     spec: &ActivitySpec,
     reserve: Duration,

@@ -6,7 +6,7 @@ use super::finding::{Finding, error, warning};
 use super::tasks::Task;
 use crate::model::states::number;
 
-/// Room for five minutes without the worker, and for the ticks before and after.
+/// Allows for the worker being down for five minutes, plus the gaps between scheduled invocations before and after.
 const LEAST_HEARTBEAT_SECONDS: f64 = 600.0;
 
 pub(super) fn heartbeat(task: &Task) -> Option<Finding> {

@@ -21,7 +21,7 @@ const NESTED_TYPES: [&str; 2] = ["AWS::CloudFormation::Stack", "AWS::Serverless:
 pub(crate) struct Machine {
     /// What its file calls it, if the file can hold several.
     pub(crate) name: Option<String>,
-    /// Or why it can't be read.
+    /// The definition, or why it can't be read.
     pub(crate) definition: Result<Value, String>,
     pub(crate) arn: Option<Arn>,
     pub(crate) is_express: bool,
@@ -51,7 +51,7 @@ impl Machine {
     }
 }
 
-/// At least one, so that a source with none has an entry that says so.
+/// Finds the state machines in a file, a folder or an ARN. If there is none, it returns one entry that says so.
 pub(crate) async fn find(source: &str, reader: &Reader<'_>) -> Vec<Machine> {
     reader.begin_file();
     let found = if source.starts_with("arn:") {
@@ -182,7 +182,7 @@ fn within(name: &str, found: Result<Vec<Machine>, String>) -> impl Iterator<Item
     })
 }
 
-/// As `describe-state-machine` and Terraform give one.
+/// Reads a state machine in the form that `describe-state-machine` and Terraform print.
 fn from_api(name: Option<&str>, fields: &Value, arn_field: &str) -> Machine {
     let unknown = "its definition is not known until you run `terraform apply`. Do that, and then check the output \
                    of `terraform show -json`";

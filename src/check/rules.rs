@@ -16,7 +16,7 @@ use crate::model::{Arn, Resource};
 
 const HEARTBEAT_TIMEOUT: &str = "States.HeartbeatTimeout";
 
-/// The longest that a vendor can pause a queue, and an hour to drain it.
+/// The longest that the API can pause a queue, plus an hour to drain it.
 const LONGEST_QUEUE_SECONDS: f64 = 26.0 * 3_600.0;
 
 pub(crate) struct Rules<'a> {
@@ -117,7 +117,8 @@ impl Rules<'_> {
             (false, true) => deferred_heartbeat(task),
             (false, false) => self.heartbeat(task),
         });
-        // A job's execution is stopped when its task times out. Nothing can call a token back.
+        // Retrying a job is safe, since its execution is stopped when its task times out. A token that the handler has
+        // passed on can't be taken back.
         if spec.job_machine.is_none() && (is_deferred || spec.has_jobs()) {
             findings.extend(deferred_retry(task));
         } else if !task.has_unknown_retry() {
@@ -126,7 +127,8 @@ impl Rules<'_> {
         findings
     }
 
-    /// By the setting or for its groups, or else because a state of its machine on the same activity has a rule for that.
+    /// Whether the user wants requeue. The setting decides if it is set. Otherwise they do if the activity has groups,
+    /// or if any state on that activity in this state machine has a Retry rule for it.
     fn is_meant_to_requeue(&self, task: &Task, all: &[Task]) -> bool {
         let has_rule =
             |other: &Task| items(&other.state["Retry"]).flat_map(error_names).any(|it| it == names::REQUEUED);
@@ -325,7 +327,7 @@ fn requeue_retry(task: &Task, is_set: bool) -> Option<Finding> {
     Some(error("no-requeue-retry", problem, fix).only_warning_if(!is_set))
 }
 
-/// An input that the vendor keeps throttling is requeued each time that it comes back.
+/// Warns if the rule runs out too soon. An input that the API keeps throttling uses one attempt each time it returns.
 fn short_requeue(rule: &Value) -> Option<Finding> {
     let value = |name: &str, default: f64| if rule[name].is_null() { Some(default) } else { number(&rule[name]) };
     let (first, growth) = (value("IntervalSeconds", 1.0)?, value("BackoffRate", 2.0)?);

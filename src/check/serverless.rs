@@ -1,4 +1,4 @@
-//! A serverless.yml with the serverless-step-functions plugin, and the files that it draws in.
+//! A serverless.yml with the serverless-step-functions plugin, and the files that it includes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,14 +8,14 @@ use serde_json::{Map, Value, json};
 use super::Reader;
 use super::cloudformation::{Names, activity_arn, entries, other_arn};
 
-/// A file may draw itself in.
+/// Stops the recursion if a file includes itself.
 const MAX_FILE_DEPTH: usize = 5;
 
 pub(super) struct Service<'a> {
     /// Its resources, as one CloudFormation template.
     pub(super) template: Value,
     pub(super) names: Names<'a>,
-    /// The plugin's, by name.
+    /// The plugin's state machines, by name.
     pub(super) machines: Map<String, Value>,
 }
 
@@ -34,7 +34,7 @@ pub(super) fn read<'a>(file: &Value, folder: &Path, reader: &'a Reader<'a>) -> R
     Ok(Service { template, names, machines: merged([&plugin["stateMachines"]], folder, reader)? })
 }
 
-/// A section may be a list of parts, each written in place or drawn in.
+/// A section may be a list of parts, each written in place or included from a file.
 fn parts(section: &Value, folder: &Path, reader: &Reader) -> Result<Vec<Value>, String> {
     match included(section, folder, reader)? {
         Value::Array(parts) => parts.iter().map(|part| included(part, folder, reader)).collect(),
@@ -42,7 +42,7 @@ fn parts(section: &Value, folder: &Path, reader: &Reader) -> Result<Vec<Value>, 
     }
 }
 
-/// The entries of all these sections' parts, each of which may be drawn in too.
+/// The entries of all these sections' parts. Each entry may be included from a file too.
 fn merged<'a>(
     sections: impl IntoIterator<Item = &'a Value>,
     folder: &Path,
@@ -57,7 +57,7 @@ fn merged<'a>(
     Ok(all)
 }
 
-/// The value, or what it draws in with `${file(PATH)}` or `${file(PATH):KEY}`.
+/// The value, or what it includes with `${file(PATH)}` or `${file(PATH):KEY}`.
 pub(super) fn included(value: &Value, folder: &Path, reader: &Reader) -> Result<Value, String> {
     let Some(text) = value.as_str() else { return Ok(value.clone()) };
     let parts = text.strip_prefix("${file(").and_then(|rest| rest.strip_suffix('}')?.split_once(')'));
@@ -68,20 +68,20 @@ pub(super) fn included(value: &Value, folder: &Path, reader: &Reader) -> Result<
     Ok(keys.split([':', '.']).filter(|key| !key.is_empty()).fold(&file, |value, key| &value[key]).clone())
 }
 
-/// A definition with what it draws in at any depth. What only Serverless can work out stays as it is.
+/// A definition with its included files filled in at any depth. What only Serverless can resolve stays as it is.
 pub(super) fn with_files(mut definition: Value, folder: &Path, reader: &Reader) -> Value {
-    draw_in(&mut definition, folder, reader, MAX_FILE_DEPTH);
+    include_files(&mut definition, folder, reader, MAX_FILE_DEPTH);
     definition
 }
 
-fn draw_in(value: &mut Value, folder: &Path, reader: &Reader, files_left: usize) {
+fn include_files(value: &mut Value, folder: &Path, reader: &Reader, files_left: usize) {
     match value {
-        Value::Object(fields) => fields.values_mut().for_each(|inner| draw_in(inner, folder, reader, files_left)),
-        Value::Array(items) => items.iter_mut().for_each(|inner| draw_in(inner, folder, reader, files_left)),
+        Value::Object(fields) => fields.values_mut().for_each(|inner| include_files(inner, folder, reader, files_left)),
+        Value::Array(items) => items.iter_mut().for_each(|inner| include_files(inner, folder, reader, files_left)),
         Value::String(text) if files_left > 0 && text.starts_with("${file(") => {
             if let Ok(content) = included(value, folder, reader) {
                 *value = content;
-                draw_in(value, folder, reader, files_left - 1);
+                include_files(value, folder, reader, files_left - 1);
             }
         }
         _ => {}

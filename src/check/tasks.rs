@@ -62,7 +62,7 @@ pub(crate) fn is_in_express_map(holders: &[&Value]) -> bool {
     settings.rev().find(|map| map["Mode"] == "DISTRIBUTED").is_some_and(|map| map["ExecutionType"] == "EXPRESS")
 }
 
-/// Nothing, for a state that certainly runs no activity.
+/// Returns `None` for a state that certainly runs no activity.
 fn kind(state: &Value, resource: &str) -> Option<Kind> {
     const OTHER_TYPES: [&str; 5] = ["Choice", "Fail", "Pass", "Succeed", "Wait"];
     let is_readable = |workflow: &Value| workflow["States"].is_object();
@@ -77,7 +77,7 @@ fn kind(state: &Value, resource: &str) -> Option<Kind> {
     if resource.contains(":activity:") {
         return Some(Kind::Activity);
     }
-    // After its region and account, an ARN says what it is of.
+    // An ARN's resource type comes after its region and account.
     let is_other_resource = with_stars(resource).split(':').nth(5).is_some_and(|kind| !kind.contains('*'));
     if resource.starts_with("arn:")
         && (is_other_resource

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::check_settings::Assumed;
+use super::check_settings::AssumedSettings;
 use super::error::CliResult;
 use super::output::{one_line, print, print_error};
 use super::{files, search};
@@ -19,7 +19,7 @@ use crate::service::Sdk;
 use crate::service::aws::Aws;
 use crate::worker::Builder;
 
-/// Step Functions takes 1 MiB, and a file may be indented more generously.
+/// Step Functions accepts definitions of up to 1 MiB. The rest allows for a file's indentation.
 pub(super) const MAX_MIB: u64 = 4;
 
 #[derive(clap::Args)]
@@ -56,12 +56,12 @@ struct Report {
 pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     crate::telemetry::init_logging();
     let (builder, worker) = options.source.read(builder).await?;
-    let given = Assumed::given(&builder, worker.as_ref()).await?;
+    let given = AssumedSettings::given(&builder, worker.as_ref()).await?;
     let read_text = |path: &std::path::Path| files::text(path, MAX_MIB).map_err(|error| error.to_string());
     let (reader, mut reports) = (Reader::new(&read_text, &options.set), Vec::new());
     let job_machines = if worker.is_some() { job_machines(&given.config, &reader).await } else { BTreeMap::new() };
-    let check = |source: &str, machine: &machines::Machine, assumed: &Assumed| {
-        let Assumed { config, defaults, knows_arns, origin, .. } = assumed;
+    let check = |source: &str, machine: &machines::Machine, assumed: &AssumedSettings| {
+        let AssumedSettings { config, defaults, knows_arns, origin, .. } = assumed;
         let (deferred, job_machines) = (&options.deferred, &job_machines);
         report(source, machine, &Rules { config, defaults, knows_arns: *knows_arns, deferred, job_machines }, origin)
     };
@@ -71,7 +71,7 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     for source in &options.machines {
         let found = machines::find(source.trim(), &reader).await;
         let functions = reader.functions.take();
-        let by_template = if given.knows_arns { None } else { Assumed::by_template(&builder, &functions) };
+        let by_template = if given.knows_arns { None } else { AssumedSettings::by_template(&builder, &functions) };
         let assumed = by_template.as_ref().unwrap_or(&given);
         let mut own = Vec::from_iter(found.iter().map(|machine| check(source, machine, assumed)));
         // In a template, a machine without an activity is ordinary as long as another has one.
@@ -107,8 +107,11 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     if errors > 0 { Err(format!("the check found {errors} error(s)").into()) } else { Ok(()) }
 }
 
-/// At least one report, so that an account with no such machine has an entry that says so.
-async fn check_account(assumed: &Assumed, check: impl Fn(&search::User) -> Report) -> CliResult<Vec<Report>> {
+/// Checks each state machine in the region that uses the worker's activities. If there is none, one report says so.
+async fn check_account(
+    assumed: &AssumedSettings,
+    check: impl Fn(&search::FoundMachine) -> Report,
+) -> CliResult<Vec<Report>> {
     let region = assumed.config.activities.first().ok_or_else(config::no_activity)?.arn.region();
     let found = search::find_users(&Aws::new(Sdk::load(region).await), &assumed.config).await;
     let mut reports = Vec::from_iter(found.users.iter().map(check));
@@ -160,7 +163,7 @@ fn show(report: &Report) -> CliResult {
     print(format_args!("{}{name}: {} activity Task(s){verdict}", report.source, report.activity_tasks.len()))?;
     report.findings.iter().try_for_each(|Finding { severity, code, state, problem, fix }| {
         let severity = if *severity == Severity::Error { "error" } else { "warning" };
-        // Both can quote the file.
+        // Both can quote the file, which may contain control characters.
         let [problem, fix] = [problem, fix].map(|text| one_line(text));
         let state = state.as_ref().map(|name| format!(" in {name:?}")).unwrap_or_default();
         print(format_args!("  {severity} [{code}]{state}: {problem}\n    fix: {fix}"))

@@ -1,4 +1,4 @@
-//! The worker's settings that `check` holds a machine against.
+//! The worker's settings that `check` compares a state machine with.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::config::{self, ActivitySpec, Config};
 use crate::stand_in::wiring::with_own_activities;
 use crate::worker::Builder;
 
-pub(super) struct Assumed {
+pub(super) struct AssumedSettings {
     /// Where they come from, in words.
     pub(super) origin: String,
     pub(super) config: Config,
@@ -21,12 +21,12 @@ pub(super) struct Assumed {
     pub(super) defaults: ActivitySpec,
     /// A definition can be checked before its activity exists.
     pub(super) knows_arns: bool,
-    /// What is wrong with them, whatever the machine.
+    /// Problems with the settings themselves, which don't depend on any state machine.
     pub(super) findings: Vec<Finding>,
 }
 
-impl Assumed {
-    /// Those of a deployed worker or the environment, and of the program's code.
+impl AssumedSettings {
+    /// The settings of a deployed worker or of the environment, together with those in the program's code.
     pub(super) async fn given(builder: &Builder, worker: Option<&Function>) -> CliResult<Self> {
         let origin = match worker {
             Some(worker) => format!("the settings of {}", worker.name),
@@ -45,14 +45,14 @@ impl Assumed {
         Ok(assumed)
     }
 
-    /// Those of the template's worker, if it has just one. What `builder` has comes first.
+    /// The settings of the template's worker, if it has exactly one. The settings in `builder` override them.
     pub(super) fn by_template(builder: &Builder, functions: &[functions::Function]) -> Option<Self> {
         let mut workers = functions.iter().filter_map(|function| Some((function, function.variables.clone()?)));
         let (Some((worker, mut variables)), None) = (workers.next(), workers.next()) else { return None };
         let mut builder = builder.clone();
         variables.append(&mut builder.variables);
         builder.variables = variables;
-        // A template leaves some values to the deploy, so settings that seem to lack something may not.
+        // Problems are ignored here, because a value that seems to be missing may be filled in at deploy time.
         let (mut assumed, _) = Self::new(&builder, format!("the settings of the template's function {}", worker.name));
         let Self { config, defaults, findings, .. } = &mut assumed;
         let specs = if config.activities.is_empty() { std::slice::from_ref(defaults) } else { &config.activities[..] };

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::error::CliResult;
 use super::invoke::invoke_for_demo;
+use super::local_run::{JOB_SECONDS, LocalRun, stop_reason};
 use super::output::print;
-use super::rehearsal::{JOB_SECONDS, Rehearsal, stop_reason};
 use crate::model::Stopped;
 use crate::telemetry::init_quiet_logging;
 use crate::worker::Builder;
@@ -36,17 +36,17 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     if options.groups {
         return super::demo_groups::run().await;
     }
-    let rehearsal = Rehearsal::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
-    print(rehearsal.introduction())?;
-    let mut result = invoke_for_demo(&rehearsal.worker).await;
+    let local_run = LocalRun::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
+    print(local_run.introduction())?;
+    let mut result = invoke_for_demo(&local_run.worker).await;
     // Jobs outlast an invocation, so more invocations follow, as they would on a schedule.
-    while rehearsal.starts_jobs
+    while local_run.starts_jobs
         && result.as_ref().is_ok_and(|summary| summary.stopped != Stopped::Shutdown)
-        && rehearsal.has_unanswered_task()
+        && local_run.has_unanswered_task()
     {
         tokio::time::sleep(Duration::from_secs(JOB_SECONDS.into())).await;
-        result = invoke_for_demo(&rehearsal.worker).await;
+        result = invoke_for_demo(&local_run.worker).await;
     }
-    print(rehearsal.report(stop_reason(&result)))?;
+    print(local_run.report(stop_reason(&result)))?;
     Ok(result.map(drop)?)
 }

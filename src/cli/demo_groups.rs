@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::error::CliResult;
 use super::invoke::invoke_for_demo;
 use super::local::{Stack, sample_state};
+use super::local_run::connect;
 use super::output::print;
-use super::rehearsal::connect;
 use crate::stand_in::http::Server;
 use crate::worker::Worker;
 

@@ -8,8 +8,8 @@ use tokio::time::{Instant, interval_at};
 use super::error::CliResult;
 use super::invoke::invoke_for_demo;
 use super::local::{Stack, sample_state};
+use super::local_run::connect;
 use super::output::print;
-use super::rehearsal::connect;
 use crate::model::{Error, Stopped};
 use crate::stand_in::execution::{Ending, Stage};
 use crate::stand_in::http::Server;
@@ -17,7 +17,7 @@ use crate::testing::Vendor;
 use crate::worker::Worker;
 
 const EXECUTIONS: usize = 1_200;
-/// From which second on the vendor takes how many calls a second.
+/// The API's limit over time, as pairs of a starting second and the calls a second that it accepts from then on.
 const LIMITS: [(u64, f64); 3] = [(0, 20.0), (20, 10.0), (45, 20.0)];
 
 pub(super) async fn run() -> CliResult {
@@ -37,7 +37,7 @@ pub(super) async fn run() -> CliResult {
          second  API's limit  learned rate  accepted  rejected  waiting"
     ))?;
 
-    // The drain is only borrowed, and the lines end when it does.
+    // `select!` only borrows the drain, so that it can still be awaited if the table of figures ends first.
     let mut draining = std::pin::pin!(invoke_until_all_have_ended(&stack, &worker));
     tokio::select! {
         biased;
@@ -62,7 +62,7 @@ async fn invoke_until_all_have_ended(stack: &Stack, worker: &Worker) -> Result<(
     Ok(())
 }
 
-/// Changes the vendor's limit on time, and returns when every execution has ended.
+/// Prints a line each second and changes the API's limit on schedule, until every execution has ended.
 async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> CliResult {
     let second = Duration::from_secs(1);
     let mut seconds = interval_at(Instant::now() + second, second);

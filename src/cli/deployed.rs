@@ -10,7 +10,7 @@ use crate::config::Settings;
 use crate::service::functions::{Description, FunctionRef, Functions, Lambda};
 use crate::service::{Sdk, retry_briefly};
 
-/// By its function's name or ARN.
+/// Finds a worker by its function's name or ARN, and returns it with its `WORKER_*` variables.
 pub(super) async fn worker(name: &str) -> CliResult<(Function, Settings)> {
     let function = FunctionRef::new(name, &region_of(name).await?);
     let lambda = Lambda::new(Sdk::load(&function.region).await);
@@ -60,7 +60,7 @@ pub(super) async fn worker_in(_: &str) -> CliResult<(Function, Settings)> {
     Err("--stack needs the crate's `stacks` feature. Turn that on, or use --worker".into())
 }
 
-/// That of the function which is an activity's handler.
+/// The timeout of the Lambda function that is an activity's handler.
 pub(super) async fn timeout_of(name: &str, region: &str) -> CliResult<Duration> {
     let function = FunctionRef::new(name, region);
     Ok(describe(&Lambda::new(Sdk::load(&function.region).await), &function).await?.timeout)
@@ -84,7 +84,7 @@ async fn describe(lambda: &Lambda, function: &FunctionRef) -> CliResult<Descript
     retry_briefly("lambda:GetFunctionConfiguration", || lambda.describe(function)).await.map_err(failed)
 }
 
-/// An ARN has its own.
+/// The region in the ARN, or the configured region if this is only a name.
 async fn region_of(name_or_arn: &str) -> CliResult<String> {
     if let Some(region) = name_or_arn.strip_prefix("arn:").and_then(|arn| arn.split(':').nth(2)) {
         return Ok(region.to_owned());

@@ -24,7 +24,7 @@ const CALL_TIME: Duration = Duration::from_secs(20);
 pub(super) enum Target<'a> {
     Activity(&'a ActivitySpec),
     Limit(&'a LimitSpec),
-    /// It is in its activity's item.
+    /// A group has no item of its own. It is stored in its activity's item.
     Group(&'a ActivitySpec, &'a str),
 }
 
@@ -69,7 +69,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// What a command without a name is about.
+/// What a command applies to when the user names no activity or limit.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Unnamed {
     Activities,
@@ -79,7 +79,7 @@ pub(super) enum Unnamed {
 pub(super) struct Fleet {
     pub(super) config: Config,
     pub(super) sdk: Arc<Sdk>,
-    /// With `--worker` or `--stack`.
+    /// The deployed worker's function, if `--worker` or `--stack` was given.
     pub(super) function: Option<Function>,
     builder: Builder,
     table: Option<Arc<dyn Table>>,
@@ -107,7 +107,7 @@ impl Fleet {
         source::is_in_other_code(&self.builder, &self.config, spec)
     }
 
-    /// A Rust handler can say them itself.
+    /// Whether the activity may report units. A Rust handler can do so in its code, without `WORKER_UNITS_KEY`.
     pub(super) fn may_count_units(&self, spec: &ActivitySpec) -> bool {
         spec.units_key.is_some() || self.builder.rust_handler_of(spec).is_some() || self.is_in_other_code(spec)
     }
@@ -176,7 +176,7 @@ impl Fleet {
         stored::get(self.table()?, &Index::id(&spec.arn), Calls::within(CALL_TIME)).await.map_err(call_failed)
     }
 
-    /// What the worker has read of its machines, and whether it has met one that is not listed.
+    /// What the worker has read from its watched state machines, and whether it has had a task from an unwatched one.
     pub(super) async fn machines(&self) -> CliResult<(Reading, Mark)> {
         let (table, calls) = (self.table()?, Calls::within(CALL_TIME));
         let reading = stored::get(table, &Reading::id(&self.config), calls).await.map_err(call_failed)?;

@@ -6,15 +6,15 @@ use crate::config::{ActivitySpec, Config, Contract, Policy};
 use crate::invocation::{Mark, Reading};
 use crate::lease::Millis;
 
-/// Programs read this, so no field ever changes.
+/// Programs read this as JSON, so the field names must not change.
 #[derive(Serialize)]
 pub(super) struct InForce {
     pub(super) requeue: Sourced<bool>,
-    /// 0 is off, in both.
+    /// Here and in `heartbeat_seconds`, 0 means off.
     pub(super) breaker_failures: Sourced<usize>,
     pub(super) heartbeat_seconds: Sourced<f64>,
     pub(super) input_errors: Vec<Sourced<String>>,
-    /// Why the machines count for less than they could.
+    /// Why the state machines' definitions were not used, or did not turn a feature on.
     pub(super) note: Option<String>,
 }
 
@@ -44,7 +44,7 @@ pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Readin
     let given = &spec.given;
     let input_error =
         |name: &String| Sourced { value: name.clone(), source: source(given.breaker_ignore.contains(name), true) };
-    // Until the first task has made the worker read them, nothing is known to be amiss.
+    // The worker reads the definitions when its first task arrives. Before that, a note on groups could be wrong.
     let is_known = contract.is_some() || config.watched.is_empty();
     let for_groups = policy.why_groups_are_held_back().filter(|_| spec.groups.is_some() && is_known);
     let note = note.into_iter().chain(for_groups.map(str::to_owned)).reduce(|one, other| format!("{one}; {other}"));

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::error::CliResult;
+use super::local_run::{LocalRun, stop_reason};
 use super::output::{print, print_error};
 use super::parse::seconds;
-use super::rehearsal::{Rehearsal, stop_reason};
 use super::{files, isolation};
 use crate::model::{Error, Summary};
 use crate::telemetry::{init_logging, init_quiet_logging};
@@ -72,10 +72,10 @@ async fn invoke_locally(builder: Builder, options: Options) -> CliResult {
     }
     let event = files::event(&options.event)?;
     init_quiet_logging();
-    let rehearsal = Rehearsal::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
-    print_error(rehearsal.introduction());
-    let result = drain(&rehearsal.worker, event, Some(options.timeout)).await;
-    print_error(rehearsal.report(stop_reason(&result)));
+    let local_run = LocalRun::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
+    print_error(local_run.introduction());
+    let result = drain(&local_run.worker, event, Some(options.timeout)).await;
+    print_error(local_run.report(stop_reason(&result)));
     print_summary(result).await
 }
 

@@ -1,4 +1,4 @@
-//! `limit`: other limits for running workers, without a deploy.
+//! `limit`: changes the limits of running workers, without a deploy.
 
 use std::time::Duration;
 
@@ -97,7 +97,7 @@ fn require_usable(wanted: Limits, targets: &[Target], fleet: &Fleet) -> Result<(
         }
     }
     changed.require_countable_jobs()?;
-    // Settings that never did fit are those of a worker outside Lambda.
+    // If the deployed settings don't fit in Lambda either, the worker must run elsewhere, so this check doesn't apply.
     match (config.require_fit_in_lambda(), changed.require_fit_in_lambda()) {
         (Ok(()), Err(problem)) => Err(problem),
         _ => Ok(()),
@@ -114,7 +114,7 @@ fn set(state: &mut BackPressure, wanted: Limits, time: Option<Duration>, target:
     )
 }
 
-/// Each value beside the deployed one. Neighbours that end together share their `until`.
+/// Shows each override beside its deployed value. Adjacent overrides that expire together share one `until`.
 pub(super) fn describe(overrides: &Overrides, deployed: Limits) -> String {
     let values = overrides.at(Clock::System.now()).each_beside(deployed).into_iter().zip(overrides.ends());
     let values = Vec::from_iter(values.filter_map(|(text, end)| Some((text?, end))));

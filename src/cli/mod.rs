@@ -1,6 +1,7 @@
 //! The command line, of our own binary and of a user's.
 
 mod adopt;
+mod blocked;
 mod check;
 mod check_settings;
 mod demo;
@@ -11,7 +12,7 @@ mod deployed;
 mod error;
 mod files;
 mod fleet;
-mod holdup;
+mod forecast;
 mod in_force;
 #[cfg(feature = "cli")]
 mod init;
@@ -19,12 +20,11 @@ mod invoke;
 mod isolation;
 mod limit;
 pub(crate) mod local;
-mod outlook;
+mod local_run;
 mod output;
 mod parse;
 mod pause;
 mod redrive;
-mod rehearsal;
 mod search;
 mod source;
 mod status;
@@ -141,7 +141,8 @@ pub async fn own_binary() -> ExitCode {
     builder.main().await
 }
 
-/// An `async fn` is compiled in each crate that awaits it. The box spares users' own builds all the commands.
+/// An `async fn` is compiled in each crate that awaits it. Boxing the future keeps a user's build from compiling all
+/// the commands again.
 fn run_arguments(builder: Builder) -> LocalBoxFuture<'static, CliResult> {
     Box::pin(run(Arguments::parse().command, builder))
 }

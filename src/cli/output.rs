@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::error::CliResult;
 use crate::telemetry::{inside_lambda, write_line};
 
-/// A reader that has left, such as `head`, is no error.
+/// Writes to standard output. A broken pipe is not an error, because a reader such as `head` may exit early.
 pub(super) fn print(line: impl std::fmt::Display) -> CliResult {
     match writeln!(io::stdout(), "{line}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -22,7 +22,7 @@ pub(super) fn print_error(line: impl std::fmt::Display) {
     }
 }
 
-/// Keeps a user's line ends and control characters away from the terminal.
+/// Replaces line ends and other control characters with spaces, so that a user's text can't garble the terminal.
 pub(super) fn one_line(text: &str) -> String {
     text.trim().replace(char::is_control, " ")
 }

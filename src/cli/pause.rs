@@ -45,7 +45,8 @@ pub(super) async fn resume(builder: Builder, activities: &Activities, force: boo
     change(&fleet, activities, Unnamed::ActivitiesAndLimits, |item, target| {
         let now = Clock::System.now();
         let resumed = target.edit(item, |state| end_back_pressure(state, now));
-        // Nobody knows an input's group, and the one that paused this group must not wait on.
+        // A throttled input's group is not recorded, so end all the waits. One of those inputs may have paused this
+        // group.
         item.back_pressure.throttled_inputs.end_waits(now);
         item.crashes.suspects.clear();
         let lease = if force { Some(free_lease(item, now)) } else { describe_lease(item, now) };
@@ -104,7 +105,7 @@ fn free_lease(item: &mut Item, now: Millis) -> String {
         .to_owned()
 }
 
-/// Nothing, if it is free.
+/// Says who holds the lease, or returns `None` if it is free.
 fn describe_lease(item: &Item, now: Millis) -> Option<String> {
     if let Some(claim) = item.silent_claim(now) {
         return Some(format!(
@@ -123,7 +124,7 @@ fn describe_lease(item: &Item, now: Millis) -> Option<String> {
     ))
 }
 
-/// `edit` says what it has done.
+/// Applies `edit` to each chosen target, and prints the text that it returns.
 async fn change(
     fleet: &Fleet,
     activities: &Activities,

@@ -14,13 +14,13 @@ use crate::service::machines::DESCRIBES;
 
 #[derive(Default)]
 pub(super) struct Search {
-    pub(super) users: Vec<User>,
-    /// What could not be read, so that there may be more.
+    pub(super) users: Vec<FoundMachine>,
+    /// What could not be read. If this is not empty, the search may have missed some state machines.
     pub(super) unread: Vec<String>,
 }
 
-/// A machine that has a Task on one of the activities. A release machine doesn't count.
-pub(super) struct User {
+/// A state machine that has a Task on one of the activities. A release state machine doesn't count.
+pub(super) struct FoundMachine {
     pub(super) arn: Arn,
     pub(super) machine: Machine,
     pub(super) activities: BTreeSet<Arn>,
@@ -59,7 +59,7 @@ pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
         ));
     }
     let mut errors = Vec::new();
-    for read in service.read_definitions(&machines, |arn, definition| as_user(arn, definition, config)).await {
+    for read in service.read_definitions(&machines, |arn, definition| match_machine(arn, definition, config)).await {
         match read {
             Ok(user) => search.users.extend(user),
             Err((_, error)) if error.code.as_deref() == Some("StateMachineDoesNotExist") => {}
@@ -71,12 +71,12 @@ pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
     search
 }
 
-fn as_user(arn: &Arn, definition: &str, config: &Config) -> Option<User> {
+fn match_machine(arn: &Arn, definition: &str, config: &Config) -> Option<FoundMachine> {
     let machine = Machine::deployed(arn.clone(), definition, false);
     let mut activities = BTreeSet::new();
     for task in tasks::find(machine.definition.as_ref().ok()?).iter().filter(|task| !task.is_release()) {
         activities
             .extend(config.activities.iter().map(|spec| &spec.arn).find(|it| it.as_str() == task.resource).cloned());
     }
-    (!activities.is_empty()).then(|| User { arn: arn.clone(), machine, activities })
+    (!activities.is_empty()).then(|| FoundMachine { arn: arn.clone(), machine, activities })
 }

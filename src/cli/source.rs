@@ -1,4 +1,4 @@
-//! Where a command's settings come from: the environment or a deployed worker, and over those the program's code.
+//! Where a command's settings come from: the environment or a deployed worker. The program's code overrides both.
 
 use super::deployed;
 use super::error::CliResult;
@@ -18,7 +18,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// The builder with the variables that are in force, and the function that has them.
+    /// Returns the builder with the variables that are in force, and the deployed function that they came from, if any.
     pub(super) async fn read(&self, mut builder: Builder) -> CliResult<(Builder, Option<Function>)> {
         let found = match (&self.worker, &self.stack) {
             (Some(function), _) => Some(deployed::worker(function.trim()).await?),

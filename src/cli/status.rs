@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::blocked;
 use super::error::{CliResult, failed};
 use super::fleet::{Fleet, Target};
-use super::holdup;
+use super::forecast::Forecast;
 use super::in_force::{self, InForce, Source as ValueSource};
-use super::outlook::Outlook;
 use super::output::print;
 use super::search::{self, Search};
 use super::source::Source;
@@ -17,14 +17,14 @@ use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, U
 use super::status_text::{show, show_limit};
 use crate::config::{ActivitySpec, LimitSpec, Limits};
 use crate::jobs::Index;
-use crate::lease::{BackPressure, Clock, Item, Millis, time_of};
+use crate::lease::{BackPressure, Clock, Item, Millis, Overrides, time_of};
 use crate::model::Arn;
 use crate::service::aws::Aws;
 use crate::service::backlog::Backlog;
 use crate::worker::Builder;
 
-/// A worker renews its lease, and with it its figures, every 20 seconds.
-const SHORTEST_REST: Duration = Duration::from_secs(10);
+/// Refreshing more often would show little that is new: a worker stores its figures with its lease, every 20 seconds.
+const MIN_REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 const SHORT_PAUSE: Millis = 60_000;
 
 #[derive(clap::Args)]
@@ -55,7 +55,7 @@ struct Machines<'a> {
 #[derive(Default)]
 struct Unread {
     parts: Vec<String>,
-    /// A search is an extra, and its failure is none of the command's.
+    /// Whether the command should fail. The search of the account is optional, so its failures don't set this.
     is_error: bool,
 }
 
@@ -75,7 +75,7 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     let fleet = Fleet::find(builder, &options.source).await?;
     let search = search::for_fleet(&fleet, options.no_search).await;
     loop {
-        let (unread, rest) = show_once(&fleet, &search, options.json).await?;
+        let (unread, interval) = show_once(&fleet, &search, options.json).await?;
         if !options.watch {
             return if unread.is_error {
                 Err(format!("can't read {}", unread.parts.join(", or ")).into())
@@ -83,17 +83,17 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
                 Ok(())
             };
         }
-        let rest = rest.max(SHORTEST_REST);
-        let again = format!("As of {}. Again in {} s.\n\n", time_of(Clock::System.now()), rest.as_secs());
-        // A reader that has left, such as `head`, ends the watch.
+        let interval = interval.max(MIN_REFRESH_INTERVAL);
+        let again = format!("As of {}. Again in {} s.\n\n", time_of(Clock::System.now()), interval.as_secs());
+        // Stop when the pipe closes, as it does once `head` has read enough.
         if io::stdout().write_all(if options.json { b"\n" } else { again.as_bytes() }).is_err() {
             return Ok(());
         }
-        tokio::time::sleep(rest).await;
+        tokio::time::sleep(interval).await;
     }
 }
 
-/// With the time until the quotas allow the next.
+/// Prints the status. Returns what could not be read, and how long to wait until AWS's quotas allow a refresh.
 async fn show_once(fleet: &Fleet, search: &Search, as_json: bool) -> CliResult<(Unread, Duration)> {
     let mut unread = Unread { parts: search.unread.clone(), is_error: false };
     let machines = read_machines(fleet, search, &mut unread).await;
@@ -169,7 +169,7 @@ fn held_back_groups(deployed: Limits, item: &Item, now: Millis) -> Vec<GroupStat
 }
 
 fn limit_values(deployed: Limits, state: &BackPressure, now: Millis) -> LimitValues {
-    let overrides = &state.overrides;
+    let overrides: &Overrides = &state.overrides;
     let current = overrides.at(now);
     let ends = current.by_key().into_iter().zip(overrides.ends());
     LimitValues {
@@ -207,12 +207,12 @@ fn status<'a>(
     }
     let holder = item.live_holder(now);
     let open_jobs = jobs.as_ref().map_or(0, |index| index.jobs.len());
-    // Without a list, every tick polls.
+    // If no state machine is watched, every scheduled invocation polls, so no state machine is missed.
     let is_unwatched = |arn: &Arn| !machines.watched.is_empty() && !machines.watched.contains(arn);
     let unwatched =
         machines.search.users.iter().filter(|it| it.activities.contains(&spec.arn) && is_unwatched(&it.arn));
     let pause = pause_of(&item.back_pressure, now).or_else(|| pause_of(&shared?.back_pressure, now));
-    // A vendor's short waits are part of the rate.
+    // Short pauses that the API asks for are already part of the measured rate, so they don't prevent a forecast.
     let is_paused = [Some(&item), shared]
         .into_iter()
         .flatten()
@@ -232,9 +232,9 @@ fn status<'a>(
         limits: limit_values(spec.limits(), &item.back_pressure, now),
         in_force,
         limit: spec.limit.as_deref(),
-        blocked: if has_item { holdup::find(spec, &item, shared, open_jobs, now) } else { None },
+        blocked: if has_item { blocked::find(spec, &item, shared, open_jobs, now) } else { None },
         has_machines: !machines.all.is_empty(),
-        outlook: Outlook::new(spec, machines.backlog.as_ref(), &item.recent, is_paused, now),
+        forecast: Forecast::new(spec, machines.backlog.as_ref(), &item.recent, is_paused, now),
         settings_may_differ: fleet.is_in_other_code(spec),
         unwatched: unwatched.map(|user| user.arn.to_string()).collect(),
         groups: spec.groups.as_ref().map(|groups| held_back_groups(groups.limits, &item, now)),

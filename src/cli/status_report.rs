@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::holdup::Blocked;
+use super::blocked::Blocked;
+use super::forecast::Forecast;
 use super::in_force::InForce;
-use super::outlook::Outlook;
 use crate::config::Limits;
 use crate::lease::Overrides;
 
-/// Programs read this, so no field ever changes.
+/// One activity's status. Programs read its JSON, so the field names must not change.
 #[derive(Serialize)]
 pub(super) struct Status<'a> {
     pub(super) name: &'a str,
@@ -22,13 +22,13 @@ pub(super) struct Status<'a> {
     pub(super) holder: Option<Until>,
     pub(super) pause: Option<Until>,
     pub(super) breaker_open: bool,
-    /// The latest error that keeps it open.
+    /// The latest error that keeps the circuit breaker open.
     pub(super) breaker_error: Option<String>,
-    /// The calls a second that the vendor's throttles have taught the worker.
+    /// The learned rate, in calls a second.
     pub(super) pace: Option<f64>,
-    /// The inputs that wait by themselves after a throttle.
+    /// How many inputs are set aside because the API throttled them.
     pub(super) throttled_inputs: usize,
-    /// The inputs that are to run alone, since a worker died with them in hand.
+    /// How many inputs will run alone, because a worker died while it was running them.
     pub(super) suspect_inputs: usize,
     #[serde(flatten)]
     pub(super) limits: LimitValues,
@@ -37,18 +37,18 @@ pub(super) struct Status<'a> {
     pub(super) limit: Option<&'a str>,
     /// Why no task is claimed. Unknown without a table.
     pub(super) blocked: Option<Blocked>,
-    /// Whether any machine is known whose executions could wait.
+    /// Whether any state machine is watched or was found. Without one, the waiting tasks can't be counted.
     #[serde(skip)]
     pub(super) has_machines: bool,
     #[serde(flatten)]
-    pub(super) outlook: Outlook,
+    pub(super) forecast: Forecast,
     /// Its handler is in a Rust program, whose code may override what is shown as deployed.
     pub(super) settings_may_differ: bool,
-    /// The machines that use it and are missing from the worker's list.
+    /// The state machines that use the activity but are missing from `WORKER_WATCH_ARNS`.
     pub(super) unwatched: Vec<String>,
-    /// Those that are held back, if it has groups.
+    /// The groups that are paused or limited, if the activity has groups.
     pub(super) groups: Option<Vec<GroupStatus>>,
-    /// Oldest first, if it has jobs.
+    /// The open jobs, oldest first, if the activity has jobs.
     pub(super) jobs: Option<Vec<Job>>,
 }
 
@@ -63,7 +63,7 @@ pub(super) struct LimitStatus<'a> {
 
 #[derive(Serialize)]
 pub(super) struct GroupStatus {
-    /// A long one is cut.
+    /// The value at the group key, truncated if it is long.
     pub(super) value: String,
     #[serde(flatten)]
     pub(super) limits: LimitValues,
@@ -75,9 +75,9 @@ pub(super) struct GroupStatus {
 #[derive(Serialize)]
 pub(super) struct LimitValues {
     pub(super) deployed: Limits,
-    /// What `limit` has set.
+    /// The values that the `limit` command has set.
     pub(super) overridden: Option<Limits>,
-    /// When the last of those values ends, and when each does that has an end.
+    /// When the last override expires. The next field gives the time for each override that expires.
     pub(super) overridden_until: Option<String>,
     pub(super) overridden_ends: BTreeMap<&'static str, String>,
     #[serde(skip)]
@@ -96,7 +96,7 @@ pub(super) struct Until {
 #[derive(Serialize)]
 pub(super) struct Job {
     pub(super) name: String,
-    /// A deferred task has none.
+    /// The execution's ARN. A deferred task has no execution.
     pub(super) execution: Option<String>,
     pub(super) seconds: u64,
 }

@@ -1,13 +1,13 @@
 //! What `status` prints for people.
 
+use super::blocked::Blocked;
 use super::error::CliResult;
-use super::holdup::Blocked;
 use super::in_force::{InForce, Source};
 use super::output::{one_line, print};
 use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until};
 
 pub(super) fn show(status: &Status) -> CliResult {
-    // A cause holds an error's name, which is a user's text.
+    // A cause includes an error's name, which comes from the user's code and may contain control characters.
     let text = |text: &Option<String>| one_line(text.as_deref().unwrap_or("`resume`"));
     let unknown = || if status.has_table { "not known" } else { "not known without WORKER_TABLE" }.to_owned();
     let lease = match &status.holder {
@@ -25,7 +25,7 @@ pub(super) fn show(status: &Status) -> CliResult {
         None => unknown(),
     };
     let no_count = if status.has_machines { "not known" } else { "not known without WORKER_WATCH_ARNS" };
-    let outlook = status.outlook.lines(no_count).join("\n  ");
+    let forecast = status.forecast.lines(no_count).join("\n  ");
     let blocked = match &status.blocked {
         Some(Blocked { reason, detail, until }) => {
             let until = until.as_ref().map(|until| format!(", until {until}")).unwrap_or_default();
@@ -38,7 +38,7 @@ pub(super) fn show(status: &Status) -> CliResult {
     let limit = override_line(&status.limits);
     let pace = pace_line(status.pace);
     print(format_args!(
-        "{name}\n  {outlook}\n  blocked: {blocked}\n  pause:   {pause}{limit}{pace}\n  lease:   {lease}"
+        "{name}\n  {forecast}\n  blocked: {blocked}\n  pause:   {pause}{limit}{pace}\n  lease:   {lease}"
     ))?;
     show_in_force(&status.in_force)?;
     if status.throttled_inputs > 0 {
@@ -112,7 +112,7 @@ fn pace_line(pace: Option<f64>) -> String {
     pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles")).unwrap_or_default()
 }
 
-/// Nothing without an override.
+/// The `limit:` line, or an empty string if no limit is overridden.
 fn override_line(values: &LimitValues) -> String {
     let described = |_| format!("\n  limit:   {}", super::limit::describe(&values.overrides, values.deployed));
     values.overridden.map(described).unwrap_or_default()

@@ -15,7 +15,7 @@ pub(crate) struct ActivitySpec {
     pub(crate) arn: Arn,
     /// What handlers, logs and the summary call it. No two activities share one.
     pub(crate) name: String,
-    /// Always there in release mode.
+    /// Always set in release mode.
     pub(crate) release_machine: Option<Arn>,
     pub(crate) poll_mode: PollMode,
     pub(crate) poll_time: Duration,
@@ -31,14 +31,14 @@ pub(crate) struct ActivitySpec {
     pub(crate) weight: usize,
     pub(crate) groups: Option<Grouping>,
     pub(crate) task_time: Duration,
-    /// If not, a function's timeout takes its place.
+    /// If it is not set and the handler is a Lambda function, that function's timeout is used as the task time.
     pub(crate) is_task_time_set: bool,
     pub(crate) task_timeout: Option<Duration>,
     pub(crate) log_key: Option<String>,
-    /// Its policy is made from these.
+    /// The settings from which its `Policy` is built.
     pub(crate) given: Given,
     throttle_errors: Vec<String>,
-    /// Whether the errors of common clients are known by sight.
+    /// Whether the worker recognises the errors of common client libraries, without their names being listed.
     pub(crate) knows_clients: bool,
     pub(crate) passes_token: bool,
     pub(crate) environment: BTreeMap<String, String>,
@@ -56,7 +56,8 @@ pub(crate) struct ActivitySpec {
     pub(super) has_default_max_pollers: bool,
 }
 
-/// The settings that a state can stand in for. Each is `None` if it is unset, and may be set to off.
+/// The settings that the worker can otherwise derive from the states that use the activity. `None` means unset, and
+/// `Some(None)` means turned off.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Given {
     pub(crate) requeues: Option<bool>,
@@ -68,7 +69,7 @@ pub(crate) struct Given {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Batch {
     pub(crate) size: usize,
-    /// From a batch's first task to its call, unless it is full sooner.
+    /// How long a batch that is not full waits for more tasks, counted from its first task.
     pub(crate) wait: Duration,
 }
 
@@ -77,7 +78,7 @@ pub(crate) struct Batch {
 pub(crate) struct Grouping {
     /// A JSON pointer.
     pub(crate) key: String,
-    /// Those of each group.
+    /// The limits that apply to each group.
     pub(crate) limits: Limits,
 }
 
@@ -151,7 +152,7 @@ impl ActivitySpec {
             Some(ProgramKind::StateMachine) => reader.machine(&STATE_MACHINE, "give only one state machine"),
             _ => None,
         };
-        // A machine takes no more than a task does, so it gets a pointer as it is.
+        // An execution's input has the same size limit as a task's, so a pointer to S3 is passed on to it unresolved.
         let payload_bucket = if job_machine.is_some() { None } else { reader.optional(&PAYLOAD_BUCKET) };
         let groups = groups(reader);
         let listed = reader.optional(&THROTTLE_ERRORS).unwrap_or_default();
@@ -207,7 +208,7 @@ impl ActivitySpec {
         }
     }
 
-    /// Its own, as they are deployed.
+    /// The activity's own limits as deployed, without an operator's overrides.
     pub(crate) fn limits(&self) -> Limits {
         Limits {
             concurrency: Some(self.concurrency),
@@ -244,12 +245,12 @@ impl ActivitySpec {
         has_rate || self.limits_calls_at_once()
     }
 
-    /// By a setting, which may be that of its named limit.
+    /// Whether a setting may limit its concurrency: its own, its groups' or its named limit.
     pub(crate) fn limits_calls_at_once(&self) -> bool {
         !self.has_default_concurrency || self.limit.is_some() || self.group_limits().concurrency.is_some()
     }
 
-    /// Those of each group, as they are deployed.
+    /// The limits of each group as deployed, without an operator's overrides.
     pub(crate) fn group_limits(&self) -> Limits {
         self.groups.as_ref().map(|groups| groups.limits).unwrap_or_default()
     }
@@ -259,7 +260,7 @@ impl ActivitySpec {
         if self.is_task_time_set { None } else { self.function() }
     }
 
-    /// Whether an error of this name means that the vendor throttles.
+    /// Whether `WORKER_THROTTLE_ERRORS` lists this error name as a throttle.
     pub(crate) fn is_throttle(&self, error: &str) -> bool {
         self.throttle_errors.iter().any(|listed| is_same_error(listed, error))
     }
@@ -370,7 +371,7 @@ fn batch(reader: &mut Reader, concurrency: usize) -> Option<Batch> {
     Some(Batch { size, wait })
 }
 
-/// An entry that names a handler takes no other from the variables.
+/// Reads which handler is set. If the activity's entry names one, those in the worker's variables are ignored.
 fn program(reader: &mut Reader) -> Option<Program> {
     let is_own = ProgramKind::ALL.iter().any(|kind| reader.is_own(kind.setting()));
     let mut given = ProgramKind::ALL.to_vec();

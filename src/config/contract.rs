@@ -10,37 +10,38 @@ use crate::model::states::{
     self, Placed, REQUEUED, TIMEOUT, error_names, is_catch_all, items, number, retries, retries_by_name,
 };
 
-/// No rule names this, so only one that catches all retries it.
+/// An error name that no rule lists, so only a catch-all rule retries it.
 const ANY_OTHER_ERROR: &str = "any other error";
-/// The worker can't see what a path or an expression is worth, so it allows for one as short as this.
+/// The timeout that the worker assumes when a state computes it from a path or an expression, which it can't evaluate.
 pub(super) const COMPUTED_SECONDS: u32 = 6;
 
-/// By each activity's ARN. One that no state uses has none.
+/// Keyed by the activity's ARN. An activity that no state uses has no entry.
 pub(crate) type Contracts = BTreeMap<String, Contract>;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Contract {
-    /// All retry `Worker.Requeued` by name.
+    /// Every state retries `Worker.Requeued` by name.
     pub(crate) requeues: bool,
-    /// All retry any other error.
+    /// Every state has a catch-all rule that retries any other error.
     pub(crate) retries_any_error: bool,
-    /// What all retry. It matters only if they don't retry any error.
+    /// The errors that every state retries. This matters only if `retries_any_error` is false.
     pub(crate) retried_errors: BTreeSet<String>,
-    /// One catches these, or gives them no attempt.
+    /// The errors that some state catches or refuses to retry. They are blamed on the input.
     pub(crate) input_errors: BTreeSet<String>,
-    /// One is in a Map that goes on after any error. A breaker would hold its bad rows, which would fill the Map.
+    /// Some state is in a Map that continues after any error. A circuit breaker would hold back the bad items, which
+    /// would then use up the Map's concurrency.
     pub(crate) passes_over_bad_rows: bool,
-    /// The shortest of each.
+    /// The shortest `HeartbeatSeconds` of any state. The next field is the shortest `TimeoutSeconds`.
     pub(crate) heartbeat_seconds: Option<u32>,
     pub(crate) timeout_seconds: Option<u32>,
-    /// The longest, if each state gives a number.
+    /// The longest `TimeoutSeconds`, if every state gives a number.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) longest_timeout_seconds: Option<u32>,
-    /// One works its timeout out from each input.
+    /// Some state computes its timeout from each input.
     #[serde(skip_serializing_if = "Not::not")]
     pub(crate) has_computed_timeout: bool,
-    /// All retry a task that has timed out.
+    /// Every state retries a task that has timed out.
     #[serde(skip_serializing_if = "Not::not")]
     pub(crate) retries_timeouts: bool,
 }
@@ -113,7 +114,7 @@ impl Contract {
     }
 }
 
-/// By a `Catch` for all errors anywhere inside a Map, or by a Map that tolerates failed rows.
+/// Whether a Map continues after this task fails, because it has a catch-all `Catch` inside or tolerates failed items.
 fn passes_over_bad_rows(task: &Placed) -> bool {
     let Some(outermost) = task.holders.iter().position(|holder| holder["Type"] == "Map") else { return false };
     let catches_all = |state: &&Value| items(&state["Catch"]).flat_map(error_names).any(is_catch_all);

@@ -8,7 +8,7 @@ const DESCRIPTORS: usize = 1_024;
 const FOR_THE_PROCESS: usize = 64;
 /// Commands and runtimes need no share, since they start no process that there are no descriptors for.
 const FOR_POLLS_AND_CALLS: usize = DESCRIPTORS - FOR_THE_PROCESS - MAX_CALLS_IN_FLIGHT;
-/// As the defaults have it.
+/// The ratio of the default concurrency to the default maximum of pollers.
 const SLOTS_PER_POLLER: usize = 4;
 
 impl Config {

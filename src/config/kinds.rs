@@ -109,7 +109,7 @@ impl Kind for SecondsOrOff {
     }
 }
 
-/// An error's name may hold spaces, so only commas and line ends part these.
+/// A list of error names. A name may contain spaces, so only commas and line ends separate them.
 pub(crate) struct ErrorNames;
 
 impl Kind for ErrorNames {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::kinds::Kind;
 use super::settings::{CONCURRENCY, TASKS_PER_SECOND, UNITS_PER_MINUTE};
 
-/// A task that has waited this long for its start is requeued.
+/// A task that has waited this long to start is requeued.
 pub(crate) const LONGEST_WAIT_FOR_TURN: Duration = Duration::from_secs(60);
 const KEYS: &str = "concurrency, tasks_per_second and units_per_minute";
 
@@ -20,7 +20,7 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// These, and where there is none, those of `other`.
+    /// Fills in each unset limit from `other`.
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             concurrency: self.concurrency.or(other.concurrency),
@@ -29,7 +29,7 @@ impl Limits {
         }
     }
 
-    /// Sets one by its key, within the bounds of its setting. The error is the fix.
+    /// Parses and sets the limit with this key, within the bounds of its setting. The error says what to write instead.
     pub(crate) fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
         let text = text.trim();
         match key {

@@ -14,16 +14,16 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Policy;
 
-/// From the first task on, failures wait this long for the reading: if an older one is at hand, and if none is. The
-/// second outlasts one request that is lost.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
+/// How long a failure waits for the definitions to be read, counted from the first task. The first value applies if an
+/// older reading exists. The second applies if none does, and is long enough to survive one lost request.
+const MAX_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
 
 pub(crate) struct LivePolicies {
     current: Mutex<Policies>,
     /// A `watch` channel would wake the waiting failures in a random order, and the breaker goes by their order.
     changed: Notify,
     wanted: Notify,
-    is_doubted: AtomicBool,
+    may_be_stale: AtomicBool,
     expects_tasks: Notify,
     first_wanted: Mutex<Option<Instant>>,
 }
@@ -43,7 +43,7 @@ impl LivePolicies {
             current: Mutex::new(policies),
             changed: Notify::new(),
             wanted: Notify::new(),
-            is_doubted: AtomicBool::new(false),
+            may_be_stale: AtomicBool::new(false),
             expects_tasks: Notify::new(),
             first_wanted: Mutex::new(None),
         })
@@ -81,7 +81,7 @@ impl LivePolicies {
 
     /// Whether a task has timed out since the last call.
     pub(crate) fn take_doubt(&self) -> bool {
-        self.is_doubted.swap(false, Ordering::Relaxed)
+        self.may_be_stale.swap(false, Ordering::Relaxed)
     }
 
     /// Completes when a task has found that a reading is due.
@@ -90,7 +90,7 @@ impl LivePolicies {
     }
 }
 
-/// That of one activity. Cheap to clone.
+/// A handle to the current policy of one activity. Cheap to clone.
 #[derive(Clone)]
 pub(crate) struct LivePolicy {
     all: Arc<LivePolicies>,
@@ -123,7 +123,7 @@ impl LivePolicy {
     pub(crate) fn doubt(&self) {
         let has_machines = self.all.current.lock().due.is_some();
         if has_machines {
-            self.all.is_doubted.store(true, Ordering::Relaxed);
+            self.all.may_be_stale.store(true, Ordering::Relaxed);
             self.all.wanted.notify_one();
         }
     }
@@ -145,8 +145,8 @@ impl LivePolicy {
     /// The policy for a result, after a short wait for it that ends by `latest`.
     pub(crate) async fn settled(&self, latest: Option<Instant>) -> Arc<Policy> {
         if let Some(since) = self.ask_for_reading().filter(|_| !self.is_settled()) {
-            for patience in PATIENCE {
-                let end = latest.map_or(since + patience, |latest| latest.min(since + patience));
+            for max_wait in MAX_WAITS {
+                let end = latest.map_or(since + max_wait, |latest| latest.min(since + max_wait));
                 if timeout_at(end, self.until_settled()).await.is_ok() || self.get().is_known {
                     break;
                 }

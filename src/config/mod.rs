@@ -33,15 +33,16 @@ use reader::Reader;
 pub(crate) use settings::Settings;
 use settings::*;
 
-/// Each costs a ListExecutions a minute, of the account's 120 in the smaller regions.
+/// Each watched state machine costs one ListExecutions call a minute, and the smaller regions allow an account 120.
 const MAX_WATCHED: usize = 30;
-/// Of one activity. Their index then has about 45 KB, and each tick makes two calls for each.
+/// The most open jobs that one activity may have. Their index then takes about 45 KB, and each scheduled invocation
+/// makes two calls for each job.
 const MAX_OPEN_JOBS: usize = 1_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
     pub(crate) activities: Vec<ActivitySpec>,
-    /// Those that an activity is under.
+    /// The named limits that at least one activity uses.
     pub(crate) limits: Vec<LimitSpec>,
     pub(crate) reserve: Duration,
     pub(crate) name: Option<String>,
@@ -50,7 +51,8 @@ pub(crate) struct Config {
     /// The user accepts that each invocation keeps the limits by itself.
     is_table_off: bool,
     pub(crate) watched: Vec<Arn>,
-    /// Those whose definitions are read. They are the watched ones, except in the test kit, whose ticks always poll.
+    /// The state machines whose definitions are read. These are the watched ones, except in the test kit, whose
+    /// scheduled invocations always poll.
     pub(crate) read_machines: Vec<Arn>,
     pub(crate) metrics_namespace: Option<String>,
     pub(crate) warnings: Vec<String>,
@@ -125,7 +127,7 @@ impl Config {
         }
     }
 
-    /// Only a Rust handler can say what a task has cost other than in its output.
+    /// A limit on units needs `WORKER_UNITS_KEY`, because only a Rust handler has another way to report a task's units.
     pub(crate) fn require_units_key(&self, activity: &ActivitySpec) -> Result<(), String> {
         let shared = self.limits.iter().find(|limit| limit.covers(activity)).map(|limit| limit.limits);
         if activity.limits().or(shared.unwrap_or_default()).units_per_minute.is_none() || activity.units_key.is_some() {
@@ -159,13 +161,13 @@ impl Config {
         Ok(())
     }
 
-    /// The machines that the worker starts for its own ends.
+    /// The release state machines, which the worker starts itself to end its polls.
     pub(crate) fn own_machines(&self) -> impl Iterator<Item = &Arn> {
         self.activities.iter().filter_map(|activity| activity.release_machine.as_ref())
     }
 }
 
-/// What an activity gets that has no entry of its own.
+/// The settings of an activity that has no entry of its own in `WORKER_ACTIVITIES`.
 #[cfg(feature = "stand-in")]
 pub(crate) fn default_activity(settings: &Settings) -> ActivitySpec {
     ActivitySpec::from_variables(&mut Reader::new(settings))
@@ -177,7 +179,7 @@ pub(crate) fn is_of_a_worker<'a>(mut names: impl Iterator<Item = &'a String>) ->
     names.any(|name| [ACTIVITY_ARN, ACTIVITIES, SETTINGS_ARN].iter().any(|setting| setting.variable() == name))
 }
 
-/// The problem of settings that name no activity.
+/// The message for settings that name no activity.
 pub(crate) fn no_activity() -> String {
     format!("{ACTIVITY_ARN} is not set: set it to {}, or set {ACTIVITIES}", Resource::Activity.pattern())
 }

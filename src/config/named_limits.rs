@@ -14,7 +14,7 @@ pub(crate) struct LimitSpec {
 }
 
 impl LimitSpec {
-    /// Of its item in the table.
+    /// The key of the limit's item in the table.
     pub(crate) fn id(&self) -> String {
         Self::id_of(&self.name)
     }
@@ -66,7 +66,7 @@ fn read_one(reader: &mut Reader, name: &str, Fields(fields): &Fields) -> Limits 
     limits
 }
 
-/// What an activity needs for the limits that it is under.
+/// Checks that the activity's named limit exists, that requeue is on for it, and that no limit has the activity's name.
 pub(super) fn check_activity(reader: &mut Reader, activity: &ActivitySpec, all: &[LimitSpec]) {
     let name = &activity.name;
     if let Some(same) = all.iter().find(|limit| limit.name.eq_ignore_ascii_case(name)) {

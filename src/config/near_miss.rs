@@ -1,4 +1,4 @@
-//! Names that were probably meant as others.
+//! Finds names that are probably typing mistakes.
 
 use super::Settings;
 use super::settings::{
@@ -6,16 +6,17 @@ use super::settings::{
 };
 
 const PREFIX: &str = "WORKER_";
-/// A name may have one slip for each this many letters.
-const LETTERS_PER_SLIP: usize = 4;
+/// A name counts as close if its edit distance is at most one for each this many letters.
+const LETTERS_PER_EDIT: usize = 4;
 
 /// The one of `names` that `written` is closest to, if it is close.
 pub(crate) fn nearest<'a>(written: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let slips = |name: &str| strsim::osa_distance(&written.to_ascii_lowercase(), &name.to_ascii_lowercase());
-    names.into_iter().filter(|name| slips(name) <= name.len() / LETTERS_PER_SLIP).min_by_key(|name| slips(name))
+    let distance = |name: &str| strsim::osa_distance(&written.to_ascii_lowercase(), &name.to_ascii_lowercase());
+    names.into_iter().filter(|name| distance(name) <= name.len() / LETTERS_PER_EDIT).min_by_key(|name| distance(name))
 }
 
-/// A problem for each variable that looks like that of a limit which is unset. Any other may be a handler's own.
+/// Reports each unknown variable that looks like a misspelling of an unset limit. Other unknown variables are not
+/// errors, because they may belong to the handler.
 pub(super) fn mistyped_limits(settings: &Settings) -> Vec<String> {
     let limits = [
         CONCURRENCY.variable(),

@@ -9,11 +9,11 @@ use super::settings::HEARTBEAT_SECONDS;
 use super::{ActivitySpec, Contract, LONGEST_WAIT_FOR_TURN};
 use crate::model::is_same_error;
 
-/// The breaker of an activity whose states suit one.
+/// How many failures in a row open the circuit breaker, if it is not set and the states' Retry rules allow one.
 pub(crate) const USUAL_BREAKER_FAILURES: usize = 10;
-/// So many fit in a state's `HeartbeatSeconds`, and one that is lost does no harm.
+/// The worker sends this many heartbeats within a state's `HeartbeatSeconds`, so that losing one does no harm.
 const HEARTBEATS_PER_TIMEOUT: u32 = 3;
-/// A state's timeout counts from before the task arrives, until after its report has.
+/// A safety margin. A state's timeout starts before the task reaches the worker, and runs until the result reaches AWS.
 const TIME_FOR_REPORT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +26,8 @@ pub(crate) struct Policy {
     pub(crate) heartbeat: Option<Duration>,
     pub(crate) input_errors: Vec<String>,
     contract: Contract,
-    /// Until the states have been looked for, a breaker that seems to be off may be on.
+    /// False until the worker has tried to read the definitions. Until then, the circuit breaker may only seem to be
+    /// off.
     pub(crate) is_known: bool,
 }
 
@@ -76,7 +77,7 @@ impl Policy {
         self.input_errors.iter().any(|listed| is_same_error(listed, error))
     }
 
-    /// Whether every state gives such an error another try, and so takes it for a passing one.
+    /// Whether every state retries this error, which shows that its author considers it transient.
     pub(crate) fn is_retried(&self, error: &str) -> bool {
         self.contract.retries(error)
     }
@@ -86,8 +87,8 @@ impl Policy {
         time_left_for_waiting(self.contract.timeout_seconds.unwrap_or(u32::MAX), task_time)
     }
 
-    /// The same for a task that is requeued if its turn doesn't come. That loses nothing, so it takes no chance on a
-    /// timeout that is not known.
+    /// Like `time_to_wait`, for a task that is requeued if it can't start in time. Requeueing loses nothing, so a
+    /// timeout that is computed at run time is assumed to be short.
     pub(crate) fn time_to_wait_for_turn(&self, task_time: Duration) -> Duration {
         let longest = LONGEST_WAIT_FOR_TURN.min(self.time_to_wait(task_time));
         match self.contract.has_computed_timeout {

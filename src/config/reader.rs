@@ -10,7 +10,7 @@ use crate::model::{Arn, Resource};
 
 pub(super) struct Reader {
     variables: Settings,
-    /// While there is one, its settings come before the variables.
+    /// The activity that is being read, if any. Its settings override the variables.
     entry: Option<Entry>,
     problems: Vec<String>,
 }
@@ -27,7 +27,7 @@ impl Reader {
         value
     }
 
-    /// Whether the entry in hand sets this itself.
+    /// Whether the activity that is being read sets this in its own entry.
     pub(super) fn is_own<K>(&self, setting: &Setting<K>) -> bool {
         self.entry.as_ref().is_some_and(|entry| entry.settings.contains_key(setting.variable()))
     }
@@ -81,7 +81,7 @@ impl Reader {
         self.report(format!("{}: {fix}", self.origin(setting)));
     }
 
-    /// A bad variable is met once for each activity, and reported once.
+    /// Records a problem unless it is a repeat, since each activity reads the same variables again.
     pub(super) fn report(&mut self, problem: String) {
         if !self.problems.contains(&problem) {
             self.problems.push(problem);

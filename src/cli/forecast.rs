@@ -1,4 +1,4 @@
-//! When an activity's backlog will be done, and why not sooner.
+//! Estimates when an activity's backlog will be done, and says which limit slows it most.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,11 +11,11 @@ use crate::config::ActivitySpec;
 use crate::lease::{Millis, NOT_HELD, Recent, time_of};
 use crate::service::backlog::Backlog;
 
-/// Programs read this, so no field ever changes. What is not known is null.
+/// Programs read this as JSON, so the field names must not change. A value that is not known is null.
 #[derive(Serialize)]
-pub(super) struct Outlook {
+pub(super) struct Forecast {
     waiting: Option<Waiting>,
-    /// Lately, under a backlog.
+    /// The recent rate, measured while there was a backlog.
     tasks_per_second: Option<f64>,
     seconds_left: Option<u64>,
     limited_by: Option<LimitedBy>,
@@ -34,11 +34,11 @@ struct Waiting {
 #[derive(Serialize)]
 struct LimitedBy {
     reason: String,
-    /// Of the time, from 0 to 1.
+    /// The fraction of the time for which this was the limit, from 0 to 1.
     share: f64,
 }
 
-impl Outlook {
+impl Forecast {
     pub(super) fn new(
         spec: &ActivitySpec,
         backlog: Option<&Backlog>,
@@ -73,7 +73,7 @@ impl Outlook {
         }
     }
 
-    /// `unknown` says why no count could be made.
+    /// The forecast as text. `unknown` is shown if the waiting tasks could not be counted.
     pub(super) fn lines(&self, unknown: &str) -> Vec<String> {
         let mut lines = vec![format!("waiting: {}", self.waiting.map_or(unknown.to_owned(), Waiting::in_words))];
         if let Some(rate) = self.tasks_per_second {
@@ -123,7 +123,7 @@ impl Waiting {
     }
 }
 
-/// To the minute, once it is long.
+/// Formats a duration, rounded to the minute if it is five minutes or more.
 fn rounded(seconds: u64) -> impl std::fmt::Display {
     humantime::format_duration(Duration::from_secs(if seconds < 300 { seconds } else { (seconds + 30) / 60 * 60 }))
 }

@@ -6,7 +6,7 @@ use crate::admission::Reason;
 use crate::config::ActivitySpec;
 use crate::lease::{Holdup, Item, Millis, time_of};
 
-/// Programs read this, so no field ever changes.
+/// Programs read this as JSON, so the field names must not change.
 #[derive(Serialize)]
 pub(super) struct Blocked {
     pub(super) reason: String,
@@ -18,7 +18,7 @@ fn blocked(reason: Reason, detail: impl Into<String>, until: Option<Millis>) -> 
     Some(Blocked { reason: reason.name().to_owned(), detail: detail.into(), until: until.map(time_of) })
 }
 
-/// Nothing, if a worker is claiming. `shared` is the item of its named limit.
+/// Returns `None` if a worker is taking tasks. `shared` is the item of the activity's named limit.
 pub(super) fn find(
     spec: &ActivitySpec,
     item: &Item,

@@ -1,4 +1,4 @@
-//! The program's worker beside the stand-in, with some tasks queued. `demo` and `invoke --local` both run one.
+//! Runs the program's worker against the stand-in, with some tasks queued, for `demo` and `invoke --local`.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ pub(super) const JOB_SECONDS: u32 = 1;
 const PROJECTS_TASKS: &str = "tasks.jsonl";
 const SHOWN_INPUT_BYTES: usize = 100;
 
-pub(super) struct Rehearsal {
+pub(super) struct LocalRun {
     pub(super) worker: Worker,
     /// Whether the tasks' handler is a state machine.
     pub(super) starts_jobs: bool,
@@ -31,7 +31,7 @@ pub(super) struct Rehearsal {
     _server: Server,
 }
 
-impl Rehearsal {
+impl LocalRun {
     /// Queues some tasks on this activity, or else on the first. They come from this file, or else from the project's,
     /// or else they are the samples.
     pub(super) async fn new(builder: Builder, tasks: Option<&Path>, activity: Option<&str>) -> CliResult<Self> {
