@@ -1,11 +1,8 @@
-//! A batch as a handler sees it: a list of typed tasks in Rust, and a JSON list elsewhere.
+//! Joins a batch's inputs into one JSON list, and splits the handler's answer into one for each task.
 
-use std::sync::Arc;
-
-use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::{Answer, BoxFuture, Context, Failure, Handler, Nature, Output, Reply, decode, names};
+use super::{Answer, Context, Failure, Nature, Reply, names};
 use crate::model::Fields;
 
 /// An answer for each task, or the failure of the whole call.
@@ -56,54 +53,6 @@ pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
         }
     };
     Ok(items.into_iter().map(one).collect())
-}
-
-type Function = dyn Fn(Vec<(String, Context)>) -> BoxFuture<BatchAnswer> + Send + Sync;
-
-struct Typed(Box<Function>);
-
-impl Handler for Typed {
-    fn call(&self, _: String, _: Context) -> BoxFuture<Answer> {
-        unreachable!("a batch handler is refused without a batch size")
-    }
-
-    fn shape(&self) -> Shape {
-        Shape::Batch
-    }
-
-    fn call_batch(&self, tasks: Vec<(String, Context)>, _: Context) -> BoxFuture<BatchAnswer> {
-        self.0(tasks)
-    }
-}
-
-pub(crate) fn typed_batch_handler<F, Fut, I, O>(function: F) -> Arc<dyn Handler>
-where
-    F: Fn(Vec<(I, Context)>) -> Fut + Send + Sync + 'static,
-    Fut: Future<Output = Result<Vec<Result<O, Failure>>, Failure>> + Send + 'static,
-    I: DeserializeOwned,
-    O: Output,
-{
-    Arc::new(Typed(Box::new(move |tasks| {
-        // A task whose input doesn't fit fails alone, and the handler never sees it.
-        let mut sound = Vec::new();
-        let decoded = Vec::from_iter(
-            tasks.into_iter().map(|(input, context)| decode(&input).map(|input| sound.push((input, context)))),
-        );
-        let (count, running) = (sound.len(), (!sound.is_empty()).then(|| function(sound)));
-        Box::pin(async move {
-            let results = match running {
-                Some(running) => {
-                    running.await.map(|results| Vec::from_iter(results.into_iter().map(|result| result?.into_answer())))
-                }
-                None => Ok(Vec::new()),
-            };
-            let mut answers = for_each_task(results, count).into_iter();
-            Ok(decoded
-                .into_iter()
-                .filter_map(|decoded| decoded.map_or_else(|failure| Some(Err(failure)), |()| answers.next()))
-                .collect())
-        })
-    })))
 }
 
 /// Exactly `count` answers.

@@ -5,8 +5,7 @@
 
 use std::time::Duration;
 
-use super::failure::names;
-use super::wait;
+use super::{names, wait};
 use crate::model::{cut, is_same_error};
 
 /// What is known by sight comes at the start of a message or the end of its first paragraph.

@@ -1,5 +1,6 @@
 //! A task's failure, as a state machine's `Retry` and `Catch` rules see it.
 
+use std::cell::RefCell;
 use std::error::Error;
 use std::fmt;
 use std::ops::Deref;
@@ -8,41 +9,12 @@ use std::time::{Duration, SystemTime};
 use tracing::warn;
 
 use super::clients::{self, Sign};
-use super::{wait, wrapped};
+pub(super) use super::names;
+use super::wait;
 use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, cut, is_same_error};
 
 /// Room for a daily quota, on a day with a change of the clocks.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(25 * 3_600);
-
-/// State machines match on these, so they never change.
-pub(crate) mod names {
-    pub(crate) use crate::model::states::REQUEUED;
-
-    pub(crate) const INVALID_INPUT: &str = "Worker.InvalidInput";
-    pub(crate) const TASK_FAILED: &str = "Worker.TaskFailed";
-    pub(crate) const PANICKED: &str = "Worker.Panicked";
-    pub(crate) const OUTPUT_TOO_LARGE: &str = "Worker.OutputTooLarge";
-    pub(crate) const INVALID_OUTPUT: &str = "Worker.InvalidOutput";
-    pub(crate) const DEADLINE_EXCEEDED: &str = "Worker.DeadlineExceeded";
-    pub(crate) const SHUTDOWN: &str = "Worker.Shutdown";
-    pub(crate) const RETRYABLE: &str = "Worker.Retryable";
-    pub(crate) const JOB_FAILED: &str = "Job.Failed";
-    pub(crate) const JOB_TIMED_OUT: &str = "Job.TimedOut";
-    pub(crate) const JOB_ABORTED: &str = "Job.Aborted";
-
-    /// The `Retry` rule that brings a requeued task back.
-    #[cfg(feature = "stand-in")]
-    pub(crate) fn requeue_rule() -> serde_json::Value {
-        serde_json::json!({
-            "ErrorEquals": [REQUEUED],
-            "IntervalSeconds": 10,
-            "BackoffRate": 2,
-            "MaxDelaySeconds": 600,
-            "JitterStrategy": "FULL",
-            "MaxAttempts": 2500,
-        })
-    }
-}
 
 /// The error that a handler returns to fail its task. It has a name, which the state's `Retry` and `Catch` rules match,
 /// and a cause for people to read.
@@ -220,11 +192,6 @@ impl Failure {
         Some(self.cause().split_once(": ").map_or(names::REQUEUED, |(name, _)| name))
     }
 
-    /// Converts a `Box<dyn Error + Send + Sync>`, which is the one kind of error that `?` can't turn into a failure.
-    pub fn from_boxed(error: Box<dyn Error + Send + Sync>) -> Self {
-        wrapped::failure_in(&*error)
-    }
-
     /// Converts this failure into a standard error, so that you can use anyhow's `?` and `.context()` on it. Write
     /// `.map_err(Failure::into_error)`.
     pub fn into_error(self) -> impl Error + Send + Sync + 'static {
@@ -244,12 +211,6 @@ impl Failure {
     /// The description of what happened, for people to read.
     pub fn cause(&self) -> &str {
         &self.0.cause
-    }
-}
-
-impl<E: Into<Box<dyn Error>>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        wrapped::failure_in(&*error.into())
     }
 }
 
@@ -277,12 +238,35 @@ impl fmt::Display for Failure {
 
 impl fmt::Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        wrapped::note_shown(|| Failure(self.clone()));
+        note_shown(|| Failure(self.clone()));
         write!(f, "{}: {}", self.error, self.cause)
     }
 }
 
 impl Error for Details {}
+
+thread_local! {
+    /// While an error is being searched: the failures that have been displayed.
+    static SHOWN: RefCell<Option<Vec<Failure>>> = const { RefCell::new(None) };
+}
+
+/// anyhow and `transparent` hide the error that they hold from `source` and from a downcast, but both display it. So
+/// that is how a failure makes itself known.
+pub(super) fn note_shown(failure: impl FnOnce() -> Failure) {
+    // This fails only as the thread ends, when no search is under way.
+    let _ = SHOWN.try_with(|shown| {
+        if let Some(shown) = &mut *shown.borrow_mut() {
+            shown.push(failure());
+        }
+    });
+}
+
+/// Runs `format`, and returns its text with the failures that it displayed.
+pub(super) fn displayed_during(format: impl FnOnce() -> String) -> (String, Vec<Failure>) {
+    let outer_search = SHOWN.replace(Some(Vec::new()));
+    let text = format();
+    (text, SHOWN.replace(outer_search).unwrap_or_default())
+}
 
 pub(crate) fn too_large(bytes: impl std::fmt::Display) -> Failure {
     let fix = "set WORKER_PAYLOAD_BUCKET, or store the data elsewhere and return where it is";

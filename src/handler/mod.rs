@@ -3,9 +3,12 @@
 mod adapters;
 mod batch;
 mod clients;
+mod closures;
 mod context;
 mod failure;
+mod json;
 mod named;
+pub(crate) mod names;
 mod outcome;
 mod reply;
 mod result;
@@ -18,22 +21,21 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use crate::model::Error;
 pub use adapters::{HandlerError, State, handler_fn};
-pub(crate) use batch::{BatchAnswer, Shape, for_each_task, typed_batch_handler};
+pub(crate) use batch::{BatchAnswer, Shape, for_each_task};
+pub(crate) use closures::{raw_handler, typed_batch_handler, typed_handler};
 pub use context::Context;
 pub(crate) use context::{JobSlot, LambdaInvocation, Scope};
 pub use failure::Failure;
-pub(crate) use failure::{Nature, interrupted, names, panicked, too_large};
+pub(crate) use failure::{Nature, interrupted, panicked, too_large};
+pub(crate) use json::{decode, encode};
 pub use named::{NamedError, Retry};
+pub(crate) use reply::Answer;
 pub use reply::{Output, Reply};
 pub use result::ResultExt;
 pub(crate) use wrapped::know_type;
 
-pub(crate) type Answer = Result<Reply<String>, Failure>;
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 pub(crate) type Starting = BoxFuture<Result<(), Error>>;
@@ -105,55 +107,4 @@ pub(crate) trait Handler: Send + Sync {
     fn inner(&self) -> Option<&dyn Handler> {
         None
     }
-}
-
-struct Closure<F>(F);
-
-impl<F, Fut> Handler for Closure<F>
-where
-    F: Fn(String, Context) -> Fut + Send + Sync,
-    Fut: Future<Output = Answer> + Send + 'static,
-{
-    fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
-        Box::pin(self.0(input, context))
-    }
-
-    fn shape(&self) -> Shape {
-        Shape::OneTask
-    }
-}
-
-pub(crate) fn raw_handler<F, Fut>(function: F) -> Arc<dyn Handler>
-where
-    F: Fn(String, Context) -> Fut + Send + Sync + 'static,
-    Fut: Future<Output = Answer> + Send + 'static,
-{
-    Arc::new(Closure(function))
-}
-
-pub(crate) fn typed_handler<F, Fut, I, O>(function: F) -> Arc<dyn Handler>
-where
-    F: Fn(I, Context) -> Fut + Send + Sync + 'static,
-    Fut: Future<Output = Result<O, Failure>> + Send + 'static,
-    I: DeserializeOwned,
-    O: Output,
-{
-    raw_handler(move |input, context| {
-        let running = decode(&input).map(|input| function(input, context));
-        async move { running?.await?.into_answer() }
-    })
-}
-
-pub(crate) fn decode<'a, I: serde::Deserialize<'a>>(input: &'a str) -> Result<I, Failure> {
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(input)).map_err(|error| {
-        let path = error.path().to_string();
-        let dot = if path.starts_with(['.', '[']) { "" } else { "." };
-        let path = path.trim_start_matches('.');
-        Failure::new(names::INVALID_INPUT, format!("at ${dot}{path}: {}", error.inner()))
-    })
-}
-
-pub(crate) fn encode(output: &impl Serialize) -> Result<String, Failure> {
-    serde_json::to_string(output)
-        .map_err(|error| Failure::new(names::INVALID_OUTPUT, format!("the output is not JSON: {error}")))
 }

@@ -2,7 +2,9 @@
 
 use serde::Serialize;
 
-use super::{Answer, encode};
+use super::{Failure, encode};
+
+pub(crate) type Answer = Result<Reply<String>, Failure>;
 
 /// Lets a handler choose between answering its task now and leaving it to be answered later, for example by a person.
 ///

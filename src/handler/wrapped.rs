@@ -1,12 +1,12 @@
 //! Finds what an error means, however deeply anyhow, thiserror or a box has wrapped it.
 
 use std::any::TypeId;
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::error::Error;
 
 use parking_lot::RwLock;
 
+use super::failure::displayed_during;
 use super::named::Meaning;
 use super::{Failure, NamedError, Nature, names};
 use crate::model::chain;
@@ -18,31 +18,26 @@ type AsNamed = fn(&Link) -> Option<&dyn NamedError>;
 /// worker, so one list serves the process.
 static NAMED_TYPES: RwLock<BTreeMap<TypeId, AsNamed>> = RwLock::new(BTreeMap::new());
 
-thread_local! {
-    /// While an error is being searched: the failures that have been displayed.
-    static SHOWN: RefCell<Option<Vec<Failure>>> = const { RefCell::new(None) };
-}
-
 pub(crate) fn know_type<E: NamedError + 'static>() {
     NAMED_TYPES.write().insert(TypeId::of::<E>(), |link| Some(link.downcast_ref::<E>()?));
 }
 
-/// anyhow and `transparent` hide the error that they hold from `source` and from a downcast, but both display it. So
-/// that is how a failure makes itself known.
-pub(super) fn note_shown(failure: impl FnOnce() -> Failure) {
-    // This fails only as the thread ends, when no search is under way.
-    let _ = SHOWN.try_with(|shown| {
-        if let Some(shown) = &mut *shown.borrow_mut() {
-            shown.push(failure());
-        }
-    });
+impl Failure {
+    /// Converts a `Box<dyn Error + Send + Sync>`, which is the one kind of error that `?` can't turn into a failure.
+    pub fn from_boxed(error: Box<dyn Error + Send + Sync>) -> Self {
+        failure_in(&*error)
+    }
+}
+
+impl<E: Into<Box<dyn Error>>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        failure_in(&*error.into())
+    }
 }
 
 /// A throttle anywhere in the chain comes first, then a failure or a request for a retry, and then the outermost name.
 pub(super) fn failure_in(error: &Link) -> Failure {
-    let outer_search = SHOWN.replace(Some(Vec::new()));
-    let cause = chain(error);
-    let shown = SHOWN.replace(outer_search).unwrap_or_default();
+    let (cause, shown) = displayed_during(|| chain(error));
 
     let plain = Failure::new(names::TASK_FAILED, cause);
     let types = Vec::from_iter(NAMED_TYPES.read().values().copied());
