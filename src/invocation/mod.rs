@@ -5,6 +5,7 @@ mod event;
 mod jobs;
 mod machines;
 mod plan;
+mod reading;
 mod revisions;
 mod unwatched;
 mod watch;
@@ -25,7 +26,7 @@ use event::Event;
 use machines::Senders;
 pub(crate) use plan::{Plan, ReplyHook};
 #[cfg(feature = "main")]
-pub(crate) use {machines::Reading, unwatched::Mark};
+pub(crate) use {reading::Reading, unwatched::Mark};
 
 enum Decision {
     Skip(Stopped),

@@ -7,7 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::warn;
 
-use super::machines::Machines;
+use super::reading::Machines;
 use super::unwatched::Unwatched;
 use crate::config::{Config, refuse};
 use crate::drain::{Host, Served};

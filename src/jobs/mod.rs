@@ -13,6 +13,7 @@
 //! So whatever runs is in the index. The task's own invocation takes the first three steps, in `counted`. Any
 //! later one takes the rest, in `sweep`, and gives up a job that has not come past step 3 in time.
 
+mod context;
 mod counted;
 mod items;
 mod open;
@@ -21,9 +22,10 @@ mod sweep;
 mod tell;
 mod visit;
 
+pub(crate) use context::Surroundings;
 pub(crate) use counted::counted;
 #[cfg(feature = "main")]
 pub(crate) use items::Index;
 pub(crate) use items::is_job_name;
 pub(crate) use open::OpenJobs;
-pub(crate) use sweep::{Surroundings, Sweeper};
+pub(crate) use sweep::Sweeper;

@@ -12,15 +12,15 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
-use super::OpenJobs;
 use super::items::{Index, place};
 use super::quota::{SHORTEST_SWEEP_GAP, Share, Visits};
 use super::visit::{Found, Visit};
+use super::{OpenJobs, Surroundings};
 use crate::config::{ActivitySpec, LivePolicy};
-use crate::lease::{Clock, Millis, Table, stored};
-use crate::model::{Changes, Error, Lifetime, Stop, Summary, before};
-use crate::service::{CallFailed, Calls, Executions, Service};
-use crate::telemetry::{Metrics, MetricsSink};
+use crate::lease::{Millis, stored};
+use crate::model::{Changes, Error, Lifetime, Summary, before};
+use crate::service::{CallFailed, Calls};
+use crate::telemetry::Metrics;
 
 /// Where it is smallest, the quota for StopExecution is 500, and then 25 a second.
 const STOPS_PER_DESCRIBE: usize = 2;
@@ -38,17 +38,6 @@ const BEFORE_DEADLINE: Duration = Duration::from_secs(1);
 /// DescribeExecution may lag behind the event that says that a job has ended.
 const LOOKS_AFTER_A_WAKE_UP: u32 = 3;
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
-
-/// What the host supplies.
-pub(crate) struct Surroundings {
-    pub(crate) service: Arc<dyn Service>,
-    pub(crate) executions: Arc<dyn Executions>,
-    pub(crate) table: Arc<dyn Table>,
-    pub(crate) clock: Clock,
-    pub(crate) lifetime: Lifetime,
-    pub(crate) stop: Stop,
-    pub(crate) metrics: Option<(String, MetricsSink)>,
-}
 
 pub(crate) struct Sweeper {
     surroundings: Surroundings,

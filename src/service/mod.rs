@@ -1,6 +1,7 @@
 //! The narrow view of Step Functions that the worker needs.
 
 pub(crate) mod aws;
+mod backends;
 #[cfg(feature = "main")]
 pub(crate) mod backlog;
 mod calls;
@@ -32,12 +33,12 @@ mod waiting;
 
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use crate::model::{Arn, TaskToken};
+pub(crate) use backends::Backends;
 pub(crate) use calls::{CallFailed, Calls};
 pub(crate) use error::{ServiceError, ServiceFault};
 #[cfg(feature = "stand-in")]
@@ -55,30 +56,6 @@ pub(crate) use sdk::{Clients, Sdk};
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) type Call<'a, T> = Pin<Box<dyn Future<Output = Result<T, ServiceError>> + Send + 'a>>;
-
-/// What handlers call, on connections of one invocation's own.
-#[derive(Clone, Default)]
-pub(crate) struct Backends {
-    pub(crate) executions: Option<Arc<dyn Executions>>,
-    pub(crate) store: Option<Arc<dyn Store>>,
-    #[cfg(feature = "functions")]
-    pub(crate) functions: Option<Arc<dyn functions::Functions>>,
-}
-
-impl Backends {
-    /// Makes no client yet.
-    pub(crate) fn connect(sdk: &Arc<Sdk>) -> Self {
-        Self {
-            executions: Some(Arc::new(aws::Aws::new(sdk.clone()))),
-            #[cfg(feature = "s3")]
-            store: Some(Arc::new(s3::S3::new(sdk.clone()))),
-            #[cfg(not(feature = "s3"))]
-            store: None,
-            #[cfg(feature = "functions")]
-            functions: Some(Arc::new(functions::Lambda::new(sdk.clone()))),
-        }
-    }
-}
 
 pub(crate) struct Task {
     pub(crate) token: TaskToken,

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::definition::Definition;
+pub(crate) use super::ending::Ending;
 use crate::model::Arn;
 use crate::model::states::{TIMEOUT, catcher};
 
@@ -18,14 +19,6 @@ pub(crate) struct Machine {
     pub(crate) updated: Instant,
     /// In the test kit: the state of which it runs only the timeouts and the `Retry`.
     pub(crate) users_state: Value,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
-    Succeeded { output: String },
-    Failed { error: String, cause: String },
-    TimedOut,
-    Aborted,
 }
 
 /// What happens to an execution's task.

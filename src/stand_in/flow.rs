@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::execution::Ending;
+use super::ending::Ending;
 
 /// Where a run of plain states leads.
 pub(super) enum Reached {

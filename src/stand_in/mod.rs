@@ -4,11 +4,13 @@
 #![cfg_attr(not(feature = "main"), allow(dead_code))]
 
 pub(crate) mod definition;
+mod ending;
 pub(crate) mod execution;
 mod executions;
 mod flow;
 #[cfg(feature = "main")]
 pub(crate) mod http;
+mod items;
 pub(crate) mod model;
 mod objects;
 #[cfg(feature = "main")]

@@ -12,9 +12,8 @@ use tokio::time::Instant;
 use super::definition::Definition;
 use super::execution::{Ending, Execution, Machine, Stage, Step};
 use super::flow::Reached;
-use super::objects::Objects;
+use super::items::Items;
 use super::refusal::Refusal;
-use super::table::Items;
 use crate::model::states::TIMEOUT;
 use crate::model::{
     Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken,
@@ -34,7 +33,8 @@ pub(crate) struct Model {
     pub(crate) machines: BTreeMap<Arn, Arc<Machine>>,
     pub(crate) executions: Vec<Execution>,
     pub(crate) table: Items,
-    pub(crate) objects: Objects,
+    /// S3's objects, by `bucket/key`.
+    pub(crate) objects: HashMap<String, Arc<str>>,
     /// Without it, a `Retry` always takes its longest pause, so that a test goes the same way each time.
     pub(crate) jitter: Option<fastrand::Rng>,
     /// A listing may give fewer executions at a time than its caller asks for.

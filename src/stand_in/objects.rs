@@ -1,15 +1,11 @@
 //! S3 in the stand-in. Every bucket exists, and holds JSON.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::StandIn;
 use crate::service::{Call, Object, ObjectInfo, ServiceError, Store};
-
-/// By `bucket/key`.
-pub(crate) type Objects = HashMap<String, Arc<str>>;
 
 impl StandIn {
     fn object(&self, object: Object<'_>) -> Result<Arc<str>, ServiceError> {

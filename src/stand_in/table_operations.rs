@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::items::Items;
 use super::refusal::Refusal;
-use super::table::Items;
 use crate::lease::Attributes;
 
 pub(super) fn call(items: &mut Items, now: Instant, operation: &str, request: &Value) -> Result<Value, Refusal> {

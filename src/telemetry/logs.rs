@@ -6,6 +6,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use super::environment::variable;
 use super::json::json_layer;
 use super::output::Output;
 
@@ -80,12 +81,4 @@ fn lambda_level() -> Option<LevelFilter> {
         "FATAL" => Some(LevelFilter::ERROR),
         name => name.parse().ok(),
     }
-}
-
-fn variable(name: &str) -> String {
-    env::var(name).unwrap_or_default().trim().to_ascii_uppercase()
-}
-
-pub(crate) fn inside_lambda() -> bool {
-    !variable("AWS_LAMBDA_RUNTIME_API").is_empty()
 }

@@ -1,6 +1,7 @@
 //! Logs and metrics.
 
 mod custom;
+mod environment;
 mod json;
 mod logs;
 mod metrics;
@@ -8,14 +9,15 @@ mod output;
 
 pub(crate) use custom::CustomMetric;
 pub use custom::Unit;
+pub(crate) use environment::inside_lambda;
 #[cfg(all(test, feature = "cli"))]
 pub(crate) use json::json_layer;
 #[cfg(feature = "commands")]
 pub(crate) use logs::COMMAND_TARGET;
+pub(crate) use logs::SIGNALS_TARGET;
 pub use logs::init_logging;
 #[cfg(feature = "main")]
 pub(crate) use logs::init_quiet_logging;
-pub(crate) use logs::{SIGNALS_TARGET, inside_lambda};
 #[cfg(feature = "runtimes")]
 pub(crate) use metrics::write_metrics;
 pub(crate) use metrics::{Metrics, MetricsSink};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::logs::inside_lambda;
+use super::environment::inside_lambda;
 
 const MAX_QUEUED_BYTES: usize = 4 << 20;
 /// A line that takes this long to write has no reader, and nothing waits for it any more.

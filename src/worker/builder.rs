@@ -11,11 +11,12 @@ use serde_json::{Map, Value};
 use super::setters::activity_setters;
 use super::{Activity, Limit, Worker, settings_machine};
 use crate::builtin::layers::BoxLayer;
-use crate::config::{Settings, refuse, settings};
+use crate::config::{self, Settings, refuse, settings};
 use crate::handler::{Context, Failure, Handler, NamedError, Output, know_type, typed_batch_handler, typed_handler};
 use crate::invocation::ReplyHook;
 use crate::model::Error;
 use crate::task::Hooks;
+use crate::telemetry::inside_lambda;
 
 /// Collects a worker's handlers and settings. [`build`](Self::build) checks them and returns the [`Worker`].
 ///
@@ -62,6 +63,18 @@ pub struct Builder {
     pub(super) hooks: Hooks,
     pub(super) before_reply: Vec<ReplyHook>,
     pub(crate) sdk: Option<SdkConfig>,
+}
+
+impl Worker {
+    /// Returns a builder that starts with the settings in the `WORKER_*` environment variables.
+    pub fn from_env() -> Builder {
+        Builder { variables: config::from_env(), has_lambdas_limits: inside_lambda(), ..Builder::default() }
+    }
+
+    /// Returns a builder that starts with the default settings, and ignores the `WORKER_*` environment variables.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
 }
 
 impl Builder {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use futures_util::future::BoxFuture;
 use lambda_runtime::tower::util::MapResultLayer;
 use lambda_runtime::{Diagnostic, LambdaEvent, Runtime, service_fn};
 use serde_json::value::RawValue;
@@ -14,7 +15,7 @@ use crate::config::refuse;
 use crate::handler::LambdaInvocation;
 use crate::model::{Error, ErrorKind, Lifetime, MAX_WORKER_NAME_BYTES, Stop, Summary, cut};
 use crate::service::aws::Aws;
-use crate::telemetry::{NonBlockingLogs, inside_lambda};
+use crate::telemetry::{NonBlockingLogs, init_logging, inside_lambda};
 use crate::worker::Worker;
 
 /// What `cargo lambda watch` means by the constant that it sends as a deadline.
@@ -23,7 +24,32 @@ const ASSUMED_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_WARM_UP: Duration = Duration::from_secs(6);
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
-pub(crate) async fn serve(worker: Worker) -> Result<(), Error> {
+impl Worker {
+    /// Serves Lambda invocations. Each invocation runs tasks until the queues are empty or its time is nearly up.
+    ///
+    /// This calls [`init_logging`](crate::init_logging). If a cancelled handler can't be stopped because it blocks its
+    /// thread, the worker fails that invocation and exits the process. Otherwise the handler could carry on during the
+    /// next invocation.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the process is not running in Lambda, if a limit is set without a
+    /// [DynamoDB table](crate::Builder::table), if the open polls could need more file descriptors than Lambda allows,
+    /// or if the Lambda runtime API fails. An invocation that fails is reported to Lambda, and does not make this
+    /// method return an error.
+    pub async fn serve_lambda(self) -> Result<(), Error> {
+        init_logging();
+        self.0.plan.require_fit_in_lambda()?;
+        self.serving_lambda().await
+    }
+
+    /// An `async fn` is compiled in each crate that awaits it. The box spares users' own builds that work.
+    fn serving_lambda(self) -> BoxFuture<'static, Result<(), Error>> {
+        Box::pin(serve(self))
+    }
+}
+
+async fn serve(worker: Worker) -> Result<(), Error> {
     if !inside_lambda() {
         let fix = "try it with `cargo lambda watch`, or call Worker::invoke or Worker::run";
         return Err(Error::host("AWS_LAMBDA_RUNTIME_API is not set, so this is not Lambda", fix));

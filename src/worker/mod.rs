@@ -18,21 +18,20 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use aws_config::SdkConfig;
-use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::drain::Host;
 use crate::invocation::Plan;
 use crate::lease::{Clock, Table};
 use crate::model::{Error, Lifetime, Stop, Summary};
 use crate::service::aws::Aws;
 use crate::service::{Backends, Sdk};
-use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, inside_lambda, write_line};
+use crate::telemetry::{NonBlockingLogs, flush_logs, init_logging, write_line};
 pub use activity::Activity;
 pub use builder::Builder;
 pub use callbacks::Callbacks;
@@ -79,44 +78,12 @@ struct Inner {
 }
 
 impl Worker {
-    /// Returns a builder that starts with the settings in the `WORKER_*` environment variables.
-    pub fn from_env() -> Builder {
-        Builder { variables: config::from_env(), has_lambdas_limits: inside_lambda(), ..Builder::default() }
-    }
-
-    /// Returns a builder that starts with the default settings, and ignores the `WORKER_*` environment variables.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-
     pub(crate) fn new(plan: Plan, sdk: Option<SdkConfig>) -> Self {
         Self(Arc::new(Inner { plan, sdk: OnceCell::new_with(sdk.map(Sdk::given)), warned: Once::new() }))
     }
 
     pub(crate) fn config(&self) -> &Config {
         &self.0.plan.config
-    }
-
-    /// Serves Lambda invocations. Each invocation runs tasks until the queues are empty or its time is nearly up.
-    ///
-    /// This calls [`init_logging`](crate::init_logging). If a cancelled handler can't be stopped because it blocks its
-    /// thread, the worker fails that invocation and exits the process. Otherwise the handler could carry on during the
-    /// next invocation.
-    ///
-    /// # Errors
-    ///
-    /// Fails if the process is not running in Lambda, if a limit is set without a [DynamoDB table](Builder::table), if
-    /// the open polls could need more file descriptors than Lambda allows, or if the Lambda runtime API fails. An
-    /// invocation that fails is reported to Lambda, and does not make this method return an error.
-    pub async fn serve_lambda(self) -> Result<(), Error> {
-        init_logging();
-        self.0.plan.require_fit_in_lambda()?;
-        self.serving_lambda().await
-    }
-
-    /// An `async fn` is compiled in each crate that awaits it. The box spares users' own builds that work.
-    fn serving_lambda(self) -> BoxFuture<'static, Result<(), Error>> {
-        Box::pin(lambda::serve(self))
     }
 
     /// Does what one Lambda invocation with this event and timeout would do.

@@ -5,6 +5,7 @@ mod group;
 #[cfg(feature = "runtimes")]
 mod growth;
 mod program;
+mod sample;
 mod sizing;
 mod slots;
 #[cfg_attr(not(target_os = "linux"), path = "system_other.rs")]

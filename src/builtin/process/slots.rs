@@ -1,6 +1,5 @@
 //! A handler's limit on its processes, and the samples of the machine that move it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,30 +7,16 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tracing::{Span, info, warn};
 
-use super::sizing::{Sizing, Usage};
+#[cfg(feature = "runtimes")]
+use super::sample::Followers;
+use super::sample::Sample;
+use super::sizing::Sizing;
 use super::{Groups, system};
 use crate::model::Changes;
 
 /// Samples come this often while slots are being added, and ever less often while they are not.
 const SAMPLE_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
-
-pub(super) struct Sample {
-    pub(super) usage: Usage,
-    /// Each of this handler's groups, by its leader.
-    pub(super) groups: BTreeMap<i32, Followers>,
-    /// The usable memory, less the worker's own, divided among the groups of all handlers.
-    #[cfg_attr(not(feature = "runtimes"), expect(dead_code))]
-    pub(super) share: u64,
-}
-
-/// A group's processes, other than its leader.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Followers {
-    pub(super) bytes: u64,
-    /// They have ended, and their parent has not collected them.
-    pub(super) zombies: usize,
-}
 
 /// The most processes that a handler may have.
 #[derive(Clone, Copy)]

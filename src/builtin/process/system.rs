@@ -11,8 +11,8 @@ use procfs::{Current, Meminfo};
 use rustix::process::{Pid, Resource, WaitOptions};
 use tokio::process::{Child, Command};
 
+use super::sample::{Followers, Sample};
 use super::sizing::Usage;
-use super::slots::{Followers, Sample};
 
 pub(super) const MARKER: &str = "SFN_WORKER_GROUP";
 pub(super) const CAN_BE_SAMPLED: bool = true;

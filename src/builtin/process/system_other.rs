@@ -5,7 +5,7 @@ use std::io;
 use rustix::process::Pid;
 use tokio::process::{Child, Command};
 
-use super::slots::Sample;
+use super::sample::Sample;
 
 pub(super) const MARKER: &str = "SFN_WORKER_GROUP";
 pub(super) const CAN_BE_SAMPLED: bool = false;

@@ -21,7 +21,7 @@ use crate::config::settings::PROCESSES;
 use crate::handler::{Answer, BoxFuture, Context, Failure, Handler, Nature, Scope, Starting};
 use crate::model::{Changes, Error, ErrorKind};
 use crate::telemetry::inside_lambda;
-use process::Process;
+use process::{Job, Process, Shared};
 use starts::Starts;
 
 /// The error says what is wrong with the setting, and the fix.
@@ -31,10 +31,12 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes)
     }
     let groups = Groups::new();
     Ok(Arc::new(Runtime(Arc::new(Pool {
-        program: Program::find(command_line)?,
-        spec: spec.clone(),
-        slots: Slots::new(&spec.name, Ceiling::Fixed(spec.processes), groups.clone(), changes.clone()),
-        groups,
+        shared: Arc::new(Shared {
+            program: Program::find(command_line)?,
+            spec: spec.clone(),
+            slots: Slots::new(&spec.name, Ceiling::Fixed(spec.processes), groups.clone(), changes.clone()),
+            groups,
+        }),
         state: Mutex::default(),
         queued: Notify::new(),
         changes,
@@ -44,10 +46,7 @@ pub(super) fn handler(command_line: &str, spec: &ActivitySpec, changes: Changes)
 struct Runtime(Arc<Pool>);
 
 struct Pool {
-    program: Program,
-    spec: ActivitySpec,
-    groups: Arc<Groups>,
-    slots: Arc<Slots>,
+    shared: Arc<Shared>,
     state: Mutex<State>,
     queued: Notify,
     /// Hears when a process has become ready, or has failed to.
@@ -67,19 +66,11 @@ struct State {
     fault: Option<String>,
 }
 
-struct Job {
-    input: String,
-    context: Context,
-    span: Span,
-    /// Its receiver is dropped when the task is cancelled.
-    answer: oneshot::Sender<Answer>,
-}
-
 impl Handler for Runtime {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer> {
         let pool = self.0.clone();
         Box::pin(async move {
-            let _slot = pool.slots.occupy();
+            let _slot = pool.shared.slots.occupy();
             let (answer, answered) = oneshot::channel();
             {
                 let mut state = pool.state();
@@ -124,7 +115,7 @@ impl Handler for Runtime {
     }
 
     fn why_no_room(&self) -> Option<String> {
-        let most = self.0.spec.processes;
+        let most = self.0.shared.spec.processes;
         (self.0.state().ready >= most).then(|| {
             format!(
                 "{PROCESSES} is {most}, and every runtime process is busy. Processes share /tmp, so raise it only if \
@@ -142,7 +133,7 @@ impl Handler for Runtime {
     }
 
     fn shut_down(&self) {
-        self.0.groups.shut_down();
+        self.0.shared.groups.shut_down();
     }
 }
 
@@ -153,11 +144,11 @@ impl Pool {
 
     fn error(&self) -> Option<Error> {
         let fault = self.state().fault.clone()?;
-        Some(Error::new(ErrorKind::HandlerUnavailable, format!("the runtime of {} {fault}", self.spec.name)))
+        Some(Error::new(ErrorKind::HandlerUnavailable, format!("the runtime of {} {fault}", self.shared.spec.name)))
     }
 
     fn has_room(self: &Arc<Self>, claimed: usize) -> bool {
-        let limit = self.slots.limit_for(claimed);
+        let limit = self.shared.slots.limit_for(claimed);
         let state = self.state();
         if state.fault.is_some() {
             return false;
@@ -179,14 +170,17 @@ impl Pool {
     }
 
     /// A start that hangs is killed and made again.
-    async fn start_process(self: &Arc<Self>) -> Result<Process, String> {
+    async fn start_process(&self) -> Result<Process, String> {
         loop {
             let limit = self.state().starts.timeout();
-            if let Ok(started) = timeout(limit, Process::start(self)).await {
+            if let Ok(started) = timeout(limit, Process::start(&self.shared)).await {
                 return started;
             }
             let seconds = limit.as_secs();
-            warn!(activity = self.spec.name, "a runtime process was not ready after {seconds} s, and is started again");
+            warn!(
+                activity = self.shared.spec.name,
+                "a runtime process was not ready after {seconds} s, and is started again"
+            );
             self.state().starts.timed_out();
         }
     }
@@ -200,8 +194,11 @@ impl Pool {
         }
         let seconds = state.starts.failed(Instant::now()).as_secs();
         drop(state);
-        if !self.groups.are_shut_down() {
-            warn!(activity = self.spec.name, "an additional runtime process {fault}. It is tried again in {seconds} s");
+        if !self.shared.groups.are_shut_down() {
+            warn!(
+                activity = self.shared.spec.name,
+                "an additional runtime process {fault}. It is tried again in {seconds} s"
+            );
         }
     }
 }
@@ -234,7 +231,7 @@ impl Counted {
                         return;
                     }
                 }
-                None if pool.slots.limit() < pool.state().ready => return,
+                None if pool.shared.slots.limit() < pool.state().ready => return,
                 // A wake-up that loses is passed on to another process.
                 None => tokio::select! {
                     biased;

@@ -13,11 +13,12 @@ use tokio::sync::oneshot;
 use tracing::{Span, error_span, warn};
 
 use super::api::{Api, Call, Posted};
+use super::environment;
 use super::output::{Lines, forward};
-use super::{Job, Pool, environment};
 use crate::builtin::lambda;
-use crate::builtin::process::{Group, Growth, answer_too_large};
-use crate::handler::{Context, Failure};
+use crate::builtin::process::{Group, Groups, Growth, Program, Slots, answer_too_large};
+use crate::config::ActivitySpec;
+use crate::handler::{Answer, Context, Failure};
 use crate::model::{Fields, cut};
 
 /// What a handler is told when the worker has no deadline: Lambda's longest timeout.
@@ -29,8 +30,24 @@ const KEPT_LINES: usize = 10;
 /// More than a full pipe holds, and a bound on a process that never stops printing.
 const MAX_LINES_AT_ONCE: usize = 70_000;
 
+/// What all the processes of one pool have in common.
+pub(super) struct Shared {
+    pub(super) program: Program,
+    pub(super) spec: ActivitySpec,
+    pub(super) groups: Arc<Groups>,
+    pub(super) slots: Arc<Slots>,
+}
+
+pub(super) struct Job {
+    pub(super) input: String,
+    pub(super) context: Context,
+    pub(super) span: Span,
+    /// Its receiver is dropped when the task is cancelled.
+    pub(super) answer: oneshot::Sender<Answer>,
+}
+
 pub(super) struct Process {
-    pool: Arc<Pool>,
+    shared: Arc<Shared>,
     child: Child,
     api: Api,
     stdout: Lines<ChildStdout>,
@@ -53,18 +70,18 @@ enum Event {
 
 impl Process {
     /// Returns once the process asks for its first invocation. The error says what it did instead.
-    pub(super) async fn start(pool: &Arc<Pool>) -> Result<Self, String> {
+    pub(super) async fn start(shared: &Arc<Shared>) -> Result<Self, String> {
         let cannot_start = |error| format!("could not be started: {error}");
-        let api = Api::start(pool.spec.max_output_bytes()).await.map_err(cannot_start)?;
-        let (command, folder) = environment::command(&pool.program, &pool.spec, api.address);
-        let (mut child, group) = pool.groups.start(command, folder).map_err(cannot_start)?;
+        let api = Api::start(shared.spec.max_output_bytes()).await.map_err(cannot_start)?;
+        let (command, folder) = environment::command(&shared.program, &shared.spec, api.address);
+        let (mut child, group) = shared.groups.start(command, folder).map_err(cannot_start)?;
         // It never ends by itself.
         group.interrupt();
-        let span = error_span!(parent: None, "task", activity = pool.spec.name);
+        let span = error_span!(parent: None, "task", activity = shared.spec.name);
         let (stdout, stderr) = (Lines::new(child.stdout.take()), Lines::new(child.stderr.take()));
         let idle_span = span.clone();
         let mut process = Self {
-            pool: pool.clone(),
+            shared: shared.clone(),
             child,
             api,
             stdout,
@@ -108,7 +125,7 @@ impl Process {
             match self.event().await {
                 Event::Called(Call::Next(next)) => self.next = Some(next),
                 Event::Called(_) => {}
-                Event::Exited(_) if self.pool.groups.are_shut_down() => return,
+                Event::Exited(_) if self.shared.groups.are_shut_down() => return,
                 Event::Exited(status) => {
                     return self.span.in_scope(|| warn!(status, "a runtime process ended between two tasks"));
                 }
@@ -133,7 +150,7 @@ impl Process {
                 Event::Called(Call::Posted { request_id: id, result }) if id == request_id => match result {
                     Posted::Output(payload) => (lambda::returned(payload, &context), true),
                     Posted::Error(body) => (Err(lambda::thrown(&body)), true),
-                    Posted::TooLarge { bytes } => (Err(answer_too_large(bytes, &self.pool.spec)), false),
+                    Posted::TooLarge { bytes } => (Err(answer_too_large(bytes, &self.shared.spec)), false),
                 },
                 Event::Called(Call::Posted { .. } | Call::InitError(_)) => continue,
                 Event::Called(Call::Next(_)) => {
@@ -149,7 +166,7 @@ impl Process {
         if !is_usable || !matches!(tokio::time::timeout(NEXT_TIMEOUT, self.until_next()).await, Ok(Ok(()))) {
             return false;
         }
-        let excess = self.growth.excess(&self.pool.slots);
+        let excess = self.growth.excess(&self.shared.slots);
         if let Some(excess) = &excess {
             self.span.in_scope(|| warn!("a runtime process is replaced: {excess}"));
         }
