@@ -41,7 +41,7 @@ impl Sealed<Failure> for Failure {
 
 impl<E: NamedError + 'static> Sealed<Named> for E {
     fn make_known() {
-        wrapped::know_type::<E>();
+        wrapped::register_error_type::<E>();
     }
 
     fn into_failure(self) -> Failure {
@@ -195,7 +195,7 @@ impl<S> Deref for State<S> {
     }
 }
 
-/// An async function whose future borrows the state and can be sent. `AsyncFn` has no way to say the second.
+/// An async function whose future borrows the state and is `Send`. `AsyncFn` has no way to require `Send`.
 pub trait Method<'a, S, Arguments, Output>: Send + Sync + 'static {
     type Future: Future<Output = Output> + Send + 'a;
 

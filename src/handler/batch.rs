@@ -44,7 +44,8 @@ pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
                     .or_else(|| fields.get("cause").filter(|json| *json != "null").map(str::to_owned));
                 let cause = cause.unwrap_or_default();
                 let failure = Failure::thrown(&error, &cause, &cause);
-                // A command chooses its names, but says to wait as a Lambda handler does.
+                // An error name from a command counts as chosen and not as thrown. A command can still ask for a wait
+                // with `RetryAfter`, as a Lambda handler does, and that stays a throttle.
                 let is_chosen = !items_are_thrown && failure.nature() == Nature::Thrown;
                 Err(if is_chosen { failure.of_nature(Nature::Chosen) } else { failure })
             }
@@ -55,7 +56,7 @@ pub(super) fn split(answer: Answer, items_are_thrown: bool) -> BatchAnswer {
     Ok(items.into_iter().map(one).collect())
 }
 
-/// Exactly `count` answers.
+/// Returns exactly `count` answers. If the whole call failed or gave another number of results, every task fails.
 pub(crate) fn for_each_task(answer: BatchAnswer, count: usize) -> Vec<Answer> {
     match answer {
         Ok(answers) if answers.len() == count => answers,

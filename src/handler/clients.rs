@@ -1,6 +1,7 @@
-//! How common clients say that a vendor has turned a call away. docs/aws.md names the source of each format.
+//! Recognises the errors by which common clients report that the API has refused a call. docs/aws.md names the source
+//! of each format.
 //!
-//! Only an error's name and the set parts of its message are read. The rest may quote a user's data, which can hold
+//! Only an error's name and the fixed parts of its message are read. The rest may quote a user's data, which can hold
 //! any number or word.
 
 use std::time::Duration;
@@ -8,9 +9,11 @@ use std::time::Duration;
 use super::{names, wait};
 use crate::model::{cut, is_same_error};
 
-/// What is known by sight comes at the start of a message or the end of its first paragraph.
+/// Only this much of a message is read, because every known pattern is at its start or at the end of its first
+/// paragraph.
 const MAX_MESSAGE_BYTES: usize = 4_096;
 
+/// Why the API refused a call, according to its client's error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sign {
     Throttle {
@@ -18,7 +21,7 @@ pub(crate) enum Sign {
     },
     /// The account has no credit left, so no call will work until somebody pays.
     NoCredit,
-    /// The input can never fit.
+    /// The request is larger than the API's limit, so no wait would help.
     TooLarge,
 }
 
@@ -46,7 +49,8 @@ const STATUS_FORMATS: [(&str, &str, &str); 15] = [
 /// Too many requests, and overloaded.
 const THROTTLE_STATUSES: [&str; 2] = ["429", "529"];
 const THROTTLE_NAMES: [&str; 2] = ["RateLimitError", "OverloadedError"];
-/// The codes that botocore retries as throttles, without those that a wait may not mend. Other SDKs throw them as names.
+/// The codes that botocore retries as throttles, without those that a wait may not fix. Other SDKs use them as error
+/// names.
 const AWS_THROTTLES: [&str; 11] = [
     "BandwidthLimitExceeded",
     "EC2ThrottledException",
@@ -60,25 +64,28 @@ const AWS_THROTTLES: [&str; 11] = [
     "ThrottlingException",
     "TooManyRequestsException",
 ];
-/// How vendors begin the text of a throttle.
+/// How APIs begin the text of a throttle.
 const THROTTLE_TEXTS: [&str; 6] =
     ["rate limit", "slow down", "too many requests", "status code (no body)", "overloaded", "request too large"];
 const NO_CREDIT_TEXTS: [&str; 2] = ["You exceeded your current quota", "Your credit balance is too low"];
 
-/// `trace` is the whole error, with its stack if it has one.
-pub(super) fn sign_of(name: &str, message: &str, trace: &str) -> Option<Sign> {
+/// Returns why the API refused the call, if this is a known client's error. `trace` is the whole error, with its stack
+/// if it has one.
+pub(super) fn classify(name: &str, message: &str, trace: &str) -> Option<Sign> {
     let message = cut(message, MAX_MESSAGE_BYTES);
     let is = |listed: &str| is_same_error(listed, name);
-    let answer = STATUS_FORMATS.iter().filter(|(listed, ..)| is(listed));
-    let mut answer = answer.filter_map(|(_, before, after)| status_and_text(message, before, after));
-    let (status, text) = answer.next().or_else(|| unnamed_answer(name, message, trace)).unwrap_or(("", message));
+    let formats = STATUS_FORMATS.iter().filter(|(listed, ..)| is(listed));
+    let mut parsed = formats.filter_map(|(_, before, after)| status_and_text(message, before, after));
+    let (status, text) =
+        parsed.next().or_else(|| unnamed_status_and_text(name, message, trace)).unwrap_or(("", message));
     let kind = error_type(name, message);
     let is_throttle = THROTTLE_STATUSES.contains(&status)
         || THROTTLE_NAMES.into_iter().chain(AWS_THROTTLES).any(is)
         || matches!(kind, Some("overloaded_error" | "rate_limit_error"))
         || is_throttle_without_status(name, message);
 
-    // Google words an ordinary throttle as OpenAI does an empty account, and links to its own page on limits.
+    // Google's text for an ordinary throttle is the same as OpenAI's for an account without credit. Only Google's link
+    // to its page on limits tells them apart.
     let names_no_credit = NO_CREDIT_TEXTS.iter().any(|start| text.starts_with(start)) && !text.contains("google");
     if kind == Some("billing_error") || (names_no_credit && (is_throttle || status == "400")) {
         Some(Sign::NoCredit)
@@ -95,13 +102,15 @@ fn status_and_text<'a>(message: &'a str, before: &str, after: &str) -> Option<(&
     is_status.then_some((status, rest.strip_prefix(after)?))
 }
 
-/// The openai package for Node.js names every error `Error`, and a handler's own "429 rows failed" begins as its
-/// messages do. So the stack must show the client, or the text must be a vendor's.
-fn unnamed_answer<'a>(name: &str, message: &'a str, trace: &str) -> Option<(&'a str, &'a str)> {
+/// The openai package for Node.js names every error `Error`, and starts its message with the status. A handler's own
+/// "429 rows failed" looks the same, so the error counts only if its stack shows the client or its text is one that
+/// APIs are known to send.
+fn unnamed_status_and_text<'a>(name: &str, message: &'a str, trace: &str) -> Option<(&'a str, &'a str)> {
     let (status, text) = status_and_text(message, "", " ").filter(|_| name == "Error")?;
     let starts_with = |start: &&str| text.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start));
-    let is_vendors = THROTTLE_TEXTS.iter().chain(&NO_CREDIT_TEXTS).any(starts_with) || wait::advised_in(text).is_some();
-    (is_vendors || trace.contains(".makeStatusError ")).then_some((status, text))
+    let is_from_api =
+        THROTTLE_TEXTS.iter().chain(&NO_CREDIT_TEXTS).any(starts_with) || wait::advised_in(text).is_some();
+    (is_from_api || trace.contains(".makeStatusError ")).then_some((status, text))
 }
 
 /// The anthropic packages end a message with `(…, type: NAME)`. An error inside a stream has that and no status.

@@ -71,11 +71,11 @@ where
 {
     Arc::new(Typed(Box::new(move |tasks| {
         // A task whose input doesn't fit fails alone, and the handler never sees it.
-        let mut sound = Vec::new();
+        let mut valid = Vec::new();
         let decoded = Vec::from_iter(
-            tasks.into_iter().map(|(input, context)| decode(&input).map(|input| sound.push((input, context)))),
+            tasks.into_iter().map(|(input, context)| decode(&input).map(|input| valid.push((input, context)))),
         );
-        let (count, running) = (sound.len(), (!sound.is_empty()).then(|| function(sound)));
+        let (count, running) = (valid.len(), (!valid.is_empty()).then(|| function(valid)));
         Box::pin(async move {
             let results = match running {
                 Some(running) => {

@@ -63,7 +63,7 @@ pub struct Context(Arc<Inner>);
 #[derive(Clone)]
 pub(crate) struct LambdaInvocation {
     pub(crate) request_id: String,
-    /// The worker's own.
+    /// The ARN of the worker's own function.
     #[cfg_attr(not(any(feature = "functions", feature = "runtimes")), expect(dead_code))]
     pub(crate) function_arn: String,
     /// The invocation's own trace, if the function has tracing on.
@@ -76,7 +76,7 @@ pub(crate) struct LambdaInvocation {
 pub(crate) struct Scope {
     pub(crate) spec: Arc<ActivitySpec>,
     pub(crate) deadlines: Deadlines,
-    /// What each task is guaranteed.
+    /// The time that each task is guaranteed.
     pub(crate) task_time: Duration,
     pub(crate) policy: LivePolicy,
     pub(crate) can_cancel_probes: bool,
@@ -86,8 +86,9 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    /// A probe is an ordinary call, since the work may need any time. But one that its state timed out would spend a
-    /// retry, so it is cancelled just before that, and requeued. This counts from its task's receipt.
+    /// How long a probe may run, counted from when its task was received. A probe has no short timeout of its own,
+    /// because the work may need any amount of time. But if its state timed it out, that would use up one of the task's
+    /// retries. So it is cancelled just before that, and requeued.
     fn time_for_probe(&self) -> Option<Duration> {
         let policy = self.policy.get();
         policy.time_to_report().filter(|_| self.can_cancel_probes && policy.requeues)
@@ -113,19 +114,21 @@ struct Inner {
 #[derive(Clone)]
 pub(crate) struct JobSlot {
     pub(crate) name: String,
-    /// No start may be sent after this, since the slot is given up if none has arrived some minutes later.
+    /// StartExecution must not be sent after this, because a sweep frees the slot if no execution has appeared some
+    /// minutes later.
     pub(crate) start_by: Instant,
-    /// A start has been sent, and has not been refused. The slot then stays, whatever the task's answer is.
+    /// StartExecution has been sent and was not refused. The job may be running, so it keeps its slot whatever the
+    /// task's answer is.
     pub(crate) may_be_running: bool,
 }
 
-/// What the worker and the handler note on a task while it runs. The task's end takes it away, so
-/// that a context which is kept holds no span open.
+/// What the worker and the handler record about a task while it runs. It is cleared when the task ends, so that a
+/// context which the handler keeps doesn't hold the span open.
 #[derive(Default)]
 pub(crate) struct Notes {
     pub(crate) span: Option<Span>,
     pub(crate) job: Option<JobSlot>,
-    /// What its handler or its output says that it has cost.
+    /// The units that the task has used, according to its handler or its output.
     pub(crate) units: Option<f64>,
     pub(crate) metrics: Vec<CustomMetric>,
     /// Held until its output is stored or reported. The tasks of a batch share one.
@@ -157,7 +160,7 @@ impl Context {
         }))
     }
 
-    /// For a batch's call, whose first task this is.
+    /// Makes the context for a whole batch's call from that of its first task.
     pub(crate) fn for_batch(&self, started: Started) -> Self {
         let Inner { scope, received, trace, .. } = &*self.0;
         let whole = Self::new(scope.clone(), TaskToken::new(""), *received, None, *trace);
@@ -182,13 +185,13 @@ impl Context {
         self.0.started.lock().map(|started| started.at)
     }
 
-    /// A layer that calls twice stays within the time of its first call.
+    /// Only the first start counts, so that a layer which calls the handler twice doesn't extend the task's time.
     pub(crate) fn mark_started(&self, started: Started) {
         self.0.started.lock().get_or_insert(started);
         self.0.start_changed.notify_waiters();
     }
 
-    /// Its call was turned away, and its next has the whole of its time.
+    /// Clears the start after a throttled call, so that the next call gets the task's full time.
     pub(crate) fn forget_start(&self) {
         *self.0.started.lock() = None;
         self.0.start_changed.notify_waiters();
@@ -211,7 +214,7 @@ impl Context {
         }
     }
 
-    /// The end of its time, if it has started and has a limit of its own.
+    /// When the task's own time limit ends, if it has started and has one.
     fn own_end(&self) -> Option<(Instant, Cutoff)> {
         let (scope, started) = (&self.0.scope, (*self.0.started.lock())?);
         let by_setting = scope.spec.task_timeout.map(|limit| (started.at + limit, Cutoff::TimeLimit));
@@ -261,12 +264,13 @@ impl Context {
         self.0.scope.deadlines.calls_end(self.0.received).is_none_or(|end| Instant::now() + span <= end)
     }
 
-    /// Unlike `is_cancelled`, this doesn't take the handler to be watching.
+    /// Unlike `is_cancelled`, this doesn't record that the handler watches for cancellation, which would give it time
+    /// to clean up.
     pub(crate) fn has_been_cancelled(&self) -> bool {
         self.0.cancellation.is_cancelled()
     }
 
-    /// The same for `cancelled`.
+    /// Like `cancelled`, but doesn't record that the handler watches for cancellation.
     pub(super) async fn until_cancelled(&self) {
         self.0.cancellation.cancelled().await;
     }

@@ -13,7 +13,7 @@ pub(super) use super::names;
 use super::wait;
 use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, cut, is_same_error};
 
-/// Room for a daily quota, on a day with a change of the clocks.
+/// Long enough to wait for a daily quota, even on the day that the clocks go back.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(25 * 3_600);
 
 /// The error that a handler returns to fail its task. It has a name, which the state's `Retry` and `Catch` rules match,
@@ -50,32 +50,33 @@ pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(25 * 3_600);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure(Details);
 
-/// `Failure` can't implement `Error`, or its `From` would collide with `From<T> for T`. This does so for it.
+/// `Failure` can't implement `Error`, because its blanket `From` would then collide with `From<T> for T`. So this inner
+/// type implements `Error` in its place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Details {
     error: String,
     cause: String,
     nature: Nature,
-    /// What it means, if it is the error of a known client.
+    /// Why the API refused the call, if this is the error of a known client.
     sign: Option<Sign>,
     /// A command's last lines, which are logged with the failure.
     stderr: Option<Box<str>>,
 }
 
-/// How a failure came about, which decides what it says about the work.
+/// How a failure came about. This decides how it counts for the circuit breaker and the learned rate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Nature {
     /// A handler or the worker chose its name.
     Chosen,
     /// A function or a runtime threw it, so nobody chose its name.
     Thrown,
-    /// The vendor turned the call away, and may have said how long to wait.
+    /// The API throttled the call, and may have said how long to wait.
     Throttled { wait: Option<Duration> },
-    /// The handler could not be called and did not run, as would happen to any task.
+    /// The handler could not be called, for a reason that would affect any other task too.
     NotCalled,
-    /// Admission gave the task no start.
+    /// The worker did not let the task start, so its handler never ran.
     NotStarted,
-    /// It takes the place of another, whose name and cause are its cause.
+    /// The task is being requeued. The cause holds the name and cause of the original failure.
     Requeued,
 }
 
@@ -91,7 +92,7 @@ impl Failure {
             name => name.to_owned(),
         };
         let cause = cut(&cause.to_string(), MAX_CAUSE_BYTES).to_owned();
-        let sign = clients::sign_of(&error, &cause, "");
+        let sign = clients::classify(&error, &cause, "");
         let error = cut(&error, MAX_ERROR_BYTES).to_owned();
         Self(Details { error, cause, nature: Nature::Chosen, sign, stderr: None })
     }
@@ -143,7 +144,7 @@ impl Failure {
         if is_same_error(name, "RetryAfter") {
             return Self::retry_after_header(message, cause);
         }
-        let sign = clients::sign_of(name, message, cause);
+        let sign = clients::classify(name, message, cause);
         Self(Details { sign, nature: Nature::Thrown, ..Self::new(name, cause).0 })
     }
 
@@ -178,13 +179,13 @@ impl Failure {
         Self(Details { error, sign: self.0.sign.or(sign), ..self.0 })
     }
 
-    /// This failure under the name that has retries to spare.
+    /// Wraps this failure in `Worker.Requeued`, whose `Retry` rule puts the task back in the queue.
     pub(crate) fn requeued(self) -> Self {
         let requeued = Self::new(names::REQUEUED, &self).0;
         Self(Details { stderr: self.0.stderr, nature: Nature::Requeued, ..requeued })
     }
 
-    /// If it is a requeue, the name that it takes the place of.
+    /// If this is a requeue, the name of the original failure.
     pub(crate) fn requeued_for(&self) -> Option<&str> {
         if self.nature() != Nature::Requeued {
             return None;
@@ -238,7 +239,7 @@ impl fmt::Display for Failure {
 
 impl fmt::Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        note_shown(|| Failure(self.clone()));
+        record_displayed(|| Failure(self.clone()));
         write!(f, "{}: {}", self.error, self.cause)
     }
 }
@@ -246,26 +247,26 @@ impl fmt::Display for Details {
 impl Error for Details {}
 
 thread_local! {
-    /// While an error is being searched: the failures that have been displayed.
-    static SHOWN: RefCell<Option<Vec<Failure>>> = const { RefCell::new(None) };
+    /// The failures that have been displayed during `displayed_during`. It is `None` at any other time.
+    static DISPLAYED: RefCell<Option<Vec<Failure>>> = const { RefCell::new(None) };
 }
 
-/// anyhow and `transparent` hide the error that they hold from `source` and from a downcast, but both display it. So
-/// that is how a failure makes itself known.
-pub(super) fn note_shown(failure: impl FnOnce() -> Failure) {
+/// anyhow and thiserror's `transparent` hide the error that they hold from `source` and from a downcast, but both
+/// display it. So a failure records itself when it is displayed, which is the only way to find it inside them.
+pub(super) fn record_displayed(failure: impl FnOnce() -> Failure) {
     // This fails only as the thread ends, when no search is under way.
-    let _ = SHOWN.try_with(|shown| {
-        if let Some(shown) = &mut *shown.borrow_mut() {
-            shown.push(failure());
+    let _ = DISPLAYED.try_with(|displayed| {
+        if let Some(displayed) = &mut *displayed.borrow_mut() {
+            displayed.push(failure());
         }
     });
 }
 
 /// Runs `format`, and returns its text with the failures that it displayed.
 pub(super) fn displayed_during(format: impl FnOnce() -> String) -> (String, Vec<Failure>) {
-    let outer_search = SHOWN.replace(Some(Vec::new()));
+    let outer_search = DISPLAYED.replace(Some(Vec::new()));
     let text = format();
-    (text, SHOWN.replace(outer_search).unwrap_or_default())
+    (text, DISPLAYED.replace(outer_search).unwrap_or_default())
 }
 
 pub(crate) fn too_large(bytes: impl std::fmt::Display) -> Failure {

@@ -34,18 +34,18 @@ pub use named::{NamedError, Retry};
 pub(crate) use reply::Answer;
 pub use reply::{Output, Reply};
 pub use result::ResultExt;
-pub(crate) use wrapped::know_type;
+pub(crate) use wrapped::register_error_type;
 
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 pub(crate) type Starting = BoxFuture<Result<(), Error>>;
 
-/// A handler lives as long as its worker. Its futures run on the user's runtime, and the drain asks
-/// the rest on the I/O thread, so those methods must not block.
+/// A handler lives as long as its worker. The futures that it returns run on the user's runtime. The drain calls its
+/// other methods on the I/O thread, so those must not block.
 pub(crate) trait Handler: Send + Sync {
     fn call(&self, input: String, context: Context) -> BoxFuture<Answer>;
 
-    /// What it can be called with.
+    /// Whether it takes single tasks, batches or both.
     fn shape(&self) -> Shape {
         Shape::Either
     }
@@ -72,8 +72,8 @@ pub(crate) trait Handler: Send + Sync {
         self.inner()?.warm_up()
     }
 
-    /// Whether it could take one more task beside those that are `claimed`, in hand or by an open
-    /// poll. After a no, it must announce a change when it may have room again.
+    /// Whether it has room for one more task. `claimed` counts the tasks that the worker holds and its open polls.
+    /// After returning false, it must announce a change when it may have room again, so that the drain asks again.
     fn has_room(&self, claimed: usize) -> bool {
         self.inner().is_none_or(|inner| inner.has_room(claimed))
     }
@@ -83,7 +83,7 @@ pub(crate) trait Handler: Send + Sync {
         self.inner()?.why_no_room()
     }
 
-    /// What it has met since its start that would hit every task. That stops the claiming.
+    /// An error since its start that would fail every task. The drain then stops taking tasks.
     fn error(&self) -> Option<Error> {
         self.inner()?.error()
     }
@@ -93,7 +93,7 @@ pub(crate) trait Handler: Send + Sync {
         self.inner().is_none_or(|inner| inner.can_be_cancelled())
     }
 
-    /// Whether it is a function or a runtime, whose errors are named by their classes and not by choice.
+    /// Whether it is a function or a runtime. Their error names are exception classes, which nobody chose for `Catch`.
     fn is_lambda_handler(&self) -> bool {
         false
     }
@@ -103,7 +103,7 @@ pub(crate) trait Handler: Send + Sync {
         self.inner().inspect(|inner| inner.shut_down());
     }
 
-    /// The handler that this one wraps, which answers whatever this one leaves out.
+    /// The handler that this one wraps. Most of the default methods delegate to it.
     fn inner(&self) -> Option<&dyn Handler> {
         None
     }

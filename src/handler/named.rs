@@ -1,4 +1,4 @@
-//! An error type that says what it means to a state machine.
+//! Lets a user's error type choose its task's error name and retry behaviour.
 
 use std::error::Error;
 use std::time::Duration;
@@ -77,19 +77,19 @@ pub enum Retry {
     Throttled(Option<Duration>),
 }
 
-/// What an error has said, which outlasts the error itself.
-pub(super) struct Meaning {
+/// A copy of a `NamedError`'s name and retry behaviour, which can be used after the error has been consumed.
+pub(super) struct NameAndRetry {
     name: String,
     retry: Retry,
 }
 
-impl Meaning {
+impl NameAndRetry {
     pub(super) fn of(error: &dyn NamedError) -> Self {
         Self { name: error.name().to_owned(), retry: error.retry() }
     }
 
-    /// `failure` is what the error and its sources would be without it.
-    pub(super) fn given_to(self, failure: Failure) -> Failure {
+    /// Gives this name and retry behaviour to `failure`, which was made from the error's message and sources.
+    pub(super) fn apply_to(self, failure: Failure) -> Failure {
         match self.retry {
             Retry::No if self.name.trim().is_empty() => failure,
             Retry::No => failure.renamed(&self.name),

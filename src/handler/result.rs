@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use super::named::Meaning;
+use super::named::NameAndRetry;
 use super::{Failure, NamedError, names};
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -73,6 +73,6 @@ impl<T, E: Into<BoxError>> ResultExt<T, E> for Result<T, E> {
     where
         E: NamedError,
     {
-        self.map_err(|error| Meaning::of(&error).given_to(Failure::from_boxed(error.into())))
+        self.map_err(|error| NameAndRetry::of(&error).apply_to(Failure::from_boxed(error.into())))
     }
 }

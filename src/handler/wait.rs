@@ -1,4 +1,4 @@
-//! Reads how long a vendor says to wait, in the forms that vendors write.
+//! Parses how long the API says to wait, in the forms that APIs commonly use.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -6,17 +6,17 @@ use aws_sdk_sfn::primitives::{DateTime, DateTimeFormat};
 
 /// No wait is 31 years long, so a number from here on is a time since 1970.
 const FIRST_EPOCH_SECOND: f64 = 1e9;
-/// A vendor writes one of these before its wait, in the middle of a sentence.
+/// An API writes one of these before its wait, in the middle of a sentence.
 const ADVICE: [&str; 3] = ["try again in ", "retry in ", "retry after "];
 /// An error's message may be long, and only its start is the wait.
 const MAX_WORDS: usize = 6;
 
-/// The wait that `text` starts with. A time that has passed is no wait.
+/// The wait that `text` starts with. A time in the past gives a wait of zero.
 pub(super) fn read(text: &str, now: SystemTime) -> Option<Duration> {
     let words = Vec::from_iter(text.split_whitespace().take(MAX_WORDS));
     // A handler may pass on its client's whole message, like "429 Client Error", where the number is no wait.
     let is_status = |start: &str| words.len() > 1 && start.parse().is_ok_and(|it: u16| (400..600).contains(&it));
-    let wait = starts(&words).filter(|start| !is_status(start)).find_map(|start| {
+    let wait = prefixes(&words).filter(|start| !is_status(start)).find_map(|start| {
         as_number(&start, now).or_else(|| as_date(&start, now)).or_else(|| humantime::parse_duration(&start).ok())
     });
     wait.or_else(|| advised_in(text))
@@ -26,11 +26,12 @@ pub(super) fn read(text: &str, now: SystemTime) -> Option<Duration> {
 pub(super) fn advised_in(text: &str) -> Option<Duration> {
     let lower_case = text.to_ascii_lowercase();
     let (_, rest) = ADVICE.iter().find_map(|advice| lower_case.split_once(advice))?;
-    starts(&Vec::from_iter(rest.split_whitespace().take(MAX_WORDS))).find_map(|it| humantime::parse_duration(&it).ok())
+    prefixes(&Vec::from_iter(rest.split_whitespace().take(MAX_WORDS)))
+        .find_map(|it| humantime::parse_duration(&it).ok())
 }
 
-/// The longest first, so that "2 minutes" is not taken for 2 seconds.
-fn starts(words: &[&str]) -> impl Iterator<Item = String> {
+/// The prefixes of `words`, longest first, so that "2 minutes" is not taken for 2 seconds.
+fn prefixes(words: &[&str]) -> impl Iterator<Item = String> {
     (1..=words.len()).rev().map(|count| {
         let start = words[..count].join(" ");
         start.trim_start_matches(['"', '\'']).trim_end_matches(['.', ',', ';', ':', '!', '"', '\'']).to_owned()
@@ -65,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_wait_is_read_as_vendors_write_it() {
+    fn a_wait_is_read_as_apis_write_it() {
         // 2026-10-21T07:27:00Z
         let now = UNIX_EPOCH + Duration::from_secs(1_792_567_620);
         for (text, seconds) in [

@@ -11,7 +11,7 @@ use super::event::Event;
 use crate::admission::Budget;
 use crate::config::{ActivitySpec, LivePolicies};
 use crate::drain::Host;
-use crate::jobs::{Surroundings, Sweeper, is_job_name};
+use crate::jobs::{SweepContext, Sweeper, is_job_name};
 
 /// Even an invocation that is too short for a poll keeps its jobs' tasks alive.
 const LEAST_TIME: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ impl Plan {
         if specs.is_empty() {
             return None;
         }
-        let surroundings = Surroundings {
+        let context = SweepContext {
             service: host.service.clone(),
             executions: host.backends.executions.clone()?,
             table: host.table.clone()?,
@@ -33,7 +33,7 @@ impl Plan {
             stop: host.stop.clone(),
             metrics: host.metrics_output(&self.config),
         };
-        Some(Sweeper::new(surroundings, specs, &self.changes))
+        Some(Sweeper::new(context, specs, &self.changes))
     }
 
     /// A tick sweeps all open jobs, and a job's end visits that one. This comes first, since it frees slots.

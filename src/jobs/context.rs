@@ -7,7 +7,7 @@ use crate::model::{Lifetime, Stop};
 use crate::service::{Executions, Service};
 use crate::telemetry::MetricsSink;
 
-pub(crate) struct Surroundings {
+pub(crate) struct SweepContext {
     pub(crate) service: Arc<dyn Service>,
     pub(crate) executions: Arc<dyn Executions>,
     pub(crate) table: Arc<dyn Table>,

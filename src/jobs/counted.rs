@@ -1,7 +1,6 @@
 //! A handler whose tasks each get a slot in the table before they run, and keep it if they are deferred.
 //!
-//! The slot comes first because nobody knows beforehand whether a handler will defer, and the worker may die
-//! just after it has.
+//! The slot is taken first because the worker can't know whether a handler will defer, and may crash just after it has.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +18,7 @@ use crate::model::before;
 use crate::service::Calls;
 
 const TIME_TO_OPEN: Duration = Duration::from_secs(15);
-/// An answer waits for this, so it is short.
+/// This is short, because the task's answer isn't reported until the job is closed.
 const TIME_TO_CLOSE: Duration = Duration::from_secs(3);
 const BEFORE_CUTOFF: Duration = Duration::from_millis(500);
 
@@ -27,11 +26,12 @@ const BEFORE_CUTOFF: Duration = Duration::from_millis(500);
 struct Counted {
     inner: Arc<dyn Handler>,
     jobs: Arc<OpenJobs>,
-    /// The lease uses the table's connections too, so they must not depend on the handlers' threads.
+    /// Calls to the table run here. The lease shares their connections, which would stall if they ran on a thread that
+    /// a handler can block.
     io_runtime: Handle,
 }
 
-/// Call it on the I/O thread.
+/// Call this on the I/O thread, because it keeps the current runtime for its calls to the table.
 pub(crate) fn counted(inner: Arc<dyn Handler>, jobs: Arc<OpenJobs>) -> Arc<dyn Handler> {
     Arc::new(Counted { inner, jobs, io_runtime: Handle::current() })
 }
@@ -49,7 +49,7 @@ impl Handler for Counted {
 impl Counted {
     async fn run(self, input: String, context: Context) -> Answer {
         let name = job_name(context.token());
-        let _in_hand = self.jobs.take_in_hand(&name, context.ticket().group().map(|group| group.digest));
+        let _running = self.jobs.take_in_hand(&name, context.ticket().group().map(|group| group.digest));
         let slot = self.on_io_thread(open(self.jobs.clone(), name.clone(), context.clone())).await??;
         context.notes().job = Some(slot);
         let answer = self.inner.call(input, context.clone()).await;
@@ -81,11 +81,11 @@ async fn open(jobs: Arc<OpenJobs>, name: String, context: Context) -> Result<Job
     let not_stored = |failed| format!("its job can't be stored: {failed}");
     let since = match jobs.take_slot(calls, &name).await {
         Ok(Some(since)) => since,
-        // The limit was lowered while its poll was open.
+        // The limit was lowered while this task's poll was open.
         Ok(None) => return Err(Failure::not_started("open jobs are using all the slots")),
         Err(failed) => return Err(Failure::retryable(not_stored(failed)).of_nature(Nature::NotCalled)),
     };
-    // The task is handed back, since another try with the same token would repeat the write.
+    // The task goes back to Step Functions, because another try with the same token would repeat the write.
     jobs.store(calls, &name, &job).await.map_err(|failed| Failure::not_started(&not_stored(failed)))?;
     Ok(JobSlot { name, start_by: jobs.clock.read().moment_of(since + START_WINDOW), may_be_running: false })
 }

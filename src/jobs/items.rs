@@ -11,17 +11,18 @@ use crate::model::{Arn, TaskToken, sha256};
 
 /// After its slot was taken, a job's start may be sent for this long.
 pub(super) const START_WINDOW: Millis = 30_000;
-/// AWS refuses a request that was signed five minutes ago. So a job that has not appeared by then never will.
-pub(super) const GIVEN_UP_AFTER: Millis = START_WINDOW + 305_000;
+/// AWS refuses a request that was signed five minutes ago. So a job whose execution has not appeared this long after it
+/// took its slot will never start.
+pub(super) const ABANDON_AFTER: Millis = START_WINDOW + 305_000;
 const NAME_BYTES: usize = 16;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Index {
     pub(super) revision: u64,
-    /// When each took its slot, by name.
+    /// When each job took its slot, by the job's name.
     pub(crate) jobs: BTreeMap<String, Millis>,
-    /// Of those that have one.
+    /// The group of each job that has one, by the job's name.
     pub(super) groups: BTreeMap<String, Digest>,
 }
 
@@ -47,7 +48,7 @@ impl Edited for Index {
 pub(super) struct Job {
     pub(super) activity: String,
     pub(super) token: TaskToken,
-    /// The job is this machine's execution of the same name. A deferred task has none.
+    /// The ARN of the state machine. The job is its execution with the job's name. A deferred task has none.
     pub(super) machine: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) input: Option<Digest>,
@@ -66,17 +67,17 @@ impl Stored for Job {
                           back in the queue";
 }
 
-/// Jobs that took their slots together are in the order of their names.
+/// A job's position in the order of starts. Jobs that took their slots at the same time are ordered by name.
 pub(super) fn place(name: &str, since: Millis) -> Place {
     Place::new(since, name.get(..8).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0))
 }
 
-/// The start of the token's SHA-256, which says nothing of use about the token.
+/// The start of the token's SHA-256, so that the name can be shown without revealing the token.
 pub(super) fn job_name(token: &TaskToken) -> String {
     hex::encode(&sha256(token.as_str())[..NAME_BYTES])
 }
 
-/// Others may start the job's machine too.
+/// Whether an execution's name could be a job's. Others may start the same state machine too.
 pub(crate) fn is_job_name(name: &str) -> bool {
     name.len() == 2 * NAME_BYTES && name.bytes().all(|digit| digit.is_ascii_hexdigit())
 }

@@ -1,7 +1,7 @@
-//! Jobs: work that a task has begun, and that keeps the task's slot beyond the invocation.
+//! Jobs: work that a task has started, and that keeps the task's slot after the invocation has ended.
 //!
-//! An activity's open jobs are listed in one item of the table, the index, and each has an item of its own
-//! with its token. The steps are in an order that is safe to cut anywhere:
+//! An activity's open jobs are listed in one item of the table, the index. Each job also has an item of its own, which
+//! holds its task's token. The steps are ordered so that a worker can safely crash between any two:
 //!
 //! 1. Add the job to the index, on the condition that fewer than the limit are there.
 //! 2. Store its item.
@@ -10,8 +10,9 @@
 //! 5. Delete its item.
 //! 6. Take it out of the index.
 //!
-//! So whatever runs is in the index. The task's own invocation takes the first three steps, in `counted`. Any
-//! later one takes the rest, in `sweep`, and gives up a job that has not come past step 3 in time.
+//! So every running job is in the index. The task's own invocation takes the first three steps, in `counted`. Later
+//! invocations take the rest, in `sweep`, and abandon a job that has not got past step 3 in time. A *visit* checks on
+//! one open job, and a *sweep* visits all those of an activity.
 
 mod context;
 mod counted;
@@ -22,7 +23,7 @@ mod sweep;
 mod tell;
 mod visit;
 
-pub(crate) use context::Surroundings;
+pub(crate) use context::SweepContext;
 pub(crate) use counted::counted;
 #[cfg(feature = "main")]
 pub(crate) use items::Index;

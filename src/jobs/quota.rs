@@ -1,4 +1,4 @@
-//! How the whole fleet keeps its visits to one activity's jobs within the quotas. This is stored data.
+//! A rate limiter that keeps all workers' visits to one activity's jobs within AWS's quotas. This is stored data.
 //!
 //! It is an item of its own because a write is billed by the item's size, and the index can be large.
 
@@ -18,24 +18,24 @@ pub(super) const SHORTEST_SWEEP_GAP: Millis = 5_000;
 #[serde(default)]
 pub(super) struct Visits {
     revision: u64,
-    /// When the whole burst is there again.
+    /// When the token bucket will be full again.
     refilled_at: Millis,
     /// No sweep begins before this.
     pub(super) next_sweep: Millis,
-    /// Who claimed the last sweep.
+    /// The random id of the last sweep, by which a worker recognises its own claim.
     pub(super) swept_by: String,
-    /// The last job whose execution a sweep read. The next goes on after it.
+    /// The last job whose execution a sweep read. The next sweep continues after it.
     pub(super) swept_to: String,
 }
 
 /// One activity's part of the quota.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
+pub(super) struct QuotaShare {
     pub(super) burst: usize,
     pub(super) gap: Millis,
 }
 
-impl Share {
+impl QuotaShare {
     pub(super) fn among(activities: usize) -> Self {
         Self { burst: (DESCRIBE_BURST / activities).max(1), gap: DESCRIBE_GAP * activities as Millis }
     }
@@ -46,8 +46,8 @@ impl Visits {
         format!("visits:{activity}")
     }
 
-    /// Takes as many of the `wanted` reads of an execution as are left, and says how many that is.
-    pub(super) fn take(&mut self, wanted: usize, share: Share, now: Millis) -> usize {
+    /// Takes quota for up to `wanted` DescribeExecution calls, and returns how many it got.
+    pub(super) fn take(&mut self, wanted: usize, share: QuotaShare, now: Millis) -> usize {
         let used = self.refilled_at.saturating_sub(now).div_ceil(share.gap) as usize;
         let taken = wanted.min(share.burst.saturating_sub(used));
         if taken > 0 {

@@ -1,13 +1,14 @@
-//! One look at one open job: a heartbeat for its task, and steps 4 and 5 if it has ended.
+//! One check of one open job. It sends a heartbeat for the job's task. If the job has ended, it answers the task and
+//! deletes the job's item, which are steps 4 and 5 in `jobs`.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::items::{GIVEN_UP_AFTER, Job, place};
+use super::items::{ABANDON_AFTER, Job, place};
 use super::tell::tell_limiters;
-use super::{OpenJobs, Surroundings};
+use super::{OpenJobs, SweepContext};
 use crate::admission::{Outcome, Verdict};
 use crate::handler::{Failure, names};
 use crate::lease::Millis;
@@ -16,20 +17,20 @@ use crate::service::{CallFailed, Calls, Progress, ServiceFault};
 use crate::task::report::{Delivery, Recipient, ReportError, deliver};
 
 pub(super) struct Visit<'a> {
-    pub(super) surroundings: &'a Surroundings,
+    pub(super) context: &'a SweepContext,
     pub(super) jobs: &'a OpenJobs,
     pub(super) calls: Calls,
     pub(super) name: &'a str,
-    /// When it took its slot.
+    /// When the job took its slot.
     pub(super) since: Millis,
     /// Whether the quotas leave room to read its execution, and to stop it.
     pub(super) may_describe: bool,
     pub(super) may_stop: bool,
 }
 
-pub(super) enum Found {
+pub(super) enum JobStatus {
     StillOpen,
-    /// It is over, and had no result for the worker to report.
+    /// The job is over, and had no result for the worker to report.
     Closed,
     Ended {
         delivery: Delivery,
@@ -47,30 +48,37 @@ enum TaskState {
 }
 
 impl Visit<'_> {
-    pub(super) async fn make(&self) -> Result<Found, Error> {
+    pub(super) async fn run(&self) -> Result<JobStatus, Error> {
         let Some(job) = self.jobs.read_job(self.calls, self.name).await.map_err(|it| self.error(it))? else {
-            return if self.is_overdue() { self.close(Found::Closed).await } else { Ok(Found::StillOpen) };
+            return if self.is_overdue() { self.close(JobStatus::Closed).await } else { Ok(JobStatus::StillOpen) };
         };
         let task = self.heartbeat(&job).await;
-        let Some(machine) = job.machine.as_ref().and_then(|arn| Arn::parse(arn, Resource::StateMachine)) else {
-            return if task? == TaskState::Open { Ok(Found::StillOpen) } else { self.close(Found::Closed).await };
+        let Some(state_machine) = job.machine.as_ref().and_then(|arn| Arn::parse(arn, Resource::StateMachine)) else {
+            return if task? == TaskState::Open {
+                Ok(JobStatus::StillOpen)
+            } else {
+                self.close(JobStatus::Closed).await
+            };
         };
-        // A job that has ended gives its slot up, whatever became of the heartbeat and the stop.
+        // A job that has ended must free its slot even if the heartbeat or the stop failed, so their errors are
+        // returned only while it is still open.
         let is_closed = task.as_ref().is_ok_and(|task| *task == TaskState::Closed);
-        let stopped = if is_closed && self.may_stop { self.stop(&machine).await } else { Ok(()) };
-        let Some(result) = self.result(&machine).await? else { return task.and(stopped).map(|()| Found::StillOpen) };
+        let stopped = if is_closed && self.may_stop { self.stop(&state_machine).await } else { Ok(()) };
+        let Some(result) = self.result(&state_machine).await? else {
+            return task.and(stopped).map(|()| JobStatus::StillOpen);
+        };
         let delivery = if is_closed { Delivery::new(TaskOutcome::Revoked) } else { self.report(&job, result).await? };
         let duration = Duration::from_millis(self.jobs.clock.now().saturating_sub(self.since));
-        self.close(Found::Ended { delivery, duration }).await
+        self.close(JobStatus::Ended { delivery, duration }).await
     }
 
-    /// Whether it is too late for its start to arrive.
+    /// Whether so much time has passed that the job's StartExecution call can no longer arrive.
     fn is_overdue(&self) -> bool {
-        self.jobs.clock.now() >= self.since + GIVEN_UP_AFTER
+        self.jobs.clock.now() >= self.since + ABANDON_AFTER
     }
 
     async fn heartbeat(&self, job: &Job) -> Result<TaskState, Error> {
-        let send = || self.surroundings.service.heartbeat(self.jobs.spec.arn.region(), &job.token);
+        let send = || self.context.service.heartbeat(self.jobs.spec.arn.region(), &job.token);
         match self.calls.retry("states:SendTaskHeartbeat", send).await {
             Ok(()) => Ok(TaskState::Open),
             Err(failed) if failed.error.fault == ServiceFault::TaskGone => Ok(TaskState::Closed),
@@ -79,8 +87,8 @@ impl Visit<'_> {
         }
     }
 
-    async fn stop(&self, machine: &Arn) -> Result<(), Error> {
-        let stop = self.surroundings.executions.stop(machine, self.name);
+    async fn stop(&self, state_machine: &Arn) -> Result<(), Error> {
+        let stop = self.context.executions.stop(state_machine, self.name);
         match self.calls.once("states:StopExecution", stop).await {
             Ok(()) => warn!(
                 activity = self.jobs.spec.name,
@@ -96,16 +104,17 @@ impl Visit<'_> {
         Ok(())
     }
 
-    /// What its task is to be answered with, if the job is known to be over.
-    async fn result(&self, machine: &Arn) -> Result<Option<Result<String, Failure>>, Error> {
+    /// The answer for the job's task, if the job is known to be over.
+    async fn result(&self, state_machine: &Arn) -> Result<Option<Result<String, Failure>>, Error> {
         if !self.may_describe {
             return Ok(None);
         }
-        // A start could still arrive between an early read and a late look at the clock.
+        // Read the clock first. Otherwise the execution could start just after it was described as missing, and the job
+        // would be abandoned while it runs.
         let is_overdue = self.is_overdue();
-        let describe = self.surroundings.executions.describe(machine, self.name);
+        let describe = self.context.executions.describe(state_machine, self.name);
         let progress = self.calls.once("states:DescribeExecution", describe).await.map_err(|it| self.error(it))?;
-        let execution = machine.execution(self.name);
+        let execution = state_machine.execution(self.name);
         let failure = match progress {
             Progress::Missing if is_overdue => Failure::not_started("the worker stopped before it had started the job"),
             Progress::Missing | Progress::Running => return Ok(None),
@@ -115,7 +124,7 @@ impl Visit<'_> {
                 Failure::thrown(names::JOB_ABORTED, "", &format!("{execution} was stopped"))
             }
             Progress::Failed { error, cause } | Progress::Aborted { error, cause } => {
-                // A function's error has reached the job's end with its whole body as the cause.
+                // If a Lambda function's error ended the job, the cause is that error's whole JSON body.
                 Failure::thrown(&error, Fields::of(&cause).text("errorMessage").as_ref().unwrap_or(&cause), &cause)
             }
             Progress::TimedOut => Failure::thrown(names::JOB_TIMED_OUT, "", &format!("{execution} timed out")),
@@ -132,11 +141,11 @@ impl Visit<'_> {
                 failure.outcome(&self.jobs.spec, &*self.jobs.policy.settled(Some(latest)).await)
             }
         };
-        let told = tell_limiters(self.jobs, place(self.name, self.since), job, &outcome, self.calls).await;
-        let verdict = told.map_err(|it| self.error(it))?;
+        let recorded = tell_limiters(self.jobs, place(self.name, self.since), job, &outcome, self.calls).await;
+        let verdict = recorded.map_err(|it| self.error(it))?;
         let result = result.map_err(|failure| if verdict == Verdict::Requeue { failure.requeued() } else { failure });
         let to = Recipient {
-            service: &*self.surroundings.service,
+            service: &*self.context.service,
             region: self.jobs.spec.arn.region(),
             token: &job.token,
             lifetime: self.calls.lifetime,
@@ -152,17 +161,17 @@ impl Visit<'_> {
         }
     }
 
-    async fn close(&self, found: Found) -> Result<Found, Error> {
+    async fn close(&self, status: JobStatus) -> Result<JobStatus, Error> {
         self.jobs.delete(self.calls, self.name).await.map_err(|it| self.error(it))?;
         let activity = &self.jobs.spec.name;
-        match &found {
-            Found::Ended { delivery: Delivery { failure: Some(failure), .. }, .. } => {
+        match &status {
+            JobStatus::Ended { delivery: Delivery { failure: Some(failure), .. }, .. } => {
                 let error = failure.requeued_for().unwrap_or(failure.error());
                 warn!(activity, job = self.name, error, requeued = failure.requeued_for().is_some(), "a job failed");
             }
             _ => info!(activity, job = self.name, "a job has ended"),
         }
-        Ok(found)
+        Ok(status)
     }
 
     fn error(&self, failed: CallFailed) -> Error {

@@ -12,7 +12,9 @@ use super::setters::activity_setters;
 use super::{Activity, Limit, Worker, settings_machine};
 use crate::builtin::layers::BoxLayer;
 use crate::config::{self, Settings, refuse, settings};
-use crate::handler::{Context, Failure, Handler, NamedError, Output, know_type, typed_batch_handler, typed_handler};
+use crate::handler::{
+    Context, Failure, Handler, NamedError, Output, register_error_type, typed_batch_handler, typed_handler,
+};
 use crate::invocation::ReplyHook;
 use crate::model::Error;
 use crate::task::Hooks;
@@ -148,7 +150,7 @@ impl Builder {
     /// another error. You don't need to register a type that a handler returns directly. The registration applies to
     /// the whole process.
     pub fn error_type<E: NamedError + 'static>(self) -> Self {
-        know_type::<E>();
+        register_error_type::<E>();
         self
     }
 
