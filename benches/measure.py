@@ -18,6 +18,8 @@ from processes import BARE, COMMANDS, NODE, OURS, PYTHON, TOOLS, behind_tls, has
 from receiver import receiver
 
 SMALL = {"value": "x" * 1000}
+TENANTS = [{**SMALL, "tenant": number} for number in range(100)]
+BY_TENANT = {"WORKER_GROUP_KEY": "/tenant", "WORKER_REQUEUE": "true"}
 POINTER = {"@middy-store": "s3://bench/small"}
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 
@@ -73,12 +75,17 @@ def compare(title: str, unit: str, turns: list[dict[str, float]]) -> None:
 def peers() -> None:
     row("", OURS, BARE, NODE, "To the loop", "To the npm package")
     row("---", *["---:"] * 5)
-    for scheme, tls in [("HTTP", False), ("HTTPS", True)]:
-        turns = [{name: drain(COMMANDS[name], SMALL, 20_000, tls=tls) for name in COMMANDS} for _ in range(ROUNDS)]
+    cases: dict[str, Callable[[Sequence[str | Path]], Drained]] = {
+        "HTTP": lambda command: drain(command, SMALL, 20_000),
+        "HTTPS": lambda command: drain(command, SMALL, 20_000, tls=True),
+        "HTTPS, 100 groups": lambda command: drain(command, TENANTS, 20_000, tls=True, latency_ms=0, **BY_TENANT),
+    }
+    for case, run in cases.items():
+        turns = [{name: run(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS)]
         compare(
-            f"CPU per task, {scheme}", "µs", [{name: it.microseconds for name, it in turn.items()} for turn in turns]
+            f"CPU per task, {case}", "µs", [{name: it.microseconds for name, it in turn.items()} for turn in turns]
         )
-        compare(f"Peak memory, {scheme}", "MiB", [{name: it.peak_mib for name, it in turn.items()} for turn in turns])
+        compare(f"Peak memory, {case}", "MiB", [{name: it.peak_mib for name, it in turn.items()} for turn in turns])
     compare("Launch to first poll", "ms", [{name: launch_ms(name) for name in COMMANDS} for _ in range(ROUNDS)])
 
 

@@ -85,10 +85,15 @@ def process(command: list[str | Path], settings: Settings, output: Any, errors: 
 
 @contextmanager
 def service(task: Any, count: int, latency_ms: int = 0) -> Iterator[Settings]:
-    """The stand-in with `count` tasks queued. Its settings hold dummy credentials and a loopback endpoint."""
+    """The stand-in with `count` tasks queued, which go round if `task` is a list.
+
+    Its settings hold dummy credentials and a loopback endpoint.
+    """
+    samples = task if isinstance(task, list) else [task]
     with tempfile.NamedTemporaryFile("w") as tasks:
-        print(json.dumps(task), file=tasks, flush=True)
-        options = ["--port", "0", "--tasks", tasks.name, "--repeat", str(count), "--latency-ms", str(latency_ms)]
+        print(*map(json.dumps, samples), sep="\n", file=tasks, flush=True)
+        repeats = str(count // len(samples))
+        options = ["--port", "0", "--tasks", tasks.name, "--repeat", repeats, "--latency-ms", str(latency_ms)]
         with process([*COMMANDS[OURS], "local", *options], {}, subprocess.PIPE, subprocess.STDOUT) as local:
             assert local.child.stdout
             settings: Settings = {}

@@ -1,4 +1,4 @@
-//! Why no task may be claimed or started now.
+//! Why a task has to wait, or will not be started at all.
 
 use tokio::time::Instant;
 
@@ -56,24 +56,74 @@ impl Reason {
     }
 }
 
+/// What a limiter is for, from the narrowest to the widest.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Scope {
+    Group,
+    Activity,
+    NamedLimit,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Blocked {
     pub(crate) reason: Reason,
     /// When to ask again. Without it, time alone changes nothing, and whatever does will wake the drain.
     pub(crate) until: Option<Instant>,
+    pub(super) scope: Scope,
+    /// A pause, a round of probes and a learned rate are advisory: a task that can neither wait nor be requeued starts
+    /// anyway, since failing it would spend a retry for sure. A limit that the user has set is never passed.
+    pub(super) is_advisory: bool,
+}
+
+/// Why a task's handler is not called. The task is requeued where that is on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Refusal {
+    Paused,
+    GroupPaused,
+    GroupBlocked,
+    InputWaits,
+    SuspectRunsAlone,
+    NoStartInTime,
+    LaneFull,
+    OpenJobs,
+    TooManyGroups,
+    LeaseLost,
+    Ended,
 }
 
 impl Blocked {
     pub(crate) fn by(reason: Reason) -> Self {
-        Self { reason, until: None }
+        let is_advisory = matches!(reason, Reason::Paused | Reason::Breaker);
+        Self { reason, until: None, scope: Scope::Activity, is_advisory }
     }
 
     pub(super) fn until(reason: Reason, until: Instant) -> Self {
-        Self { reason, until: Some(until) }
+        Self { until: Some(until), ..Self::by(reason) }
     }
 
     /// Blocked until `end`, unless that has come.
     pub(super) fn before(reason: Reason, end: Instant, now: Instant) -> Result<(), Self> {
         if end > now { Err(Self::until(reason, end)) } else { Ok(()) }
+    }
+}
+
+impl Refusal {
+    /// Completes the sentence "the handler was not called, because ...".
+    pub(crate) fn why(self) -> &'static str {
+        match self {
+            Self::Paused => "the activity is paused",
+            Self::GroupPaused => "its group is paused",
+            Self::GroupBlocked => "its group was paused or reached a limit just as the task was about to start",
+            Self::InputWaits => "the API throttled this input, and the wait before its next try is not over",
+            Self::SuspectRunsAlone => {
+                "a task that was in progress when a worker died has to run alone, and another such task came first"
+            }
+            Self::NoStartInTime => "the limits did not allow the task to start in time",
+            Self::LaneFull => "more tasks were waiting than can start within a minute",
+            Self::OpenJobs => "open jobs are using all the slots",
+            Self::TooManyGroups => "too many other groups are waiting for their rates",
+            Self::LeaseLost => "the lease had expired, and another worker may be using the limit",
+            Self::Ended => "the task had already ended",
+        }
     }
 }

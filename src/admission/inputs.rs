@@ -1,11 +1,16 @@
-//! An input is evidence once. Its first throttle may be the vendor's limit, and slows or pauses the queue. A further
-//! one is its own affair: it waits by itself, for longer each time, and is requeued without a call meanwhile.
+//! The narrowest scope of all: one input. It can be blamed for two things, and then it is kept from harming others.
+//!
+//! **A throttle.** An input is evidence once. Its first throttle may be the API's limit, and slows or pauses the queue.
+//! A further one is its own affair: it waits by itself, for longer each time, and is requeued without a call meanwhile.
+//!
+//! **A crash.** An input that was running when a worker died is a *suspect*, and runs alone (see `isolation`). It is
+//! cleared once it has run and the worker still lives. `lease::crashes` says how inputs become suspects.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::backoff::next_wait;
-use crate::lease::{Digest, Excuse, Millis, ThrottledInput, ThrottledInputs};
+use super::outcome::Outcome;
+use crate::lease::{Cause, Crashes, Digest, Millis, ThrottledInput, ThrottledInputs, millis, next_wait};
 
 /// With these the item has about 50 KB.
 const MOST_INPUTS: usize = 1_000;
@@ -15,53 +20,106 @@ const FIRST_OWN_WAIT: Millis = 5_000;
 /// An input is forgotten this long after its wait. A requeued task is back much sooner, unless it is behind a backlog.
 const FORGOTTEN_AFTER: Millis = 3_600_000;
 const SWEEP_INTERVAL: Millis = 60_000;
-const MOST_TAKEN: usize = 32;
+const MOST_ACCEPTED: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Inputs {
-    /// The last that the vendor has taken. Many executions may have the same, and that must not hide a real limit.
-    taken: VecDeque<Digest>,
+    pub(super) throttled: ThrottledInputs,
+    /// The last that the API has accepted. Many executions may have the same, and that must not hide a real limit.
+    accepted: VecDeque<Digest>,
     next_sweep: Millis,
+    pub(super) is_watching_for_crashes: bool,
+    pub(super) suspects: BTreeSet<Digest>,
+    /// Kept until the table no longer lists them as suspects.
+    pub(super) cleared: BTreeSet<Digest>,
 }
 
 /// A throttle of one task.
-pub(super) struct Throttle {
-    pub(super) input: Digest,
+struct Throttle {
+    input: Digest,
     /// When its call started, and now.
-    pub(super) started: Millis,
-    pub(super) at: Millis,
-    pub(super) wait: Millis,
-    pub(super) is_in_crowd: bool,
+    started: Millis,
+    at: Millis,
+    wait: Millis,
+    is_widespread: bool,
 }
 
 impl Inputs {
+    /// Learns from a call that `started` then, and returns what its outcome means for the wider scopes.
+    /// `is_widespread` says that the API is throttling other calls too.
+    pub(super) fn record(
+        &mut self,
+        input: Digest,
+        outcome: &Outcome,
+        started: Millis,
+        is_widespread: bool,
+        now: Millis,
+    ) -> Outcome {
+        match outcome {
+            Outcome::Throttled { wait } => {
+                let throttle = Throttle { input, started, at: now, wait: wait.map_or(0, millis), is_widespread };
+                if !self.record_throttle(throttle) {
+                    return Outcome::ThrottledAgain;
+                }
+            }
+            Outcome::JobStarted => {}
+            _ if outcome.is_accepted() => self.record_accepted(input),
+            _ => {}
+        }
+        outcome.clone()
+    }
+
+    /// A handler has returned for this input. After a refusal it never got to the work that may kill the worker.
+    pub(super) fn record_survival(&mut self, input: Digest, outcome: &Outcome) {
+        if !outcome.is_refusal() && self.suspects.remove(&input) {
+            self.cleared.insert(input);
+        }
+    }
+
+    /// Takes what the table says of crashes, or nothing if no crash watch is on.
+    pub(super) fn apply_crashes(&mut self, crashes: Option<&Crashes>) {
+        self.is_watching_for_crashes = crashes.is_some();
+        let none = BTreeSet::new();
+        let listed = crashes.map_or(&none, |crashes| &crashes.suspects);
+        self.cleared.retain(|input| listed.contains(input));
+        self.suspects = listed - &self.cleared;
+    }
+
+    /// Whether this input's own wait is still on.
+    pub(super) fn is_waiting(&self, input: Digest, now: Millis) -> bool {
+        self.blame(input).is_some_and(|throttle| throttle.until() > now)
+    }
+
     /// The earlier throttle that this input is blamed for, if there is one.
-    pub(super) fn blame(&self, known: &ThrottledInputs, input: Digest) -> Option<ThrottledInput> {
+    pub(super) fn blame(&self, input: Digest) -> Option<ThrottledInput> {
+        let known = &self.throttled;
         let without_details = || known.more.contains(&input.short()).then(ThrottledInput::default);
-        known.each.get(&input).copied().or_else(without_details).filter(|_| !self.is_shared(known, input))
+        known.each.get(&input).copied().or_else(without_details).filter(|_| !self.is_common(input))
     }
 
-    /// What was stored counts until this drain has seen a call taken.
-    fn is_shared(&self, known: &ThrottledInputs, input: Digest) -> bool {
-        let was_shared = || known.each.get(&input).is_some_and(|it| it.excuse == Some(Excuse::Shared));
-        if self.taken.is_empty() { was_shared() } else { self.taken.contains(&input) }
+    /// What was stored counts until this drain has seen a call accepted.
+    fn is_common(&self, input: Digest) -> bool {
+        let was_common =
+            || self.throttled.each.get(&input).is_some_and(|it| it.other_cause == Some(Cause::CommonInput));
+        if self.accepted.is_empty() { was_common() } else { self.accepted.contains(&input) }
     }
 
-    /// Says whether the throttle is evidence about the vendor.
-    pub(super) fn throttled(&self, known: &mut ThrottledInputs, throttle: Throttle) -> bool {
-        let Throttle { input, started, at, wait, is_in_crowd } = throttle;
-        let first = ThrottledInput { at, wait, repeats: 0, excuse: is_in_crowd.then_some(Excuse::Crowd) };
-        let (entry, is_evidence) = match self.blame(known, input) {
-            None if self.is_shared(known, input) => (ThrottledInput { excuse: Some(Excuse::Shared), ..first }, true),
+    /// Says whether the throttle is evidence about the API.
+    fn record_throttle(&mut self, throttle: Throttle) -> bool {
+        let Throttle { input, started, at, wait, is_widespread } = throttle;
+        let first = ThrottledInput { at, wait, repeats: 0, other_cause: is_widespread.then_some(Cause::Widespread) };
+        let (entry, is_evidence) = match self.blame(input) {
+            None if self.is_common(input) => (ThrottledInput { other_cause: Some(Cause::CommonInput), ..first }, true),
             None => (first, true),
             // It was under way at the last throttle, and is part of that one.
             Some(last) if started < last.at => (last, last.repeats == 0),
             Some(last) => {
                 let wait = wait.max(next_wait(last.wait).max(FIRST_OWN_WAIT));
-                let excuse = last.excuse.filter(|excuse| *excuse == Excuse::Crowd);
-                (ThrottledInput { at, wait, repeats: last.repeats + 1, excuse }, false)
+                let other_cause = last.other_cause.filter(|other_cause| *other_cause == Cause::Widespread);
+                (ThrottledInput { at, wait, repeats: last.repeats + 1, other_cause }, false)
             }
         };
+        let known = &mut self.throttled;
         if known.each.len() >= MOST_INPUTS && !known.each.contains_key(&input) {
             make_room(known);
         }
@@ -70,21 +128,23 @@ impl Inputs {
         is_evidence
     }
 
-    /// The vendor has taken a call with this input.
-    pub(super) fn taken(&mut self, known: &mut ThrottledInputs, input: Digest) {
-        if !self.taken.contains(&input) {
-            self.taken.truncate(MOST_TAKEN - 1);
-            self.taken.push_front(input);
+    /// The API has accepted a call with this input.
+    fn record_accepted(&mut self, input: Digest) {
+        if !self.accepted.contains(&input) {
+            self.accepted.truncate(MOST_ACCEPTED - 1);
+            self.accepted.push_front(input);
         }
-        match known.each.get(&input).map(|it| it.excuse) {
+        let known = &mut self.throttled;
+        match known.each.get(&input).map(|it| it.other_cause) {
             None => forget_short(known, input),
-            // So the crowd was not to blame, and its next throttles are evidence again.
-            Some(Some(Excuse::Crowd)) => known.edit().retain(|_, it| it.excuse != Some(Excuse::Crowd)),
+            // So those throttles were the API's doing, and the next ones of the same inputs are evidence again.
+            Some(Some(Cause::Widespread)) => known.edit().retain(|_, it| it.other_cause != Some(Cause::Widespread)),
             Some(_) => drop(known.edit().remove(&input)),
         }
     }
 
-    pub(super) fn forget_old(&mut self, known: &mut ThrottledInputs, now: Millis) {
+    pub(super) fn forget_old(&mut self, now: Millis) {
+        let known = &mut self.throttled;
         if now < self.next_sweep || (known.each.is_empty() && known.more.is_empty()) {
             return;
         }
@@ -105,7 +165,7 @@ fn make_room(known: &mut ThrottledInputs) {
     let least_blamed = known.each.iter().min_by_key(|(_, it)| (it.repeats > 0, it.until()));
     let Some((digest, input)) = least_blamed.map(|(digest, input)| (*digest, *input)) else { return };
     known.edit().remove(&digest);
-    if input.excuse.is_none() && known.more.len() < MOST_MORE_INPUTS {
+    if input.other_cause.is_none() && known.more.len() < MOST_MORE_INPUTS {
         Arc::make_mut(&mut known.more).insert(digest.short());
     }
 }
@@ -122,18 +182,15 @@ mod tests {
 
     #[test]
     fn inputs_without_details_are_forgotten_with_the_rest_and_not_with_the_first() {
-        let (mut inputs, mut known) = (Inputs::default(), ThrottledInputs::default());
+        let mut inputs = Inputs::default();
         let digest = |number: u64| Digest::of(&number.to_string());
         for number in 0..1_500 {
             let at = number * 1_000;
-            inputs.throttled(
-                &mut known,
-                Throttle { input: digest(number), started: at, at, wait: 0, is_in_crowd: false },
-            );
+            inputs.record_throttle(Throttle { input: digest(number), started: at, at, wait: 0, is_widespread: false });
         }
-        inputs.forget_old(&mut known, FORGOTTEN_AFTER + 600_000);
-        assert!(inputs.blame(&known, digest(550)).is_none() && inputs.blame(&known, digest(0)).is_some());
-        inputs.forget_old(&mut known, FORGOTTEN_AFTER + 1_500_000);
-        assert_eq!(known, ThrottledInputs::default());
+        inputs.forget_old(FORGOTTEN_AFTER + 600_000);
+        assert!(inputs.blame(digest(550)).is_none() && inputs.blame(digest(0)).is_some());
+        inputs.forget_old(FORGOTTEN_AFTER + 1_500_000);
+        assert_eq!(inputs.throttled, ThrottledInputs::default());
     }
 }

@@ -1,6 +1,9 @@
-//! What a call's result means. It is the same for a task, a batch and a job, and every limiter hears the same.
+//! What a call's result means. It is the same for a task, a batch and a job, and every limiter is given the same.
 
 use std::time::Duration;
+
+/// After a job's throttle that names no wait. Jobs are too few and too slow to learn a rate from.
+const WAIT_AFTER_A_JOB: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Outcome {
@@ -12,13 +15,14 @@ pub(crate) enum Outcome {
         error: String,
         fault: Fault,
     },
-    /// Step Functions closed the task after more than its time, so the vendor may hang.
+    /// Step Functions closed the task after more than its time, so the API may hang.
     Hung,
-    /// The vendor turned the call away, and may have said how long to wait.
+    /// The API turned the call away, and may have said how long to wait.
     Throttled {
         wait: Option<Duration>,
     },
-    /// The vendor turned away an input that it had turned away before, which says nothing of its limit.
+    /// The API turned away an input that it had turned away before, or a group that has a limit of its own. That says nothing of the
+    /// limit of the scope that is given this.
     ThrottledAgain,
     /// The handler could not be called, as would happen to any task.
     Unavailable {
@@ -48,14 +52,27 @@ pub(crate) enum Verdict {
 }
 
 impl Outcome {
-    /// Whether the vendor did no work for the call.
+    /// Whether the API did no work for the call.
     pub(super) fn is_refusal(&self) -> bool {
         matches!(self, Self::Throttled { .. } | Self::ThrottledAgain | Self::Unavailable { .. } | Self::NotStarted)
     }
 
-    /// Whether the vendor took the call, whatever else became of it.
-    pub(super) fn is_taken(&self) -> bool {
+    /// Whether the API accepted the call, whatever else became of it.
+    pub(super) fn is_accepted(&self) -> bool {
         matches!(self, Self::Succeeded | Self::Declined | Self::Failed { .. } | Self::JobStarted)
+    }
+
+    /// The same outcome for a job, whose throttle always has a wait.
+    pub(super) fn of_job(&self) -> Self {
+        match self {
+            Self::Throttled { wait: None } => Self::Throttled { wait: Some(WAIT_AFTER_A_JOB) },
+            other => other.clone(),
+        }
+    }
+
+    /// Whether the call shows that the work is sound.
+    pub(super) fn is_success(&self) -> bool {
+        matches!(self, Self::Succeeded | Self::Declined)
     }
 
     /// Of a batch's outcomes, the weightiest stands for the call. So that has failed only if all its tasks have.

@@ -1,12 +1,16 @@
-//! The core behind its lock, and the permits that hold a slot in it.
+//! The core behind its lock, and the permits that hold a poll's or a task's place in it.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
-use super::core::{Core, Step, TaskId};
+use super::blocked::Refusal;
+use super::core::{Core, QueueId, TaskId};
+use super::lanes::Started;
 use super::outcome::{Outcome, Verdict};
-use super::start_queue::Started;
+use super::starts::{Start, Step};
 use crate::config::Policy;
 use crate::lease::{Clock, Digest, GroupKey, Now};
 use crate::model::{Changes, sleep_until_some};
@@ -26,9 +30,9 @@ impl Admission {
         Self(Arc::new(Shared { core: Mutex::new(core), clock, changes }))
     }
 
-    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Core) -> T) -> T {
-        // The tasks in hand are still to be reported after a panic.
-        action(&mut self.0.core.lock().unwrap_or_else(PoisonError::into_inner))
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Core> {
+        // The tasks that it holds are still to be reported after a panic.
+        self.0.core.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A panic on a handler's thread fails only a task, so the drain has to ask.
@@ -36,30 +40,28 @@ impl Admission {
         self.0.core.is_poisoned()
     }
 
+    /// Reads the time under the lock, so that the core never sees it go back.
     fn with_time<T>(&self, action: impl FnOnce(&mut Core, Now) -> T) -> T {
-        self.with(|core| action(core, self.0.clock.read()))
+        action(&mut self.lock(), self.0.clock.read())
     }
 
     /// Call it once `Core::check_poll` has allowed one.
-    pub(crate) fn open_poll(&self, queue: usize, now: Instant) -> PollPermit {
-        self.with(|core| {
-            core.queues[queue].polls += 1;
-            core.count_claim(queue, now);
-        });
+    pub(crate) fn open_poll(&self, queue: QueueId, now: Instant) -> PollPermit {
+        self.lock().open_poll(queue, now);
         PollPermit { admission: Some(self.clone()), queue }
     }
 }
 
-/// The slot of an open poll. Dropping it gives that back.
+/// An open poll. Dropping it gives back its slot.
 pub(crate) struct PollPermit {
-    /// Until the slot has passed to a task.
+    /// Until the poll has brought a task.
     admission: Option<Admission>,
-    queue: usize,
+    queue: QueueId,
 }
 
 impl PollPermit {
-    /// Passes the slot to the task that the poll has brought. Also says why its handler is not to be called, if so.
-    pub(crate) fn into_task(mut self, input: &str, group: Option<GroupKey>) -> (TaskPermit, Option<&'static str>) {
+    /// For the task that the poll has brought. Also says why its handler is not to be called, if that is so.
+    pub(crate) fn into_task(mut self, input: &str, group: Option<GroupKey>) -> (TaskPermit, Option<Refusal>) {
         let admission = self.admission.take().expect("a poll should bring one task");
         let digest = Digest::of(input);
         let (id, refusal) =
@@ -71,28 +73,33 @@ impl PollPermit {
 impl Drop for PollPermit {
     fn drop(&mut self) {
         if let Some(admission) = &self.admission {
-            admission.with(|core| core.queues[self.queue].polls -= 1);
+            admission.lock().close_poll(self.queue);
         }
     }
 }
 
-/// The slot and the start of a task in hand. Dropping it gives back all that it holds.
+/// A task that the worker holds. Dropping it gives back all that it has.
 pub(crate) struct TaskPermit(Ticket);
+
+/// A task whose outcome is recorded. It keeps its slot until it is dropped.
+pub(crate) struct FinishedTask {
+    _permit: TaskPermit,
+}
 
 impl TaskPermit {
     pub(crate) fn ticket(&self) -> Ticket {
         self.0.clone()
     }
 
-    /// Takes what became of the task and what it has cost, once, and says how a failure is to be reported.
-    pub(crate) fn finish(&self, outcome: &Outcome, units: Option<f64>) -> Verdict {
+    /// Records what became of the task and what it has cost, and says how a failure is to be reported.
+    pub(crate) fn finish(self, outcome: &Outcome, units: Option<f64>) -> (Verdict, FinishedTask) {
         let Ticket { admission, id, .. } = &self.0;
         let verdict = admission.with_time(|core, now| core.finish(*id, outcome, units, now));
-        // The drain hears of a success as the task ends. A failure may have begun a pause, which ends the open polls.
+        // The drain learns of a success as the task ends. A failure may have begun a pause, which ends the open polls.
         if *outcome != Outcome::Succeeded {
             admission.0.changes.announce();
         }
-        verdict
+        (verdict, FinishedTask { _permit: self })
     }
 }
 
@@ -102,7 +109,7 @@ impl Drop for TaskPermit {
     }
 }
 
-/// Lets a task's handler wait for the permit's start. It holds nothing itself.
+/// Lets a task's handler wait for its slot and its start. It holds nothing itself, so it can be cloned.
 #[derive(Clone)]
 pub(crate) struct Ticket {
     admission: Admission,
@@ -124,69 +131,83 @@ impl Ticket {
         self.group.as_ref()
     }
 
-    /// Waits for its group's turn, if it has a group. The error says why that has not come.
-    pub(crate) async fn turn(&self) -> Result<(), &'static str> {
-        while self.group.is_some()
-            && let Some(bell) = self.admission.with(|core| core.ask_for_turn(self.id))?
-        {
-            bell.notified().await;
-        }
-        Ok(())
-    }
-
-    /// Whether it runs alone, since it was in hand when a worker died.
+    /// Whether it runs alone, because it was running when a worker died.
     pub(crate) fn is_suspect(&self) -> bool {
         self.id.is_suspect
     }
 
-    /// Joins the line, and starts if nothing is in the way. On the drain's own thread that needs no wake-up.
+    pub(crate) async fn wait_for_slot(&self) -> Result<(), Refusal> {
+        // Without a group it got its slot with its poll, and this spares it the lock.
+        if self.group.is_none() {
+            return Ok(());
+        }
+        let ask = || (self.admission.lock().ask_for_slot(self.id), true);
+        self.wait(ask, std::future::pending()).await
+    }
+
+    /// Gets ready, and starts if nothing is in the way. On the drain's own thread that needs no wake-up.
     pub(crate) fn try_start(&self, input_bytes: usize, latest: Option<Instant>) -> Option<Started> {
         self.admission.with_time(|core, now| {
-            core.join_line(self.id, input_bytes, now);
-            if let Step::Start { started, .. } = core.ask(self.id, latest, true, now) { Some(started) } else { None }
+            core.mark_ready(self.id, input_bytes, now);
+            if let Step::Go((started, _)) = core.ask_to_start(self.id, latest, true, now) {
+                Some(started)
+            } else {
+                None
+            }
         })
     }
 
-    /// Waits in line. Returns the start with the tasks of the call that this one has started, or why there is none.
-    /// Only the first in line has a timer, and wakes the next as it leaves.
-    pub(crate) async fn start(
+    /// Gets ready and waits. Returns the start, with the tasks of the call if it is this task that has started it.
+    pub(crate) async fn wait_for_start(
         &self,
         input_bytes: usize,
         latest: impl Fn() -> Option<Instant>,
         has_room: impl Fn() -> bool,
         is_stopping: impl Future<Output = ()>,
-    ) -> Result<(Started, Vec<u64>), &'static str> {
-        let changes = &self.admission.0.changes;
-        let mut is_stopping = std::pin::pin!(futures_util::FutureExt::fuse(is_stopping));
+    ) -> Result<Start, Refusal> {
         let mut is_first_try = true;
-        loop {
-            let changed = changes.next();
+        let ask = || {
             let (latest, has_room) = (latest(), has_room());
             let step = self.admission.with_time(|core, now| {
                 if is_first_try {
-                    core.join_line(self.id, input_bytes, now);
+                    core.mark_ready(self.id, input_bytes, now);
                 }
-                core.ask(self.id, latest, has_room, now)
+                core.ask_to_start(self.id, latest, has_room, now)
             });
-            // The drain may have a poll to open, or the first of a line to wake.
-            let has_changed_line = match &step {
-                Step::Start { tasks, .. } => !tasks.is_empty(),
+            // The drain may have a poll to open, or a ready task to wake.
+            let has_changed_core = match &step {
+                Step::Go((_, tasks)) => !tasks.is_empty(),
                 Step::Refuse(_) => true,
                 Step::Wait { .. } => is_first_try,
             };
-            if has_changed_line {
-                changes.announce();
+            if has_changed_core {
+                self.admission.0.changes.announce();
             }
             is_first_try = false;
-            let (until, is_first, bell) = match step {
-                Step::Start { started, tasks } => return Ok((started, tasks)),
-                Step::Refuse(why) => return Err(why),
-                Step::Wait { until, is_first, bell } => (until, is_first, bell),
+            (step, has_room)
+        };
+        self.wait(ask, is_stopping).await
+    }
+
+    /// Asks until the answer is not to wait. `ask` also says whether the handler has room. Only the first ready task
+    /// has a timer, and it wakes the next as it leaves.
+    async fn wait<T>(
+        &self,
+        mut ask: impl FnMut() -> (Step<T>, bool),
+        is_stopping: impl Future<Output = ()>,
+    ) -> Result<T, Refusal> {
+        let mut is_stopping = pin!(is_stopping.fuse());
+        loop {
+            let changed = self.admission.0.changes.next();
+            let (until, is_first, notify, has_room) = match ask() {
+                (Step::Go(granted), _) => return Ok(granted),
+                (Step::Refuse(refusal), _) => return Err(refusal),
+                (Step::Wait { until, is_first, notify }, has_room) => (until, is_first, notify, has_room),
             };
             // All of these only wait.
             tokio::select! {
                 biased;
-                () = bell.notified() => {}
+                () = notify.notified() => {}
                 () = sleep_until_some(until) => {}
                 () = changed, if is_first && !has_room => {}
                 () = &mut is_stopping, if is_first => {}
@@ -195,18 +216,22 @@ impl Ticket {
     }
 
     /// The drain does this too, but may come to it only after this task's result.
-    pub(crate) fn follow_policy(&self, policy: &Policy) {
-        self.admission.with(|core| core.follow_policy(self.id.queue, policy));
+    pub(crate) fn apply_policy(&self, policy: &Policy) {
+        self.admission.lock().apply_policy(self.id.queue, policy);
     }
 
-    /// Gives up the task's place in the line or in its call, so that it can wait for another start.
+    /// Gives up the task's start or its part in a call, so that it can wait for another start.
     pub(crate) fn step_back(&self, outcome: &Outcome) {
         self.admission.with_time(|core, now| core.step_back(self.id, outcome, now));
         self.admission.0.changes.announce();
     }
 
-    /// When the pause in force ends.
+    /// When the last of the pauses that apply to this task ends.
     pub(crate) fn pause_end(&self) -> Option<Instant> {
-        self.admission.with_time(|core, now| core.state(self.id.queue, now).pause.map(|it| now.moment_of(it.end())))
+        self.admission.with_time(|core, now| {
+            // A handler may outlive its task, and then the group may be gone too.
+            core.queue(self.id.queue).lanes.lane(self.id.lane)?;
+            core.pause_end(self.id.queue, self.id.lane, now)
+        })
     }
 }

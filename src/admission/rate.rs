@@ -43,14 +43,25 @@ impl Rate {
         filling + self.interval() * (self.most_calls_ahead() - 1).saturating_add(displaced)
     }
 
-    /// A poll may open if its task would wait no longer than that, behind this many calls.
-    pub(super) fn check_poll(self, calls_ahead: u32, next_start: Instant, now: Instant) -> Result<(), Blocked> {
-        let spare_calls = (self.most_calls_ahead() - 1).checked_sub(calls_ahead).ok_or(Blocked::by(Reason::Rate))?;
-        Blocked::before(Reason::Rate, before(next_start, self.interval() * spare_calls), now)
+    /// How far ahead of its start a task may be given a slot: a second's worth of calls, less its own.
+    pub(super) fn lead(self) -> Duration {
+        self.interval() * (self.most_calls_ahead() - 1)
+    }
+
+    /// Whether a call that comes behind this many others would start within `lead` from now.
+    pub(super) fn check(
+        self,
+        calls_ahead: u32,
+        lead: Duration,
+        next_start: Instant,
+        now: Instant,
+    ) -> Result<(), Blocked> {
+        let spare_time = lead.checked_sub(self.interval() * calls_ahead).ok_or(Blocked::by(Reason::Rate))?;
+        Blocked::before(Reason::Rate, before(next_start, spare_time), now)
     }
 }
 
-/// When the calls of the last second really started, oldest first. Most vendors count by the second.
+/// When the calls of the last second really started, oldest first. Most APIs count by the second.
 #[derive(Default)]
 pub(super) struct RecentStarts(VecDeque<Instant>);
 

@@ -7,17 +7,13 @@
 use std::time::Duration;
 
 use super::blocked::{Blocked, Reason};
-use crate::lease::{BackPressure, Mean, MissingUnits, Now, UnitsAccount};
+use crate::lease::{Now, UnitsAccount};
 
 const MOST_CREDIT: Duration = Duration::from_secs(10);
 /// Absurd numbers in outputs must not stall the queue.
 const MOST_DEBT: Duration = Duration::from_secs(600);
 /// Ten minutes' worth of the highest limit that can be set. More is absurd even while there is no limit.
 pub(super) const HIGHEST_COST: f64 = 1e16;
-/// The mean follows about this many of the latest tasks.
-const TASKS_IN_MEAN: u32 = 10;
-/// After this many outputs with no number and still no mean, the pointer is taken to be wrong.
-const MOST_MISSING: u32 = 10;
 /// Tasks are claimed this long before their starts, so that a poll's round trip wastes no units.
 const CLAIM_AHEAD: Duration = Duration::from_secs(1);
 /// A call may start this early, since a timer is always a little late.
@@ -29,7 +25,7 @@ pub(super) struct Units {
 }
 
 impl Units {
-    fn allowed_in(self, time: Duration) -> f64 {
+    pub(super) fn allowed_in(self, time: Duration) -> f64 {
         self.per_minute / 60.0 * time.as_secs_f64()
     }
 
@@ -52,8 +48,8 @@ impl Units {
         account.spent += units.min(self.allowed_in(MOST_DEBT) - (account.spent - account.paid));
     }
 
-    /// A poll may open if its task would soon start, behind calls that cost this much.
-    pub(super) fn check_poll(self, account: UnitsAccount, ahead: f64, now: Now) -> Result<(), Blocked> {
+    /// A task may have a slot if it would soon start, behind calls that cost this much.
+    pub(super) fn check_slot(self, account: UnitsAccount, ahead: f64, now: Now) -> Result<(), Blocked> {
         let spare = self.allowed_in(CLAIM_AHEAD) - ahead;
         if spare < 0.0 { Err(Blocked::by(Reason::Units)) } else { self.check_debt(account, spare, now) }
     }
@@ -64,25 +60,4 @@ impl Units {
         let wait = Duration::from_secs_f64((spent - paid - allowed).max(0.0) * 60.0 / self.per_minute);
         if wait > TOLERANCE { Err(Blocked::until(Reason::Units, now.instant + wait)) } else { Ok(()) }
     }
-}
-
-pub(super) fn add_to_mean(state: &mut BackPressure, units: f64) {
-    state.missing_units = None;
-    let mean = state.mean_units.get_or_insert(Mean { units, tasks: 0 });
-    mean.tasks = mean.tasks.saturating_add(1).min(TASKS_IN_MEAN);
-    mean.units += (units - mean.units) / f64::from(mean.tasks);
-}
-
-pub(super) fn count_missing(state: &mut BackPressure, pointers: &[String]) {
-    let outputs = missing(state, pointers) + 1;
-    state.missing_units = Some(MissingUnits { pointers: pointers.to_vec(), outputs });
-}
-
-/// Without a mean no task is charged anything, so the limit would limit nothing.
-pub(super) fn are_never_found(state: &BackPressure, pointers: &[String]) -> bool {
-    missing(state, pointers) >= MOST_MISSING
-}
-
-fn missing(state: &BackPressure, pointers: &[String]) -> u32 {
-    state.missing_units.as_ref().filter(|it| it.pointers == pointers).map_or(0, |it| it.outputs.min(MOST_MISSING))
 }

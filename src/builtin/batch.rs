@@ -99,7 +99,7 @@ fn key(context: &Context, number: u64) -> Key {
     (Arc::as_ptr(context.scope()).addr(), number)
 }
 
-/// Takes a task's input back, and the task out of the line, if no call has it when this is dropped.
+/// Takes a task's input back, and the task off the list of ready tasks, if no call has it when this is dropped.
 struct LeftInput<'a> {
     batches: &'a Batches,
     key: Key,

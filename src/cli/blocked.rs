@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::admission::Reason;
+use crate::admission::{Reason, too_many_groups};
 use crate::config::ActivitySpec;
-use crate::lease::{Holdup, Item, Millis, time_of};
+use crate::lease::{BlockedReason, Item, MOST_GROUP_STARTS, Millis, time_of};
 
 /// Programs read this as JSON, so the field names must not change.
 #[derive(Serialize)]
@@ -27,7 +27,7 @@ pub(super) fn find(
     now: Millis,
 ) -> Option<Blocked> {
     let both = || std::iter::once(item).chain(shared);
-    if let Some(pause) = both().find_map(|item| item.back_pressure.pause_at(now)) {
+    if let Some(pause) = both().find_map(|item| item.back_pressure.scope.pause_at(now)) {
         return blocked(Reason::of_pause(pause), &pause.cause, pause.until);
     }
     if let Some(claim) = both().find_map(|item| item.silent_claim(now)) {
@@ -38,22 +38,26 @@ pub(super) fn find(
         );
         return blocked(Reason::Concurrency, detail, Some(claim.expires));
     }
-    let limits = item.back_pressure.overrides.at(now).or(spec.limits());
+    let limits = item.back_pressure.scope.operator.overrides.at(now).or(spec.limits());
     if limits.concurrency.is_some_and(|slots| open_jobs >= slots) {
         return blocked(Reason::Concurrency, format!("{open_jobs} open jobs are using all the slots"), None);
     }
     let has_rate = limits.tasks_per_second.is_some();
     let is_held = item.live_holder(now).is_some();
-    match &item.holdup {
-        Some(Holdup { reason, detail }) if is_held => {
+    match &item.blocked {
+        Some(BlockedReason { reason, detail }) if is_held => {
             Some(Blocked { reason: reason.clone(), detail: detail.clone(), until: None })
         }
         _ if is_held => None,
-        Some(Holdup { reason, detail }) if reason == Holdup::ERROR => Some(Blocked {
+        Some(BlockedReason { reason, detail }) if reason == BlockedReason::ERROR => Some(Blocked {
             reason: reason.clone(),
             detail: format!("the last worker that held the lease stopped: {detail}"),
             until: None,
         }),
+        _ if has_too_many_groups(spec, item, now) => {
+            let BlockedReason { reason, detail } = too_many_groups();
+            Some(Blocked { reason, detail, until: None })
+        }
         _ if has_rate && item.next_start > now => {
             blocked(Reason::Rate, "the rate limit doesn't allow another task to start yet", Some(item.next_start))
         }
@@ -63,4 +67,10 @@ pub(super) fn find(
             None,
         ),
     }
+}
+
+/// Whether the last holder has left as many groups waiting for their rates as it could.
+fn has_too_many_groups(spec: &ActivitySpec, item: &Item, now: Millis) -> bool {
+    let gap = spec.group_limits().tasks_per_second.map_or(0.0, |rate| 1_000.0 / rate) as Millis;
+    item.group_starts().filter(|(_, started)| started + gap > now).count() >= MOST_GROUP_STARTS
 }

@@ -74,8 +74,8 @@ async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> Cl
         let accepted = vendor.accepted() - accepted_before;
         let rejected = vendor.rejected() - rejected_before;
         let queue = count(stack, |stage| !matches!(stage, Stage::Ended { .. }));
-        let pace = worker.plan().served[0].back_pressure.lock().pace.clone();
-        let pace = pace.map_or("-".to_owned(), |pace| format!("{:.1}", pace.per_second));
+        let pace = worker.plan().memory_table.with_item(stack.activity.as_str(), |item| item.scope.learned_rate());
+        let pace = pace.map_or("-".to_owned(), |pace| format!("{pace:.1}"));
         print(format_args!("{number:>6}  {limit:>11}  {pace:>12}  {accepted:>8}  {rejected:>8}  {queue:>7}"))?;
         if queue == 0 {
             break;

@@ -13,7 +13,7 @@ use crate::config::settings::{GROUP_KEY, TABLE};
 use crate::config::{ActivitySpec, Config, LimitSpec, Limits};
 use crate::invocation::{Mark, Reading};
 use crate::jobs::Index;
-use crate::lease::{BackPressure, Clock, Digest, GroupKey, Item, MOST_GROUPS, Table, stored};
+use crate::lease::{Clock, Digest, GroupKey, Item, MOST_GROUPS, ScopeState, Table, stored};
 use crate::service::{CallFailed, Calls, Sdk};
 use crate::worker::{Builder, connect_table};
 
@@ -61,10 +61,15 @@ impl<'a> Target<'a> {
     }
 
     /// Changes its part of the item.
-    pub(super) fn edit<T>(self, item: &mut Item, edit: impl FnOnce(&mut BackPressure) -> T) -> T {
+    pub(super) fn edit<T>(self, item: &mut Item, edit: impl FnOnce(&mut ScopeState) -> T) -> T {
+        item.back_pressure.edit(self.group(), Clock::System.now(), edit)
+    }
+
+    /// The value of its group, if it is one.
+    pub(super) fn group(self) -> Option<&'a str> {
         match self {
-            Self::Group(_, value) => item.back_pressure.groups.edit(&GroupKey::of(value), Clock::System.now(), edit),
-            _ => edit(&mut item.back_pressure),
+            Self::Group(_, value) => Some(value),
+            Self::Activity(_) | Self::Limit(_) => None,
         }
     }
 }
@@ -147,7 +152,7 @@ impl Fleet {
         }));
         if groups.is_empty() {
             return Err(
-                format!("--group needs an activity that is deployed with {GROUP_KEY}. Nothing was changed").into()
+                format!("--group needs an activity that is deployed with {GROUP_KEY}, and not a named limit. Nothing was changed").into()
             );
         }
         Ok(groups)

@@ -61,7 +61,7 @@ impl Forecast {
             (Some(Waiting { tasks, .. }), Some(rate)) if !is_paused => Some((tasks as f64 / rate).ceil() as u64),
             _ => None,
         };
-        let holdup = recent.main_holdup().filter(|_| tasks_per_second.is_some());
+        let holdup = recent.main_blocked_reason().filter(|_| tasks_per_second.is_some());
         let (failures, since) = recent.failures();
         Self {
             waiting,

@@ -9,7 +9,7 @@ use super::parse::seconds;
 use super::pause::Activities;
 use crate::config::Limits;
 use crate::config::settings::UNITS_KEY;
-use crate::lease::{BackPressure, Clock, Overrides, millis, time_of};
+use crate::lease::{Clock, Overrides, ScopeState, millis, time_of};
 use crate::worker::Builder;
 
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ pub(super) async fn run(builder: Builder, options: &Options) -> CliResult {
     let targets = fleet.choose(options.activities.name.as_deref(), options.activities.group.as_deref(), unnamed)?;
     require_usable(wanted, &targets, &fleet).map_err(|fix| format!("{fix}. Nothing was changed"))?;
     for target in targets {
-        let change = |state: &mut BackPressure| {
+        let change = |state: &mut ScopeState| {
             if options.reset { reset(state) } else { set(state, wanted, options.seconds, target) }
         };
         print(format_args!("{target}: {}", fleet.edit(target, |item| target.edit(item, change)).await?))?;
@@ -104,9 +104,9 @@ fn require_usable(wanted: Limits, targets: &[Target], fleet: &Fleet) -> Result<(
     }
 }
 
-fn set(state: &mut BackPressure, wanted: Limits, time: Option<Duration>, target: Target) -> String {
+fn set(state: &mut ScopeState, wanted: Limits, time: Option<Duration>, target: Target) -> String {
     let now = Clock::System.now();
-    let overrides = &mut state.overrides;
+    let overrides = &mut state.operator.overrides;
     overrides.set(wanted, time.map(|time| now.saturating_add(millis(time))), now);
     format!(
         "{}. Workers apply this within 10 s, and don't cancel any running task",
@@ -125,8 +125,8 @@ pub(super) fn describe(overrides: &Overrides, deployed: Limits) -> String {
     Vec::from_iter(groups).join("; ")
 }
 
-fn reset(state: &mut BackPressure) -> String {
-    let was_set = std::mem::take(&mut state.overrides).at(Clock::System.now()) != Limits::default();
+fn reset(state: &mut ScopeState) -> String {
+    let was_set = std::mem::take(&mut state.operator.overrides).at(Clock::System.now()) != Limits::default();
     if was_set { "the deployed limits apply again within 10 s" } else { "the deployed limits were already in force" }
         .to_owned()
 }

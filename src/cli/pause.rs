@@ -7,7 +7,7 @@ use super::error::CliResult;
 use super::fleet::{Fleet, Target, Unnamed};
 use super::output::print;
 use super::source::Source;
-use crate::lease::{BackPressure, Clock, Item, Millis, Pause, millis, time_of};
+use crate::lease::{BackPressure, Clock, Digest, Item, Millis, Pause, ScopeState, millis, time_of};
 use crate::worker::Builder;
 
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ pub(super) async fn pause(builder: Builder, activities: &Activities, time: Optio
     };
     change(&fleet, activities, Unnamed::Activities, |item, target| {
         target.edit(item, |state| {
-            state.operator_pause = Some(Pause::by_operator(until));
+            state.operator.pause = Some(Pause::by_operator(until));
             format!("paused {length}. Workers {stop} within 10 s, and finish the tasks that are running{caveat}")
         })
     })
@@ -44,10 +44,8 @@ pub(super) async fn resume(builder: Builder, activities: &Activities, force: boo
     let fleet = Fleet::find(builder, &activities.source).await?;
     change(&fleet, activities, Unnamed::ActivitiesAndLimits, |item, target| {
         let now = Clock::System.now();
-        let resumed = target.edit(item, |state| end_back_pressure(state, now));
-        // A throttled input's group is not recorded, so end all the waits. One of those inputs may have paused this
-        // group.
-        item.back_pressure.throttled_inputs.end_waits(now);
+        let resumed = what_resume_ends(&item.back_pressure, target.group(), now);
+        item.back_pressure.resume(target.group(), now);
         item.crashes.suspects.clear();
         let lease = if force { Some(free_lease(item, now)) } else { describe_lease(item, now) };
         format!("{resumed}{}", lease.map(|lease| format!(". {lease}")).unwrap_or_default())
@@ -64,30 +62,28 @@ pub(super) async fn resume(builder: Builder, activities: &Activities, force: boo
     }
 }
 
-fn end_back_pressure(state: &mut BackPressure, now: Millis) -> String {
-    let mut changes = Vec::new();
-    if state.pause_at(now).is_some() {
-        changes.push("ended the pause");
+fn what_resume_ends(all: &BackPressure, group: Option<&str>, now: Millis) -> String {
+    let not_stored = ScopeState::default();
+    let state = match group {
+        Some(value) => all.groups.each.get(&Digest::of(value)).map_or(&not_stored, |group| &group.state),
+        None => &all.scope,
+    };
+    let has_waiting_inputs = all.inputs.each.values().any(|input| input.until() > now);
+    let has_held_groups = all.groups.each.values().any(|group| group.is_held_back(now));
+    let changes = [
+        (state.pause_at(now).is_some(), "ended the pause"),
+        (state.is_breaker_open(), "closed the circuit breaker"),
+        (state.learned_rate().is_some(), "reset the learned rate"),
+        (group.is_none() && has_waiting_inputs, "ended the waits of throttled inputs"),
+        (group.is_none() && has_held_groups, "resumed its groups"),
+        (state.units.account.spent > state.units.account.paid, "cleared the units that were used beyond the limit"),
+        (state.units.missing.is_some(), "cleared the record of outputs that reported no units"),
+    ];
+    let changes = Vec::from_iter(changes.into_iter().filter_map(|(applies, change)| applies.then_some(change)));
+    if changes.is_empty() && group.is_some() {
+        return "resumed. The table had no pause for it, and a running worker drops any that it has not stored yet"
+            .to_owned();
     }
-    if state.breaker_pause.is_some() {
-        changes.push("closed the circuit breaker");
-    }
-    if state.pace.is_some() {
-        changes.push("reset the learned rate");
-    }
-    if state.throttled_inputs.each.values().any(|input| input.until() > now) {
-        changes.push("ended the waits of throttled inputs");
-    }
-    if !state.groups.held.is_empty() {
-        changes.push("resumed its groups");
-    }
-    if state.units.spent > state.units.paid {
-        changes.push("cleared the units that were used beyond the limit");
-    }
-    if state.missing_units.is_some() {
-        changes.push("cleared the record of outputs that reported no units");
-    }
-    state.resume(now);
     if changes.is_empty() {
         return "it was not paused, and its circuit breaker was already closed".to_owned();
     }

@@ -17,7 +17,7 @@ use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, U
 use super::status_text::{show, show_limit};
 use crate::config::{ActivitySpec, LimitSpec, Limits};
 use crate::jobs::Index;
-use crate::lease::{BackPressure, Clock, Item, Millis, Overrides, time_of};
+use crate::lease::{Clock, Item, Millis, ScopeState, time_of};
 use crate::model::Arn;
 use crate::service::aws::Aws;
 use crate::service::backlog::Backlog;
@@ -145,31 +145,31 @@ async fn read_item(fleet: &Fleet, target: Target<'_>, unread: &mut Unread) -> Op
 fn limit_status<'a>(spec: &'a LimitSpec, item: &Item, now: Millis) -> LimitStatus<'a> {
     LimitStatus {
         name: &spec.name,
-        limits: limit_values(spec.limits, &item.back_pressure, now),
-        pause: pause_of(&item.back_pressure, now),
-        pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
+        limits: limit_values(spec.limits, &item.back_pressure.scope, now),
+        pause: pause_of(&item.back_pressure.scope, now),
+        pace: item.back_pressure.scope.learned_rate(),
     }
 }
 
 /// Paused ones first.
 fn held_back_groups(deployed: Limits, item: &Item, now: Millis) -> Vec<GroupStatus> {
-    let mut groups = Vec::from_iter(item.back_pressure.groups.held.values().map(|held| {
-        let state = held.state();
+    let held_back = item.back_pressure.groups.each.values().filter(|group| group.is_held_back(now));
+    let mut groups = Vec::from_iter(held_back.map(|held| {
+        let state = &held.state;
         GroupStatus {
             value: held.name.to_string(),
-            limits: limit_values(deployed, &state, now),
-            pause: pause_of(&state, now),
-            breaker_open: state.breaker_pause.is_some(),
-            pace: state.pace.map(|pace| pace.per_second),
+            limits: limit_values(deployed, state, now),
+            pause: pause_of(state, now),
+            breaker_open: state.is_breaker_open(),
+            pace: state.learned_rate(),
         }
     }));
-    groups.retain(|it| it.pause.is_some() || it.breaker_open || it.pace.is_some() || it.limits.overridden.is_some());
     groups.sort_by_key(|it| (it.pause.is_none() && !it.breaker_open, it.value.clone()));
     groups
 }
 
-fn limit_values(deployed: Limits, state: &BackPressure, now: Millis) -> LimitValues {
-    let overrides: &Overrides = &state.overrides;
+fn limit_values(deployed: Limits, state: &ScopeState, now: Millis) -> LimitValues {
+    let overrides = &state.operator.overrides;
     let current = overrides.at(now);
     let ends = current.by_key().into_iter().zip(overrides.ends());
     LimitValues {
@@ -181,7 +181,7 @@ fn limit_values(deployed: Limits, state: &BackPressure, now: Millis) -> LimitVal
     }
 }
 
-fn pause_of(state: &BackPressure, now: Millis) -> Option<Until> {
+fn pause_of(state: &ScopeState, now: Millis) -> Option<Until> {
     let pause = state.pause_at(now)?;
     Some(Until { name: None, cause: Some(pause.cause.clone()), until: pause.until.map(time_of) })
 }
@@ -202,8 +202,8 @@ fn status<'a>(
     // The next holder will close a breaker that has been turned off.
     let breaker = &in_force.breaker_failures;
     let is_known = breaker.source != ValueSource::Default || machines.watched.is_empty();
-    if breaker.value == 0 && is_known && !item.back_pressure.has_no_credit {
-        item.back_pressure.close_breaker();
+    if breaker.value == 0 && is_known && !item.back_pressure.scope.breaker.has_no_credit {
+        item.back_pressure.scope.close_breaker();
     }
     let holder = item.live_holder(now);
     let open_jobs = jobs.as_ref().map_or(0, |index| index.jobs.len());
@@ -211,12 +211,11 @@ fn status<'a>(
     let is_unwatched = |arn: &Arn| !machines.watched.is_empty() && !machines.watched.contains(arn);
     let unwatched =
         machines.search.users.iter().filter(|it| it.activities.contains(&spec.arn) && is_unwatched(&it.arn));
-    let pause = pause_of(&item.back_pressure, now).or_else(|| pause_of(&shared?.back_pressure, now));
+    let pause = pause_of(&item.back_pressure.scope, now).or_else(|| pause_of(&shared?.back_pressure.scope, now));
     // Short pauses that the API asks for are already part of the measured rate, so they don't prevent a forecast.
-    let is_paused = [Some(&item), shared]
-        .into_iter()
-        .flatten()
-        .any(|it| it.back_pressure.pause_at(now + SHORT_PAUSE).is_some() || it.back_pressure.breaker_pause.is_some());
+    let is_paused = [Some(&item), shared].into_iter().flatten().any(|it| {
+        it.back_pressure.scope.pause_at(now + SHORT_PAUSE).is_some() || it.back_pressure.scope.is_breaker_open()
+    });
     Status {
         name: &spec.name,
         arn: spec.arn.as_str(),
@@ -224,12 +223,12 @@ fn status<'a>(
         has_item,
         holder: holder.map(|it| Until { name: Some(it.owner.clone()), cause: None, until: Some(time_of(it.expires)) }),
         pause,
-        breaker_open: item.back_pressure.breaker_pause.is_some(),
-        breaker_error: item.back_pressure.breaker_error.clone(),
-        pace: item.back_pressure.pace.as_ref().map(|pace| pace.per_second),
-        throttled_inputs: item.back_pressure.throttled_inputs.set_aside(now),
+        breaker_open: item.back_pressure.scope.is_breaker_open(),
+        breaker_error: item.back_pressure.scope.breaker.open_error.clone(),
+        pace: item.back_pressure.scope.learned_rate(),
+        throttled_inputs: item.back_pressure.inputs.set_aside(now),
         suspect_inputs: if item.crashes.watch_until > now { item.crashes.suspects.len() } else { 0 },
-        limits: limit_values(spec.limits(), &item.back_pressure, now),
+        limits: limit_values(spec.limits(), &item.back_pressure.scope, now),
         in_force,
         limit: spec.limit.as_deref(),
         blocked: if has_item { blocked::find(spec, &item, shared, open_jobs, now) } else { None },

@@ -82,7 +82,7 @@ impl Policy {
         self.contract.retries(error)
     }
 
-    /// How long a task in hand can wait. Its state's timeout runs meanwhile, and must leave time for the call.
+    /// How long a task that the worker holds can wait. Its state's timeout runs meanwhile, and must leave time for the call.
     pub(crate) fn time_to_wait(&self, task_time: Duration) -> Duration {
         time_left_for_waiting(self.contract.timeout_seconds.unwrap_or(u32::MAX), task_time)
     }

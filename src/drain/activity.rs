@@ -6,17 +6,19 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::claiming::LongWait;
+use super::blocked::{BlockedLog, LongWait};
 use super::errors::Errors;
 use super::handler_start::HandlerStart;
-use super::holdups::Holdups;
+use super::host::Served;
 use super::notices::Notices;
 use super::polling::Polling;
 use super::progress::{DRY_POLL, Progress};
+use super::release;
+use super::shared::{Drain, Phase};
 use super::tally::Tally;
+use super::timing::earliest;
 use super::work::{Event, PollReply};
-use super::{Drain, Phase, Served, earliest, release};
-use crate::admission::{Budget, Core, PollPermit, QueueState};
+use crate::admission::{Budget, Core, PollPermit, QueueId, QueueState, Refusal};
 use crate::config::ActivitySpec;
 use crate::config::settings::UNITS_KEY;
 use crate::handler::Scope;
@@ -27,8 +29,7 @@ use crate::service::{ServiceFault, Task};
 use crate::task::{Ended, TaskRunner};
 
 pub(super) struct ActivityDrain {
-    /// Of its queue, its own limiter and that one's keeper.
-    pub(super) index: usize,
+    pub(super) queue: QueueId,
     served: Served,
     pub(super) spec: Arc<ActivitySpec>,
     pub(super) runner: Arc<TaskRunner>,
@@ -38,7 +39,7 @@ pub(super) struct ActivityDrain {
     /// Not before the lease is held, and not after a wake-up that came as it was freed.
     pub(super) knows_jobs: bool,
     pub(super) errors: Errors,
-    pub(super) holdups: Holdups,
+    pub(super) blocked: BlockedLog,
     pub(super) long_wait: Option<LongWait>,
     pub(super) notices: Notices,
     pub(super) progress: Progress,
@@ -46,16 +47,16 @@ pub(super) struct ActivityDrain {
 }
 
 impl ActivityDrain {
-    /// A running task sends an error that would hit every task to `task_errors`, with `index`.
+    /// A running task sends an error that would hit every task to `task_errors`, with `queue`.
     pub(super) fn new(
-        index: usize,
+        queue: QueueId,
         served: &Served,
         drain: &Drain,
-        task_errors: mpsc::UnboundedSender<(usize, Error)>,
+        task_errors: mpsc::UnboundedSender<(QueueId, Error)>,
     ) -> Self {
         let Drain { config, host, options, began, .. } = drain;
         let spec = served.spec.clone();
-        let budget = drain.admission.with(|core| core.queues[index].budget);
+        let budget = drain.admission.lock().budget(queue);
         // A job's probe is its execution, and its start must not be cut short.
         let can_cancel_probes = served.handler.can_be_cancelled() && spec.job_machine.is_none();
         let place = config.activities.iter().take_while(|other| other.arn != spec.arn).count();
@@ -78,22 +79,22 @@ impl ActivityDrain {
             hooks: served.hooks.clone(),
             warned_of_no_group: Arc::new(Once::new()),
             // The drain outlives its tasks, so it is there to receive this.
-            stop_claiming: Arc::new(move |error| drop(task_errors.send((index, error)))),
+            stop_claiming: Arc::new(move |error| drop(task_errors.send((queue, error)))),
         };
         let mut errors = Errors::new(served.refused_in_a_row.clone());
         if let Err(error) = budget.require_one_poll(&spec, *began) {
             errors.stop_claiming(error);
         }
         Self {
-            index,
+            queue,
             served: served.clone(),
             runner: Arc::new(runner),
             handler: HandlerStart::NotStarted,
-            polling: Polling::new(index, spec.clone(), *began),
+            polling: Polling::new(queue, spec.clone(), *began),
             jobs,
             knows_jobs: false,
             errors,
-            holdups: Holdups::new(&spec.name, *began),
+            blocked: BlockedLog::new(&spec.name, *began),
             long_wait: None,
             notices: Notices::new(&spec.name, *began),
             progress: Progress::new(*began),
@@ -103,11 +104,11 @@ impl ActivityDrain {
     }
 
     pub(super) fn state(&self, drain: &Drain) -> QueueState {
-        drain.admission.with(|core| core.state(self.index, drain.now))
+        drain.admission.lock().state(self.queue, drain.now)
     }
 
     pub(super) fn budget(&self, drain: &Drain) -> Budget {
-        drain.admission.with(|core| core.queues[self.index].budget)
+        drain.admission.lock().budget(self.queue)
     }
 
     /// Starts whatever is due, and says when to look again.
@@ -123,42 +124,44 @@ impl ActivityDrain {
         {
             self.handler_failed(drain, error);
         }
-        let (for_round, state, budget) = drain.admission.with(|core| {
-            self.jobs.as_ref().inspect(|jobs| jobs.exchange_with(core, self.index, now));
-            let for_round = core.end_failed_round(self.index, self.is_claiming(phase), now);
-            (for_round, core.state(self.index, now), core.queues[self.index].budget)
-        });
+        let (for_round, state, budget) = {
+            let core = &mut *drain.admission.lock();
+            self.jobs.as_ref().inspect(|jobs| jobs.exchange_with(core, self.queue, now));
+            let for_round = core.end_failed_round(self.queue, self.is_claiming(phase), now);
+            (for_round, core.state(self.queue, now), core.budget(self.queue))
+        };
         if state.has_no_units {
             self.errors.stop_claiming(no_units(&self.spec));
         }
         if drain.admission.has_panicked() {
             self.errors.stop_claiming(Error::host("the worker has a bug", "it panicked while it applied the limits"));
         }
-        let (for_turns, turns_held_by) = self.give_turns(drain, self.is_claiming(phase));
+        let (for_slots, slots_blocked_by) = self.grant_slots(drain, self.is_claiming(phase));
+        self.log_groups(drain, &state);
         // The other activities of its named limit would wait for a poll that is left open.
-        let is_handing_over = self.spec.limit.is_some() && drain.host.table.is_some() && state.is_spent;
+        let is_handing_over = self.spec.limit.is_some() && drain.host.has_leases() && state.is_spent;
         let for_polls = match self.is_claiming(phase) && !is_handing_over {
             true => self.claim(drain),
             false => self.polling.end(drain, &self.runner),
         };
-        self.progress.is_held_by(turns_held_by.or(self.holdups.current()), now.instant);
+        self.progress.set_blocked_by(slots_blocked_by.or(self.blocked.current()), now.instant);
         if state.pause.as_ref().is_some_and(|pause| pause.kind == PauseKind::Operator) {
             self.progress.ran_dry();
         }
         // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
-        let last_poll = budget.last_poll().filter(|at| *at >= now.instant && drain.host.table.is_some());
+        let last_poll = budget.last_poll().filter(|at| *at >= now.instant && drain.host.has_leases());
         let for_hand_over = last_poll.map(|at| at + Duration::from_millis(1));
         let for_pause = self.notices.pause(state.pause, &mut self.tally.metrics, now);
         let mut for_reminder = None;
         if let Some(fatal) = self.errors.fatal() {
-            self.holdups.stopped_by(fatal, now.instant);
+            self.blocked.stopped_by(fatal, now.instant);
             let goes_on = phase == Phase::Claiming && drain.config.activities.len() > 1;
             for_reminder = goes_on.then(|| self.notices.remind_of(fatal, now.instant));
         }
         let for_metrics = self.tally.metrics.flush_if_due(now.instant);
         earliest([
             for_round,
-            for_turns,
+            for_slots,
             for_polls,
             for_hand_over,
             for_pause,
@@ -168,10 +171,25 @@ impl ActivityDrain {
         ])
     }
 
+    fn log_groups(&mut self, drain: &Drain, state: &QueueState) {
+        if self.spec.groups.is_none() {
+            return;
+        }
+        let policy = &self.runner.scope.policy;
+        if self.tally.summary.received > 0 && policy.is_settled() {
+            self.notices.groups_held_back(policy.get().why_groups_are_held_back());
+        }
+        self.notices.too_many_groups(state.has_too_many_groups);
+        let pauses = drain.admission.lock().take_new_pauses(self.queue);
+        for (group, pause) in pauses {
+            self.notices.group_paused(&group, &pause, &mut self.tally.metrics, drain.now);
+        }
+    }
+
     /// While this worker holds a named limit for its other activities, no tick can serve one that an error has
     /// stopped. So it tries again as the ticks would.
     fn next_try(&mut self, drain: &Drain, phase: Phase) -> Option<Instant> {
-        let shuts_ticks_out = self.spec.limit.is_some() && drain.host.table.is_some() && phase == Phase::Claiming;
+        let shuts_ticks_out = self.spec.limit.is_some() && drain.host.has_leases() && phase == Phase::Claiming;
         self.errors.next_try(drain.now.instant).filter(|_| shuts_ticks_out)
     }
 
@@ -181,7 +199,7 @@ impl ActivityDrain {
 
     /// Whether it would poll, now or later.
     pub(super) fn wants_polls(&self, core: &Core, phase: Phase, now: Now) -> bool {
-        self.is_claiming(phase) && !core.is_spent(self.index, now) && !self.makes_way(now.instant)
+        self.is_claiming(phase) && !core.is_spent(self.queue, now) && !self.makes_way(now.instant)
     }
 
     /// Takes a piece of work that has come back.
@@ -212,7 +230,8 @@ impl ActivityDrain {
             Ok(()) => self.served.warn_of_gaps(drain.host, budget, drain.began),
             Err(error) => self.errors.stop_claiming(error),
         }
-        if drain.admission.with(|core| std::mem::replace(&mut core.queues[self.index].budget, budget)) != budget {
+        if self.budget(drain) != budget {
+            drain.admission.lock().set_budget(self.queue, budget);
             let scope = Arc::make_mut(&mut Arc::make_mut(&mut self.runner).scope);
             scope.task_time = budget.task_time;
             scope.deadlines.time_per_task = budget.time_per_task();
@@ -231,19 +250,13 @@ impl ActivityDrain {
             self.polling.replied(now);
         }
         let has_waited = now - began > DRY_POLL && !matches!(reply, PollReply::Failed(_));
-        if has_waited && self.state(drain).tasks == 0 {
+        if has_waited && !drain.admission.lock().holds_tasks(self.queue) {
             self.progress.ran_dry();
         }
         match reply {
             PollReply::Task(task) => match release::marked_activity(&task.input) {
                 Some(named) => self.answer_marker(drain, task, &named, began),
-                None => {
-                    self.polling.pollers.got_task(began, now);
-                    self.tally.summary.received += 1;
-                    self.progress.task_received(drain.now);
-                    let ending = self.runner.clone().run(task, permit, now);
-                    drain.work.spawn(self.index, async move { Event::TaskEnded(Box::new(ending.await)) });
-                }
+                None => self.run_task(drain, task, permit, began),
             },
             PollReply::Nothing => self.polling.pollers.got_nothing(began),
             PollReply::HungUp => self.polling.pollers.closed(began),
@@ -256,21 +269,36 @@ impl ActivityDrain {
         }
     }
 
+    fn run_task(&mut self, drain: &mut Drain, task: Task, permit: PollPermit, began: Instant) {
+        let now = drain.now.instant;
+        self.tally.summary.received += 1;
+        self.progress.task_received(drain.now);
+        let (refusal, ending) = self.runner.clone().run(task, permit, now);
+        drain.work.spawn(self.queue, async move { Event::TaskEnded(Box::new(ending.await)) });
+        // The end of a job wakes the worker, so a task that waits for one is no reason to stay.
+        match refusal {
+            Some(Refusal::OpenJobs) => self.polling.pollers.got_task_that_cannot_start(began, now),
+            _ => self.polling.pollers.got_task(began, now),
+        }
+    }
+
     fn answer_marker(&mut self, drain: &mut Drain, marker: Task, named: &str, began: Instant) {
         self.polling.pollers.got_reply(began);
-        if self.state(drain).tasks == 0 {
+        if !drain.admission.lock().holds_tasks(self.queue) {
             self.progress.ran_dry();
         }
         if let Err(error) = release::check_address(drain.config, &self.spec, named) {
             self.errors.fail_at_the_end(error);
         }
         let answer = release::answer(self.runner.clone(), marker.token);
-        drain.work.spawn(self.index, async { Event::MarkerAnswered(answer.await) });
+        drain.work.spawn(self.queue, async { Event::MarkerAnswered(answer.await) });
     }
 
     fn task_ended(&mut self, drain: &mut Drain, mut ended: Ended) {
-        self.state(drain).pace.inspect(|pace| self.tally.metrics.pace(*pace));
-        drain.busy_until = drain.now.instant;
+        drain.admission.lock().learned_rate(self.queue).inspect(|rate| self.tally.metrics.pace(*rate));
+        if ended.refusal != Some(Refusal::OpenJobs) {
+            drain.busy_until = drain.now.instant;
+        }
         self.tally.task_ended(&mut ended, drain.now.instant);
         self.progress.task_ended(&ended.delivery, drain.now);
         self.errors.task_ended(ended.delivery);

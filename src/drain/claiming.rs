@@ -1,19 +1,13 @@
-//! Opening an activity's polls, and noting why none opens.
+//! Taking an activity's tasks: opening its polls, noting why none opens, and granting slots to the tasks that wait.
 
 use tokio::time::Instant;
 
 use super::activity::ActivityDrain;
+use super::blocked::LongWait;
 use super::handler_start::HandlerStart;
-use super::{Drain, earliest};
+use super::shared::Drain;
+use super::timing::earliest;
 use crate::admission::{Blocked, Reason};
-
-/// The latest limit that was met, if it lasts until a known time. It is remembered because freeing the lease hides
-/// it: admission then says only `not_holder`.
-pub(super) struct LongWait {
-    pub(super) reason: Reason,
-    pub(super) until: Instant,
-    pub(super) explanation: Option<String>,
-}
 
 impl ActivityDrain {
     /// A worker that can't work leaves the lease to one that may be able to.
@@ -21,11 +15,30 @@ impl ActivityDrain {
         self.handler.is_overdue(now) || self.polling.makes_way_until(now).is_some()
     }
 
+    /// Grants every slot that is due. Says when to look again, and what of the activity's keeps the next task waiting.
+    pub(super) fn grant_slots(&mut self, drain: &Drain, is_claiming: bool) -> (Option<Instant>, Option<Reason>) {
+        let (Drain { admission, now, .. }, queue) = (drain, self.queue);
+        let for_surplus = admission.lock().requeue_surplus(queue, is_claiming, *now);
+        loop {
+            let next_grant = admission.lock().next_grant(queue, *now);
+            let grant = match next_grant {
+                Ok(Some(grant)) => grant,
+                Ok(None) => return (earliest([for_surplus, admission.lock().next_grant_at(queue, *now)]), None),
+                Err(blocked) => return (earliest([for_surplus, blocked.until]), Some(blocked.reason)),
+            };
+            // Asking for room may start a process, so the core is not locked. The handler announces new room.
+            if self.handler != HandlerStart::Ready || !self.runner.handler.has_room(grant.slots_taken()) {
+                return (for_surplus, Some(Reason::NoRoom));
+            }
+            admission.lock().grant(queue, grant, *now);
+        }
+    }
+
     /// Opens the polls that are wanted and allowed, and says when to look again.
     pub(super) fn claim(&mut self, drain: &mut Drain) -> Option<Instant> {
         let now = drain.now.instant;
-        let mut may_poll = drain.admission.with(|core| core.allows_polling(self.index, drain.now));
-        if drain.host.table.is_some() && self.makes_way(now) {
+        let mut may_poll = drain.admission.lock().check_listening(self.queue, drain.now);
+        if drain.host.has_leases() && self.makes_way(now) {
             may_poll = may_poll.and(Err(Blocked::by(Reason::NotHolder)));
         }
         // The handler is first started when it is needed. From then on it is tried while a poll could follow.
@@ -34,7 +47,7 @@ impl ActivityDrain {
             if budget.allows_poll(now)
                 && let Some(starting) = self.handler.begin(&self.runner, budget.time_to_last_poll(now), now)
             {
-                drain.work.spawn(self.index, starting);
+                drain.work.spawn(self.queue, starting);
             }
         }
         let for_polls = match may_poll {
@@ -52,14 +65,14 @@ impl ActivityDrain {
         let now = drain.now.instant;
         let opened = self.open_polls(drain);
         if self.polling.pollers.open() > 0 {
-            self.holdups.clear(now);
+            self.blocked.clear(now);
         }
         self.long_wait = None;
         // No task will come to ask for the reading that may turn requeue on, so the drain asks, and stays for it.
         let awaits_reading = opened.is_err_and(|blocked| blocked.reason == Reason::Group)
             && self.runner.scope.policy.ask_for_reading().is_some();
         // A probe may end at any moment, so only a limit's time is certain.
-        if let Err(Blocked { reason, until: Some(until) }) = opened
+        if let Err(Blocked { reason, until: Some(until), .. }) = opened
             && reason.is_a_limit()
             && !awaits_reading
         {
@@ -93,7 +106,7 @@ impl ActivityDrain {
                 Some(at) if at <= drain.now.instant => {}
                 later => return Ok(later),
             }
-            let claimed = drain.admission.with(|core| core.check_poll(self.index, drain.now))?;
+            let claimed = drain.admission.lock().check_poll(self.queue, drain.now)?;
             if self.handler != HandlerStart::Ready {
                 return Err(Blocked::by(Reason::HandlerStarting));
             }
@@ -101,7 +114,7 @@ impl ActivityDrain {
             if claimed.is_some_and(|claimed| !self.runner.handler.has_room(claimed)) {
                 return Err(Blocked::by(Reason::NoRoom));
             }
-            self.polling.open(drain, &self.runner, drain.admission.open_poll(self.index, drain.now.instant));
+            self.polling.open(drain, &self.runner, drain.admission.open_poll(self.queue, drain.now.instant));
             self.tally.summary.polls += 1;
         }
     }
@@ -112,19 +125,19 @@ impl ActivityDrain {
             return blocked.until;
         }
         let now = drain.now.instant;
-        if self.holdups.note(blocked.reason, now) {
-            self.holdups.tell(blocked.reason, self.explain(drain, blocked.reason), now);
+        if self.blocked.note(blocked.reason, now) {
+            self.blocked.report(blocked.reason, self.explain(drain, blocked.reason), now);
         }
-        earliest([blocked.until, Some(self.holdups.next_look(now))])
+        earliest([blocked.until, Some(self.blocked.next_look(now))])
     }
 
     /// A reason in words, for the log and `status`.
     pub(super) fn explain(&self, drain: &Drain, reason: Reason) -> String {
         let known_here = match reason {
             Reason::NoRoom => self.runner.handler.why_no_room(),
-            Reason::NotHolder => drain.leases_of(self.index).into_iter().rev().find_map(|lease| lease.why_not_holder()),
+            Reason::NotHolder => drain.leases_of(self.queue).into_iter().rev().find_map(|lease| lease.why_not_holder()),
             _ => None,
         };
-        known_here.unwrap_or_else(|| drain.admission.with(|core| core.explain(self.index, reason, drain.now)))
+        known_here.unwrap_or_else(|| drain.admission.lock().explain(self.queue, reason, drain.now))
     }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::activity::ActivityDrain;
-use super::{Drain, TICK};
+use super::shared::Drain;
+use super::timing::TICK;
 use crate::admission::{Budget, QueueState, Reason};
 use crate::model::{Error, Lifetime, Stopped, Summary};
 
@@ -22,9 +23,7 @@ pub(super) struct Finished {
 
 impl ActivityDrain {
     pub(super) fn ending<'a>(&'a self, drain: &'a Drain) -> Ending<'a> {
-        let (state, budget) =
-            drain.admission.with(|core| (core.state(self.index, drain.now), core.queues[self.index].budget));
-        Ending { activity: self, drain, state, budget, now: drain.now.instant }
+        Ending { activity: self, drain, state: self.state(drain), budget: self.budget(drain), now: drain.now.instant }
     }
 
     /// When it will have listened in vain for long enough. A long-running worker never has.
@@ -35,22 +34,22 @@ impl ActivityDrain {
 
     /// Whether the drain may end, as far as this activity goes.
     pub(super) fn is_done(&self, drain: &Drain) -> bool {
-        let ending = self.ending(drain);
-        ending.state.tasks == 0 && (self.errors.fatal().is_some() || ending.has_nothing_to_wait_for())
+        let holds_tasks = drain.admission.lock().holds_tasks(self.queue);
+        !holds_tasks && (self.errors.fatal().is_some() || self.ending(drain).has_nothing_to_wait_for())
     }
 
     pub(super) fn finish(mut self, drain: &Drain) -> Finished {
         self.tally.metrics.flush();
         let ending = self.ending(drain);
-        let (mut stopped, last_holdup) = (ending.why(), ending.last_holdup());
+        let (mut stopped, last_blocked_reason) = (ending.why(), ending.last_blocked_reason());
         // A short budget must not hide a broken set-up.
         let has_left_early = !ending.is_idle() && !drain.host.stop.is_signalled();
-        let unsettled = drain.leases_of(self.index).into_iter().filter_map(|lease| lease.unsettled());
+        let unsettled = drain.leases_of(self.queue).into_iter().filter_map(|lease| lease.unsettled());
         for error in self.polling.only_errors().filter(|_| has_left_early).into_iter().chain(unsettled) {
             self.errors.stop_claiming(error);
         }
-        if let Some((reason, detail)) = last_holdup {
-            self.holdups.log(reason, &detail, drain.now.instant);
+        if let Some((reason, detail)) = last_blocked_reason {
+            self.blocked.log(reason, &detail, drain.now.instant);
         }
         let (error, blocked_handlers) = (self.errors.into_error(), self.tally.blocked_handlers);
         if error.is_some() || blocked_handlers > 0 {
@@ -71,23 +70,19 @@ pub(super) struct Ending<'a> {
 }
 
 impl Ending<'_> {
-    fn has_table(&self) -> bool {
-        self.drain.host.table.is_some()
-    }
-
     fn is_long_running(&self) -> bool {
         self.drain.host.lifetime == Lifetime::LongRunning
     }
 
     fn is_turned_away(&self) -> bool {
-        self.has_table() && self.drain.leases_of(self.activity.index).iter().any(|lease| lease.is_turned_away())
+        self.drain.leases_of(self.activity.queue).iter().any(|lease| lease.is_turned_away())
     }
 
     fn held_by_jobs(&self) -> Option<Reason> {
         self.state.held_by_jobs.filter(|_| self.activity.knows_jobs)
     }
 
-    /// For an activity that has no task in hand.
+    /// For an activity that holds no task.
     fn has_nothing_to_wait_for(&self) -> bool {
         if self.is_turned_away() {
             return true;
@@ -106,7 +101,7 @@ impl Ending<'_> {
 
     /// With a table, the next tick knows as much as this one, so a long wait for a start or a slot is not billed.
     pub(super) fn waits_past_next_tick(&self) -> bool {
-        if !self.has_table() || self.is_long_running() || self.state.polls > 0 {
+        if !self.drain.host.has_leases() || self.is_long_running() || self.state.polls > 0 {
             return false;
         }
         let Some(until) = self.activity.long_wait.as_ref().map(|wait| wait.until) else { return false };
@@ -124,7 +119,7 @@ impl Ending<'_> {
 
     /// Without a table the next invocation knows nothing of this one's last start, so a slow rate's gap is sat out here.
     pub(super) fn rate_gap_end(&self) -> Option<Instant> {
-        if self.has_table() || self.state.has_reached_max_tasks {
+        if self.drain.host.has_leases() || self.state.has_reached_max_tasks {
             return None;
         }
         Some(self.state.rate_gap_end?.min(self.budget.last_receipt()?))
@@ -141,7 +136,7 @@ impl Ending<'_> {
             Stopped::JobsRunning
         } else if self.waits_past_next_tick() {
             Stopped::Budget
-        } else if self.has_table() && self.activity.tally.summary.polls == 0 {
+        } else if self.drain.host.has_leases() && self.activity.tally.summary.polls == 0 {
             Stopped::AlreadyAwake
         } else if self.is_idle() || self.is_turned_away() {
             Stopped::Idle
@@ -151,7 +146,7 @@ impl Ending<'_> {
     }
 
     /// A drain that returns at once has had no time to say why.
-    fn last_holdup(&self) -> Option<(Reason, String)> {
+    fn last_blocked_reason(&self) -> Option<(Reason, String)> {
         let reason = match (&self.activity.long_wait, self.held_by_jobs()) {
             (_, Some(reason)) if self.state.pause.is_none() => reason,
             (Some(wait), _) if self.waits_past_next_tick() => return Some((wait.reason, wait.explanation.clone()?)),

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tokio::time::Instant;
 
-use super::TICK;
+use super::timing::TICK;
 use crate::model::{Error, ErrorKind, TaskOutcome};
 use crate::task::report::{Delivery, ReportError};
 

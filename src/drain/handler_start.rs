@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, warn};
 
-use super::MAX_TIME_UNABLE;
+use super::timing::MAX_TIME_UNABLE;
 use super::work::Event;
 use crate::handler::Starting;
 use crate::model::{Error, ErrorKind, Lifetime};

@@ -3,7 +3,6 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Once};
 
-use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::warn;
@@ -11,7 +10,7 @@ use tracing::warn;
 use crate::admission::Budget;
 use crate::config::{ActivitySpec, Config};
 use crate::handler::{Handler, LambdaInvocation};
-use crate::lease::{BackPressure, Clock, STANDBY_WINDOW, Table, millis};
+use crate::lease::{Clock, STANDBY_WINDOW, Table, millis};
 use crate::model::{Lifetime, Stop};
 use crate::service::{Backends, Service};
 use crate::task::Hooks;
@@ -34,6 +33,12 @@ pub(crate) struct Host {
 }
 
 impl Host {
+    /// Whether workers take turns through a DynamoDB table. Only then does the next invocation know what this one knows,
+    /// so that work can be left to it. With a table in memory, each worker is on its own.
+    pub(crate) fn has_leases(&self) -> bool {
+        self.table.is_some()
+    }
+
     /// The metrics' namespace and where their lines go, unless they are off.
     pub(crate) fn metrics_output(&self, config: &Config) -> Option<(String, MetricsSink)> {
         Some((config.metrics_namespace.clone()?, self.metrics.clone()))
@@ -47,23 +52,16 @@ pub(crate) struct Served {
     pub(crate) handler: Arc<dyn Handler>,
     pub(super) hooks: Hooks,
     pub(super) refused_in_a_row: Arc<AtomicU32>,
-    /// Used only without a table.
-    pub(crate) back_pressure: Arc<Mutex<BackPressure>>,
-    /// The same for its named limit, whose activities share it.
-    pub(crate) shared_back_pressure: Arc<Mutex<BackPressure>>,
     warned_of_gaps: Arc<Once>,
 }
 
 impl Served {
-    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks, others: &[Self]) -> Self {
-        let fellow = others.iter().find(|other| other.spec.limit == spec.limit);
+    pub(crate) fn new(spec: ActivitySpec, handler: Arc<dyn Handler>, hooks: Hooks) -> Self {
         Self {
-            shared_back_pressure: fellow.map(|it| it.shared_back_pressure.clone()).unwrap_or_default(),
             spec: Arc::new(spec),
             handler,
             hooks,
             refused_in_a_row: Arc::default(),
-            back_pressure: Arc::default(),
             warned_of_gaps: Arc::new(Once::new()),
         }
     }
@@ -77,7 +75,7 @@ impl Served {
     /// `budget` is that of an invocation which `began` then.
     pub(crate) fn warn_of_gaps(&self, host: &Host, budget: Budget, began: Instant) {
         let polling_time = millis(budget.time_to_last_poll(began));
-        if host.table.is_none() || polling_time >= STANDBY_WINDOW {
+        if !host.has_leases() || polling_time >= STANDBY_WINDOW {
             return;
         }
         self.warned_of_gaps.call_once(|| {

@@ -8,13 +8,13 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::host::Host;
+use super::timing::{TICK, earliest};
 use super::work::{Event, Found, TableReply, Work};
-use super::{TICK, earliest};
-use crate::admission::{Budget, Limiter, POLL_TIMEOUT};
+use crate::admission::{Budget, Core, POLL_TIMEOUT, ScopeId};
 use crate::jobs::OpenJobs;
 use crate::lease::{
-    Crashes, Digest, GroupsElsewhere, Holding, Lease, Needs, News, Now, Recent, Request, SlotsElsewhere, Standing,
-    Step, Table, Tenure, Terms, millis, wake_ups,
+    BackPressure, Holding, Lease, Needs, News, Now, Recent, Request, SlotsElsewhere, Standing, Step, Table, Tenure,
+    Terms, millis, wake_ups,
 };
 use crate::model::{Error, ErrorKind, Lifetime, REPLY_MARGIN, Stop, before};
 use crate::service::{Outage, ServiceError, ServiceFault, within};
@@ -31,22 +31,23 @@ const SHORT_PATIENCE: Duration = Duration::from_secs(10);
 /// A successor that has a limit on concurrency must assume the worst of a holder that had none.
 const UNLIMITED_SLOTS: usize = u32::MAX as usize;
 
-/// The item that a lease is kept in.
+/// An activity or a named limit, and its item.
 pub(super) struct Subject {
-    /// Of its limiter.
-    pub(super) index: usize,
+    pub(super) scope: ScopeId,
     /// For the log.
     pub(super) name: String,
     pub(super) id: Arc<str>,
-    pub(super) table: Arc<dyn Table>,
-    pub(super) table_name: String,
-    /// The holder reads their index after each call for the lease. In that order it misses no job, since an earlier
-    /// holder gives a task's slot up only when the task's job is in the index.
-    pub(super) jobs: Option<Arc<OpenJobs>>,
 }
 
 pub(super) struct LeaseKeeper {
-    subject: Subject,
+    pub(super) subject: Subject,
+    table: Arc<dyn Table>,
+    table_name: String,
+    /// The holder reads their index after each call for the lease. In that order it misses no job, since an earlier
+    /// holder gives a task's slot up only when the task's job is in the index.
+    jobs: Option<Arc<OpenJobs>>,
+    /// The item's state as last seen.
+    stored: BackPressure,
     lifetime: Lifetime,
     stop: Stop,
     is_wake_up: bool,
@@ -70,7 +71,14 @@ enum Calls {
 }
 
 impl LeaseKeeper {
-    pub(super) fn new(subject: Subject, host: &Host, is_wake_up: bool, now: Instant) -> Self {
+    pub(super) fn new(
+        subject: Subject,
+        (table, table_name): (Arc<dyn Table>, String),
+        jobs: Option<Arc<OpenJobs>>,
+        host: &Host,
+        is_wake_up: bool,
+        now: Instant,
+    ) -> Self {
         // Lambda repeats a request id when it retries an event, and one process may invoke twice at once.
         let owner = format!("{}#{:08x}", host.id, fastrand::u32(..));
         // The rest follows the budget and the limits in force, before each call.
@@ -80,10 +88,14 @@ impl LeaseKeeper {
             slots: 0,
             start_interval: 0,
             after_receipt: 0,
-            in_hand: BTreeSet::new(),
+            running_inputs: BTreeSet::new(),
         };
         Self {
             subject,
+            table,
+            table_name,
+            jobs,
+            stored: BackPressure::default(),
             lifetime: host.lifetime,
             stop: host.stop.clone(),
             is_wake_up,
@@ -98,7 +110,7 @@ impl LeaseKeeper {
     }
 
     /// A handler may have said how long a task needs, or a named limit when polls end.
-    pub(super) fn follow_budget(&mut self, budget: Budget, now: Now) {
+    pub(super) fn apply_budget(&mut self, budget: Budget, now: Now) {
         self.lease.terms.after_receipt = millis(budget.after_receipt());
         let Some((deadline, last_poll)) = self.lifetime.deadline().zip(budget.last_poll()) else { return };
         // Each conversion to the wall clock may come out a little different, which would cost a write.
@@ -108,7 +120,7 @@ impl LeaseKeeper {
         }
     }
 
-    pub(super) fn standing(&self, now: Now) -> Standing {
+    fn standing(&self, now: Now) -> Standing {
         let Some((lapses, renewed_slots)) = self.lease.holding() else { return Standing::NotHolder };
         let is_blind = self.outage.is_some() && now.instant - self.last_reply >= MAX_BLIND_TIME;
         let may_poll = !is_blind && self.lease.covers_poll(now.wall, millis(POLL_TIMEOUT));
@@ -124,8 +136,18 @@ impl LeaseKeeper {
         Standing::Holder(Holding { may_poll, lapses, renewed_slots, elsewhere })
     }
 
-    pub(super) fn crashes(&self) -> Option<(&Crashes, &BTreeSet<Digest>)> {
-        self.lease.crashes()
+    /// Gives the core what the lease allows, and what the item says of earlier holders.
+    pub(super) fn update_core(&self, core: &mut Core, now: Now) {
+        core.set_standing(self.subject.scope, self.standing(now));
+        let ScopeId::Activity(queue) = self.subject.scope else { return };
+        if let Some((crashes, listed)) = self.lease.crashes() {
+            core.apply_crashes(queue, crashes, listed, now);
+        }
+        core.apply_lease_to_groups(queue, self.lease.held_item(), self.lease.group_slots_elsewhere(now.wall), now);
+    }
+
+    pub(super) fn stored(&self) -> &BackPressure {
+        &self.stored
     }
 
     pub(super) fn recent(&self) -> Option<Arc<Recent>> {
@@ -138,11 +160,6 @@ impl LeaseKeeper {
 
     pub(super) fn may_have_claim(&self, now: Now) -> bool {
         self.lease.may_have_claim(now.wall)
-    }
-
-    /// What the item says of groups, while this worker holds the lease.
-    pub(super) fn groups_elsewhere(&self, now: Now) -> Option<GroupsElsewhere<'_>> {
-        self.lease.groups_elsewhere(now.wall)
     }
 
     /// Another worker polls, and this one will not wait for it.
@@ -171,23 +188,17 @@ impl LeaseKeeper {
     }
 
     /// Makes the next call to the table if one is due, and says when to look again.
-    pub(super) fn advance(
-        &mut self,
-        work: &mut Work,
-        mut needs: Needs,
-        limiter: &mut Limiter,
-        now: Now,
-    ) -> Option<Instant> {
+    pub(super) fn advance(&mut self, work: &mut Work, mut needs: Needs, core: &mut Core, now: Now) -> Option<Instant> {
         let last_word = self.lifetime.deadline().map(|deadline| before(deadline, LAST_WORD));
         if last_word.is_some_and(|at| at <= now.instant) {
-            needs.cleared.append(&mut needs.in_hand);
-            self.lease.terms.in_hand.clear();
+            needs.cleared_suspects.append(&mut needs.running_inputs);
+            self.lease.terms.running_inputs.clear();
         }
-        let for_last_word = last_word.filter(|_| !needs.in_hand.is_empty());
-        earliest([self.call_if_due(work, needs, limiter, now), for_last_word])
+        let for_last_word = last_word.filter(|_| !needs.running_inputs.is_empty());
+        earliest([self.call_if_due(work, needs, core, now), for_last_word])
     }
 
-    fn call_if_due(&mut self, work: &mut Work, needs: Needs, limiter: &mut Limiter, now: Now) -> Option<Instant> {
+    fn call_if_due(&mut self, work: &mut Work, needs: Needs, core: &mut Core, now: Now) -> Option<Instant> {
         if needs.wants_polls || needs.slots > 0 {
             self.leaving_since = None;
         } else {
@@ -208,17 +219,25 @@ impl LeaseKeeper {
             return Some(until.min(now.instant + timeout));
         }
         self.calls = Calls::None;
-        self.lease.terms.slots = limiter.limits().concurrency.unwrap_or(UNLIMITED_SLOTS).max(needs.slots);
-        self.lease.terms.start_interval = millis(limiter.gap());
+        self.lease.terms.slots = needs.concurrency.unwrap_or(UNLIMITED_SLOTS).max(needs.slots);
+        self.lease.terms.start_interval = needs.start_interval;
+        let scope = self.subject.scope;
+        if self.lease.is_taking_over(now.wall, &needs) {
+            core.record_death_of_holder(scope);
+        }
         let has_read = self.lease.has_current_item();
-        let step = self.lease.next(now.wall, &needs, &mut limiter.state);
+        let step = self.lease.next(now.wall, &needs);
         // That may be the write which frees the lease, and no start may follow it.
-        limiter.lease = self.standing(now);
+        core.set_standing(scope, self.standing(now));
         // A read ends an outage only if it leaves nothing to write, since writes may be what fails.
         if has_read && !matches!(step, Step::Call(Request::Write(_))) {
             self.outage = None;
         }
         match step {
+            Step::Call(Request::Write(mut item)) => {
+                item.back_pressure = core.to_stored(scope, now);
+                self.call(work, Request::Write(item), timeout);
+            }
             Step::Call(request) => self.call(work, request, timeout),
             Step::WaitUntil(reading) => return Some(now.moment_of(reading)),
             Step::Rest => {}
@@ -228,11 +247,10 @@ impl LeaseKeeper {
 
     fn call(&mut self, work: &mut Work, request: Request, timeout: Duration) {
         self.calls = Calls::Open;
-        let Subject { index, id, table, jobs, .. } = &self.subject;
-        let (table, id, lifetime) = (table.clone(), id.clone(), self.lifetime);
+        let (table, id, lifetime) = (self.table.clone(), self.subject.id.clone(), self.lifetime);
         let (jobs, owner, was_listening) =
-            (jobs.clone(), self.lease.terms.owner.clone(), self.lease.listens_for_wake_ups());
-        work.spawn(*index, async move {
+            (self.jobs.clone(), self.lease.terms.owner.clone(), self.lease.listens_for_wake_ups());
+        work.spawn(self.subject.scope, async move {
             let calls = async {
                 let Some(item) = within(timeout, request.send(&*table, &id)).await? else { return Ok(None) };
                 let is_holder = item.holder.as_ref().is_some_and(|holder| holder.owner == owner);
@@ -264,18 +282,24 @@ impl LeaseKeeper {
     }
 
     /// The error says why there is no use in claiming.
-    pub(super) fn replied(&mut self, reply: TableReply, limiter: &mut Limiter, now: Now) -> Result<News, Error> {
+    pub(super) fn replied(&mut self, reply: TableReply, core: &mut Core, now: Now) -> Result<News, Error> {
         self.calls = Calls::None;
         let mut news = News::default();
         match reply.found {
-            Ok(Some(Found { item, wake_ups })) => {
+            Ok(Some(Found { mut item, wake_ups })) => {
                 self.last_reply = now.instant;
                 if reply.request != Request::Read {
                     self.outage = None;
                 }
-                news = self.lease.received(now.wall, &reply.request, item, wake_ups, &mut limiter.state);
-                news.first_start_in.inspect(|wait| limiter.start_nothing_before(now.moment_of(now.wall + wait)));
-                limiter.lease = self.standing(now);
+                let (scope, theirs) = (self.subject.scope, std::mem::take(&mut item.back_pressure));
+                // A write succeeds only if nobody else has written since the last look, so it brings nothing new.
+                if !matches!(reply.request, Request::Write(_)) {
+                    core.merge(scope, &self.stored, &theirs, now);
+                }
+                self.stored = theirs;
+                news = self.lease.received(now.wall, item, wake_ups);
+                news.first_start_in.inspect(|wait| core.start_nothing_before(scope, now.moment_of(now.wall + wait)));
+                core.set_standing(scope, self.standing(now));
             }
             // A write came second, so the next call is a read.
             Ok(None) => {}
@@ -324,7 +348,7 @@ impl LeaseKeeper {
     }
 
     fn error(&self, error: &ServiceError) -> Error {
-        let (action, table) = (self.failed_action, &self.subject.table_name);
+        let (action, table) = (self.failed_action, &self.table_name);
         let message = format!("{action} on table {table} failed: {error}. {}", error.advice(action));
         Error::new(ErrorKind::LeaseFailed, message)
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{error, info, warn};
 
+use crate::admission::too_many_groups;
 use crate::config::Limits;
 use crate::lease::{Millis, Now, Pause, PauseKind};
 use crate::model::Error;
@@ -13,7 +14,7 @@ use crate::telemetry::Metrics;
 /// A pause that lasts is counted this often, so that its alarm stays on. An error is repeated as often.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(60);
 
-/// A vendor's wait that is shorter than this is part of ordinary work.
+/// An API's wait that is shorter than this is part of ordinary work.
 const SHORTEST_ALARMING_WAIT: Millis = 120_000;
 
 pub(super) struct Notices {
@@ -21,6 +22,7 @@ pub(super) struct Notices {
     pause: Option<LoggedPause>,
     next_reminder: Instant,
     groups_held_back: Option<&'static str>,
+    has_warned_of_too_many_groups: bool,
 }
 
 struct LoggedPause {
@@ -31,7 +33,13 @@ struct LoggedPause {
 
 impl Notices {
     pub(super) fn new(activity: &str, now: Instant) -> Self {
-        Self { activity: activity.to_owned(), pause: None, next_reminder: now, groups_held_back: None }
+        Self {
+            activity: activity.to_owned(),
+            pause: None,
+            next_reminder: now,
+            groups_held_back: None,
+            has_warned_of_too_many_groups: false,
+        }
     }
 
     /// Logs a pause with its cause and counts it, and says when to look again.
@@ -74,6 +82,13 @@ impl Notices {
     pub(super) fn groups_held_back(&mut self, why: Option<&'static str>) {
         if std::mem::replace(&mut self.groups_held_back, why) != why {
             why.inspect(|why| warn!(activity = self.activity, "{why}"));
+        }
+    }
+
+    /// Logs it once in a drain.
+    pub(super) fn too_many_groups(&mut self, has_too_many: bool) {
+        if has_too_many && !std::mem::replace(&mut self.has_warned_of_too_many_groups, true) {
+            warn!(activity = self.activity, "{}", too_many_groups().detail);
         }
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Pollers {
     listening_since: Option<Instant>,
     outage: Option<Outage>,
     has_had_reply: bool,
+    /// Whether a poll has had to wait since the last task that could start, so that no backlog is hiding one.
+    has_seen_end_of_queue: bool,
 }
 
 impl Pollers {
@@ -40,6 +42,7 @@ impl Pollers {
             listening_since: None,
             outage: None,
             has_had_reply: false,
+            has_seen_end_of_queue: false,
         }
     }
 
@@ -71,6 +74,17 @@ impl Pollers {
         self.prompt_tasks = self.prompt_tasks.saturating_add(1);
         if self.prompt_tasks > SHORT_QUEUE {
             self.target = (self.target + 1).min(self.max);
+        }
+    }
+
+    /// Such tasks come back again and again. Once the worker has seen past them, they don't keep it from being idle.
+    pub(super) fn got_task_that_cannot_start(&mut self, began: Instant, now: Instant) {
+        let (has_seen_end_of_queue, listening_since) =
+            (self.has_seen_end_of_queue || now - began > PROMPT, self.listening_since);
+        self.got_task(began, now);
+        if has_seen_end_of_queue {
+            self.has_seen_end_of_queue = true;
+            self.listening_since = listening_since;
         }
     }
 
@@ -114,6 +128,7 @@ impl Pollers {
     /// Forgets the polls that have ended, where no poll follows them at once.
     pub(super) fn listen_through_open_polls(&mut self) {
         self.listening_since = self.open.first().copied();
+        self.has_seen_end_of_queue = false;
     }
 
     /// The latest error, if no poll has ever met anything else.

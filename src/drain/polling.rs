@@ -8,11 +8,13 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
+use super::host::Host;
 use super::pollers::Pollers;
 use super::release::{self, Rounds};
+use super::shared::Drain;
+use super::timing::MAX_TIME_UNABLE;
 use super::work::{Event, PollReply};
-use super::{Drain, Host, MAX_TIME_UNABLE};
-use crate::admission::{POLL_TIMEOUT, PollPermit};
+use crate::admission::{POLL_TIMEOUT, PollPermit, QueueId};
 use crate::config::{ActivitySpec, PollMode};
 use crate::model::{Error, ErrorKind, Lifetime};
 use crate::service::{ServiceError, ServiceFault, within};
@@ -24,7 +26,7 @@ const WAY_FOR_A_SPARE: Duration = Duration::from_secs(5);
 const WAY_FOR_A_TICK: Duration = Duration::from_secs(65);
 
 pub(super) struct Polling {
-    index: usize,
+    queue: QueueId,
     spec: Arc<ActivitySpec>,
     pub(super) pollers: Pollers,
     rounds: Rounds,
@@ -49,9 +51,9 @@ enum Health {
 }
 
 impl Polling {
-    pub(super) fn new(index: usize, spec: Arc<ActivitySpec>, now: Instant) -> Self {
+    pub(super) fn new(queue: QueueId, spec: Arc<ActivitySpec>, now: Instant) -> Self {
         Self {
-            index,
+            queue,
             pollers: Pollers::new(spec.min_pollers, spec.max_pollers, now),
             rounds: Rounds::default(),
             health: Health::Sound { since: now },
@@ -64,7 +66,7 @@ impl Polling {
         let now = drain.now.instant;
         self.pollers.opened(now);
         let reply = poll(runner.clone(), drain.worker_name.clone(), self.hang_up.clone());
-        drain.work.spawn(self.index, async move { Event::PollEnded { reply: reply.await, permit, began: now } });
+        drain.work.spawn(self.queue, async move { Event::PollEnded { reply: reply.await, permit, began: now } });
     }
 
     /// Polls are allowed again, or still.
@@ -93,7 +95,7 @@ impl Polling {
             }
             for _ in 0..open {
                 let start = release::start(runner.clone(), machine.clone(), now);
-                drain.work.spawn(self.index, async { Event::ReleaseStarted(start.await) });
+                drain.work.spawn(self.queue, async { Event::ReleaseStarted(start.await) });
             }
         }
         self.rounds.due(now)
@@ -173,7 +175,7 @@ impl Polling {
             Health::Failing { since } => since,
         };
         self.health = Health::Failing { since };
-        if host.table.is_some() && was_last && now - since >= MAX_TIME_UNABLE {
+        if host.has_leases() && was_last && now - since >= MAX_TIME_UNABLE {
             // One lost poll among sound ones may be bad luck, and an invocation's waiting is billed.
             let is_lasting = outage.since < now || self.pollers.only_error().is_some();
             let way = if is_lasting && lifetime == Lifetime::LongRunning { WAY_FOR_A_TICK } else { WAY_FOR_A_SPARE };

@@ -14,19 +14,19 @@ pub(super) const DRY_POLL: Duration = Duration::from_secs(1);
 
 pub(super) struct Progress {
     recent: Option<Arc<Recent>>,
-    /// What holds the activity up, and since when.
-    holdup: (Option<Reason>, Instant),
+    /// What blocks the activity, and since when.
+    blocked_by: (Option<Reason>, Instant),
     /// The time before that which `recent` has yet to get.
     held: Vec<(Option<Reason>, Duration)>,
 }
 
 impl Progress {
     pub(super) fn new(now: Instant) -> Self {
-        Self { recent: None, holdup: (None, now), held: Vec::new() }
+        Self { recent: None, blocked_by: (None, now), held: Vec::new() }
     }
 
     /// `stored` is there while this worker is the holder.
-    pub(super) fn follow_lease(&mut self, stored: Option<Arc<Recent>>, now: Instant) {
+    pub(super) fn apply_lease(&mut self, stored: Option<Arc<Recent>>, now: Instant) {
         if self.recent.is_some() != stored.is_some() {
             *self = Self { recent: stored, ..Self::new(now) };
         }
@@ -36,15 +36,15 @@ impl Progress {
         self.recent.clone()
     }
 
-    pub(super) fn is_held_by(&mut self, reason: Option<Reason>, now: Instant) {
-        let (last, since) = std::mem::replace(&mut self.holdup, (reason, now));
+    pub(super) fn set_blocked_by(&mut self, reason: Option<Reason>, now: Instant) {
+        let (last, since) = std::mem::replace(&mut self.blocked_by, (reason, now));
         match self.held.iter_mut().find(|(listed, _)| *listed == last) {
             Some((_, time)) => *time += now - since,
             None => self.held.push((last, now - since)),
         }
     }
 
-    /// No task waits or is in hand, or an operator has stopped the work.
+    /// No task waits or is held, or an operator has stopped the work.
     pub(super) fn ran_dry(&mut self) {
         if let Some(recent) = self.recent.as_mut().filter(|recent| recent.timed_until.is_some()) {
             Arc::make_mut(recent).ran_dry();
@@ -54,13 +54,13 @@ impl Progress {
     pub(super) fn task_received(&mut self, now: Now) {
         if let Some(recent) = self.recent.as_mut().filter(|recent| recent.timed_until.is_none()) {
             Arc::make_mut(recent).advance(now.wall);
-            self.holdup.1 = now.instant;
+            self.blocked_by.1 = now.instant;
             self.held.clear();
         }
     }
 
     pub(super) fn task_ended(&mut self, delivery: &Delivery, now: Now) {
-        self.is_held_by(self.holdup.0, now.instant);
+        self.set_blocked_by(self.blocked_by.0, now.instant);
         let Some(recent) = self.recent.as_mut().map(Arc::make_mut) else { return };
         if recent.timed_until.is_some() {
             recent.advance(now.wall);

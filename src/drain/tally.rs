@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::Drain;
+use super::shared::Drain;
 use crate::config::ActivitySpec;
 use crate::model::{Stopped, Summary, TaskOutcome};
 use crate::task::Ended;

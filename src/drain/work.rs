@@ -4,7 +4,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use crate::admission::PollPermit;
+use crate::admission::{PollPermit, ScopeId};
 use crate::lease::{Item, Request};
 use crate::model::Error;
 use crate::service::{ServiceError, Task};
@@ -45,22 +45,23 @@ pub(super) struct Found {
     pub(super) wake_ups: Option<u64>,
 }
 
-/// Each piece is tagged with the index of its activity, which for a call to the table is its limiter's.
+/// Each piece is tagged with the activity or the named limit that it is for.
 #[derive(Default)]
-pub(super) struct Work(JoinSet<(usize, Event)>);
+pub(super) struct Work(JoinSet<(ScopeId, Event)>);
 
 impl Work {
-    pub(super) fn spawn(&mut self, activity: usize, work: impl Future<Output = Event> + Send + 'static) {
+    pub(super) fn spawn(&mut self, scope: impl Into<ScopeId>, work: impl Future<Output = Event> + Send + 'static) {
         #[cfg(all(test, feature = "cli"))]
         let work = crate::model::freeze::with_this_process(work);
-        self.0.spawn(async move { (activity, work.await) }.in_current_span());
+        let scope = scope.into();
+        self.0.spawn(async move { (scope, work.await) }.in_current_span());
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) async fn next(&mut self) -> Option<(usize, Event)> {
+    pub(super) async fn next(&mut self) -> Option<(ScopeId, Event)> {
         // Handlers run elsewhere, so a panic is a bug in the worker and its counts are void.
         Some(self.0.join_next().await?.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())))
     }

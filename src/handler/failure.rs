@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use tracing::warn;
 
 use super::clients::{self, Sign};
-pub(super) use super::names;
+use super::names;
 use super::wait;
 use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, cut, is_same_error};
 

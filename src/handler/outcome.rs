@@ -1,7 +1,8 @@
 //! What a failure means for the limits. This is the only place that tells a throttle from any other failure.
 
 use super::clients::Sign;
-use super::failure::{Failure, LONGEST_WAIT, Nature, names};
+use super::failure::{Failure, LONGEST_WAIT, Nature};
+use super::names;
 use crate::admission::{Fault, Outcome};
 use crate::config::{ActivitySpec, Policy};
 use crate::model::cut;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Context, Failure, names};
-use crate::admission::Started;
+use crate::admission::{Refusal, Started};
 use crate::config::settings::{TASK_SECONDS, TASK_TIMEOUT_SECONDS};
 use crate::model::{Cutoff, before};
 
@@ -28,11 +28,11 @@ impl Context {
         has_room: impl Fn() -> bool,
     ) -> Result<(Started, Vec<u64>), Failure> {
         let is_stopping = self.scope().deadlines.stop.signalled();
-        // The permit gives up the task's place in the line, so the wait is safe to drop.
+        // The permit gives up the task's place among the ready tasks, so the wait is safe to drop.
         let (started, tasks) = tokio::select! {
             biased;
-            start = self.ticket().start(input_bytes, || self.latest_start(), has_room, is_stopping) => {
-                start.map_err(Failure::not_started)?
+            start = self.ticket().wait_for_start(input_bytes, || self.latest_start(), has_room, is_stopping) => {
+                start.map_err(Failure::refused)?
             }
             () = self.until_cancelled() => return Err(cancelled_before_start()),
         };
@@ -73,6 +73,12 @@ impl Context {
                 Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled} at the invocation's deadline; {fix}"))
             }
         }
+    }
+}
+
+impl Failure {
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        Self::not_started(refusal.why())
     }
 }
 

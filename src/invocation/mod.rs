@@ -89,6 +89,7 @@ impl Plan {
             only: self.named_activity(event),
             jobs: sweeper.map(|sweeper| sweeper.activities.clone()).unwrap_or_default(),
             policies: policies.clone(),
+            memory_table: self.memory_table.clone(),
         };
         let senders =
             if matches!(decision, Decision::Drain) { Senders::Watched } else { Senders::Doubtful { began: now } };

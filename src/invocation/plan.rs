@@ -12,6 +12,7 @@ use super::unwatched::Unwatched;
 use crate::config::{Config, refuse};
 use crate::drain::{Host, Served};
 use crate::handler::BoxFuture;
+use crate::lease::MemoryTable;
 use crate::model::{Changes, Error, Summary, before, sleep_until_some};
 
 /// What a hook must leave of the deadline, for the logs and the reply.
@@ -24,6 +25,8 @@ pub(crate) struct Plan {
     pub(crate) config: Config,
     pub(crate) served: Vec<Served>,
     pub(crate) changes: Changes,
+    /// Used only without a DynamoDB table.
+    pub(crate) memory_table: MemoryTable,
     reply_hooks: Vec<ReplyHook>,
     pub(super) unwatched: Unwatched,
     pub(super) machines: Machines,
@@ -31,7 +34,15 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(config: Config, served: Vec<Served>, changes: Changes, reply_hooks: Vec<ReplyHook>) -> Self {
-        Self { config, served, changes, reply_hooks, unwatched: Unwatched::default(), machines: Machines::default() }
+        Self {
+            config,
+            served,
+            changes,
+            memory_table: MemoryTable::default(),
+            reply_hooks,
+            unwatched: Unwatched::default(),
+            machines: Machines::default(),
+        }
     }
 
     /// Reads these machines from now on, and forgets what others have said.

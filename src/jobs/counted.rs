@@ -49,7 +49,7 @@ impl Handler for Counted {
 impl Counted {
     async fn run(self, input: String, context: Context) -> Answer {
         let name = job_name(context.token());
-        let _running = self.jobs.take_in_hand(&name, context.ticket().group().map(|group| group.digest));
+        let _running = self.jobs.hold(&name, context.ticket().group().map(|group| group.digest));
         let slot = self.on_io_thread(open(self.jobs.clone(), name.clone(), context.clone())).await??;
         context.notes().job = Some(slot);
         let answer = self.inner.call(input, context.clone()).await;

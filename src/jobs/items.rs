@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::lease::stored::{Edited, Stored};
-use crate::lease::{Digest, GroupKey, Millis, Place};
+use crate::lease::{CallSeq, Digest, GroupKey, Millis};
 use crate::model::{Arn, TaskToken, sha256};
 
 /// After its slot was taken, a job's start may be sent for this long.
@@ -68,8 +68,8 @@ impl Stored for Job {
 }
 
 /// A job's position in the order of starts. Jobs that took their slots at the same time are ordered by name.
-pub(super) fn place(name: &str, since: Millis) -> Place {
-    Place::new(since, name.get(..8).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0))
+pub(super) fn call_seq(name: &str, since: Millis) -> CallSeq {
+    CallSeq::new(since, name.get(..8).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0))
 }
 
 /// The start of the token's SHA-256, so that the name can be shown without revealing the token.

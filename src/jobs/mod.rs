@@ -19,8 +19,8 @@ mod counted;
 mod items;
 mod open;
 mod quota;
+mod record;
 mod sweep;
-mod tell;
 mod visit;
 
 pub(crate) use context::SweepContext;

@@ -1,16 +1,16 @@
 //! One activity's open jobs in the table, and what one invocation knows of them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::items::{Index, Job, place};
-use crate::admission::Core;
+use super::items::{Index, Job, call_seq};
+use crate::admission::{Core, JobsByGroup, QueueId};
 use crate::config::{ActivitySpec, LivePolicy};
 use crate::lease::stored::{self, GET, UPDATE};
-use crate::lease::{Clock, Digest, Millis, Now, Place, Table};
+use crate::lease::{Clock, Digest, Millis, Now, Table};
 use crate::model::Changes;
 use crate::service::{Call, CallFailed, Calls};
 
@@ -32,11 +32,11 @@ pub(crate) struct OpenJobs {
 struct Known {
     /// The latest revision that has been seen.
     index: Index,
-    /// The jobs whose tasks are still in hand here, by name.
-    in_hand: BTreeMap<String, Slot>,
+    /// The jobs whose tasks this worker still holds, by name.
+    held: BTreeMap<String, Slot>,
     /// The concurrency in force.
     limit: usize,
-    /// Counts the changes of the index, and whether the limiter has yet to hear of one.
+    /// Counts the changes of the index, and whether the limiter has yet to be given one.
     versions: u64,
     has_news: bool,
 }
@@ -48,10 +48,17 @@ enum Slot {
     Settled,
 }
 
-/// While it lives, a job counts as its task in hand, and not a second time.
-pub(super) struct InHand {
+/// While it lives, a job counts as its task, and not a second time.
+pub(super) struct HeldJob {
     jobs: Arc<OpenJobs>,
     name: String,
+}
+
+impl Known {
+    fn jobs(&self, is_wanted: impl Fn(&str) -> bool) -> JobsByGroup {
+        let wanted = self.index.jobs.iter().filter(|(name, _)| is_wanted(name));
+        wanted.map(|(name, since)| (call_seq(name, *since), self.index.groups.get(name).copied())).collect()
+    }
 }
 
 impl OpenJobs {
@@ -64,7 +71,7 @@ impl OpenJobs {
     ) -> Arc<Self> {
         let known = Known {
             index: Index::default(),
-            in_hand: BTreeMap::new(),
+            held: BTreeMap::new(),
             limit: spec.concurrency,
             versions: 0,
             has_news: true,
@@ -82,31 +89,18 @@ impl OpenJobs {
         })
     }
 
-    /// Gives the activity's limiters the jobs whose tasks are no longer in hand, and takes its concurrency.
-    pub(crate) fn exchange_with(&self, core: &mut Core, activity: usize, now: Now) {
+    /// Gives the core the jobs whose tasks this worker no longer holds, and takes the activity's concurrency from it.
+    pub(crate) fn exchange_with(&self, core: &mut Core, queue: QueueId, now: Now) {
         let known = &mut *self.known.lock();
-        known.limit = core.limiters[activity].limits().concurrency.unwrap_or(usize::MAX);
-        if !std::mem::take(&mut known.has_news) {
-            return;
+        known.limit = core.concurrency(queue).unwrap_or(usize::MAX);
+        if std::mem::take(&mut known.has_news) {
+            core.set_open_jobs(queue, &known.jobs(|name| !known.held.contains_key(name)), now);
         }
-        let mut all = BTreeSet::new();
-        let mut by_group = BTreeMap::<_, BTreeSet<_>>::new();
-        for (name, since) in known.index.jobs.iter().filter(|(name, _)| !known.in_hand.contains_key(*name)) {
-            let place = place(name, *since);
-            all.insert(place);
-            if let Some(group) = known.index.groups.get(name) {
-                by_group.entry(*group).or_default().insert(place);
-            }
-        }
-        core.limiters[activity].open_jobs = all;
-        core.follow_jobs_of_groups(activity, by_group, now);
     }
 
-    /// Of all jobs as last seen, or of one group's.
-    pub(super) fn places(&self, group: Option<Digest>) -> BTreeSet<Place> {
-        let index = &self.known.lock().index;
-        let jobs = index.jobs.iter().filter(|(name, _)| group.is_none() || index.groups.get(*name) == group.as_ref());
-        jobs.map(|(name, since)| place(name, *since)).collect()
+    /// All jobs, as last seen.
+    pub(super) fn all(&self) -> JobsByGroup {
+        self.known.lock().jobs(|_| true)
     }
 
     /// Reads the index, in one attempt with no timeout.
@@ -154,15 +148,15 @@ impl OpenJobs {
         Ok(index)
     }
 
-    pub(super) fn take_in_hand(self: &Arc<Self>, name: &str, group: Option<Digest>) -> InHand {
-        self.known.lock().in_hand.insert(name.to_owned(), Slot::Wanted(group));
-        InHand { jobs: self.clone(), name: name.to_owned() }
+    pub(super) fn hold(self: &Arc<Self>, name: &str, group: Option<Digest>) -> HeldJob {
+        self.known.lock().held.insert(name.to_owned(), Slot::Wanted(group));
+        HeldJob { jobs: self.clone(), name: name.to_owned() }
     }
 
     /// Step 1. Says when the job got its slot, unless every slot is taken.
     pub(super) async fn take_slot(&self, calls: Calls, name: &str) -> Result<Option<Millis>, CallFailed> {
         let added = self.edit_index(calls, |index| index.jobs.contains_key(name), |index| self.add_wanted(index)).await;
-        self.known.lock().in_hand.entry(name.to_owned()).and_modify(|slot| *slot = Slot::Settled);
+        self.known.lock().held.entry(name.to_owned()).and_modify(|slot| *slot = Slot::Settled);
         Ok(added?.jobs.get(name).copied())
     }
 
@@ -186,7 +180,7 @@ impl OpenJobs {
     /// Tasks that arrive together share one write, which is billed by the index's size.
     fn add_wanted(&self, index: &mut Index) {
         let known = self.known.lock();
-        for (name, slot) in &known.in_hand {
+        for (name, slot) in &known.held {
             if let Slot::Wanted(group) = *slot
                 && index.jobs.len() < known.limit
             {
@@ -221,10 +215,10 @@ impl OpenJobs {
     }
 }
 
-impl Drop for InHand {
+impl Drop for HeldJob {
     fn drop(&mut self) {
         let mut known = self.jobs.known.lock();
-        known.in_hand.remove(&self.name);
+        known.held.remove(&self.name);
         known.has_news = true;
     }
 }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
-use super::items::{Index, place};
+use super::items::{Index, call_seq};
 use super::quota::{QuotaShare, SHORTEST_SWEEP_GAP, Visits};
 use super::visit::{JobStatus, Visit};
 use super::{OpenJobs, SweepContext};
@@ -196,7 +196,7 @@ impl Sweeper {
             order[..describes].last().inspect(|(name, _)| (*name).clone_into(&mut visits.swept_to));
             // The circuit breaker counts failures in the order in which their jobs started, so visiting them in that
             // order opens it soonest.
-            order[..describes].sort_by_key(|(name, since)| place(name, *since));
+            order[..describes].sort_by_key(|(name, since)| call_seq(name, *since));
             claimed = Some((order, describes));
         };
         let (visits, ()) = stored::edit(&**table, &Visits::id(&jobs.spec.arn), calls, None, claim).await?;

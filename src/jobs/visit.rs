@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::items::{ABANDON_AFTER, Job, place};
-use super::tell::tell_limiters;
+use super::items::{ABANDON_AFTER, Job, call_seq};
+use super::record::record_outcome;
 use super::{OpenJobs, SweepContext};
 use crate::admission::{Outcome, Verdict};
 use crate::handler::{Failure, names};
@@ -141,7 +141,7 @@ impl Visit<'_> {
                 failure.outcome(&self.jobs.spec, &*self.jobs.policy.settled(Some(latest)).await)
             }
         };
-        let recorded = tell_limiters(self.jobs, place(self.name, self.since), job, &outcome, self.calls).await;
+        let recorded = record_outcome(self.jobs, call_seq(self.name, self.since), job, &outcome, self.calls).await;
         let verdict = recorded.map_err(|it| self.error(it))?;
         let result = result.map_err(|failure| if verdict == Verdict::Requeue { failure.requeued() } else { failure });
         let to = Recipient {

@@ -8,7 +8,7 @@ use aws_sdk_dynamodb::operation::update_item::builders::UpdateItemFluentBuilder;
 use aws_sdk_dynamodb::types::{AttributeValue, ReturnValue};
 use serde_json::Value;
 
-use super::{Attributes, Table};
+use super::stored::{Attributes, Table};
 use crate::service::{Call, Clients, Sdk, ServiceFault};
 
 pub(crate) struct DynamoDb {

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::item::Claim;
-use super::terms::{CLOCK_MARGIN, Tenure, Terms};
-use super::{Item, Millis, Needs};
+use super::claim::{CLOCK_MARGIN, Claim, STANDBY_WINDOW, Tenure, Terms};
+use super::clock::Millis;
+use super::item::Item;
+use super::needs::Needs;
 
-/// A tick stands by if the lease will be free this soon. With a tick a minute, one always does.
-pub(crate) const STANDBY_WINDOW: Millis = 65_000;
 /// Wake-ups come often, so they wait only briefly.
 const WAKE_UP_STANDBY_WINDOW: Millis = 5_000;
 
@@ -19,7 +18,7 @@ pub(super) fn take(item: &mut Item, terms: &Terms, now: Millis) {
         // It never said when its last task started, but it starts none once its renewal has lapsed.
         let lapsed = item.renewal.as_ref().map_or(now, |renewal| renewal.lapses);
         keep_slots_of_lapsed_holder(item, now);
-        item.group_starts.unseen_until = lapsed;
+        item.assume_every_group_started(lapsed);
         set_next_start(item, now.max(lapsed + terms.start_interval), now);
     } else if wait_for_first_start(item, now) > terms.start_interval + CLOCK_MARGIN {
         // The last holder had a slower rate, which no longer applies.
@@ -36,7 +35,7 @@ fn keep_slots_of_lapsed_holder(item: &mut Item, now: Millis) {
         item.finishing.push(Claim {
             last_poll: Some(renewal.lapses),
             slots: Some(renewal.slots),
-            in_hand: BTreeSet::new(),
+            running_inputs: BTreeSet::new(),
             ..holder
         });
     }
@@ -58,8 +57,14 @@ pub(super) fn stand_by(item: &mut Item, terms: &Terms, now: Millis) -> bool {
         return false;
     }
     let owner = terms.owner.clone();
-    item.standby =
-        Some(Claim { owner, expires: last_poll, last_poll: None, slots: None, groups: None, in_hand: BTreeSet::new() });
+    item.standby = Some(Claim {
+        owner,
+        expires: last_poll,
+        last_poll: None,
+        slots: None,
+        groups: None,
+        running_inputs: BTreeSet::new(),
+    });
     true
 }
 
@@ -70,15 +75,22 @@ pub(super) fn resign(item: &mut Item, terms: &Terms, needs: &Needs, now: Millis)
         return;
     }
     item.renewal = None;
-    // Only a holder counts tasks, so those that it still has are counted now.
-    if item.recent.timed_until.is_some() {
-        Arc::make_mut(&mut item.recent).add_tasks(needs.slots);
-    }
     if let Some(starts) = &needs.group_starts {
-        item.group_starts.last.clone_from(starts);
+        item.set_group_starts(starts);
     }
     if let Some(next_start) = needs.next_start.filter(|at| *at > now) {
         set_next_start(item, next_start, now);
+    }
+}
+
+/// Adds the holder's figures for `status` to a write. They are worth no write of their own.
+pub(super) fn set_recent(item: &mut Item, needs: &Needs) {
+    if let Some(recent) = &needs.recent {
+        item.recent = recent.clone();
+    }
+    // Only a holder counts tasks, so one that frees the lease counts those that it still has.
+    if item.holder.is_none() && item.recent.timed_until.is_some() {
+        Arc::make_mut(&mut item.recent).add_tasks(needs.slots);
     }
 }
 

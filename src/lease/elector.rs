@@ -12,14 +12,23 @@
 //! **Freeing it.** It stops polling when it sends that write, and not when the reply comes. If there
 //! is no reply, the write may still arrive. So it polls again only once the item has a later revision,
 //! on which that write's condition must fail.
+//!
+//! The item's `back_pressure` is no concern of the lease. The caller takes it out of each reply, and puts it into each
+//! write.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::edits;
-use super::item::{Claim, Holdup};
-use super::terms::{CLOCK_MARGIN, RENEWAL_INTERVAL, Tenure, Terms};
-use super::{BackPressure, Crashes, Digest, GroupSlots, GroupsElsewhere, Item, Millis, Recent, Request};
+use super::claim::{CLOCK_MARGIN, Claim, RENEWAL_INTERVAL, Tenure, Terms};
+use super::clock::Millis;
+use super::crashes::Crashes;
+use super::digest::Digest;
+use super::item::Item;
+use super::needs::{GroupSlots, Needs};
+use super::recent::Recent;
+use super::stored::{self, Table};
+use super::{edits, wake_ups};
+use crate::service::Call;
 
 /// Between reads, while an invocation waits for the lease or a holder for a slot.
 const QUICK_LOOK: Millis = 500;
@@ -27,28 +36,33 @@ const SPARE_LOOK: Millis = 1_000;
 /// Between a holder's reads, which is how it learns of a pause.
 const HOLDER_LOOK: Millis = 4_000;
 
-/// Where the drain stands.
-#[derive(Clone, Default)]
-pub(crate) struct Needs {
-    /// It would poll, now or later.
-    pub(crate) wants_polls: bool,
-    /// It has polls open, or tasks that have yet to start.
-    pub(crate) is_claiming: bool,
-    /// Under a named limit: it has polls that can't be ended, and that are not worth keeping a successor waiting for.
-    pub(crate) has_last_polls: bool,
-    /// Its open polls and its tasks.
-    pub(crate) slots: usize,
-    /// When its rate and pace allow the next start, if it has made one.
-    pub(crate) next_start: Option<Millis>,
-    /// Why it claims nothing, for `status`.
-    pub(crate) holdup: Option<Holdup>,
-    pub(crate) recent: Option<Arc<Recent>>,
-    /// During a watch for crashes: its tasks' inputs, and the suspects that have run and killed nothing.
-    pub(crate) in_hand: BTreeSet<Digest>,
-    pub(crate) cleared: BTreeSet<Digest>,
-    /// With groups, once it has stopped claiming: each one's slots, and its last start if the gap is not over.
-    pub(crate) group_slots: Option<BTreeMap<Digest, usize>>,
-    pub(crate) group_starts: Option<BTreeMap<Digest, Millis>>,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Request {
+    Read,
+    /// Counts a wake-up, and then reads.
+    CountWakeUp,
+    Write(Box<Item>),
+}
+
+impl Request {
+    pub(crate) fn action(&self) -> &'static str {
+        if *self == Self::Read { stored::GET } else { stored::UPDATE }
+    }
+
+    /// The item as it is afterwards, or nothing if a write came second.
+    pub(crate) fn send<'a>(&'a self, table: &'a dyn Table, id: &'a str) -> Call<'a, Option<Item>> {
+        Box::pin(async move {
+            let attributes = match self {
+                Self::Read => Some(table.get(id).await?),
+                Self::CountWakeUp => {
+                    wake_ups::add_one(table, id).await?;
+                    Some(table.get(id).await?)
+                }
+                Self::Write(item) => table.update(id, item.revision, item.next_revision()).await?,
+            };
+            attributes.map(Item::read).transpose()
+        })
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -119,7 +133,7 @@ impl Lease {
     }
 
     /// The call to make now, or else when to ask again. One call is open at a time.
-    pub(crate) fn next(&mut self, now: Millis, needs: &Needs, back_pressure: &mut BackPressure) -> Step {
+    pub(crate) fn next(&mut self, now: Millis, needs: &Needs) -> Step {
         if self.view != View::Current {
             return self.catch_up(now, needs);
         }
@@ -127,11 +141,14 @@ impl Lease {
             self.renewed = now;
         }
         // A task that has ended is worth no write of its own.
-        if self.renewed == now || !needs.in_hand.is_subset(&self.terms.in_hand) {
-            self.terms.in_hand.clone_from(&needs.in_hand);
+        if self.renewed == now || !needs.running_inputs.is_subset(&self.terms.running_inputs) {
+            self.terms.running_inputs.clone_from(&needs.running_inputs);
         }
-        let wanted = self.wanted_item(now, needs, back_pressure);
-        if self.is_worth_a_write(&wanted) {
+        let mut wanted = self.wanted_item(now, needs);
+        if needs.has_urgent_state || self.is_worth_a_write(&wanted) {
+            if self.is_holder_in(&self.item) {
+                edits::set_recent(&mut wanted, needs);
+            }
             return self.write(now, wanted);
         }
         let next_read = self.read_interval(now, needs).map(|interval| self.last_call + interval);
@@ -156,21 +173,15 @@ impl Lease {
     }
 
     /// The item as it should be.
-    fn wanted_item(&mut self, now: Millis, needs: &Needs, back_pressure: &mut BackPressure) -> Item {
+    fn wanted_item(&mut self, now: Millis, needs: &Needs) -> Item {
         let mut item = self.item.clone();
-        // A release may be what killed the last holder, so the next round of probes risks only one task.
-        if self.wants_polls(needs) && self.other_holder().is_some() && item.live_holder(now).is_none() {
-            back_pressure.probes = back_pressure.probes.min(1);
-        }
-        item.back_pressure = back_pressure.clone();
-        item.crashes.forget(&needs.cleared, now);
+        item.crashes.forget(&needs.cleared_suspects, now);
         let is_own = self.is_holder_in(&item);
         let has_successor = item.standby.as_ref().is_some_and(|standby| standby.expires > now);
         let may_get_tasks = needs.is_claiming || (needs.has_last_polls && !has_successor);
         let needs_lease = self.wants_polls(needs) || (self.role == Role::Holder && may_get_tasks);
         if is_own {
-            item.holdup.clone_from(&needs.holdup);
-            item.recent = needs.recent.clone().unwrap_or(item.recent);
+            item.blocked.clone_from(&needs.blocked);
         }
 
         if needs_lease && (is_own || item.live_holder(now).is_none()) {
@@ -198,7 +209,7 @@ impl Lease {
     fn is_worth_a_write(&self, wanted: &Item) -> bool {
         // The item still names it, but a write that frees the lease may be on its way.
         let must_confirm = self.is_holder_in(wanted) && self.role != Role::Holder;
-        must_confirm || !wanted.is_nearly(&self.item)
+        must_confirm || *wanted != self.item
     }
 
     fn write(&mut self, now: Millis, mut item: Item) -> Step {
@@ -227,22 +238,9 @@ impl Lease {
         })
     }
 
-    /// Takes the item that `request` came back with. After an error or a failed condition there is
+    /// Takes the item that a call came back with. After an error or a failed condition there is
     /// nothing to take, and the next call is a read. `wake_ups` is their count, if it was read after the item.
-    pub(crate) fn received(
-        &mut self,
-        now: Millis,
-        request: &Request,
-        item: Item,
-        wake_ups: Option<u64>,
-        back_pressure: &mut BackPressure,
-    ) -> News {
-        let known = match request {
-            Request::Write(written) => &written.back_pressure,
-            Request::Read | Request::CountWakeUp => &self.item.back_pressure,
-        };
-        back_pressure.merge(known, &item.back_pressure);
-
+    pub(crate) fn received(&mut self, now: Millis, item: Item, wake_ups: Option<u64>) -> News {
         // An item that was deleted begins its revisions again.
         if item.revision < self.item.revision {
             self.resigned_on = None;
@@ -330,16 +328,27 @@ impl Lease {
     /// What the item says of crashes, and the inputs in this worker's claim, unless a write may be changing them.
     pub(crate) fn crashes(&self) -> Option<(&Crashes, &BTreeSet<Digest>)> {
         let claim = self.own_claim().filter(|_| !matches!(self.view, View::AwaitingWrite { .. }))?;
-        Some((&self.item.crashes, &claim.in_hand))
+        Some((&self.item.crashes, &claim.running_inputs))
     }
 
-    /// The claims of earlier holders that may still have tasks in hand.
+    /// The claims of earlier holders that may still have unfinished tasks.
     pub(crate) fn others_finishing(&self, now: Millis) -> impl Iterator<Item = &Claim> {
         self.item.finishing.iter().filter(move |claim| !self.terms.owns(claim) && claim.expires > now)
     }
 
-    /// Only a holder has a use for it.
-    pub(crate) fn groups_elsewhere(&self, now: Millis) -> Option<GroupsElsewhere<'_>> {
+    /// Whether it is about to take the lease from a holder that has stopped renewing.
+    pub(crate) fn is_taking_over(&self, now: Millis, needs: &Needs) -> bool {
+        let has_lapsed = self.other_holder().is_some() && self.item.live_holder(now).is_none();
+        self.view == View::Current && self.wants_polls(needs) && has_lapsed
+    }
+
+    /// The item as last seen, while this worker is the holder.
+    pub(crate) fn held_item(&self) -> Option<&Item> {
+        (self.role == Role::Holder).then_some(&self.item)
+    }
+
+    /// The slots that each group still has at earlier holders.
+    pub(crate) fn group_slots_elsewhere(&self, now: Millis) -> GroupSlots {
         let mut slots = GroupSlots::default();
         for claim in self.others_finishing(now) {
             match &claim.groups {
@@ -349,12 +358,12 @@ impl Lease {
                 None => slots.unknown += claim.slots.unwrap_or(0),
             }
         }
-        (self.role == Role::Holder).then_some(GroupsElsewhere { starts: &self.item.group_starts, slots })
+        slots
     }
 
     /// For a holder to go on from.
     pub(crate) fn recent(&self) -> Option<Arc<Recent>> {
-        (self.role == Role::Holder).then(|| self.item.recent.clone())
+        self.held_item().map(|item| item.recent.clone())
     }
 
     /// Who polls, as last seen.

@@ -1,14 +1,25 @@
 //! The item of an activity or a named limit in the table.
 //! This is stored data: docs/internals/contributing.md describes the format.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::stored::{self, Edited, Stored};
-use super::{Attributes, BackPressure, Crashes, Digest, GroupStarts, Millis, Recent};
+use super::claim::{Claim, Renewal};
+use super::clock::Millis;
+use super::crashes::Crashes;
+use super::digest::Digest;
+use super::recent::Recent;
+use super::state::{BackPressure, MOST_GROUPS};
+use super::stored::{self, Attributes, Edited, Stored};
 use crate::service::ServiceError;
+
+/// The groups whose last starts can be handed to a successor. They take about 130 KB.
+pub(crate) const MOST_GROUP_STARTS: usize = 5_000;
+/// DynamoDB refuses an item of 400 KB, and then no worker could take the lease. This is counted as JSON, which is longer.
+const MAX_ITEM_BYTES: usize = 295_000;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -19,82 +30,76 @@ pub(crate) struct Item {
     pub(crate) holder: Option<Claim>,
     /// The holder's. Older items have none, and their holder's right lasts as long as its claim.
     pub(crate) renewal: Option<Renewal>,
-    /// Why the holder claims nothing, or the error that the last one stopped with.
-    pub(crate) holdup: Option<Holdup>,
+    /// Why the holder takes no tasks, or the error that the last one stopped with.
+    #[serde(rename = "holdup")]
+    pub(crate) blocked: Option<BlockedReason>,
     /// The invocation that waits to take over.
     pub(crate) standby: Option<Claim>,
-    /// Earlier holders that still have tasks in hand.
+    /// Earlier holders that still have unfinished tasks.
     pub(crate) finishing: Vec<Claim>,
     pub(crate) crashes: Crashes,
     /// The rate allows the next start at this time, which was `next_start_in` away when written.
     pub(crate) next_start: Millis,
     pub(crate) next_start_in: Millis,
-    pub(crate) group_starts: GroupStarts,
-    /// Shared, since a drain copies the item at each turn of its loop.
+    /// This and the next two are shared, since a drain copies the item at each pass of its loop.
+    pub(crate) group_starts: Arc<GroupStarts>,
+    /// The starts that `group_starts` has no room for: `Digest::short`, and the time in seconds, rounded up.
+    pub(crate) more_group_starts: Arc<BTreeMap<u32, u64>>,
     #[serde(skip_serializing_if = "Recent::is_blank")]
     pub(crate) recent: Arc<Recent>,
     #[serde(flatten)]
     pub(crate) back_pressure: BackPressure,
 }
 
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Claim {
-    pub(crate) owner: String,
-    /// All of its owner's work has ended by then.
-    pub(crate) expires: Millis,
-    /// Of a holder in Lambda: it opens no poll after this. Of a finishing worker: its right to poll lapsed then.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) last_poll: Option<Millis>,
-    /// Of a finishing worker: its tasks in hand.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) slots: Option<usize>,
-    /// How many of those each group has, if it has said so.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) groups: Option<BTreeMap<Digest, usize>>,
-    /// During a watch for crashes: the inputs that its owner may be running.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub(crate) in_hand: BTreeSet<Digest>,
-}
-
-/// What a holder renews.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Renewal {
-    pub(crate) owner: String,
-    /// All its polls have ended by then, and another worker may take the lease.
-    pub(crate) lapses: Millis,
-    /// The most tasks that it may have in hand.
-    pub(crate) slots: usize,
+/// What a holder leaves to its successor, so that no group passes its rate.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct GroupStarts {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    last: BTreeMap<Digest, Millis>,
+    /// A holder that lost the lease said nothing, and may have started any group until then.
+    #[serde(skip_serializing_if = "is_zero")]
+    unseen_until: Millis,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Holdup {
+pub(crate) struct BlockedReason {
     pub(crate) reason: String,
     pub(crate) detail: String,
 }
 
-impl Holdup {
-    /// The reason of a worker that has stopped claiming for good.
-    pub(crate) const ERROR: &str = "error";
+fn is_zero(time: &Millis) -> bool {
+    *time == 0
 }
 
-impl Claim {
-    /// Of a finishing worker: whether it lost the lease by not renewing, so that it is probably dead.
-    pub(crate) fn has_lapsed(&self) -> bool {
-        self.last_poll.is_some()
-    }
+impl BlockedReason {
+    /// The reason of a worker that has stopped claiming for good.
+    pub(crate) const ERROR: &str = "error";
 }
 
 impl Stored for Item {
     const REPAIR: &str = "delete it. That loses only its pauses, its overrides and what the worker has learned";
 
     fn impossible_attribute(&self) -> Option<&'static str> {
-        self.back_pressure.impossible_attribute()
+        self.back_pressure.scope.impossible_attribute()
     }
 }
 
 impl Edited for Item {
     fn revision(&self) -> u64 {
         self.revision
+    }
+
+    /// Each list has a bound of its own, but all of them at once would be too large.
+    fn after(&self, revision: u64) -> Attributes {
+        let mut item = Cow::Borrowed(self);
+        loop {
+            let attributes = stored::after(revision, &*item);
+            let bytes = serde_json::to_vec(&attributes).map_or(0, |json| json.len());
+            if bytes <= MAX_ITEM_BYTES || !item.to_mut().back_pressure.shrink() {
+                return attributes;
+            }
+        }
     }
 }
 
@@ -105,13 +110,38 @@ impl Item {
 
     /// What a write of this item sets.
     pub(crate) fn next_revision(&self) -> Attributes {
-        stored::after(self.revision, self)
+        self.after(self.revision)
     }
 
-    /// Whether the two differ only in what can wait for the next write.
-    pub(super) fn is_nearly(&self, other: &Self) -> bool {
-        let rest = Self { back_pressure: other.back_pressure.clone(), recent: other.recent.clone(), ..self.clone() };
-        self.back_pressure.is_nearly(&other.back_pressure) && rest == *other
+    /// The last start of each group that may not start again yet. Some have only `Digest::from_short`.
+    pub(crate) fn group_starts(&self) -> impl Iterator<Item = (Digest, Millis)> {
+        let whole = self.group_starts.last.iter().map(|(digest, at)| (*digest, *at));
+        whole.chain(self.more_group_starts.iter().map(|(short, at)| (Digest::from_short(*short), at * 1_000)))
+    }
+
+    /// Until when any group may have started without the item saying so.
+    pub(crate) fn unseen_group_starts_until(&self) -> Millis {
+        self.group_starts.unseen_until
+    }
+
+    pub(super) fn assume_every_group_started(&mut self, at: Millis) {
+        Arc::make_mut(&mut self.group_starts).unseen_until = at;
+    }
+
+    /// Those that wait longest must come first. An earlier release reads only the first thousand, and starts no other
+    /// group until one of those may start again. By then the rest may too, so it passes no rate.
+    pub(crate) fn set_group_starts(&mut self, starts: &[(Digest, Millis)]) {
+        let (mut last, mut more) = (BTreeMap::new(), BTreeMap::new());
+        for (digest, at) in starts {
+            let is_whole = *digest != Digest::from_short(digest.short());
+            if is_whole && last.len() < MOST_GROUPS {
+                last.insert(*digest, *at);
+            } else {
+                more.entry(digest.short()).or_insert(at.div_ceil(1_000));
+            }
+        }
+        Arc::make_mut(&mut self.group_starts).last = last;
+        self.more_group_starts = Arc::new(more);
     }
 
     /// When the holder's right to poll ends, unless it renews.
@@ -139,7 +169,7 @@ impl Item {
     pub(crate) fn silent_claim(&self, now: Millis) -> Option<&Claim> {
         // A live holder's right to poll always covers a whole poll, unless its invocation ends sooner.
         let is_overdue = |holder: &&Claim| match &self.renewal {
-            Some(renewal) => renewal.lapses < holder.expires && renewal.lapses < now + super::STANDBY_WINDOW,
+            Some(renewal) => renewal.lapses < holder.expires && renewal.lapses < now + super::claim::STANDBY_WINDOW,
             None => false,
         };
         let holder = self.holder.iter().filter(is_overdue);
@@ -150,10 +180,10 @@ impl Item {
     pub(crate) fn free_by_force(&mut self, now: Millis) {
         self.holder.iter().chain(&self.finishing).for_each(|claim| self.crashes.note(claim, now));
         if self.holder.take().is_some() {
-            self.group_starts.unseen_until = now;
+            self.assume_every_group_started(now);
         }
         self.renewal = None;
-        self.holdup = None;
+        self.blocked = None;
         self.finishing.clear();
     }
 }
@@ -163,6 +193,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::lease::{CallSeq, Failing, Pace, Pause, PauseKind, StoredGroup, ThrottledInput};
 
     fn stored() -> Attributes {
         serde_json::from_str(include_str!("../../tests/stored/lease-item-1.json")).unwrap()
@@ -171,7 +202,10 @@ mod tests {
     #[test]
     fn an_item_of_format_1_opens_whole() {
         let item = Item::read(stored()).unwrap();
-        assert_eq!((item.finishing[0].slots, item.back_pressure.breaker_pause), (Some(2), Some(20_000)));
+        assert_eq!(
+            (item.finishing[0].slots, item.back_pressure.scope.backoff.pause_length(PauseKind::Breaker)),
+            (Some(2), Some(20_000))
+        );
         assert_written_back_whole(stored());
     }
 
@@ -203,11 +237,74 @@ mod tests {
             include_str!("../../tests/stored/lease-item-1-probing.json"),
             include_str!("../../tests/stored/lease-item-1-throttled.json"),
             include_str!("../../tests/stored/lease-item-1-more-inputs.json"),
-            include_str!("../../tests/stored/lease-item-1-groups.json"),
+            include_str!("../../tests/stored/lease-item-1-many-groups.json"),
             include_str!("../../tests/stored/lease-item-1-recent.json"),
         ] {
             assert_written_back_whole(serde_json::from_str(text).unwrap());
         }
+    }
+
+    /// That release counted failing groups in two lists. Now each group has its own mark, which its state implies.
+    #[test]
+    fn groups_that_were_stored_without_marks_open_whole_and_gain_them() {
+        let mut stored: Attributes =
+            serde_json::from_str(include_str!("../../tests/stored/lease-item-1-groups.json")).unwrap();
+        let item = Item::read(stored.clone()).unwrap();
+        let mut written = item.next_revision();
+        for group in written["groups"]["held"].as_object_mut().unwrap().values_mut() {
+            assert!(group.as_object_mut().unwrap().remove("a").is_some(), "{group} should be marked as failing");
+        }
+        assert_eq!(written["groups"], json!({"held": stored["groups"]["held"]}));
+        stored.remove("groups");
+        assert_written_back_whole(stored);
+
+        let throttled = &item.back_pressure.groups.each[&Digest::of("42")].state;
+        assert_eq!(throttled.learned_rate(), Some(2.3));
+        assert_eq!(throttled.pause_at(1_800_000_000_000).map(Pause::end), Some(1_800_003_600_000));
+    }
+
+    fn starts(groups: usize) -> Vec<(Digest, Millis)> {
+        (0..groups).map(|number| (Digest::of(&number.to_string()), 1_800_000_900_001 - number as u64)).collect()
+    }
+
+    #[test]
+    fn the_starts_that_wait_longest_are_where_an_earlier_release_reads_them_and_no_start_moves_back() {
+        let (mut item, starts) = (Item::default(), starts(MOST_GROUPS + 2));
+        item.set_group_starts(&starts);
+        let item = Item::read(item.next_revision()).unwrap();
+        assert_eq!(item.group_starts.last, starts[..MOST_GROUPS].iter().copied().collect());
+        let more = BTreeMap::from_iter(item.group_starts().skip(MOST_GROUPS));
+        let short = |position: usize| Digest::from_short(starts[position].0.short());
+        assert_eq!(more, [(short(MOST_GROUPS), 1_800_000_900_000), (short(MOST_GROUPS + 1), 1_800_000_899_000)].into());
+
+        let mut rewritten = Item::default();
+        rewritten.set_group_starts(&Vec::from_iter(more));
+        assert_eq!((rewritten.group_starts.last.len(), rewritten.more_group_starts.len()), (0, 2));
+    }
+
+    #[test]
+    fn an_item_with_every_list_full_fits_and_keeps_the_starts_and_an_operators_orders() {
+        let mut item = Item::default();
+        item.set_group_starts(&starts(MOST_GROUP_STARTS));
+        let (now, state) = (1_800_000_000_000, &mut item.back_pressure);
+        for (digest, _) in starts(MOST_GROUPS) {
+            let failing = Some(Failing { since: CallSeq::new(now, 0), latest: CallSeq::new(now, 0) });
+            let mut group = StoredGroup { name: "x".repeat(40).into(), kept_until: now, failing, ..Default::default() };
+            group.state.pacing.pace =
+                Some(Pace { per_second: 1.5, throttled_at: now, wait: 60_000, ..Pace::default() });
+            state.groups.each.insert(digest, group);
+            state.inputs.edit().insert(digest, ThrottledInput { at: now, wait: 5_000, ..Default::default() });
+        }
+        state.groups.more_failing.extend(4_000_000_000..4_000_005_000);
+        state.inputs.more = Arc::new((4_000_000_000..4_000_005_000).collect());
+        state.edit(Some("paused"), now, |group| group.operator.pause = Some(Pause::by_operator(None)));
+
+        let written = item.next_revision();
+        assert!(json!(written).to_string().len() <= MAX_ITEM_BYTES);
+        let read = Item::read(written).unwrap();
+        assert_eq!(read.group_starts().count(), MOST_GROUP_STARTS);
+        assert!(read.back_pressure.groups.each.contains_key(&Digest::of("paused")));
+        assert!(read.back_pressure.groups.each.len() > MOST_GROUPS / 4, "it should forget no more than it has to");
     }
 
     #[test]
@@ -215,8 +312,9 @@ mod tests {
         let read = |text| Item::read(serde_json::from_str(text).unwrap()).unwrap().back_pressure;
         let open = read(include_str!("../../tests/stored/f683321/lease-run-holder-breaker-open.json"));
         let paused = json!({"until": null, "cause": "an operator paused it"});
-        let kinds = [open.pause, serde_json::from_value(paused).unwrap()].map(|pause| pause.unwrap().kind);
-        assert_eq!(kinds, [crate::lease::PauseKind::Breaker, crate::lease::PauseKind::Operator]);
+        let kinds =
+            [open.scope.backoff.pause, serde_json::from_value(paused).unwrap()].map(|pause| pause.unwrap().kind);
+        assert_eq!(kinds, [PauseKind::Breaker, PauseKind::Operator]);
     }
 
     #[test]
@@ -225,8 +323,8 @@ mod tests {
             "the circuit breaker's probe failed with KeyError",
             "10 failures in a row opened the circuit breaker, and the last error was KeyError",
         ] {
-            let pause: crate::lease::Pause = serde_json::from_value(json!({"until": 1, "cause": cause})).unwrap();
-            assert_eq!(pause.kind, crate::lease::PauseKind::Breaker, "{cause}");
+            let pause: Pause = serde_json::from_value(json!({"until": 1, "cause": cause})).unwrap();
+            assert_eq!(pause.kind, PauseKind::Breaker, "{cause}");
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Millis;
+use super::clock::Millis;
 use crate::model::cut;
 
 /// A stretch ends once it has lasted this long and has this many tasks, or else after the longest time.
@@ -38,7 +38,7 @@ struct Stretch {
     /// The rest counts from when the queue was last dry: the tasks that have left it for good, in how much time.
     tasks: u64,
     time: Millis,
-    /// The parts of that time which a holder has seen, by what held it up.
+    /// The parts of that time which a holder has seen, by what blocked it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     held: BTreeMap<String, Millis>,
 }
@@ -106,7 +106,7 @@ impl Recent {
     }
 
     /// The reason with the most time, and its share. There is none if most of the time passed with no holder.
-    pub(crate) fn main_holdup(&self) -> Option<(&str, f64)> {
+    pub(crate) fn main_blocked_reason(&self) -> Option<(&str, f64)> {
         let held = sum(self.stretches().map(|it| &it.held));
         let seen: Millis = held.values().sum();
         let (reason, time) = held.into_iter().max_by_key(|(_, time)| *time)?;

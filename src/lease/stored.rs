@@ -1,13 +1,12 @@
-//! What all items in the table have in common: a format's version, a revision, and the way to change one.
+//! The table, and what all its items have in common: a format's version, a revision, and the way to change one.
 
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::{Attributes, Table};
-use crate::service::{CallFailed, Calls, ServiceError, ServiceFault};
+use crate::service::{Call, CallFailed, Calls, ServiceError, ServiceFault};
 
 pub(crate) const GET: &str = "dynamodb:GetItem";
 pub(crate) const UPDATE: &str = "dynamodb:UpdateItem";
@@ -18,6 +17,25 @@ const SMALLEST_NUMBER: f64 = 1e-100;
 const LARGEST_NUMBER: f64 = 1e100;
 /// A write that came second waits for a random time up to a bound, which doubles between these.
 const AFTER_A_CONFLICT: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
+
+/// A DynamoDB item as plain JSON.
+pub(crate) type Attributes = Map<String, Value>;
+
+/// The narrow view of DynamoDB that leases and jobs need. Each call is one attempt with no timeout.
+pub(crate) trait Table: Send + Sync {
+    /// A consistent read. An item that doesn't exist has no attributes.
+    fn get<'a>(&'a self, id: &'a str) -> Call<'a, Attributes>;
+
+    /// Sets these attributes and leaves any others, if the item's `revision` is still this one (0
+    /// for none). Returns the whole new item, or nothing if the condition failed.
+    fn update<'a>(&'a self, id: &'a str, revision: u64, set: Attributes) -> Call<'a, Option<Attributes>>;
+
+    /// Adds one to `wake_ups`, and returns the whole new item.
+    fn count_wake_up<'a>(&'a self, id: &'a str) -> Call<'a, Attributes>;
+
+    /// An item that doesn't exist is no error.
+    fn delete<'a>(&'a self, id: &'a str) -> Call<'a, ()>;
+}
 
 /// A kind of item.
 pub(crate) trait Stored: DeserializeOwned + Serialize {
@@ -33,6 +51,11 @@ pub(crate) trait Stored: DeserializeOwned + Serialize {
 /// One that is changed after it is made.
 pub(crate) trait Edited: Stored + Clone + PartialEq {
     fn revision(&self) -> u64;
+
+    /// What a write of this item sets, on top of this revision.
+    fn after(&self, revision: u64) -> Attributes {
+        after(revision, self)
+    }
 }
 
 /// An item that doesn't exist reads as one without attributes.
@@ -104,7 +127,7 @@ pub(crate) async fn edit<S: Edited, T>(
         let mut wanted = item.clone();
         let result = change(&mut wanted);
         if wanted != item {
-            let write = || table.update(id, item.revision(), after(item.revision(), &wanted));
+            let write = || table.update(id, item.revision(), wanted.after(item.revision()));
             if let Some(written) = calls.retry(UPDATE, write).await? {
                 return Ok((read(written).map_err(|error| CallFailed { action: UPDATE, error })?, result));
             }

@@ -14,7 +14,7 @@ fn invocation(owner: &str, began: Millis, is_wake_up: bool) -> Lease {
         slots: 3,
         start_interval: 200,
         after_receipt: 35_000,
-        in_hand: [].into(),
+        running_inputs: [].into(),
     })
 }
 
@@ -29,7 +29,10 @@ struct Stored {
 fn serve(request: &Request, stored: &mut Stored) -> bool {
     match request {
         Request::Write(item) if item.revision != stored.item.revision => return false,
-        Request::Write(item) => stored.item = Item { revision: item.revision + 1, ..*item.clone() },
+        Request::Write(item) => {
+            stored.item = *item.clone();
+            stored.item.revision += 1;
+        }
         Request::CountWakeUp => stored.wake_ups += 1,
         Request::Read => {}
     }
@@ -40,11 +43,10 @@ fn serve(request: &Request, stored: &mut Stored) -> bool {
 fn settle(lease: &mut Lease, stored: &mut Stored, now: Millis, needs: &Needs) -> (usize, News) {
     let mut calls = 0;
     let mut news = News::default();
-    let mut back_pressure = BackPressure::default();
-    while let Step::Call(request) = lease.next(now, needs, &mut back_pressure) {
+    while let Step::Call(request) = lease.next(now, needs) {
         calls += 1;
         if serve(&request, stored) {
-            news = lease.received(now, &request, stored.item.clone(), Some(stored.wake_ups), &mut back_pressure);
+            news = lease.received(now, stored.item.clone(), Some(stored.wake_ups));
         }
     }
     (calls, news)
@@ -111,10 +113,9 @@ fn a_wake_up_that_comes_as_the_holder_closes_is_seen_as_it_frees_the_lease() {
 #[test]
 fn a_write_that_frees_the_lease_and_arrives_late_cannot_free_it_under_an_open_poll() {
     let (mut holder, mut stored) = held(0);
-    let mut back_pressure = BackPressure::default();
-    let Step::Call(late) = holder.next(1, &Needs::default(), &mut back_pressure) else { panic!("no write") };
-    assert_eq!(holder.next(2, &polling(), &mut back_pressure), Step::Call(Request::Read));
-    holder.received(2, &Request::Read, stored.item.clone(), Some(stored.wake_ups), &mut back_pressure);
+    let Step::Call(late) = holder.next(1, &Needs::default()) else { panic!("no write") };
+    assert_eq!(holder.next(2, &polling()), Step::Call(Request::Read));
+    holder.received(2, stored.item.clone(), Some(stored.wake_ups));
     assert!(!may_poll(&holder, 2));
     assert!(settle(&mut holder, &mut stored, 3, &polling()).0 == 1 && may_poll(&holder, 3));
     assert!(!serve(&late, &mut stored));

@@ -12,8 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::Table;
-use super::stored::{self, Stored};
+use super::stored::{self, Stored, Table};
 use crate::model::{Lifetime, REPLY_MARGIN, before};
 use crate::service::{Calls, ServiceError};
 

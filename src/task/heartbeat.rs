@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
-use super::TaskRunner;
 use super::report::undelivered;
+use super::runner::TaskRunner;
 use crate::config::LivePolicy;
 use crate::model::TaskToken;
 use crate::service::{CALL_TIMEOUT, Outage, ServiceFault, within};

@@ -7,7 +7,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, Span};
 
-use super::{TaskRunner, tries};
+use super::runner::TaskRunner;
+use super::tries;
+use crate::admission::Refusal;
 use crate::handler::{Answer, Context, Failure, Reply, interrupted};
 
 /// How long a handler that watches for cancellation has to clean up.
@@ -26,11 +28,11 @@ impl Running {
         runner: &TaskRunner,
         context: Context,
         input: String,
-        refusal: Option<&str>,
+        refusal: Option<Refusal>,
         span: &Span,
     ) -> Self {
         let (refusal, calling) =
-            (refusal.map(Failure::not_started), tries::call(runner.handler.clone(), input, context.clone()));
+            (refusal.map(Failure::refused), tries::call(runner.handler.clone(), input, context.clone()));
         let work = async move { if let Some(refusal) = refusal { Err(refusal) } else { calling.await } };
         let handler = runner.handler_runtime.spawn(work.instrument(span.clone()).with_current_subscriber());
         Self {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tracing::field::Empty;
 use tracing::{Span, error_span};
 
-use super::Hooks;
+use super::hooks::Hooks;
 use crate::config::ActivitySpec;
 use crate::model::{TraceContext, cut, json_at, scalar_text};
 use crate::service::Task;
@@ -28,7 +28,7 @@ pub(super) fn new(
     let span =
         error_span!("task", activity = spec.name, task = task.token.task_id(), key, group, trace_id, fields = Empty);
     if let Some((hook, trace)) = hooks.on_trace.as_ref().zip(trace) {
-        // This is the I/O thread, which every task in hand depends on. Rust has printed the panic.
+        // This is the I/O thread, which every running task depends on. Rust has printed the panic.
         let _ = catch_unwind(AssertUnwindSafe(|| hook(&span, trace)));
     }
     (span, trace)

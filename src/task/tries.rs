@@ -13,7 +13,7 @@ use crate::model::before;
 /// A task waits for a handler that can't be called no longer than it could in an invocation.
 const LONGEST_WAIT_FOR_HANDLER: Duration = Duration::from_secs(900);
 /// After a handler's `RetryAfter`.
-const LONGEST_WAIT_FOR_VENDOR: Duration = Duration::from_secs(60);
+const LONGEST_WAIT_FOR_API: Duration = Duration::from_secs(60);
 const MOST_THROTTLED_CALLS: u32 = 10;
 /// Between two tries, where nothing says how long to wait.
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ const SHORTEST_GAP: Duration = Duration::from_secs(1);
 const BEFORE_CUTOFF: Duration = Duration::from_millis(100);
 
 pub(super) async fn call(handler: Arc<dyn Handler>, mut input: String, context: Context) -> Answer {
-    context.ticket().turn().await.map_err(Failure::not_started)?;
+    context.ticket().wait_for_slot().await.map_err(Failure::refused)?;
     let policy = &context.scope().policy;
     let mut throttled_calls = 0;
     loop {
@@ -32,7 +32,7 @@ pub(super) async fn call(handler: Arc<dyn Handler>, mut input: String, context: 
             answer => return answer,
         };
         let policy = policy.settled(context.cutoff().map(|(at, _)| before(at, BEFORE_CUTOFF))).await;
-        context.ticket().follow_policy(&policy);
+        context.ticket().apply_policy(&policy);
         throttled_calls += u32::from(matches!(failure.nature(), Nature::Throttled { .. }));
         let may_try_again = keeps_input && !policy.requeues && throttled_calls < MOST_THROTTLED_CALLS;
         if !may_try_again || !wait_for_another_try(&failure, &policy, &context).await {
@@ -63,12 +63,12 @@ async fn wait_for_another_try(failure: &Failure, policy: &Policy, context: &Cont
         }
         Nature::Throttled { wait } => {
             let own_end = now + wait.unwrap_or(SHORTEST_GAP);
-            let has_time = |end: Instant| end <= latest(now + LONGEST_WAIT_FOR_VENDOR) && !context.has_been_cancelled();
+            let has_time = |end: Instant| end <= latest(now + LONGEST_WAIT_FOR_API) && !context.has_been_cancelled();
             if !has_time(own_end) {
                 return false;
             }
             step_back();
-            // The vendor may ask another task for a longer wait meanwhile, and no call may come before that is over.
+            // The API may ask another task for a longer wait meanwhile, and no call may come before that is over.
             loop {
                 let end = ticket.pause_end().map_or(own_end, |end| end.max(own_end));
                 if !has_time(end) {

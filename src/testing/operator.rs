@@ -1,7 +1,9 @@
 //! What a test can do and see as an operator would.
 
+use std::sync::Arc;
+
 use super::TestKit;
-use crate::lease::{BackPressure, GroupKey, Item, Pause};
+use crate::lease::{BackPressure, Digest, Item, Pause, ScopeState};
 
 impl TestKit {
     /// Returns the rate, in calls a second, that the worker has learned from being throttled. It is `None` before the
@@ -13,7 +15,7 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn pace(&self, activity: &str) -> Option<f64> {
-        self.with_back_pressure(activity, |state| Some(state.pace.as_ref()?.per_second))
+        self.with_back_pressure(activity, |state| state.scope.learned_rate())
     }
 
     /// Pauses the activity or the named limit with this name until you call [`resume`](Self::resume), as the `pause`
@@ -23,7 +25,7 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn pause(&self, activity: &str) {
-        self.with_back_pressure(activity, |state| state.operator_pause = Some(Pause::by_operator(None)));
+        self.pause_scope(activity, None);
     }
 
     /// Resumes the activity or the named limit, as the `resume` command does. This ends any pause, whatever caused it,
@@ -33,7 +35,7 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn resume(&self, activity: &str) {
-        self.with_back_pressure(activity, |state| state.resume(self.clock.now()));
+        self.with_back_pressure(activity, |state| state.resume(None, self.clock.now()));
     }
 
     /// Like [`pause`](Self::pause), for the [group](crate::Builder::group_key) whose key has this value.
@@ -42,7 +44,7 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn pause_group(&self, activity: &str, group: &str) {
-        self.with_group(activity, group, |state| state.operator_pause = Some(Pause::by_operator(None)));
+        self.pause_scope(activity, Some(group));
     }
 
     /// Like [`resume`](Self::resume), for one group.
@@ -51,8 +53,7 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn resume_group(&self, activity: &str, group: &str) {
-        self.with_group(activity, group, |state| state.resume(self.clock.now()));
-        self.with_back_pressure(activity, |state| state.throttled_inputs.end_waits(self.clock.now()));
+        self.with_back_pressure(activity, |state| state.resume(Some(group), self.clock.now()));
     }
 
     /// Like [`pace`](Self::pace), for one group.
@@ -61,28 +62,21 @@ impl TestKit {
     ///
     /// If the worker has no such activity.
     pub fn group_pace(&self, activity: &str, group: &str) -> Option<f64> {
-        self.with_back_pressure(activity, |state| {
-            Some(state.groups.state_of(GroupKey::of(group).digest).pace?.per_second)
-        })
+        self.with_back_pressure(activity, |state| state.groups.each.get(&Digest::of(group))?.state.learned_rate())
     }
 
-    fn with_group(&self, activity: &str, group: &str, edit: impl FnOnce(&mut BackPressure)) {
-        self.with_back_pressure(activity, |state| state.groups.edit(&GroupKey::of(group), self.clock.now(), edit));
+    fn pause_scope(&self, activity: &str, group: Option<&str>) {
+        let pause = |state: &mut ScopeState| state.operator.pause = Some(Pause::by_operator(None));
+        self.with_back_pressure(activity, |state| state.edit(group, self.clock.now(), pause));
     }
 
-    /// It is in the table if there is one, and otherwise in the worker.
     fn with_back_pressure<T>(&self, activity: &str, edit: impl FnOnce(&mut BackPressure) -> T) -> T {
         let named = self.plan.config.limits.iter().find(|limit| limit.name.eq_ignore_ascii_case(activity));
-        let member = named.and_then(|limit| self.plan.served.iter().find(|served| limit.covers(&served.spec)));
-        let (id, in_process) = match named.zip(member) {
-            Some((limit, member)) => (limit.id(), &member.shared_back_pressure),
-            None => {
-                let served = &self.plan.served[self.index_of(activity)];
-                (served.spec.arn.to_string(), &served.back_pressure)
-            }
-        };
+        let named = named.filter(|limit| self.plan.served.iter().any(|served| limit.covers(&served.spec)));
+        let id =
+            named.map_or_else(|| self.plan.served[self.index_of(activity)].spec.arn.to_string(), |limit| limit.id());
         if self.plan.config.table.is_none() {
-            let result = edit(&mut in_process.lock());
+            let result = self.plan.memory_table.with_item(&id, |item| edit(Arc::make_mut(item)));
             self.plan.changes.announce();
             return result;
         }

@@ -48,6 +48,6 @@ async fn with_steady_tasks(tasks: usize, seconds_each: u32, limit: fn(Builder) -
 async fn the_time_left_is_within_a_quarter_and_the_limit_that_binds_is_named() {
     let by_rate = with_steady_tasks(1_500, 1, |worker| worker.tasks_per_second(2.0)).await;
     let by_slots = with_steady_tasks(600, 4, |worker| worker.concurrency(3)).await;
-    assert_eq!([&by_rate, &by_slots].map(|it| it.main_holdup().unwrap().0), ["rate", "concurrency"]);
+    assert_eq!([&by_rate, &by_slots].map(|it| it.main_blocked_reason().unwrap().0), ["rate", "concurrency"]);
     assert_eq!(Vec::from_iter(by_rate.failures().0.into_keys()), ["InvalidOrder"]);
 }

@@ -151,7 +151,8 @@ async fn an_outage_opens_the_activitys_breaker_and_fails_nobody() {
     let held = lease["groups"]["held"].as_object().into_iter().flatten();
     assert!(lease["breaker_pause"].is_number(), "{lease}");
     assert_eq!(held.filter(|(_, group)| !group["b"].is_null()).count(), 0);
-    assert!(tenants.calls(0..400).len() < 200, "{}", tenants.calls(0..400).len());
+    // Ten calls open the breaker, and its five rounds begin with ten probes and double.
+    assert!(tenants.calls(0..400).len() < 350, "{}", tenants.calls(0..400).len());
     assert_eq!(tenants.backlog.not_succeeded(), 0);
 }
 
@@ -202,7 +203,7 @@ async fn past_the_most_groups_the_item_stops_growing_and_nothing_is_lost() {
 async fn a_hundred_thousand_groups_make_no_larger_item() {
     let largest = largest_item_with(100_000).await;
     println!("the item had at most {largest} bytes");
-    assert!(largest < 200_000);
+    assert!(largest < 300_000);
 }
 
 #[tokio::test(start_paused = true)]

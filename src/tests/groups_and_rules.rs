@@ -8,7 +8,7 @@ use super::remote::{Habits, NO_LIMIT, Remote, Signal};
 use super::rig::{EPOCH, Logs, secs};
 use super::tenants::{Tenants, input};
 use crate::handler::names;
-use crate::lease::{GroupKey, Pause};
+use crate::lease::Pause;
 use crate::model::Stopped;
 use crate::worker::Builder;
 
@@ -69,7 +69,7 @@ async fn without_requeue_a_paused_group_holds_the_queue_until_the_rule_is_seen()
     let rig = tenants.backlog.rig.clone();
     rig.edit_item(rig.stack.activity.as_str(), |item| {
         let pause = Some(Pause::by_operator(None));
-        item.back_pressure.groups.edit(&GroupKey::of("0"), EPOCH, |state| state.operator_pause = pause);
+        item.back_pressure.edit(Some("0"), EPOCH, |state| state.operator.pause = pause);
     });
     let summary = rig.invoke(tenants.worker()).await.unwrap();
     assert_eq!((summary.received, summary.stopped), (0, Stopped::Budget));

@@ -107,7 +107,7 @@ async fn a_stopped_execution_stops_its_job_during_a_pause_and_while_nothing_watc
     let worker = jobs.worker(1);
     tick(&jobs, &worker).await;
     let activity = jobs.rig.stack.activity.as_str();
-    jobs.rig.edit_item(activity, |item| item.back_pressure.operator_pause = Some(Pause::by_operator(None)));
+    jobs.rig.edit_item(activity, |item| item.back_pressure.scope.operator.pause = Some(Pause::by_operator(None)));
     for _ in 0..15 {
         assert_eq!(tick(&jobs, &worker).await.stopped, Stopped::Paused);
     }
@@ -207,7 +207,9 @@ async fn a_limit_that_is_changed_holds_over_open_jobs() {
     tick(&jobs, &worker).await;
     for (limit, open) in [(1, 1), (4, 4)] {
         let limits = Limits { concurrency: Some(limit), ..Limits::default() };
-        jobs.rig.edit_item(jobs.rig.stack.activity.as_str(), |item| item.back_pressure.overrides.set(limits, None, 0));
+        jobs.rig.edit_item(jobs.rig.stack.activity.as_str(), |item| {
+            item.back_pressure.scope.operator.overrides.set(limits, None, 0)
+        });
         jobs.deployed_for(&worker, 300, true).await;
         assert_eq!(jobs.slots().len(), open);
     }

@@ -87,7 +87,7 @@ async fn jobs_outgrow_an_old_pace_of_their_named_limit() {
     let jobs = JobRig::shipped();
     (0..50).for_each(|_| _ = jobs.start(3_600));
     let pace = json!({"per_second": 0.02, "ceiling": null, "has_long_window": false, "throttled_at": EPOCH});
-    jobs.rig.edit_item(LIMIT_ID, |item| item.back_pressure.pace = serde_json::from_value(pace).unwrap());
+    jobs.rig.edit_item(LIMIT_ID, |item| item.back_pressure.scope.pacing.pace = serde_json::from_value(pace).unwrap());
     jobs.deployed_for(&under_a_named_limit(&jobs, jobs.worker(50)), 240, true).await;
     assert_eq!(jobs.slots().len(), 50);
 }

@@ -19,7 +19,7 @@ async fn a_pause_that_comes_after_the_last_poll_has_opened_holds_back_its_task()
     let operator = async {
         sleep(secs(10)).await;
         let pause = Some(Pause::by_operator(None));
-        rig.edit_item(rig.stack.activity.as_str(), |item| item.back_pressure.operator_pause = pause);
+        rig.edit_item(rig.stack.activity.as_str(), |item| item.back_pressure.scope.operator.pause = pause);
         rig.start_after(11, json!({})).await
     };
     let (summary, execution) = tokio::join!(rig.invoke_with(worker, json!({}), Some(secs(SHORT_TIMEOUT))), operator);

@@ -20,7 +20,7 @@ use crate::stand_in::execution::Step;
 fn set_pace(rig: &Rig, id: &str, per_second: f64) {
     let pace =
         json!({"per_second": per_second, "ceiling": per_second, "has_long_window": false, "throttled_at": EPOCH});
-    rig.edit_item(id, |item| item.back_pressure.pace = serde_json::from_value(pace).unwrap());
+    rig.edit_item(id, |item| item.back_pressure.scope.pacing.pace = serde_json::from_value(pace).unwrap());
 }
 
 #[tokio::test(start_paused = true)]
@@ -48,7 +48,7 @@ async fn a_low_override_teaches_the_pace_nothing() {
         let operator = async {
             set_at(rig, id, 5, rate(0.2), None).await;
             sleep_until(rig.began + secs(60)).await;
-            rig.edit_item(id, |item| item.back_pressure.overrides = Default::default());
+            rig.edit_item(id, |item| item.back_pressure.scope.operator.overrides = Default::default());
         };
         tokio::join!(backlog.drain(&worker, secs(1)), operator);
         assert!(calls.within(80..140).len() >= 599, "{}", calls.within(80..140).len());

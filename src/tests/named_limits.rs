@@ -153,7 +153,7 @@ async fn an_operators_limit_and_pause_reach_all_its_queues() {
             set_at(rig, LIMIT_ID, second, Limits { concurrency: Some(concurrency), ..Limits::default() }, None).await;
         }
         sleep(secs(50)).await;
-        rig.edit_item(LIMIT_ID, |item| item.back_pressure.operator_pause = Some(Pause::by_operator(None)));
+        rig.edit_item(LIMIT_ID, |item| item.back_pressure.scope.operator.pause = Some(Pause::by_operator(None)));
         sleep(secs(150)).await;
         rig.resume(LIMIT_ID);
     };

@@ -20,7 +20,9 @@ pub(super) fn rate(tasks_per_second: f64) -> Limits {
 pub(super) async fn set_at(rig: &Rig, id: &str, second: u32, limits: Limits, until: Option<u64>) {
     sleep_until(rig.began + secs(second)).await;
     let until = until.map(|second| EPOCH + second * 1_000);
-    rig.edit_item(id, |item| item.back_pressure.overrides.set(limits, until, EPOCH + u64::from(second) * 1_000));
+    rig.edit_item(id, |item| {
+        item.back_pressure.scope.operator.overrides.set(limits, until, EPOCH + u64::from(second) * 1_000)
+    });
 }
 
 #[tokio::test(start_paused = true)]

@@ -82,7 +82,7 @@ async fn an_operators_pause_stops_a_running_invocation_within_10_s_and_the_next_
     let pause = async {
         sleep(secs(20.1)).await;
         let mut item = Request::Read.send(table, id).await.unwrap().unwrap();
-        item.back_pressure.operator_pause =
+        item.back_pressure.scope.operator.pause =
             Some(Pause { cause: "as asked".to_owned(), ..Pause::by_operator(Some(EPOCH + 100_000)) });
         Request::Write(Box::new(item)).send(table, id).await.unwrap().unwrap();
     };

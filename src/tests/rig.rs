@@ -206,7 +206,7 @@ impl Rig {
 
     pub(super) fn resume(&self, id: &str) {
         let now = EPOCH + self.elapsed().as_millis() as u64;
-        self.edit_item(id, |item| item.back_pressure.resume(now));
+        self.edit_item(id, |item| item.back_pressure.resume(None, now));
     }
 
     /// As it is stored.

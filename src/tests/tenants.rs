@@ -17,7 +17,7 @@ use crate::stand_in::vendor::Limit;
 use crate::worker::Builder;
 
 /// What a tenant's call meets at some time from the start, in place of its vendor.
-type Trouble = fn(usize, Duration) -> Option<Failure>;
+pub(super) type Trouble = fn(usize, Duration) -> Option<Failure>;
 
 pub(super) struct Tenants {
     pub(super) backlog: Backlog,

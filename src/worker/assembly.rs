@@ -36,7 +36,7 @@ impl Builder {
             }
             let handler = self.handler_of(spec, &config, &memory, &changes, &mut warnings);
             match handler.and_then(|handler| self.wrap(handler, spec, &memory, &changes)) {
-                Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone(), &served)),
+                Ok(handler) => served.push(Served::new(spec.clone(), handler, self.hooks.clone())),
                 Err(problem) => problems.push(problem),
             }
         }

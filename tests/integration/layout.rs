@@ -1,5 +1,7 @@
-//! Imports point down: a folder of `src` uses only those that `lib.rs` declares after it.
+//! Imports point down: a folder of `src` uses only those that `lib.rs` declares after it. Inside a folder, no imports go
+//! in a circle.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -68,22 +70,94 @@ fn the_check_notices_each_way_up() {
     assert!(bad_imports("use crate::model::Arn;\nuse super::Own;\n/// [crate::Worker]", 2, &["model"]).is_empty());
 }
 
-#[test]
-fn no_imports_go_in_a_circle_inside_admission() {
-    let name_of = |file: &PathBuf| {
-        let module = if file.ends_with("mod.rs") { file.parent().unwrap() } else { file };
-        module.file_stem().unwrap().to_str().unwrap().to_owned()
-    };
-    let files = files(&source_folder().join("admission"));
-    let mut left = Vec::from_iter(files.iter().map(|file| (name_of(file), fs::read_to_string(file).unwrap())));
-    left.retain(|(name, _)| !["admission", "tests"].contains(&name.as_str()));
-    let imports = |code: &str, name: &str| {
-        let mut lines = code.lines().filter(|line| line.starts_with("use super::"));
-        lines.any(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name))
-    };
-    // Take away each file that imports none of those that are left.
-    while let Some(leaf) = left.iter().position(|(_, code)| !left.iter().any(|(name, _)| imports(code, name))) {
-        left.remove(leaf);
+/// Each module of a folder, with the others that it imports from. The folder's own file is `mod`.
+type Imports = BTreeMap<String, BTreeSet<String>>;
+
+fn without_comments_and_tests(file: &Path) -> String {
+    let text = fs::read_to_string(file).unwrap();
+    let code = text.split("\nmod tests {").next().unwrap();
+    Vec::from_iter(code.lines().filter(|line| !line.trim_start().starts_with("//"))).join("\n")
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+/// The first name of each path that follows `prefix`, also where the paths are in braces.
+fn names_after<'a>(code: &'a str, prefix: &str) -> Vec<&'a str> {
+    let mut names = Vec::new();
+    for (position, _) in code.match_indices(prefix).filter(|(position, _)| !code[..*position].ends_with("::")) {
+        let rest = &code[position + prefix.len()..];
+        let paths = match rest.strip_prefix('{') {
+            Some(list) => Vec::from_iter(list.split(';').next().unwrap().split(',')),
+            None => vec![rest],
+        };
+        names.extend(paths.into_iter().filter_map(|path| words(path).next()).filter(|name| *name != "super"));
     }
-    assert_eq!(Vec::from_iter(left.iter().map(|(name, _)| name.as_str())), [""; 0]);
+    names
+}
+
+fn imports_inside(folder: &Path) -> Imports {
+    let name_of = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
+    let modules = Vec::from_iter(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()));
+    let mut defined_in = BTreeMap::from_iter(modules.iter().map(|module| (name_of(module), name_of(module))));
+    let mut imports = Imports::new();
+
+    // A name that `mod.rs` only passes on belongs to the module that defines it.
+    let own_code = without_comments_and_tests(&folder.join("mod.rs"));
+    let is_passed_on = |statement: &&str| statement.contains("pub use ") || statement.contains(") use ");
+    let (passed_on, own): (Vec<_>, Vec<_>) = own_code.split(';').partition(is_passed_on);
+    for statement in passed_on {
+        let mut names = words(statement).skip_while(|word| *word != "use").skip(1).filter(|word| *word != "self");
+        let module = names.next().unwrap();
+        names.for_each(|name| _ = defined_in.entry(name.to_owned()).or_insert(module.to_owned()));
+    }
+    let own = own.join(";");
+    let is_used = |name: &&String| {
+        let is_type = name.starts_with(char::is_uppercase) && words(&own).any(|word| word == *name);
+        is_type || [" ", "(", "<"].iter().any(|before| own.contains(&format!("{before}{name}::")))
+    };
+    imports.insert("mod".to_owned(), defined_in.keys().filter(is_used).map(|name| defined_in[name].clone()).collect());
+
+    let in_src = folder.strip_prefix(source_folder()).unwrap().to_str().unwrap();
+    let from_root = format!("crate::{}::", in_src.replace(std::path::MAIN_SEPARATOR, "::"));
+    for module in modules.iter().filter(|module| !["mod", "tests"].contains(&name_of(module).as_str())) {
+        let mut used = BTreeSet::new();
+        for file in files(module) {
+            let depth = file.strip_prefix(folder).unwrap().iter().filter(|part| *part != "mod.rs").count();
+            let code = without_comments_and_tests(&file);
+            let names = [names_after(&code, &"super::".repeat(depth)), names_after(&code, &from_root)].concat();
+            used.extend(names.into_iter().map(|name| defined_in.get(name).map_or("mod", String::as_str).to_owned()));
+        }
+        used.remove(&name_of(module));
+        imports.insert(name_of(module), used);
+    }
+    imports
+}
+
+/// Takes away each module that imports none of those that are left. The rest are in a circle, or lead to one.
+fn circles(mut imports: Imports) -> Imports {
+    while let Some((leaf, _)) = imports.iter().find(|(_, used)| !used.iter().any(|name| imports.contains_key(name))) {
+        imports.remove(&leaf.clone());
+    }
+    imports
+}
+
+#[test]
+fn no_imports_go_in_a_circle_inside_a_folder() {
+    let mod_files = files(&source_folder()).into_iter().filter(|file| file.ends_with("mod.rs"));
+    let is_product = |file: &PathBuf| !file.strip_prefix(source_folder()).unwrap().iter().any(|part| part == "tests");
+    for file in mod_files.filter(is_product) {
+        let folder = file.parent().unwrap();
+        assert_eq!(circles(imports_inside(folder)), Imports::new(), "in {folder:?}");
+    }
+}
+
+#[test]
+fn the_check_notices_a_circle_through_a_name_that_is_passed_on() {
+    let mut imports = imports_inside(&source_folder().join("admission"));
+    assert!(imports["queue"].contains("lanes"));
+    imports.entry("lanes".to_owned()).or_default().insert("queue".to_owned());
+    assert!(circles(imports).contains_key("lanes"));
+    assert!(imports_inside(&source_folder().join("jobs"))["counted"].contains("open"));
 }

@@ -1,250 +1,216 @@
-//! What a limiter learns from each call: the vendor's pace, which inputs are to blame, and when to back off.
+//! What a limiter learns from each call: the API's rate, and when to back off.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::blame::SEVERAL_GROUPS;
 use super::{Call, Limiter};
-use crate::admission::backoff::{Backoff, LONGEST_ROUND};
-use crate::admission::inputs::Throttle;
+use crate::admission::blocked::Scope;
 use crate::admission::outcome::{Fault, Outcome, Verdict};
-use crate::admission::pace::{Attempt, Lesson};
-use crate::admission::rows;
+use crate::admission::pace::RateChange;
 use crate::config::USUAL_BREAKER_FAILURES;
-use crate::lease::{Digest, Now, Pause, PauseKind, Place, ThrottledInput, millis};
+use crate::lease::{CallSeq, LONGEST_ROUND, Now, Pause, PauseKind, millis};
 
-/// After a job's throttle that names no wait. Jobs are too few and too slow to learn a pace from.
-const WAIT_AFTER_A_JOB: Duration = Duration::from_secs(60);
 /// What a task that was revoked after its time is called in the pause's cause.
 const TIMED_OUT: &str = "States.Timeout";
 
 impl Limiter {
-    /// Learns from a call that has ended.
-    pub(in crate::admission) fn hear(&mut self, outcome: &Outcome, call: Call, now: Now) {
-        self.running.remove(&call.place);
+    /// Learns from a call that has ended, of whose tasks the API has `refused` this many. A refusal is recorded for
+    /// each task, and any other outcome once for the whole call.
+    pub(in crate::admission) fn record_call(&mut self, outcome: &Outcome, call: Call, refused: usize, now: Now) {
+        self.running.remove(&call.seq);
         match outcome {
-            _ if outcome.is_taken() => {
-                Backoff::end(&mut self.state, PauseKind::Handler);
-                if self.learns_pace && self.pacer.taken(&mut self.state, call.attempt, now) {
-                    Backoff::end(&mut self.state, PauseKind::Vendor);
+            _ if outcome.is_accepted() => {
+                self.state.backoff.end(PauseKind::Handler);
+                if refused > 0 {
+                    self.pacer.partly_accepted(&mut self.state, call.attempt, call.attempt.tasks - refused);
+                }
+                if self.rules.learns_pace && self.pacer.accepted(&mut self.state, call.attempt, now) {
+                    self.state.backoff.end(PauseKind::Api);
                 }
             }
             Outcome::Throttled { wait } => {
-                Backoff::end(&mut self.state, PauseKind::Handler);
-                self.throttled(*wait, call, now);
+                self.state.backoff.end(PauseKind::Handler);
+                self.record_throttle(*wait, call, now);
             }
             Outcome::ThrottledAgain => {
-                Backoff::end(&mut self.state, PauseKind::Handler);
+                self.state.backoff.end(PauseKind::Handler);
                 self.pacer.throttled_again(call.attempt);
             }
-            Outcome::Unavailable { why } if !self.is_shared => {
+            Outcome::Unavailable { why } if self.scope == Scope::Activity => {
                 self.back_off(PauseKind::Handler, format!("the handler can't be called: {why}"), call, now);
             }
             _ => {}
         }
-        self.tell_breaker(outcome, call, now);
+        self.record_for_breaker(outcome, call, now);
         self.end_round(LONGEST_ROUND, now);
     }
 
-    /// The vendor took only this many tasks of a batch.
-    pub(in crate::admission) fn hear_of_part(&mut self, taken: usize, call: Call) {
-        self.pacer.partly_taken(&mut self.state, call.attempt, taken);
-    }
-
-    /// The throttle that an input of this activity is blamed for, if there is one.
-    pub(in crate::admission) fn blame(&self, input: Digest) -> Option<ThrottledInput> {
-        self.inputs.blame(&self.state.throttled_inputs, input)
-    }
-
-    /// Whether the vendor is throttling other calls than this one.
-    pub(in crate::admission) fn is_throttling_others(&self, call: Call) -> bool {
-        self.state.throttle_wait.is_some() || self.pacer.is_in_last_round(call.attempt)
-    }
-
-    /// Learns of one task's input, and returns what its outcome means for the rest.
-    pub(in crate::admission) fn hear_of_input(
-        &mut self,
-        input: Digest,
-        outcome: &Outcome,
-        call: Place,
-        is_in_crowd: bool,
-        now: Now,
-    ) -> Outcome {
-        let known = &mut self.state.throttled_inputs;
-        match outcome {
-            Outcome::Throttled { wait } => {
-                let wait = wait.map_or(0, millis);
-                let throttle = Throttle { input, started: call.started(), at: now.wall, wait, is_in_crowd };
-                if !self.inputs.throttled(known, throttle) {
-                    return Outcome::ThrottledAgain;
-                }
-            }
-            Outcome::JobStarted => {}
-            _ if outcome.is_taken() => self.inputs.taken(known, input),
-            _ => {}
+    /// Learns from a job that has ended, in any invocation.
+    pub(in crate::admission) fn record_job(&mut self, outcome: &Outcome, job: Call, now: Now) {
+        self.open_jobs.remove(&job.seq);
+        if let (Outcome::Throttled { wait: Some(wait) }, true) = (outcome.of_job(), self.rules.learns_pace) {
+            self.pause_for(wait, "the API throttled a job".to_owned(), now);
         }
-        outcome.clone()
+        self.record_for_breaker(outcome, job, now);
+        self.end_round(LONGEST_ROUND, now);
     }
 
-    /// Learns from a job that has ended, in any invocation. Returns what that says of the vendor, if it is news.
-    pub(crate) fn hear_of_job(
-        &mut self,
-        outcome: &Outcome,
-        job: Place,
-        input: Option<Digest>,
-        group: Option<(Digest, &mut Self)>,
-        now: Now,
-    ) -> Option<Outcome> {
+    /// Several invocations may find the same job ended. This says whether it is news, and notes that it no longer is.
+    pub(in crate::admission) fn note_end_of_job(&mut self, outcome: &Outcome, job: CallSeq) -> bool {
+        let counts_against = self.counts_against_scope(outcome);
+        let Self { open_jobs, state, .. } = self;
+        let counted = &mut state.breaker.counted_jobs;
         // A job that is newer than all that are known may be in an index that is newer too.
-        let newest = self.open_jobs.last().copied().max(Some(job));
-        self.state.counted_jobs.retain(|it| *it == job || self.open_jobs.contains(it) || Some(*it) > newest);
-        if self.state.counted_jobs.contains(&job) {
-            return None;
+        let newest = open_jobs.last().copied().max(Some(job));
+        counted.retain(|it| *it == job || open_jobs.contains(it) || Some(*it) > newest);
+        if counted.contains(&job) {
+            return false;
         }
-        let is_counted = self.threshold(outcome).is_some() && matches!(outcome, Outcome::Failed { .. });
-        if is_counted || matches!(outcome, Outcome::Throttled { .. }) {
-            self.state.counted_jobs.push(job);
-        }
-        self.open_jobs.retain(|it| *it != job && !self.state.counted_jobs.contains(it));
-        let mut outcome = input.map_or(outcome.clone(), |input| self.hear_of_input(input, outcome, job, false, now));
-        let call = Call { place: job, attempt: Attempt::of_one(now.instant), is_probe: true, was_busy: false };
-        if let Some((digest, group)) = group {
-            group.open_jobs.retain(|it| self.open_jobs.contains(it));
-            let heard = self.share_blame((digest, group), &outcome, call, false, now);
-            // A group's round is not stored, so it ends with each probe.
-            group.hear_end_of_job(&heard.by_group, call, Duration::ZERO, now);
-            outcome = heard.by_activity;
-        }
-        self.hear_end_of_job(&outcome, call, LONGEST_ROUND, now);
-        Some(outcome)
+        counted.extend(counts_against.then_some(job));
+        open_jobs.retain(|it| !counted.contains(it));
+        true
     }
 
-    fn hear_end_of_job(&mut self, outcome: &Outcome, call: Call, dry_after: Duration, now: Now) {
-        if let (Outcome::Throttled { wait }, true) = (outcome, self.learns_pace) {
-            self.pause_for(wait.unwrap_or(WAIT_AFTER_A_JOB), "the API throttled a job".to_owned(), now);
-        }
-        self.tell_breaker(outcome, call, now);
-        self.end_round(dry_after, now);
+    /// Whether the API is throttling other calls than this one.
+    pub(in crate::admission) fn is_throttling_others(&self, call: Call) -> bool {
+        self.state.backoff.is_on(PauseKind::Api) || self.pacer.is_in_last_round(call.attempt)
     }
 
-    fn throttled(&mut self, wait: Option<Duration>, call: Call, now: Now) {
-        if !self.learns_pace {
+    fn record_throttle(&mut self, wait: Option<Duration>, call: Call, now: Now) {
+        if !self.rules.learns_pace {
             return;
         }
         match self.pacer.throttled(&mut self.state, call.attempt, wait.map_or(0, millis), now) {
-            Lesson::Nothing => {}
-            Lesson::Slower => self.last_start = Some(now.instant),
-            Lesson::NoCallIsTaken => {
-                self.back_off(PauseKind::Vendor, "the API is throttling every call".into(), call, now)
+            RateChange::None => {}
+            RateChange::Decrease => self.last_start = Some(now.instant),
+            RateChange::AllThrottled => {
+                self.back_off(PauseKind::Api, "the API is throttling every call".into(), call, now)
             }
         }
         if let Some(wait) = wait {
-            self.pause_as_told(wait, now);
+            self.pause_for(wait, format!("the handler was told to wait for {} s", wait.as_secs_f64()), now);
         }
-    }
-
-    pub(super) fn pause_as_told(&mut self, wait: Duration, now: Now) {
-        self.pause_for(wait, format!("the handler was told to wait for {} s", wait.as_secs_f64()), now);
     }
 
     fn pause_for(&mut self, wait: Duration, cause: String, now: Now) {
-        self.state.extend_pause(Pause { kind: PauseKind::Vendor, until: Some(now.wall + millis(wait)), cause });
+        self.state.backoff.extend_pause(Pause { kind: PauseKind::Api, until: Some(now.wall + millis(wait)), cause });
     }
 
+    /// For one task that was refused.
     fn back_off(&mut self, kind: PauseKind, cause: String, call: Call, now: Now) {
-        if !Backoff::begin(&mut self.state, kind, &cause, now) && call.is_probe {
-            Backoff::probe_failed(&mut self.state, kind, cause, call.attempt.tasks, now);
+        if !self.state.backoff.is_on(kind) {
+            self.state.backoff.begin(kind, cause, self.first_round(), now.wall);
+        } else if call.is_probe {
+            self.record_failed_probe(kind, cause, 1, now);
         }
     }
 
-    /// Nothing, if the breaker is not to hear of this outcome.
-    fn threshold(&self, outcome: &Outcome) -> Option<usize> {
-        let has_no_credit =
-            self.state.has_no_credit || matches!(outcome, Outcome::Failed { fault: Fault::NoCredit, .. });
-        // A success doesn't wait for the policy, and must still end the row of a breaker that turns out to be on.
-        let may_end_row = !self.is_policy_known && self.failures_in_a_row() > 0 && *outcome == Outcome::Succeeded;
-        let is_needed = !self.is_shared && (has_no_credit || may_end_row || self.is_breaker_open());
-        self.breaker_failures.or(is_needed.then_some(USUAL_BREAKER_FAILURES))
+    /// With groups, one probe that fails may only have met one more broken tenant. So a round is of as many as it
+    /// usually takes to blame the API.
+    fn first_round(&self) -> usize {
+        if self.rules.has_groups && self.rules.requeues { USUAL_BREAKER_FAILURES } else { 1 }
     }
 
-    /// Failures in a row open the breaker, and one success closes it.
-    fn tell_breaker(&mut self, outcome: &Outcome, call: Call, now: Now) {
-        let Some(threshold) = self.threshold(outcome).filter(|_| call.place > self.state.horizon) else { return };
-        if outcome.is_taken() {
-            self.state.has_no_credit = matches!(outcome, Outcome::Failed { fault: Fault::NoCredit, .. });
+    fn record_failed_probe(&mut self, kind: PauseKind, cause: String, tasks: usize, now: Now) {
+        // One that ran during the pause is part of no round.
+        if self.state.pause_at(now.wall).is_none() {
+            self.state.backoff.record_failed_probe(kind, cause, tasks, now.wall);
         }
-        let error = match outcome {
-            Outcome::Failed { error, .. } => Some(error.as_str()),
-            Outcome::Hung => Some(TIMED_OUT),
-            _ => None,
-        };
-        match (outcome, error, self.is_breaker_open()) {
-            (Outcome::Succeeded | Outcome::Declined, _, is_open) => {
-                if is_open {
+    }
+
+    /// Nothing while the breaker is off. An empty account turns it on, since no task can succeed without credit.
+    pub(super) fn breaker_threshold(&self) -> Option<usize> {
+        self.rules.breaker_threshold.or(self.state.breaker.has_no_credit.then_some(USUAL_BREAKER_FAILURES))
+    }
+
+    /// Whether this outcome is a sign that the scope is in trouble.
+    pub(in crate::admission) fn counts_against_scope(&self, outcome: &Outcome) -> bool {
+        match outcome {
+            Outcome::Throttled { .. } | Outcome::Failed { fault: Fault::NoCredit, .. } => true,
+            Outcome::Failed { .. } | Outcome::Hung => {
+                self.breaker_threshold().is_some() || self.state.is_breaker_open()
+            }
+            _ => false,
+        }
+    }
+
+    fn record_for_breaker(&mut self, outcome: &Outcome, call: Call, now: Now) {
+        if self.scope == Scope::NamedLimit || call.seq <= self.state.breaker.ignore_through {
+            return;
+        }
+        match outcome {
+            _ if outcome.is_success() => {
+                if self.state.is_breaker_open() {
                     self.state.close_breaker();
                 }
-                rows::succeeded(&mut self.state, call.place);
+                self.state.breaker.has_no_credit = false;
+                self.state.breaker.record_success(call.seq);
             }
-            (_, Some(error), false) => rows::failed(&mut self.state, call.place, error),
-            (_, Some(error), true) => {
-                let cause = format!("the circuit breaker's probe failed with {error}");
-                Backoff::probe_failed(&mut self.state, PauseKind::Breaker, cause, call.attempt.tasks, now);
-                self.state.round.iter_mut().for_each(|round| round.has_hung |= *outcome == Outcome::Hung);
-                self.state.breaker_error = Some(error.to_owned());
+            Outcome::Failed { error, fault } if self.counts_against_scope(outcome) => {
+                self.state.breaker.has_no_credit = *fault == Fault::NoCredit;
+                self.record_failure(error, call, now);
             }
-            (_, None, _) => {}
+            Outcome::Hung if self.counts_against_scope(outcome) => {
+                self.record_failure(TIMED_OUT, call, now);
+                if self.state.is_breaker_open() {
+                    self.state.backoff.round.iter_mut().for_each(|round| round.has_hung = true);
+                }
+            }
+            _ => {}
         }
-        // Any call that ends may have been all that parted two rows.
+        // Whatever its outcome, this call may have been all that separated two streaks.
         let Self { state, running, open_jobs, .. } = self;
-        let is_any_running = |places: Range<Place>| {
-            running.range(places.clone()).next().is_some() || open_jobs.range(places).next().is_some()
-        };
-        rows::join(state, is_any_running);
-        let is_widespread = !self.has_groups || self.state.groups.failed.len() >= SEVERAL_GROUPS;
-        if self.failures_in_a_row() >= threshold && is_widespread && !self.is_breaker_open() {
-            self.open_breaker(threshold, call.place, now);
+        state.breaker.join_streaks(|calls: Range<CallSeq>| {
+            running.range(calls.clone()).next().is_some() || open_jobs.range(calls).next().is_some()
+        });
+    }
+
+    fn record_failure(&mut self, error: &str, call: Call, now: Now) {
+        if !self.state.is_breaker_open() {
+            return self.state.breaker.record_failure(call.seq, error);
+        }
+        let cause = format!("the circuit breaker's probe failed with {error}");
+        self.record_failed_probe(PauseKind::Breaker, cause, call.attempt.tasks, now);
+        self.state.breaker.open_error = Some(error.to_owned());
+    }
+
+    /// The breaker's threshold, if it is closed and that many calls in a row have failed.
+    pub(in crate::admission) fn threshold_reached(&self) -> Option<usize> {
+        let threshold = self.breaker_threshold().filter(|_| !self.state.is_breaker_open())?;
+        (self.state.breaker.longest_streak() >= threshold).then_some(threshold)
+    }
+
+    /// The calls that are still running tell nothing new after this, so they don't count as probes.
+    pub(in crate::admission) fn open_breaker(&mut self, threshold: usize, last: CallSeq, now: Now) {
+        let latest = self.running.keys().next_back().max(self.open_jobs.last()).map_or(last, |it| last.max(*it));
+        let breaker = &mut self.state.breaker;
+        let error = breaker.last_error.take().unwrap_or_default();
+        let cause = format!("{threshold} failures in a row opened the circuit breaker, and the last error was {error}");
+        breaker.restart_after(latest.max(breaker.ignore_through));
+        breaker.open_error = Some(error);
+        self.state.backoff.begin(PauseKind::Breaker, cause, self.first_round(), now.wall);
+    }
+
+    /// Ends a round of probes that has failed, which begins the next pause. Otherwise it says when to ask again.
+    /// `patience` is how long the round waits for a further probe.
+    pub(in crate::admission) fn end_round(&mut self, patience: Duration, now: Now) -> Option<Instant> {
+        self.state.backoff.cause()?;
+        match self.running_probes(now) {
+            (0, _) => self.state.backoff.end_round(patience, self.rules.requeues, now.wall).map(|at| now.moment_of(at)),
+            (_, first_overdue) => first_overdue,
         }
     }
 
-    fn failures_in_a_row(&self) -> usize {
-        rows::longest(&self.state) as usize
-    }
-
-    fn open_breaker(&mut self, threshold: usize, last: Place, now: Now) {
-        let error = self.state.last_error.take().unwrap_or_default();
-        let latest = self.running.keys().next_back().max(self.open_jobs.last()).copied();
-        let latest_failure = self.state.rows.last().map(|row| row.first);
-        self.state.close_breaker();
-        self.state.horizon = last.max(latest.max(latest_failure).unwrap_or_default());
-        self.state.probes = 1;
-        let cause = format!("{threshold} failures in a row opened the circuit breaker, and the last error was {error}");
-        self.state.breaker_error = Some(error);
-        Backoff::begin(&mut self.state, PauseKind::Breaker, &cause, now);
-    }
-
-    pub(in crate::admission) fn is_breaker_open(&self) -> bool {
-        self.state.breaker_pause.is_some()
-    }
-
-    /// Ends a round of probes that has failed, which pauses the queue. Otherwise says when to ask again.
-    pub(in crate::admission) fn end_round(&mut self, dry_after: Duration, now: Now) -> Option<Instant> {
-        let backoff = Backoff::of(&self.state)?;
-        let probes = self.probes(&backoff, now);
-        if probes.tasks > 0 { probes.until } else { backoff.end_round(&mut self.state, dry_after, self.requeues, now) }
-    }
-
-    /// A task is requeued if it is not to blame. `group` is its group's limiter.
-    pub(crate) fn verdict(&self, outcome: &Outcome, group: Option<&Self>) -> Verdict {
-        let is_open = self.is_breaker_open() || group.is_some_and(Self::is_breaker_open);
-        // Failures of too few groups open no breaker, but they may be an outage all the same.
-        let looks_like_outage =
-            self.has_groups && self.breaker_failures.is_some_and(|it| self.failures_in_a_row() > it);
+    /// A task is requeued if it is not to blame, as far as this scope can tell.
+    pub(in crate::admission) fn verdict(&self, outcome: &Outcome) -> Verdict {
         let is_blameless = match outcome {
-            Outcome::Failed { fault, .. } => *fault == Fault::NoCredit || is_open || looks_like_outage,
+            Outcome::Failed { fault: Fault::NoCredit, .. } => true,
+            // The failures of a few groups don't open the activity's breaker, but they may be an outage all the same.
+            Outcome::Failed { .. } => self.state.is_breaker_open() || self.threshold_reached().is_some(),
             _ => outcome.is_refusal(),
         };
-        if is_blameless && self.requeues { Verdict::Requeue } else { Verdict::AsItIs }
+        if is_blameless && self.rules.requeues { Verdict::Requeue } else { Verdict::AsItIs }
     }
 }

@@ -1,34 +1,29 @@
-//! Finding the vendor's pace from its throttles.
+//! Learning the API's rate from its throttles. The learned rate is called the *pace*.
 //!
-//! A throttle cuts the pace to the rate that the vendor has been taking. Each call that the pace held back and the
-//! vendor took raises it again: see `climb`. A throttle below a rate that the vendor has taken before is early. After
-//! a few of those the pace dips, and if the throttles go on even there, they come by `chance` and the cuts are undone.
+//! A throttle cuts the pace to the rate that the API has been accepting (`decrease`). Each accepted call that the pace
+//! had delayed raises it again (`increase`). A throttle below a rate that the API has accepted before is early. After a
+//! few of those the pace probes down. If the throttles go on even there, they come at random (`background`), and the
+//! cuts are undone.
 //!
-//! The constants here were tuned against the vendors of `tests::vendors` and `tests::throttles`, which print the figures.
+//! The constants were tuned against the APIs of `tests::vendors` and `tests::throttles`, which print the figures.
 
-mod chance;
-mod climb;
-mod cut;
+mod background;
+mod decrease;
+mod increase;
 mod starts;
 mod window;
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-
-use crate::lease::{BackPressure, Chance, Millis, Now, Pace, millis};
-use cut::Cut;
+use crate::lease::{BackgroundThrottles, Millis, Now, Pace, PauseKind, ScopeState, millis};
+use decrease::{Cut, FIRST_GUESS};
+pub(super) use starts::Attempt;
 use starts::Starts;
-use window::Bursts;
+use window::{Bursts, NO_BAD_LUCK};
 
-const SLOWEST: f64 = 0.02;
 const FASTEST: f64 = 100_000.0;
-/// After a throttle on a quiet queue, which gives nothing to go by.
-const FIRST_GUESS: f64 = 0.5;
 /// Vendors count by the second, so a cut needs that long to show.
 const ROUND: Duration = Duration::from_secs(1);
-/// Probes that have been throttled until their pause is this long are no run of bad luck.
-const NO_BAD_LUCK: Millis = 4_000;
 /// A pace that has met no throttle for this long says nothing any more.
 const FORGOTTEN_AFTER: Millis = 3_600_000;
 
@@ -40,109 +35,92 @@ pub(super) struct Pacer {
     calls_since_cut: f64,
 }
 
-/// A call, as far as the pace goes.
-#[derive(Clone, Copy)]
-pub(super) struct Attempt {
-    pub(super) started: Instant,
-    pub(super) tasks: usize,
-    /// It was the pace that kept it from starting sooner. Only such a call tests the pace.
-    pub(super) was_held_back: bool,
-    /// Its inputs have all been throttled before, so a throttle of it will not be heard.
-    pub(super) is_repeat: bool,
-}
-
-impl Attempt {
-    pub(super) fn of_one(started: Instant) -> Self {
-        Self { started, tasks: 1, was_held_back: false, is_repeat: false }
-    }
-}
-
 /// What a throttle says.
 #[derive(PartialEq)]
-pub(super) enum Lesson {
-    /// It has been answered already, or chance explains it.
-    Nothing,
-    Slower,
+pub(super) enum RateChange {
+    /// It has been answered already, or the background rate explains it.
+    None,
+    Decrease,
     /// There is no rate to go by, and a slower pace may not help at all.
-    NoCallIsTaken,
+    AllThrottled,
 }
 
-pub(super) fn forget_if_stale(state: &mut BackPressure, now: Now) {
-    if state.pace.as_ref().is_some_and(|pace| now.wall > pace.throttled_at.saturating_add(FORGOTTEN_AFTER)) {
-        state.pace = None;
-        state.chance = None;
+pub(super) fn forget_if_stale(state: &mut ScopeState, now: Now) {
+    if state.pacing.pace.as_ref().is_some_and(|pace| now.wall > pace.throttled_at.saturating_add(FORGOTTEN_AFTER)) {
+        state.pacing.pace = None;
+        state.pacing.background = None;
     }
 }
 
 impl Pacer {
-    pub(super) fn started(&mut self, state: &mut BackPressure, call: Attempt) {
+    pub(super) fn started(&mut self, state: &mut ScopeState, call: Attempt) {
         self.starts.add(call.started);
-        if self.is_in_last_round(call) || state.throttle_wait.is_some() {
+        if self.is_in_last_round(call) || state.backoff.is_on(PauseKind::Api) {
             return;
         }
         if !call.is_repeat {
             self.calls_since_cut += 1.0;
-            state.chance.iter_mut().for_each(Chance::count_call);
+            state.pacing.background.iter_mut().for_each(BackgroundThrottles::count_call);
         }
-        let Some(pace) = &mut state.pace else { return };
-        if let Some(dip) = pace.dip.take_if(|dip| dip.calls >= dip.length) {
-            cut::end_dip(pace, dip, state.chance.is_some());
-            state.chance = Chance::after(state.chance, dip);
+        let Some(pace) = &mut state.pacing.pace else { return };
+        if let Some(probe_down) = pace.probe_down.take_if(|probe_down| probe_down.calls >= probe_down.length) {
+            decrease::end_probe_down(pace, probe_down, state.pacing.background.is_some());
+            state.pacing.background = BackgroundThrottles::after(state.pacing.background, probe_down);
         }
-        match &mut pace.dip {
-            // It adds nothing to the count, but a queue of repeats must not stay in a dip.
-            Some(dip) if call.is_repeat => dip.length -= 1.0,
-            Some(dip) => dip.calls += 1.0,
+        match &mut pace.probe_down {
+            // It adds nothing to the count, but a queue of repeats must not stay in a probe down.
+            Some(probe_down) if call.is_repeat => probe_down.length -= 1.0,
+            Some(probe_down) => probe_down.calls += 1.0,
             None => {}
         }
     }
 
-    /// The vendor did not throttle the call, whatever else became of it. Says whether that is news since the last cut.
-    pub(super) fn taken(&mut self, state: &mut BackPressure, call: Attempt, now: Now) -> bool {
-        self.bursts.taken(state, now.wall.saturating_sub(millis(now.instant - call.started)));
-        let chance = state.chance.map_or(0.0, Chance::share);
-        let Some(pace) = &mut state.pace else { return true };
+    /// The API did not throttle the call, whatever else became of it. Says whether that is news since the last cut.
+    pub(super) fn accepted(&mut self, state: &mut ScopeState, call: Attempt, now: Now) -> bool {
+        self.bursts.accepted(state, now.wall.saturating_sub(millis(now.instant - call.started)));
+        let background = state.pacing.background.map_or(0.0, BackgroundThrottles::share);
+        let Some(pace) = &mut state.pacing.pace else { return true };
         let is_news = self.last_cut.as_ref().is_none_or(|cut| call.started >= cut.at);
         // Repeats can't show a limit, so they don't take the pace past a known one.
         let is_blind = call.is_repeat
-            && pace.ceiling.or(pace.floor).is_some_and(|it| pace.per_second >= climb::NEAR_CEILING.start * it);
-        if is_news && call.was_held_back && !is_blind && pace.dip.is_none() {
-            pace.per_second = FASTEST.min(pace.per_second + climb::step(pace, chance) / (1.0 - chance));
+            && pace.ceiling.or(pace.floor).is_some_and(|it| pace.per_second >= increase::NEAR_CEILING.start * it);
+        if is_news && call.is_pace_limited && !is_blind && pace.probe_down.is_none() {
+            pace.per_second = FASTEST.min(pace.per_second + increase::step(pace, background) / (1.0 - background));
         }
         is_news
     }
 
     /// One task of the call was throttled.
-    pub(super) fn throttled(&mut self, state: &mut BackPressure, call: Attempt, wait: Millis, now: Now) -> Lesson {
+    pub(super) fn throttled(&mut self, state: &mut ScopeState, call: Attempt, wait: Millis, now: Now) -> RateChange {
         let share = 1.0 / call.tasks as f64;
         self.starts.throttle(call.started, share);
         self.bursts.throttled(state, now.wall);
-        if state.throttle_wait.is_some() {
+        if state.backoff.is_on(PauseKind::Api) {
             start_over(state, now.wall + wait);
-            return Lesson::NoCallIsTaken;
+            return RateChange::AllThrottled;
         }
-        if self.is_no_call_taken(state, call) {
-            return Lesson::NoCallIsTaken;
+        if self.is_every_call_throttled(state, call) {
+            return RateChange::AllThrottled;
         }
-        let chance = state.chance.map_or(0.0, Chance::share);
+        let background = state.pacing.background.map_or(0.0, BackgroundThrottles::share);
         if let Some(cut) = self.last_cut.as_ref().filter(|_| self.is_in_last_round(call)) {
-            if let Some(pace) = state.pace.as_mut().filter(|_| call.started <= cut.at) {
+            if let Some(pace) = state.pacing.pace.as_mut().filter(|_| call.started <= cut.at) {
                 let Pace { throttled_at, batch_size, .. } = *pace;
-                *pace = Pace { throttled_at, batch_size, ..cut.pace(&self.starts, chance) };
+                *pace = Pace { throttled_at, batch_size, ..cut.pace(&self.starts, background) };
             }
-            return Lesson::Nothing;
+            return RateChange::None;
         }
         if !is_one_too_many(state, share) {
-            return Lesson::Nothing;
+            return RateChange::None;
         }
         let since = std::mem::take(&mut self.calls_since_cut);
         let calls = [since, self.last_cut.as_ref().map_or(since, |cut| cut.calls[0])];
-        let cut = Cut { at: now.instant, call, wait, before: state.pace.take(), calls };
+        let cut = Cut { at: now.instant, call, wait, before: state.pacing.pace.take(), calls };
         // A long wait is part of the throttle, so the pace must not be forgotten during it.
-        state.pace = Some(Pace { throttled_at: now.wall + wait, ..cut.pace(&self.starts, chance) });
-        state.chance.iter_mut().for_each(|chance| chance.excess = 0.0);
+        state.pacing.pace = Some(Pace { throttled_at: now.wall + wait, ..cut.pace(&self.starts, background) });
+        state.pacing.background.iter_mut().for_each(|background| background.excess = 0.0);
         self.last_cut = Some(cut);
-        Lesson::Slower
+        RateChange::Decrease
     }
 
     /// One task of the call was throttled for its input's own sake.
@@ -150,19 +128,21 @@ impl Pacer {
         self.starts.throttle(call.started, 1.0 / call.tasks as f64);
     }
 
-    fn is_no_call_taken(&self, state: &BackPressure, call: Attempt) -> bool {
-        let Some(pace) = &state.pace else { return false };
-        let (row, span) = self.starts.throttled_in_a_row(call.started);
-        let is_end_of_window = pace.has_long_window && state.chance.is_none() && row >= 2.0;
-        is_end_of_window || (span > ROUND && row >= chance::improbable_row(state.chance, pace.dip.is_some()))
+    fn is_every_call_throttled(&self, state: &ScopeState, call: Attempt) -> bool {
+        let Some(pace) = &state.pacing.pace else { return false };
+        let (streak, span) = self.starts.throttled_in_a_row(call.started);
+        let is_end_of_window = pace.has_long_window && state.pacing.background.is_none() && streak >= 2.0;
+        is_end_of_window
+            || (span > ROUND
+                && streak >= background::improbable_streak(state.pacing.background, pace.probe_down.is_some()))
     }
 
-    /// The vendor took only `taken` tasks of a batch. Near a known limit that happens to a batch of any size.
-    pub(super) fn partly_taken(&self, state: &mut BackPressure, call: Attempt, taken: usize) {
+    /// The API accepted only `accepted` tasks of a batch. Near a known limit that happens to a batch of any size.
+    pub(super) fn partly_accepted(&self, state: &mut ScopeState, call: Attempt, accepted: usize) {
         let Some(cut) = self.last_cut.as_ref().filter(|cut| cut.call.started == call.started) else { return };
-        let Some(pace) = &mut state.pace else { return };
-        if pace.batch_size.is_none() || pace.early_cuts > 0 || !cut.call.was_held_back {
-            pace.batch_size = Some(taken.max(call.tasks / 2));
+        let Some(pace) = &mut state.pacing.pace else { return };
+        if pace.batch_size.is_none() || pace.early_cuts > 0 || !cut.call.is_pace_limited {
+            pace.batch_size = Some(accepted.max(call.tasks / 2));
         }
     }
 
@@ -173,21 +153,21 @@ impl Pacer {
 }
 
 /// Counts this `share` of a call as throttled, and says whether that calls for a cut.
-fn is_one_too_many(state: &mut BackPressure, share: f64) -> bool {
-    match (&mut state.pace, &mut state.chance) {
-        (Some(Pace { dip: Some(dip), .. }), _) => {
-            dip.throttles += share;
-            dip.is_too_fast()
+fn is_one_too_many(state: &mut ScopeState, share: f64) -> bool {
+    match (&mut state.pacing.pace, &mut state.pacing.background) {
+        (Some(Pace { probe_down: Some(probe_down), .. }), _) => {
+            probe_down.throttles += share;
+            probe_down.is_too_fast()
         }
-        (Some(pace), Some(chance)) => chance.is_exceeded_by(share, pace.per_second),
+        (Some(pace), Some(background)) => background.is_exceeded_by(share, pace.per_second),
         _ => true,
     }
 }
 
-/// The vendor takes no call, and the cuts on the way here say nothing about the time after that.
-fn start_over(state: &mut BackPressure, throttled_at: Millis) {
-    let has_lasted = state.throttle_wait >= Some(NO_BAD_LUCK);
-    let pace = state.pace.get_or_insert(Pace { per_second: FIRST_GUESS, ..Pace::default() });
+/// The API accepts no call, and the cuts on the way here say nothing about the time after that.
+fn start_over(state: &mut ScopeState, throttled_at: Millis) {
+    let has_lasted = state.backoff.pause_length(PauseKind::Api) >= Some(NO_BAD_LUCK);
+    let pace = state.pacing.pace.get_or_insert(Pace { per_second: FIRST_GUESS, ..Pace::default() });
     if has_lasted && !pace.has_long_window {
         *pace = pace.afresh(pace.per_second.max(FIRST_GUESS));
     }
@@ -202,8 +182,10 @@ mod tests {
     fn a_lasting_refusal_forgets_the_cuts_and_keeps_the_size_of_a_batch() {
         let kept = Pace { per_second: 50.0, last_burst: 40, batch_size: Some(12), ..Pace::default() };
         let pace = Pace { ceiling: Some(60.0), early_cuts: 2, ..kept };
-        let mut state = BackPressure { pace: Some(pace), throttle_wait: Some(NO_BAD_LUCK), ..BackPressure::default() };
+        let mut state = ScopeState::default();
+        state.pacing.pace = Some(pace);
+        state.backoff.begin_with(PauseKind::Api, NO_BAD_LUCK);
         start_over(&mut state, 7);
-        assert_eq!(state.pace, Some(Pace { throttled_at: 7, ..kept }));
+        assert_eq!(state.pacing.pace, Some(Pace { throttled_at: 7, ..kept }));
     }
 }

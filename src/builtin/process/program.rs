@@ -43,7 +43,7 @@ fn not_found(name: &str) -> String {
     }
 }
 
-/// The system says only "no such file" or "bad format" of these, and only when a task is in hand.
+/// The system says only "no such file" or "bad format" of these, and only once a task has been taken.
 fn require_interpreter(script: &Path) -> Result<(), String> {
     let mut start = Vec::new();
     // A program need not be readable.

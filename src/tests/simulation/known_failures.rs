@@ -4,11 +4,9 @@
 //! Each names the promises that it may break, and all others hold there too. A limit is never among them. A test
 //! replays each one's seed, so an entry has to go once its fault is mended.
 
-use std::collections::BTreeSet;
-
 use super::definitions::Definitions;
 use super::handler::Behaviour;
-use super::history::{History, group_of};
+use super::history::History;
 use super::settings::Own;
 use super::{Broken, Promise, broken_promises, simulate};
 use crate::stand_in::vendor::Limit;
@@ -22,22 +20,7 @@ pub(super) struct KnownFailure {
     seed: u64,
 }
 
-pub(super) const ALL: [KnownFailure; 8] = [
-    KnownFailure {
-        name: "three or more tenants are broken",
-        applies: |history| history.scenario.settings().activities.iter().any(|own| broken_tenants(history, own) >= 3),
-        breaks: &[Promise::NoLoss, Promise::Progress],
-        seed: 53,
-    },
-    KnownFailure {
-        name: "a broken tenant shares a rate of under one start a minute",
-        applies: |history| {
-            let is_slow = |own: &Own| history.scenario.slowest_rate(own).is_some_and(|rate| rate < 1.0 / 60.0);
-            history.scenario.settings().activities.iter().any(|own| is_slow(own) && broken_tenants(history, own) > 0)
-        },
-        breaks: &[Promise::NoLoss, Promise::Progress],
-        seed: 565,
-    },
+pub(super) const ALL: [KnownFailure; 6] = [
     KnownFailure {
         name: "bad inputs keep a breaker open that probes one task at a time",
         applies: |history| {
@@ -106,15 +89,6 @@ impl KnownFailure {
 /// Whether any known failure explains it.
 pub(super) fn is_known(history: &History, broken: &Broken) -> bool {
     ALL.iter().any(|known| known.explains(history, broken.promise))
-}
-
-fn broken_tenants(history: &History, own: &Own) -> usize {
-    if !history.scenario.may_have_broken_tenants(own) {
-        return 0;
-    }
-    let is_broken = |id: usize| history.input_of(id).is_some_and(|input| input.behaviour.is_of_broken_tenant());
-    let broken = history.work_of(own).filter(|(id, _)| is_broken(*id));
-    BTreeSet::from_iter(broken.map(|(_, execution)| group_of(execution))).len()
 }
 
 /// The known failure that alone explains a promise that is broken here.

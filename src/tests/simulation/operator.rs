@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::random::{one_in, pick, up_to};
 use super::settings::{Settings, concurrency};
 use crate::config::Limits;
-use crate::lease::{BackPressure, GroupKey, Millis, Overrides, Pause, millis};
+use crate::lease::{BackPressure, Overrides, Pause, millis};
 use crate::tests::queues::LIMIT_ID;
 use crate::tests::rig::{EPOCH, secs};
 
@@ -86,19 +86,17 @@ impl Command {
 
     pub(super) fn apply(&self, state: &mut BackPressure) {
         let now = EPOCH + millis(self.at);
-        match &self.group {
-            Some(group) => state.groups.edit(&GroupKey::of(group), now, |state| self.edit(state, now)),
-            None => self.edit(state, now),
-        }
-    }
-
-    fn edit(&self, state: &mut BackPressure, now: Millis) {
-        let end = |length: Option<Duration>| length.map(|length| now + millis(length));
+        let (group, end) =
+            (self.group.as_deref(), |length: Option<Duration>| length.map(|length| now + millis(length)));
         match self.action {
-            Action::Limit(limits, length) => state.overrides.set(limits, end(length), now),
-            Action::Reset => state.overrides = Overrides::default(),
-            Action::Pause(length) => state.operator_pause = Some(Pause::by_operator(end(length))),
-            Action::Resume => state.resume(now),
+            Action::Limit(limits, length) => {
+                state.edit(group, now, |it| it.operator.overrides.set(limits, end(length), now))
+            }
+            Action::Reset => state.edit(group, now, |it| it.operator.overrides = Overrides::default()),
+            Action::Pause(length) => {
+                state.edit(group, now, |it| it.operator.pause = Some(Pause::by_operator(end(length))))
+            }
+            Action::Resume => state.resume(group, now),
         }
     }
 }

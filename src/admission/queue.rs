@@ -1,0 +1,175 @@
+//! One activity in the scheduler: its limiter, its narrower scopes, its polls and its tasks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::blame::{ApiHealth, UnexplainedThrottles};
+use super::blocked::Scope;
+use super::budget::Budget;
+use super::claim_quota::ClaimQuota;
+use super::groups::Groups;
+use super::inputs::Inputs;
+use super::lanes::{LaneId, Lanes};
+use super::limiter::{Call, Limiter};
+use super::outcome::{Outcome, Verdict};
+use crate::config::{ActivitySpec, LONGEST_WAIT_FOR_TURN, Policy};
+use crate::lease::Now;
+
+pub(super) struct Queue {
+    pub(super) spec: Arc<ActivitySpec>,
+    pub(super) requeues: bool,
+    /// Whether it may take more tasks than it has slots for.
+    pub(super) claims_ahead: bool,
+    /// How long a task may wait before it is requeued.
+    pub(super) patience: Duration,
+    pub(super) budget: Budget,
+
+    pub(super) limiter: Limiter,
+    /// The position of its named limit in the core.
+    pub(super) named_limit: Option<usize>,
+    pub(super) groups: Groups,
+    unexplained_throttles: UnexplainedThrottles,
+    pub(super) inputs: Inputs,
+
+    pub(super) polls: usize,
+    pub(super) claim_quota: ClaimQuota,
+    /// All tasks so far, and the event's limit on them.
+    pub(super) received: u64,
+    pub(super) max_tasks: u64,
+    pub(super) reached_max_tasks: Option<Instant>,
+    pub(super) lanes: Lanes,
+    /// For a search for a sound group: since when tasks have been queued with no break or pause, and when the latest came.
+    pub(super) search_began: Instant,
+    pub(super) last_arrival: Instant,
+
+    /// Under a named limit: until when its next task is expected, and whether its last came in that time.
+    pub(super) next_task_by: Option<Instant>,
+    pub(super) is_busy: bool,
+    /// Suspects come back together, so polls open one at a time until one has brought another task.
+    pub(super) is_past_suspects: bool,
+    /// The suspect that it holds keeps others waiting for no longer than this.
+    pub(super) alone_until: Option<Instant>,
+}
+
+/// One call, as the activity and its named limit see it, and as its group does.
+#[derive(Clone, Copy)]
+pub(super) struct Views {
+    pub(super) wider: Call,
+    pub(super) group: Call,
+}
+
+impl Views {
+    pub(super) fn alike(call: Call) -> Self {
+        Self { wider: call, group: call }
+    }
+
+    pub(super) fn for_limiter(self, limiter: &Limiter) -> Call {
+        if limiter.scope == Scope::Group { self.group } else { self.wider }
+    }
+}
+
+impl Queue {
+    pub(super) fn new(spec: Arc<ActivitySpec>, budget: Budget, max_tasks: u64, now: Now) -> Self {
+        let mut limiter = Limiter::new(Scope::Activity, spec.limits(), now);
+        limiter.rules.learns_pace = spec.limit.is_none();
+        limiter.rules.has_groups = spec.groups.is_some();
+        Self {
+            requeues: false,
+            claims_ahead: false,
+            patience: LONGEST_WAIT_FOR_TURN,
+            budget,
+            limiter,
+            named_limit: None,
+            groups: Groups::new(spec.group_limits(), now),
+            unexplained_throttles: UnexplainedThrottles::default(),
+            inputs: Inputs::default(),
+            polls: 0,
+            claim_quota: ClaimQuota::new(now.instant),
+            received: 0,
+            max_tasks,
+            reached_max_tasks: None,
+            lanes: Lanes::new(spec.tasks_per_call()),
+            search_began: now.instant,
+            last_arrival: now.instant,
+            next_task_by: None,
+            is_busy: true,
+            is_past_suspects: false,
+            alone_until: None,
+            spec,
+        }
+    }
+
+    pub(super) fn apply_policy(&mut self, policy: &Policy) {
+        self.requeues = policy.requeues;
+        self.claims_ahead = policy.claims_ahead && self.spec.groups.is_some();
+        self.patience = policy.time_to_wait_for_turn(self.budget.task_time);
+        self.limiter.rules.apply_policy(policy);
+        self.groups.apply_policy(policy);
+    }
+
+    /// Whether a task gets its slot with its poll. It has to if it can't be requeued. And with only one lane there is
+    /// nothing to choose, so there is no use in waiting for the task.
+    pub(super) fn reserves_slots(&self) -> bool {
+        self.spec.groups.is_none() || !self.requeues
+    }
+
+    pub(super) fn group_limiter(&self, lane: LaneId) -> Option<&Limiter> {
+        lane.map(|digest| &self.groups.get(digest).limiter)
+    }
+
+    /// Whether no poll can ever open again in this drain.
+    pub(super) fn is_spent(&self, now: Now) -> bool {
+        self.received >= self.max_tasks || !self.budget.allows_poll(now.instant)
+    }
+
+    /// Gives an outcome to a task's limiters, from the narrowest to the widest. Each gets what the narrower ones could
+    /// not explain, through `record`. Returns what the widest got.
+    pub(super) fn record(
+        &mut self,
+        lane: LaneId,
+        outcome: &Outcome,
+        call: Views,
+        named_limit: Option<&mut Limiter>,
+        now: Now,
+        record: impl Fn(&mut Limiter, &Outcome, Call),
+    ) -> Outcome {
+        let mut outcome = outcome.clone();
+        let api = ApiHealth::of(&self.limiter, named_limit.as_deref(), call.wider.seq);
+        if let Some(digest) = lane {
+            let blame =
+                self.groups.assign_blame(digest, &outcome, call.group, api, &mut self.unexplained_throttles, now);
+            self.groups.update(digest, now, |limiter| {
+                record(limiter, &blame.group, call.group);
+                if let Some(threshold) = limiter.threshold_reached() {
+                    limiter.open_breaker(threshold, call.group.seq, now);
+                }
+            });
+            self.lanes.set_health(lane, self.groups.health(digest));
+            outcome = blame.wider;
+        }
+
+        record(&mut self.limiter, &outcome, call.wider);
+        if let Some(threshold) = self.limiter.threshold_reached()
+            && (lane.is_none() || self.groups.are_failing_together(threshold, api))
+        {
+            self.limiter.open_breaker(threshold, call.wider.seq, now);
+        }
+
+        if let Some(limiter) = named_limit {
+            record(limiter, &outcome, call.wider);
+        }
+        outcome
+    }
+
+    /// A task is requeued if its group or its activity takes the blame.
+    pub(super) fn verdict(&self, lane: LaneId, outcome: &Outcome) -> Verdict {
+        let mut limiters = self.group_limiter(lane).into_iter().chain([&self.limiter]);
+        if limiters.any(|limiter| limiter.verdict(outcome) == Verdict::Requeue) {
+            Verdict::Requeue
+        } else {
+            Verdict::AsItIs
+        }
+    }
+}

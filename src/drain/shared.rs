@@ -1,0 +1,119 @@
+//! What the activities of one drain have in common, and how that is set up.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::host::{Host, Served};
+use super::lease_keeper::{LeaseKeeper, Subject};
+use super::memory_keeper::MemoryKeeper;
+use super::work::Work;
+use crate::admission::{Admission, Budget, Core, QueueId, ScopeId};
+use crate::config::{ActivitySpec, Config, LivePolicies};
+use crate::jobs::OpenJobs;
+use crate::lease::{MemoryTable, Now};
+use crate::model::{Changes, MAX_WORKER_NAME_BYTES, cut};
+
+/// What one invocation adds to the settings.
+pub(crate) struct DrainOptions {
+    /// Per activity.
+    pub(crate) max_tasks: u64,
+    pub(crate) is_wake_up: bool,
+    /// The index of the activity that a wake-up names. Only it is polled, and those that share a limit with it.
+    pub(crate) only: Option<usize>,
+    /// Of each activity that has jobs.
+    pub(crate) jobs: Vec<Arc<OpenJobs>>,
+    pub(crate) policies: Arc<LivePolicies>,
+    /// For a host that has no table.
+    pub(crate) memory_table: MemoryTable,
+}
+
+pub(super) struct Drain<'a> {
+    pub(super) config: &'a Config,
+    pub(super) host: &'a Host,
+    pub(super) options: DrainOptions,
+    pub(super) admission: Admission,
+    /// Each scope has one keeper, of the kind that suits the host. The activities come before their named limits.
+    pub(super) leases: Vec<LeaseKeeper>,
+    pub(super) in_memory: Vec<MemoryKeeper>,
+    pub(super) worker_name: Arc<str>,
+    pub(super) work: Work,
+    pub(super) began: Instant,
+    /// When this pass of the loop began.
+    pub(super) now: Now,
+    /// Idleness counts from here: the last moment at which a task of any activity ended.
+    pub(super) busy_until: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    Claiming,
+    /// No activity has more to do, so each ends its polls and frees its lease. A task that falls into
+    /// one of those polls takes the drain back to claiming.
+    Closing,
+}
+
+impl DrainOptions {
+    pub(super) fn jobs_of(&self, spec: &ActivitySpec) -> Option<Arc<OpenJobs>> {
+        self.jobs.iter().find(|jobs| jobs.spec.arn == spec.arn).cloned()
+    }
+}
+
+impl<'a> Drain<'a> {
+    /// Also returns the queue of each activity that is `polled`.
+    pub(super) fn new(
+        config: &'a Config,
+        polled: &[&Served],
+        changes: &Changes,
+        host: &'a Host,
+        options: DrainOptions,
+    ) -> (Self, Vec<QueueId>) {
+        let now = host.clock.read();
+        let (mut core, mut queues, mut subjects) = (Core::default(), Vec::new(), Vec::new());
+        for served in polled {
+            let spec = &served.spec;
+            let budget = Budget::new(spec, config.reserve, host.lifetime);
+            // A function's timeout that was read before will do, unless it is too long. It may have been lowered since.
+            let known = served.budget_by_function(budget).filter(|known| known.allows_poll(now.instant));
+            let queue = core.add_queue(spec.clone(), known.unwrap_or(budget), options.max_tasks, now);
+            queues.push(queue);
+            let (name, id) = (spec.name.clone(), spec.arn.as_str().into());
+            subjects.push((Subject { scope: ScopeId::Activity(queue), name, id }, options.jobs_of(spec)));
+        }
+        for limit in &config.limits {
+            let Some(scope) = core.add_named_limit(limit, now) else { continue };
+            subjects.push((Subject { scope, name: limit.name.clone(), id: limit.id().into() }, None));
+        }
+
+        let (mut leases, mut in_memory) = (Vec::new(), Vec::new());
+        for (subject, jobs) in subjects {
+            match host.table.clone() {
+                Some(table) => {
+                    let table = (table, config.table.clone().unwrap_or_default());
+                    leases.push(LeaseKeeper::new(subject, table, jobs, host, options.is_wake_up, now.instant));
+                }
+                None => in_memory.push(MemoryKeeper::new(subject, options.memory_table.clone(), now.instant)),
+            }
+        }
+        let drain = Self {
+            config,
+            host,
+            options,
+            admission: Admission::new(core, host.clock, changes.clone()),
+            leases,
+            in_memory,
+            worker_name: cut(config.name.as_ref().unwrap_or(&host.id), MAX_WORKER_NAME_BYTES).into(),
+            work: Work::default(),
+            began: now.instant,
+            now,
+            busy_until: now.instant,
+        };
+        (drain, queues)
+    }
+
+    /// An activity's own lease, and then that of its named limit.
+    pub(super) fn leases_of(&self, queue: QueueId) -> Vec<&LeaseKeeper> {
+        let core = self.admission.lock();
+        self.leases.iter().filter(|lease| core.is_in_scope(queue, lease.subject.scope)).collect()
+    }
+}

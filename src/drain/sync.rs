@@ -1,0 +1,115 @@
+//! Keeps the core and the table in step.
+//!
+//! A named limit holds across the fleet because only the holder of its lease starts calls under it. Its activities
+//! ask for their own leases only while that one is held, so that one worker holds them all. For the same reason they
+//! stop polling together.
+
+use tokio::time::Instant;
+
+use super::activity::ActivityDrain;
+use super::lease_keeper::{LeaseKeeper, Subject};
+use super::notices::override_changed;
+use super::shared::{Drain, Phase};
+use super::timing::{TICK, earliest};
+use super::work::TableReply;
+use crate::admission::{Core, QueueId, ScopeId};
+use crate::lease::Now;
+
+/// Gives the core what others have changed and how each lease stands, and each activity the end of its lease.
+pub(super) fn refresh(drain: &mut Drain, activities: &[ActivityDrain], is_last_time: bool) {
+    let Drain { admission, leases, in_memory, now, .. } = drain;
+    let core = &mut *admission.lock();
+    for activity in activities {
+        core.apply_policy(activity.queue, &activity.runner.scope.policy.get());
+    }
+    for keeper in in_memory {
+        keeper.sync(core, is_last_time, *now);
+        refresh_scope(core, &keeper.subject, *now);
+    }
+    // The named limits go first, because the terms of their activities' leases depend on theirs.
+    for lease in leases.iter_mut().rev() {
+        lease.update_core(core, *now);
+        update_terms(lease, core, activities, *now);
+        refresh_scope(core, &lease.subject, *now);
+    }
+    for activity in activities {
+        let own_leases = leases.iter().filter(|lease| core.is_in_scope(activity.queue, lease.subject.scope));
+        if let Some(end) = own_leases.filter_map(|lease| lease.work_ends(*now)).min() {
+            activity.runner.scope.deadlines.set_lease_end(end);
+        }
+    }
+}
+
+fn refresh_scope(core: &mut Core, subject: &Subject, now: Now) {
+    if let Some((overridden, deployed)) = core.refresh(subject.scope, now) {
+        override_changed(&subject.name, overridden, deployed);
+    }
+}
+
+/// A lease has to cover the longest task of any activity under it.
+fn update_terms(lease: &mut LeaseKeeper, core: &mut Core, activities: &[ActivityDrain], now: Now) {
+    let scope = lease.subject.scope;
+    let longest = match scope {
+        ScopeId::Activity(queue) => Some(core.budget(queue)),
+        ScopeId::NamedLimit(_) => {
+            let working = activities.iter().filter(|it| it.errors.fatal().is_none()).map(|it| it.queue);
+            let members = Vec::from_iter(working.filter(|queue| core.is_in_scope(*queue, scope)));
+            core.align_last_polls(scope, |queue| members.contains(&queue), TICK);
+            members.into_iter().map(|queue| core.budget(queue)).max_by_key(|budget| budget.after_receipt())
+        }
+    };
+    longest.inspect(|budget| lease.apply_budget(*budget, now));
+}
+
+/// Makes the calls to the table that are due, and says when to look again.
+pub(super) fn call_table(drain: &mut Drain, activities: &[ActivityDrain], phase: Phase) -> Option<Instant> {
+    let Drain { admission, leases, work, now, options, .. } = drain;
+    // Under one lock, so that no call starts between the look at the needs and a write that frees the lease.
+    let core = &mut *admission.lock();
+    let mut next = None;
+    let mut rest = &mut leases[..];
+    while let Some((lease, later)) = rest.split_first_mut() {
+        let scope = lease.subject.scope;
+        let named_limit_of = |queue: QueueId| later.iter().find(|other| core.is_in_scope(queue, other.subject.scope));
+        let mut members = activities.iter().filter(|activity| core.is_in_scope(activity.queue, scope));
+        let wants_polls = members.any(|activity| {
+            activity.wants_polls(core, phase, *now) && named_limit_of(activity.queue).is_none_or(LeaseKeeper::is_holder)
+        });
+        let mut needs = core.needs(scope, wants_polls, *now);
+        needs.has_urgent_state = core.has_urgent_state(scope, lease.stored());
+        if let Some(activity) = activities.iter().find(|activity| ScopeId::Activity(activity.queue) == scope) {
+            needs.blocked = needs.blocked.or_else(|| activity.blocked.stored().cloned());
+            needs.recent = activity.progress.recent();
+            // No tick can serve an activity while this worker holds its named limit.
+            if named_limit_of(activity.queue).is_some_and(LeaseKeeper::is_holder) {
+                lease.ask_again_each_tick(now.instant);
+            }
+        }
+        next = earliest([next, lease.advance(work, needs, core, *now)]);
+        if !lease.is_holder() && lease.may_have_claim(*now) {
+            options.policies.expect_tasks();
+        }
+        rest = later;
+    }
+    next
+}
+
+pub(super) fn table_replied(drain: &mut Drain, activities: &mut [ActivityDrain], scope: ScopeId, reply: TableReply) {
+    let Drain { admission, leases, now, busy_until, .. } = drain;
+    let Some(lease) = leases.iter_mut().find(|lease| lease.subject.scope == scope) else { return };
+    let core = &mut *admission.lock();
+    let replied = lease.replied(reply, core, *now);
+    for activity in activities.iter_mut().filter(|activity| core.is_in_scope(activity.queue, scope)) {
+        let is_own_lease = ScopeId::Activity(activity.queue) == scope;
+        if is_own_lease {
+            activity.progress.apply_lease(lease.recent(), now.instant);
+        }
+        match &replied {
+            Ok(news) => activity.lease_replied(news.was_woken, is_own_lease.then(|| lease.is_holder())),
+            Err(fatal) => activity.errors.stop_claiming(fatal.clone()),
+        }
+    }
+    if replied.is_ok_and(|news| news.was_woken) {
+        *busy_until = now.instant;
+    }
+}
