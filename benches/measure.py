@@ -82,9 +82,7 @@ def peers() -> None:
     }
     for case, run in cases.items():
         turns = [{name: run(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS)]
-        compare(
-            f"CPU per task, {case}", "µs", [{name: it.microseconds for name, it in turn.items()} for turn in turns]
-        )
+        compare(f"CPU per task, {case}", "µs", [{name: it.microseconds for name, it in turn.items()} for turn in turns])
         compare(f"Peak memory, {case}", "MiB", [{name: it.peak_mib for name, it in turn.items()} for turn in turns])
     compare("Launch to first poll", "ms", [{name: launch_ms(name) for name in COMMANDS} for _ in range(ROUNDS)])
 
