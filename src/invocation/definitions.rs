@@ -55,13 +55,14 @@ struct Reader<'a> {
     calls: Calls,
 }
 
-/// Goes on from what was `known` and from an `unfinished` survey. The error says which machine could not be read, and
-/// what to do.
+/// Goes on from what was `known` and from an `unfinished` survey. `on_current` gets what the current definitions say,
+/// before the running executions are listed. The error says which machine could not be read, and what to do.
 pub(super) async fn read(
     config: &Config,
     service: &dyn Executions,
     known: Option<&Contracts>,
     unfinished: Option<Survey>,
+    on_current: impl FnOnce(&Contracts),
 ) -> Result<Found, String> {
     let reader = Reader { config, service, calls: Calls::within(LONGEST_READING) };
     let reads = Vec::from_iter(config.read_machines.iter().map(|machine| reader.current(machine)));
@@ -72,6 +73,7 @@ pub(super) async fn read(
         let added = reader.add(&mut by_current_definitions, &current.definition);
         added.map_err(|error| format!("{machine} can't be read as JSON: {error}"))?;
     }
+    on_current(&by_current_definitions);
 
     let (mut survey, pages) = reader.survey(&machines, unfinished).await;
     merge(&mut survey.contracts, by_current_definitions.clone());

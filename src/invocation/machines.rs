@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::reading::Reading;
 use super::{Plan, definitions};
-use crate::config::{Config, LivePolicies, Policies, Policy};
+use crate::config::{Config, Contracts, LivePolicies, Policies, Policy};
 use crate::drain::Host;
 use crate::lease::stored;
 use crate::service::Calls;
@@ -41,6 +41,10 @@ impl Plan {
             let is_trusted = senders != Senders::Unlisted && !unlisted.contains(&spec.name);
             let contract = reading.contracts.as_ref().filter(|_| is_trusted).and_then(|it| it.get(spec.arn.as_str()));
             let mut policy = Policy::new(spec, contract);
+            // More heartbeats are always safe, and a task may time out long before a backlog has been listed.
+            if let Some(current) = reading.so_far.get(spec.arn.as_str()) {
+                policy.heartbeat = policy.heartbeat.min(Policy::new(spec, Some(current)).heartbeat);
+            }
             policy.is_known = !is_read || reading.contracts.is_some() || reading.next_read > now.wall;
             Arc::new(policy)
         });
@@ -135,8 +139,13 @@ impl Plan {
 
     async fn read(&self, host: &Host, publish: impl Fn()) {
         let service = host.backends.executions.as_deref().expect("no reading should be due without executions");
-        let before = self.machines.0.lock().clone();
-        let result = definitions::read(&self.config, service, before.contracts.as_ref(), before.survey.clone()).await;
+        let before = Reading { so_far: Contracts::new(), ..self.machines.0.lock().clone() };
+        let on_current = |contracts: &Contracts| {
+            self.machines.0.lock().so_far.clone_from(contracts);
+            publish();
+        };
+        let (known, survey) = (before.contracts.as_ref(), before.survey.clone());
+        let result = definitions::read(&self.config, service, known, survey, on_current).await;
         let reading = before.clone().after(result, host.clock.now());
         log(&self.config, &before, &reading);
         *self.machines.0.lock() = reading.clone();

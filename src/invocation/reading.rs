@@ -30,6 +30,9 @@ pub(crate) struct Reading {
     /// From the last time that every definition was read.
     pub(crate) contracts: Option<Contracts>,
     pub(super) survey: Option<Survey>,
+    /// What the current definitions say, while this process is still reading the rest.
+    #[serde(skip)]
+    pub(super) so_far: Contracts,
     pub(crate) held_back: BTreeSet<String>,
     /// Why the latest try failed, and how many have in a row.
     pub(crate) problem: Option<String>,

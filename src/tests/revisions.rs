@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::backlog::{Backlog, STARTER, numbered, starter_with, starter_without_rules_for};
-use super::network::{ERROR_500, Op};
+use super::network::{ERROR_500, Network, Op};
 use super::rig::secs;
 use crate::handler::{Failure, names};
 
@@ -109,4 +109,18 @@ async fn a_task_that_times_out_has_the_definitions_read_again() {
     backlog.drain(&worker, secs(600)).await;
     assert_eq!((backlog.not_succeeded(), backlog.timeouts()), (0, 50));
     assert_eq!(backlog.rig.network.calls(Op::DescribeMachine).len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_heartbeat_is_kept_while_a_long_backlog_is_still_being_listed() {
+    let mut backlog = Backlog::on(&starter_with(|state| state["HeartbeatSeconds"] = json!(3)), numbered(0..20));
+    backlog.rig.stack.stand_in.with(|model, _| model.longest_page = Some(1));
+    let rig = std::sync::Arc::get_mut(&mut backlog.rig).unwrap();
+    rig.network = Network::new(rig.stack.stand_in.clone(), secs(0.3));
+    let worker = backlog.worker().handler(|_: Value, _| async {
+        sleep(secs(8)).await;
+        Ok::<_, Failure>(())
+    });
+    backlog.drain(&worker, secs(300)).await;
+    assert_eq!((backlog.not_succeeded(), backlog.timeouts()), (0, 0));
 }
