@@ -30,7 +30,8 @@ pub(super) const ALL: [KnownFailure; 6] = [
             let activities = history.scenario.settings().activities.iter();
             activities.filter(probes_one_by_one).any(|own| history.work_of(own).any(|(id, _)| is_bad(id)))
         },
-        breaks: &[Promise::Progress],
+        // A wait of hours can outlast the simulation.
+        breaks: &[Promise::Progress, Promise::AllEnd],
         seed: 437,
     },
     KnownFailure {
@@ -60,13 +61,13 @@ pub(super) const ALL: [KnownFailure; 6] = [
     KnownFailure {
         name: "the vendor turns calls away with an error that the worker doesn't know",
         applies: |history| history.scenario.vendor.is_some_and(|vendor| vendor.signal == Signal::Unknown),
-        breaks: &[Promise::NoLoss, Promise::Progress, Promise::Capacity],
+        breaks: &[Promise::NoLoss, Promise::AllEnd, Promise::Progress, Promise::Capacity],
         seed: 93,
     },
     KnownFailure {
         name: "the vendor only gets slow, until calls time out",
         applies: |history| history.scenario.vendor.is_some_and(|vendor| vendor.threads.is_some()),
-        breaks: &[Promise::NoLoss, Promise::Progress, Promise::Capacity],
+        breaks: &[Promise::NoLoss, Promise::AllEnd, Promise::Progress, Promise::Capacity],
         seed: 502,
     },
     KnownFailure {

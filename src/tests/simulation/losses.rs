@@ -32,6 +32,21 @@ pub(super) fn none(history: &History) -> Checked {
     Ok(())
 }
 
+/// The ticks go on until no execution has ended for hours. Only one whose input is bad may be held for good.
+pub(super) fn all_end(history: &History) -> Checked {
+    let mut executions = history.scenario.settings().activities.iter().flat_map(|own| history.work_of(own));
+    executions.try_for_each(|(id, execution)| {
+        let is_bad = history.input_of(id).is_some_and(|input| input.behaviour.never_gets_better());
+        require!(
+            execution.ending().is_some() || is_bad,
+            "{} never ended: {:?}",
+            execution.arn,
+            history.steps_of(execution)
+        );
+        Ok(())
+    })
+}
+
 /// From when on requeue has to be on, if ever.
 fn requeue_from(history: &History, own: &Own) -> Option<Instant> {
     match own.definitions {
@@ -52,10 +67,6 @@ fn has_the_rule(execution: &Execution) -> bool {
 }
 
 fn one_execution(history: &History, own: &Own, execution: &Execution, input: Option<Input>, requeues: bool) -> Checked {
-    let behaviour = input.as_ref().map(|input| input.behaviour);
-    // A queue of only bad inputs is held.
-    let is_bad = behaviour.is_some_and(Behaviour::never_gets_better);
-    require!(execution.ending().is_some() || is_bad, "never ended");
     let is_requeue =
         |(_, step): &(Instant, Step)| matches!(step, Step::Failed { error, .. } if error == names::REQUEUED);
     require!(has_the_rule(execution) || !execution.history.iter().any(is_requeue), "was requeued without the rule");
@@ -65,7 +76,7 @@ fn one_execution(history: &History, own: &Own, execution: &Execution, input: Opt
     }
     let Some(input) = input.filter(|input| is_good(history, own, input)) else { return Ok(()) };
     let has_succeeded = matches!(execution.ending(), Some(Ending::Succeeded { .. } | Ending::Aborted));
-    if requeues && !has_succeeded {
+    if requeues && !has_succeeded && execution.ending().is_some() {
         require!(is_lost_to_faults(history, own, execution), "has a good input and did not succeed");
     }
     if is_calm(history, own, execution, &input, requeues) {

@@ -14,7 +14,7 @@ use super::history::{History, IndexSample, Invoked};
 use super::incidents::{Incident, Kind};
 use super::random::{one_in, pick, up_to};
 use super::sabotage::Sabotage;
-use super::scenario::{ARRIVALS_END, Load, Scenario, Trouble};
+use super::scenario::{ARRIVALS_END, BadRelease, Load, Scenario, Trouble};
 use super::settings::{Own, Work};
 use crate::jobs::Index;
 use crate::lease::stored;
@@ -206,7 +206,7 @@ impl World {
         let mut open = BTreeSet::new();
         let mut seen = 0;
         loop {
-            sleep(JOB_STEP).await;
+            self.fail_short_jobs_until_next_step(seen).await;
             let events = self.rig.stack.stand_in.with(|model, now| {
                 let new = seen..model.executions.len();
                 seen = new.end;
@@ -231,6 +231,25 @@ impl World {
             }
             self.activities().iter().filter(|own| own.work != Work::Tasks).for_each(|own| self.sample_index(own));
         }
+    }
+
+    /// A short job would succeed between two steps, and then the release would fail only some. `first` is the first
+    /// execution that the last step has not seen.
+    async fn fail_short_jobs_until_next_step(&self, first: usize) {
+        let (now, next_step) = (self.rig.elapsed(), Instant::now() + JOB_STEP);
+        let is_near = |release: &BadRelease| release.during.start <= now + JOB_STEP && now <= release.during.end;
+        while self.scenario.bad_release.as_ref().is_some_and(is_near) && Instant::now() + secs(0.5) <= next_step {
+            sleep(secs(0.5)).await;
+            self.rig.stack.stand_in.with(|model, now| {
+                for job in model.executions[first..].iter_mut().filter(|job| job.ending().is_none()) {
+                    let Some(ending) = self.doom(&job.machine.arn, job.began) else { continue };
+                    if serde_json::from_str::<Input>(&job.input).is_ok_and(|it| it.seconds <= JOB_STEP.as_secs()) {
+                        job.end(now, ending);
+                    }
+                }
+            });
+        }
+        sleep_until(next_step).await;
     }
 
     fn doom(&self, machine: &Arn, began: Instant) -> Option<Ending> {
