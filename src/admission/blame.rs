@@ -4,7 +4,6 @@
 //! begins to fail. So a broken tenant gets its own breaker however many others are broken too, and the activity's
 //! breaker opens only when many groups that were sound fail together.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::groups::Groups;
@@ -15,8 +14,8 @@ use crate::lease::{CallSeq, Digest, Failing, Millis, Now, PauseKind};
 
 /// A wait up to this long is about a rate. A longer one is about a quota, which is usually one tenant's.
 const SHORT_WAIT: Duration = Duration::from_secs(10);
-/// Throttles further apart than this have nothing to do with each other.
-const TOGETHER: Millis = 60_000;
+/// Throttles further apart than this have nothing to do with each other. With slow work, ten take several invocations.
+const TOGETHER: Millis = 300_000;
 /// With nine tenants in ten broken, a run of ten is common and a run of a hundred is not.
 const MOST_TIMES_THE_THRESHOLD: usize = 10;
 
@@ -37,10 +36,6 @@ pub(super) struct Blame {
     pub(super) wider: Outcome,
 }
 
-/// When each of the last few groups met a throttle that no limit of its own explains, oldest first.
-#[derive(Default)]
-pub(super) struct UnexplainedThrottles(VecDeque<(Digest, Millis)>);
-
 impl ApiHealth {
     pub(super) fn of(activity: &Limiter, named_limit: Option<&Limiter>, call: CallSeq) -> Self {
         let last_success = activity.state.breaker.ignore_through;
@@ -55,17 +50,6 @@ impl ApiHealth {
     }
 }
 
-impl UnexplainedThrottles {
-    /// Says whether there are now enough to show a limit that the groups share.
-    fn add(&mut self, group: Digest, now: Millis) -> bool {
-        self.0.retain(|(other, at)| *other != group && now < at + TOGETHER);
-        self.0.push_back((group, now));
-        let is_enough = self.0.len() >= USUAL_BREAKER_FAILURES;
-        self.0.drain(..self.0.len().saturating_sub(USUAL_BREAKER_FAILURES));
-        is_enough
-    }
-}
-
 impl Groups {
     /// `call` is as the group's limiter saw it.
     pub(super) fn assign_blame(
@@ -74,7 +58,6 @@ impl Groups {
         outcome: &Outcome,
         call: Call,
         api: ApiHealth,
-        unexplained: &mut UnexplainedThrottles,
         now: Now,
     ) -> Blame {
         let was_failing = self.get(digest).failing.is_some();
@@ -91,7 +74,7 @@ impl Groups {
                     self.are_failing_together(USUAL_BREAKER_FAILURES, api)
                 } else {
                     // A busy group may have passed a limit of its own, and many groups may do so at once.
-                    !call.was_busy && (unexplained.add(digest, now.wall) || api.has_learned_rate)
+                    !call.was_busy && (self.note_unexplained_throttle(digest, now.wall) || api.has_learned_rate)
                 };
                 // One tenant's long wait never pauses the others. If the whole API is out, their own probes find that.
                 let as_evidence = Outcome::Throttled { wait: wait.filter(|_| !is_long) };
@@ -105,6 +88,15 @@ impl Groups {
             }
             _ => Blame { group: outcome.clone(), wider: outcome.clone() },
         }
+    }
+
+    /// For a throttle that no limit of the group's own explains. Says whether there are now enough to show a shared one.
+    fn note_unexplained_throttle(&mut self, digest: Digest, now: Millis) -> bool {
+        let throttles = &mut self.unexplained_throttles;
+        throttles.retain(|(other, at)| *other != digest && now < at + TOGETHER);
+        throttles.push((digest, now));
+        throttles.drain(..throttles.len().saturating_sub(USUAL_BREAKER_FAILURES));
+        throttles.len() == USUAL_BREAKER_FAILURES
     }
 
     fn note_health(&mut self, digest: Digest, outcome: &Outcome, call: CallSeq) {

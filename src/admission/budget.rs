@@ -172,6 +172,11 @@ mod tests {
     }
 
     #[test]
+    fn a_functions_timeout_takes_the_place_of_the_task_time() {
+        assert_eq!(budget(None).with_task_time(Duration::from_secs(120)).after_receipt().as_secs(), 126);
+    }
+
+    #[test]
     fn without_a_deadline_there_is_always_time() {
         let much_later = Instant::now() + Duration::from_secs(1 << 24);
         assert!(budget(None).allows_poll(much_later) && budget(None).last_receipt().is_none());

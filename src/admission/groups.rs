@@ -41,6 +41,7 @@ pub(super) struct Groups {
     more_failing: BTreeSet<u32>,
     /// The last few groups whose calls have succeeded, latest first, and also by `Digest::short`.
     sound: VecDeque<u32>,
+    pub(super) unexplained_throttles: Vec<(Digest, Millis)>,
     /// Of the groups whose gaps are not over, known or not.
     last_starts: BTreeMap<Digest, LastStart>,
     unseen_starts_until: Millis,
@@ -81,6 +82,7 @@ impl Groups {
             unknown: Limiter::new(Scope::Group, deployed, now),
             more_failing: BTreeSet::new(),
             sound: VecDeque::new(),
+            unexplained_throttles: Vec::new(),
             last_starts: BTreeMap::new(),
             unseen_starts_until: 0,
             is_holder: false,
@@ -322,6 +324,7 @@ impl Groups {
             each: needed.map(stored).collect(),
             more_failing: self.more_failing.clone(),
             sound: self.sound.clone(),
+            unexplained_throttles: self.unexplained_throttles.clone(),
         };
         groups.keep_at_most(MOST_GROUPS, now.wall);
         groups
@@ -329,6 +332,7 @@ impl Groups {
 
     /// An operator has resumed the whole activity.
     pub(super) fn forget_calls(&mut self) {
+        self.unexplained_throttles.clear();
         self.more_failing.clear();
         for group in self.known.values_mut() {
             group.failing = None;
@@ -349,6 +353,7 @@ impl Groups {
                 self.get_or_add(*digest, now).merge(base, theirs, now);
             }
         }
+        take_if_unchanged(&mut self.unexplained_throttles, &base.unexplained_throttles, &theirs.unexplained_throttles);
         take_if_unchanged(&mut self.sound, &base.sound, &theirs.sound);
         self.more_failing.extend(theirs.more_failing.difference(&base.more_failing));
         self.refresh_all(now);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::blame::{ApiHealth, UnexplainedThrottles};
+use super::blame::ApiHealth;
 use super::blocked::Scope;
 use super::budget::Budget;
 use super::claim_quota::ClaimQuota;
@@ -30,7 +30,6 @@ pub(super) struct Queue {
     /// The position of its named limit in the core.
     pub(super) named_limit: Option<usize>,
     pub(super) groups: Groups,
-    unexplained_throttles: UnexplainedThrottles,
     pub(super) inputs: Inputs,
 
     pub(super) polls: usize,
@@ -83,7 +82,6 @@ impl Queue {
             limiter,
             named_limit: None,
             groups: Groups::new(spec.group_limits(), now),
-            unexplained_throttles: UnexplainedThrottles::default(),
             inputs: Inputs::default(),
             polls: 0,
             claim_quota: ClaimQuota::new(now.instant),
@@ -138,8 +136,7 @@ impl Queue {
         let mut outcome = outcome.clone();
         let api = ApiHealth::of(&self.limiter, named_limit.as_deref(), call.wider.seq);
         if let Some(digest) = lane {
-            let blame =
-                self.groups.assign_blame(digest, &outcome, call.group, api, &mut self.unexplained_throttles, now);
+            let blame = self.groups.assign_blame(digest, &outcome, call.group, api, now);
             self.groups.update(digest, now, |limiter| {
                 record(limiter, &blame.group, call.group);
                 if let Some(threshold) = limiter.threshold_reached() {

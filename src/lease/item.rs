@@ -244,7 +244,7 @@ mod tests {
         }
     }
 
-    /// That release counted failing groups in two lists. Now each group has its own mark, which its state implies.
+    /// That release listed the groups that had failed or been told to wait long. Now each group has its own mark, which its state implies.
     #[test]
     fn groups_that_were_stored_without_marks_open_whole_and_gain_them() {
         let mut stored: Attributes =

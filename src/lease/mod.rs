@@ -28,4 +28,6 @@ pub(crate) use memory::MemoryTable;
 pub(crate) use needs::{GroupSlots, Holding, Needs, SlotsElsewhere, Standing};
 pub(crate) use recent::{NOT_HELD, Recent};
 pub(crate) use state::*;
-pub(crate) use stored::{Attributes, Table};
+#[cfg(feature = "stand-in")]
+pub(crate) use stored::Attributes;
+pub(crate) use stored::Table;

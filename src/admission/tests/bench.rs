@@ -17,6 +17,7 @@ pub(super) const EPOCH: Millis = 1_800_000_000_000;
 pub(super) const FIRST: QueueId = QueueId(0);
 pub(super) const SECOND: QueueId = QueueId(1);
 pub(super) const ACTIVITY: ScopeId = ScopeId::Activity(FIRST);
+pub(super) const GROUPS: &[(&str, &str)] = &[("GROUP_KEY", "/tenant"), ("REQUEUE", "true"), ("BREAKER_FAILURES", "10")];
 
 pub(super) struct Bench {
     pub(super) core: Core,
@@ -50,13 +51,16 @@ pub(super) const THROTTLED: Outcome = Outcome::Throttled { wait: None };
 impl Bench {
     /// `settings` are variables without `WORKER_`. Each of the queues has them, and all are under any named limit.
     pub(super) fn new(queues: usize, settings: &[(&str, &str)]) -> Self {
+        Self::at(Now { instant: Instant::now(), wall: EPOCH }, queues, settings)
+    }
+
+    pub(super) fn at(now: Now, queues: usize, settings: &[(&str, &str)]) -> Self {
         let arn = |queue| format!("arn:aws:states:us-east-1:123456789012:activity:queue-{queue}");
         let mut all =
             Settings::from_iter(settings.iter().map(|(name, value)| (format!("WORKER_{name}"), value.to_string())));
         all.insert("WORKER_ACTIVITY_ARN".to_owned(), Vec::from_iter((0..queues).map(arn)).join(","));
         let (config, problems) = Config::read(&all, &[]);
         assert_eq!(problems, [""; 0]);
-        let now = Now { instant: Instant::now(), wall: EPOCH };
         let (mut core, mut scopes) = (Core::default(), Vec::new());
         for spec in &config.activities {
             let budget = Budget::new(spec, config.reserve, Lifetime::LongRunning);
@@ -70,7 +74,7 @@ impl Bench {
 
     /// One activity with groups, requeue and a breaker, unless the settings say otherwise.
     pub(super) fn with_groups(settings: &[(&str, &str)]) -> Self {
-        Self::new(1, &[&[("GROUP_KEY", "/tenant"), ("REQUEUE", "true"), ("BREAKER_FAILURES", "10")], settings].concat())
+        Self::new(1, &[GROUPS, settings].concat())
     }
 
     pub(super) fn queue(&mut self) -> &mut Queue {

@@ -193,8 +193,8 @@ fn a_long_wait_pauses_only_its_group_even_when_the_api_is_blamed_too() {
 }
 
 #[test]
-fn ten_idle_groups_that_are_throttled_within_a_minute_show_a_shared_limit() {
-    for (gap, expected) in [(6_600, Some(1_000)), (6_700, None)] {
+fn ten_idle_groups_that_are_throttled_within_five_minutes_show_a_shared_limit() {
+    for (gap, expected) in [(33_000, Some(1_000)), (34_000, None)] {
         let mut bench = Bench::with_groups(&[]);
         for group in 0..10 {
             assert_eq!(bench.core.learned_rate(FIRST), None);

@@ -149,3 +149,13 @@ fn a_watch_that_is_over_holds_no_start_up() {
     bench.watch(&["suspect"], &[]);
     bench.start(FIRST, Some("suspect"));
 }
+
+#[test]
+fn a_successor_knows_that_a_throttled_input_is_common_to_many_executions() {
+    let mut bench = Bench::new(1, REQUEUE);
+    bench.run(Some("same"), &Outcome::Succeeded);
+    bench.run(Some("same"), &told_to_wait(2));
+    let mut next = Bench::new(1, REQUEUE);
+    next.core.merge(ACTIVITY, &Default::default(), &bench.stored(), next.now);
+    assert_eq!(next.queue().inputs.blame(Digest::of("same")), None);
+}

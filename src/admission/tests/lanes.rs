@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::bench::{Answer, Bench, EPOCH, FIRST, SECOND, failed, told_to_wait};
+use futures_util::FutureExt;
+
+use super::bench::{Answer, Bench, EPOCH, FIRST, SECOND, THROTTLED, failed, told_to_wait};
+use crate::admission::starts::Step;
 use crate::admission::{Outcome, Reason, Refusal};
 use crate::lease::{CallSeq, Digest, Pause, Standing};
 
@@ -262,4 +265,41 @@ fn claiming_stops_at_half_the_room_if_most_tasks_have_a_lane_of_their_own() {
         (0..260).for_each(|task| _ = bench.enqueue(&(task / tasks_each).to_string()));
         assert_eq!(bench.why_no_poll(FIRST), expected, "{tasks_each}");
     }
+}
+
+#[test]
+fn a_task_that_waits_for_its_slot_is_woken_when_it_gets_one() {
+    let mut bench = Bench::with_groups(&[]);
+    let task = bench.enqueue("a");
+    let Step::Wait { notify, .. } = bench.core.ask_for_slot(task) else { panic!("it should wait") };
+    assert_eq!(notify.notified().now_or_never(), None);
+    bench.grant(&[]);
+    assert_eq!(notify.notified().now_or_never(), Some(()));
+}
+
+#[test]
+fn without_requeue_open_polls_count_against_each_groups_rate_and_probes() {
+    let mut limited = Bench::with_groups(&[("REQUEUE", "false"), ("GROUP_TASKS_PER_SECOND", "1")]);
+    let mut probing = Bench::with_groups(&[("REQUEUE", "false"), ("BREAKER_FAILURES", "2")]);
+    for _ in 0..2 {
+        let task = probing.enqueue("a");
+        probing.ask(task);
+        probing.end(task, &failed());
+    }
+    probing.pass(5_000);
+    for bench in [&mut limited, &mut probing] {
+        assert_eq!(bench.why_no_poll(FIRST), None);
+        bench.core.open_poll(FIRST, bench.now.instant);
+        assert_eq!(bench.why_no_poll(FIRST), Some(Reason::Group));
+    }
+}
+
+#[test]
+fn a_groups_learned_rate_grows_with_the_calls_that_it_has_delayed() {
+    let mut bench = Bench::with_groups(&[]);
+    bench.run_for("a", &THROTTLED);
+    let learned = bench.state_of("a").learned_rate();
+    bench.pass(2_000);
+    bench.run_for("a", &Outcome::Succeeded);
+    assert!(bench.state_of("a").learned_rate() > learned);
 }

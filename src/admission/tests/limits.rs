@@ -393,3 +393,12 @@ fn each_task_has_a_number_of_its_own_and_its_permit_gives_its_slot_back() {
     drop(permits);
     assert!(!admission.lock().holds_tasks(FIRST));
 }
+
+#[test]
+fn a_batch_is_full_at_the_size_that_the_api_accepts() {
+    let mut bench = Bench::new(1, &[("BATCH_SIZE", "10")]);
+    bench.state().pacing.pace =
+        Some(Pace { per_second: 50.0, throttled_at: EPOCH, batch_size: Some(2), ..Pace::default() });
+    let [first, ..] = [(); 3].map(|()| bench.claim(FIRST, None));
+    assert_eq!(bench.ask(first), Answer::Start(2));
+}

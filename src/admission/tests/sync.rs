@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::bench::{ACTIVITY, Answer, Bench, EPOCH, FIRST, THROTTLED, failed, no_credit, told_to_wait};
+use super::bench::{ACTIVITY, Answer, Bench, EPOCH, FIRST, GROUPS, THROTTLED, failed, no_credit, told_to_wait};
 use crate::admission::lanes::Health;
 use crate::admission::{EndedJob, JobsByGroup, Outcome, Reason, Refusal, Verdict, record_job_of_activity};
 use crate::config::{Limits, Policy};
@@ -39,7 +39,9 @@ impl Bench {
         let mut item = Item { back_pressure: self.stored(), ..Item::default() };
         item.set_group_starts(&self.core.needs(ACTIVITY, false, self.now).group_starts.unwrap());
         let item = Item::read(item.next_revision()).unwrap();
-        let mut next = Self { now: self.now, ..Self::with_groups(settings) };
+        let mut next = Self::at(self.now, 1, &[GROUPS, settings].concat());
+        // So that its tasks have other inputs.
+        next.queue().received = self.core.queue(FIRST).received;
         next.core.merge(ACTIVITY, &BackPressure::default(), &item.back_pressure, next.now);
         next.core.apply_lease_to_groups(FIRST, Some(&item), GroupSlots::default(), next.now);
         next
@@ -182,6 +184,17 @@ fn a_successor_knows_the_last_few_groups_that_succeeded() {
         next.queue().groups.health(Digest::of(group))
     });
     assert_eq!(healths, [Health::Unknown, Health::Sound, Health::Sound]);
+}
+
+#[test]
+fn throttles_show_a_shared_limit_also_if_each_comes_in_another_invocation() {
+    let mut bench = Bench::with_groups(&[]);
+    for group in 0..10 {
+        bench = bench.successor(&[]);
+        assert_eq!(bench.core.learned_rate(FIRST), None);
+        bench.run_for(&group.to_string(), &THROTTLED);
+    }
+    assert!(bench.core.learned_rate(FIRST).is_some());
 }
 
 #[test]

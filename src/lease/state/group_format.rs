@@ -39,6 +39,16 @@ struct TopLevel {
 struct Held {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     held: BTreeMap<Digest, Packed>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    throttled: Vec<Throttle>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Throttle {
+    group: Digest,
+    at: Millis,
+    /// An earlier release lists long waits here too, and requires the attribute. Those now only mark the group as failing.
+    has_long_wait: bool,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -96,8 +106,10 @@ struct Packed {
 
 pub(super) fn serialize<S: Serializer>(groups: &StoredGroups, serializer: S) -> Result<S::Ok, S::Error> {
     let held = groups.each.iter().map(|(digest, group)| (*digest, pack(group))).collect();
+    let throttle = |&(group, at)| Throttle { group, at, has_long_wait: false };
+    let throttled = groups.unexplained_throttles.iter().map(throttle).collect();
     TopLevel {
-        groups: Held { held },
+        groups: Held { held, throttled },
         more_failing_groups: groups.more_failing.clone(),
         sound_groups: groups.sound.clone(),
     }
@@ -107,7 +119,9 @@ pub(super) fn serialize<S: Serializer>(groups: &StoredGroups, serializer: S) -> 
 pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<StoredGroups, D::Error> {
     let TopLevel { groups, more_failing_groups, sound_groups } = TopLevel::deserialize(deserializer)?;
     let each = groups.held.into_iter().map(|(digest, packed)| (digest, unpack(packed))).collect();
-    Ok(StoredGroups { each, more_failing: more_failing_groups, sound: sound_groups })
+    let short_waits = groups.throttled.into_iter().filter(|throttle| !throttle.has_long_wait);
+    let unexplained_throttles = short_waits.map(|throttle| (throttle.group, throttle.at)).collect();
+    Ok(StoredGroups { each, unexplained_throttles, more_failing: more_failing_groups, sound: sound_groups })
 }
 
 /// Rounded down, so that a stored rate is never faster than the real one.

@@ -26,6 +26,8 @@ pub(crate) struct StoredGroups {
     pub(crate) more_failing: BTreeSet<u32>,
     /// The last few groups whose calls have succeeded, in the same form. They make the best probes.
     pub(crate) sound: VecDeque<u32>,
+    /// When each of the last few groups met a throttle that no limit of its own explains, oldest first.
+    pub(crate) unexplained_throttles: Vec<(Digest, Millis)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -128,6 +130,7 @@ impl StoredGroups {
     #[cfg(feature = "stand-in")]
     pub(super) fn resume_all(&mut self, now: Millis) {
         self.more_failing.clear();
+        self.unexplained_throttles.clear();
         self.each.retain(|_, group| {
             group.failing = None;
             group.state.forget_calls();
