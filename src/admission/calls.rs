@@ -23,6 +23,10 @@ impl Core {
         self.last_call
     }
 
+    fn open_call(&mut self, call: CallSeq) -> &mut OpenCall {
+        self.calls.get_mut(&call).expect("a call should be open while a task has its slot")
+    }
+
     /// When the call that starts now would have started on a host that is never late. Only a wait for a rate is caught
     /// up, and each of the starts that follow it is due one gap after the last.
     fn due_time(&self, id: QueueId, lane: LaneId, now: Instant) -> Instant {
@@ -112,7 +116,7 @@ impl Core {
         if outcome.is_refusal() {
             self.record_for_limiters(task, &outcome, views, 0, now);
         }
-        let open = self.calls.get_mut(&call).expect("a call should be open while a task has its slot");
+        let open = self.open_call(call);
         open.unanswered -= 1;
         open.refused += usize::from(outcome.is_refusal());
         if outcome.weight() > open.outcome.weight() {
@@ -186,7 +190,7 @@ impl Core {
         let lanes = &mut self.queue_mut(task.queue).lanes;
         let Some(call) = lanes.task(task.number).call else { return };
         lanes.update(task.number, |task| task.call = None);
-        let open = self.calls.get_mut(&call).expect("a call should be open while a task has its slot");
+        let open = self.open_call(call);
         open.holding_slots -= 1;
         let (others, held_for) = (open.holding_slots, now.instant - open.views.wider.attempt.started);
         if others == 0 {

@@ -40,10 +40,9 @@ impl Core {
         if queue.claims_ahead {
             return self.check_claim_ahead(id, now).map(|()| None);
         }
-        let total = queue.lanes.total();
-        let ahead = self.ahead(id, queue.polls + total.tasks - total.with_slot);
+        let ahead = self.ahead(id, queue.awaiting_slots());
         self.check_slot(id, ahead, now)?;
-        if queue.spec.groups.is_some() && queue.reserves_slots() {
+        if queue.waits_for_every_group() {
             self.check_slot_in_every_group(id, now).map_err(|it| Blocked { reason: Reason::Group, ..it })?;
         }
         Ok(Some(ahead.slots))
@@ -89,7 +88,7 @@ impl Core {
             Blocked::before(blocked.reason, before(start, CLAIM_BEFORE_START), now.instant)?;
         }
         // Those that were refused are still being reported.
-        if total.tasks - total.with_slot + queue.polls >= self.room_to_queue().tasks + MAX_CALLS_IN_FLIGHT {
+        if queue.awaiting_slots() >= self.room_to_queue().tasks + MAX_CALLS_IN_FLIGHT {
             return Err(Blocked::by(Reason::Concurrency));
         }
         if self.has_enough_lanes(id, now.instant) && !self.wants_fuller_batches(id) {

@@ -29,7 +29,10 @@ impl Core {
             Health::Unknown => {
                 let in_backoff = self.limiters(id, None).find(|limiter| limiter.is_backing_off())?;
                 let spacing = self.search_time(id) / in_backoff.state.backoff.round_size() as u32;
-                let next_sample = self.queue(id).claim_quota.latest_call()? + spacing;
+                let queue = self.queue(id);
+                // A start that is wasted costs a whole gap, so the search may take that long to find a sound group.
+                let first_sample = queue.search_began + self.gap(id);
+                let next_sample = queue.claim_quota.latest_call().map_or(first_sample, |call| call + spacing);
                 Some(self.end_of_search(id)?.min(next_sample))
             }
             Health::Failing { .. } => self.end_of_search(id),

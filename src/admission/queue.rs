@@ -113,6 +113,17 @@ impl Queue {
         self.spec.groups.is_none() || !self.requeues
     }
 
+    /// Whether a poll needs a slot in every group, since its task may be any group's and can't be requeued.
+    pub(super) fn waits_for_every_group(&self) -> bool {
+        self.spec.groups.is_some() && self.reserves_slots()
+    }
+
+    /// The open polls, and the tasks that have no slot.
+    pub(super) fn awaiting_slots(&self) -> usize {
+        let total = self.lanes.total();
+        self.polls + total.tasks - total.with_slot
+    }
+
     pub(super) fn group_limiter(&self, lane: LaneId) -> Option<&Limiter> {
         lane.map(|digest| &self.groups.get(digest).limiter)
     }

@@ -184,8 +184,7 @@ impl Core {
         let has_swept = queue.groups.sweep(|digest| queue.lanes.lane(Some(digest)).is_some(), now);
         if queue.lanes.total().queued == 0 {
             // A sweep is what ends an operator's limit on a group, which may be keeping every poll from opening.
-            let waits_for_groups = is_claiming && queue.spec.groups.is_some() && queue.reserves_slots();
-            return waits_for_groups.then(|| queue.groups.next_sweep());
+            return (is_claiming && queue.waits_for_every_group()).then(|| queue.groups.next_sweep());
         }
         if let Some(refusal) = self.refusal_for_all(id, is_claiming, now) {
             let lanes = &mut self.queue_mut(id).lanes;

@@ -26,6 +26,8 @@ pub(crate) struct LivePolicies {
     may_be_stale: AtomicBool,
     expects_tasks: Notify,
     first_wanted: Mutex<Option<Instant>>,
+    /// Locked while this invocation is reading the definitions.
+    reading: tokio::sync::Mutex<()>,
 }
 
 pub(crate) struct Policies {
@@ -46,6 +48,7 @@ impl LivePolicies {
             may_be_stale: AtomicBool::new(false),
             expects_tasks: Notify::new(),
             first_wanted: Mutex::new(None),
+            reading: tokio::sync::Mutex::new(()),
         })
     }
 
@@ -77,6 +80,15 @@ impl LivePolicies {
 
     pub(crate) async fn until_tasks_are_expected(&self) {
         self.expects_tasks.notified().await;
+    }
+
+    pub(crate) async fn while_reading(&self, reading: impl Future<Output = ()>) {
+        let _is_reading = self.reading.lock().await;
+        reading.await;
+    }
+
+    pub(crate) async fn until_not_reading(&self) {
+        drop(self.reading.lock().await);
     }
 
     /// Whether a task has timed out since the last call.

@@ -15,6 +15,7 @@ use super::{Plan, definitions};
 use crate::config::{Config, Contracts, LivePolicies, Policies, Policy};
 use crate::drain::Host;
 use crate::lease::stored;
+use crate::model::{REPLY_MARGIN, before, sleep_until_some};
 use crate::service::Calls;
 
 /// While another worker is reading, this one checks for the result this often.
@@ -53,7 +54,7 @@ impl Plan {
         Policies { each: each.collect(), due: is_read.then_some(due), is_settled: is_fresh || !is_read }
     }
 
-    /// Runs `work`, and beside it keeps `live` up to date.
+    /// Runs `work`, and beside it keeps `live` up to date. A reading that is under way at the end is dropped.
     pub(super) async fn following_machines<T>(
         &self,
         host: &Host,
@@ -80,7 +81,7 @@ impl Plan {
                     let is_watched = super::unwatched::may_have_run(&self.config, host, began).await;
                     senders = if is_watched { Senders::Watched } else { Senders::Unlisted };
                 }
-                self.refresh(host, live.take_doubt(), || self.publish(host, live, senders)).await;
+                self.refresh(host, live, senders).await;
                 live.until_wanted().await;
             }
         };
@@ -107,8 +108,9 @@ impl Plan {
         }
     }
 
-    /// Calls `publish` whenever it has learned something.
-    async fn refresh(&self, host: &Host, is_doubted: bool, publish: impl Fn()) {
+    /// Updates `live` whenever it has learned something.
+    async fn refresh(&self, host: &Host, live: &LivePolicies, senders: Senders) {
+        let (is_doubted, publish) = (live.take_doubt(), || self.publish(host, live, senders));
         let is_fresh = || !self.machines.0.lock().is_due(is_doubted, host.clock.now());
         if !is_fresh() {
             self.unwatched.load(&self.config, host, TIME_FOR_TABLE).await;
@@ -117,7 +119,7 @@ impl Plan {
             let is_own_turn = self.take_turn(host, is_doubted).await;
             publish();
             if is_own_turn {
-                return self.read(host, publish).await;
+                return live.while_reading(self.read(host, publish)).await;
             }
             if !is_fresh() {
                 sleep(BETWEEN_LOOKS).await;
@@ -165,6 +167,19 @@ impl Plan {
             );
         }
     }
+}
+
+/// Runs `drain`, and then lets a reading that is under way finish. If each were dropped with its drain, short drains would
+/// never get through a long list of executions, and requeues would never come on.
+pub(super) async fn finishing_reading<T>(host: &Host, live: &LivePolicies, drain: impl Future<Output = T>) -> T {
+    let result = drain.await;
+    tokio::select! {
+        biased;
+        () = live.until_not_reading() => {}
+        () = host.stop.signalled() => {}
+        () = sleep_until_some(host.lifetime.deadline().map(|deadline| before(deadline, REPLY_MARGIN))) => {}
+    }
+    result
 }
 
 fn log(config: &Config, before: &Reading, reading: &Reading) {

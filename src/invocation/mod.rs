@@ -95,6 +95,7 @@ impl Plan {
             if matches!(decision, Decision::Drain) { Senders::Watched } else { Senders::Doubtful { began: now } };
         policies.begin_again(self.policies(host, senders));
         let draining = jobs::sweeping_beside(sweeper, drain(&self.config, &self.served, &self.changes, host, options));
+        let draining = machines::finishing_reading(host, policies, draining);
         let result = self.following_machines(host, policies, senders, draining).await;
         if let (Decision::DrainUnwatched, Ok(summary)) = (decision, &result) {
             self.unwatched.drained(&self.config, host, summary, now).await;

@@ -168,7 +168,17 @@ impl Sweeper {
             visits.iter().filter(|(_, status)| matches!(status, Ok(JobStatus::Closed | JobStatus::Ended { .. })));
         let freed = jobs.free_slots(calls, &Vec::from_iter(ended.map(|(name, _)| *name))).await;
         self.record(jobs, visits.into_iter().map(|(_, status)| status).collect());
-        freed
+        match freed {
+            // The table has just answered these visits. A busy index can refuse one write after another all the same.
+            Err(failed) if failed.error.is_transient() => {
+                warn!(
+                    activity = jobs.spec.name,
+                    "some slots stay taken until the next check of the open jobs: {failed}"
+                );
+                Ok(())
+            }
+            freed => freed,
+        }
     }
 
     /// Claims the next sweep, if one is due. Returns the jobs in the order to visit them, and how many

@@ -10,7 +10,7 @@ use crate::admission::blocked::Scope;
 use crate::admission::outcome::{Fault, Outcome, Verdict};
 use crate::admission::pace::RateChange;
 use crate::config::USUAL_BREAKER_FAILURES;
-use crate::lease::{CallSeq, LONGEST_ROUND, Now, Pause, PauseKind, millis};
+use crate::lease::{CallSeq, LONGEST_ROUND, Now, Pause, PauseKind, Rounds, millis};
 
 /// What a task that was revoked after its time is called in the pause's cause.
 const TIMED_OUT: &str = "States.Timeout";
@@ -101,7 +101,7 @@ impl Limiter {
     /// For one task that was refused.
     fn back_off(&mut self, kind: PauseKind, cause: String, call: Call, now: Now) {
         if !self.state.backoff.is_on(kind) {
-            self.state.backoff.begin(kind, cause, self.first_round(), now.wall);
+            self.state.backoff.begin(kind, cause, self.rounds().first_size, now.wall);
         } else if call.is_probe {
             self.record_failed_probe(kind, cause, 1, now);
         }
@@ -109,8 +109,9 @@ impl Limiter {
 
     /// With groups, one probe that fails may only have met one more broken tenant. So a round is of as many as it
     /// usually takes to blame the API.
-    fn first_round(&self) -> usize {
-        if self.rules.has_groups && self.rules.requeues { USUAL_BREAKER_FAILURES } else { 1 }
+    fn rounds(&self) -> Rounds {
+        let first_size = if self.rules.has_groups && self.rules.requeues { USUAL_BREAKER_FAILURES } else { 1 };
+        Rounds { first_size, grow: self.rules.requeues }
     }
 
     fn record_failed_probe(&mut self, kind: PauseKind, cause: String, tasks: usize, now: Now) {
@@ -190,7 +191,7 @@ impl Limiter {
         let cause = format!("{threshold} failures in a row opened the circuit breaker, and the last error was {error}");
         breaker.restart_after(latest.max(breaker.ignore_through));
         breaker.open_error = Some(error);
-        self.state.backoff.begin(PauseKind::Breaker, cause, self.first_round(), now.wall);
+        self.state.backoff.begin(PauseKind::Breaker, cause, self.rounds().first_size, now.wall);
     }
 
     /// Ends a round of probes that has failed, which begins the next pause. Otherwise it says when to ask again.
@@ -198,7 +199,7 @@ impl Limiter {
     pub(in crate::admission) fn end_round(&mut self, patience: Duration, now: Now) -> Option<Instant> {
         self.state.backoff.cause()?;
         match self.running_probes(now) {
-            (0, _) => self.state.backoff.end_round(patience, self.rules.requeues, now.wall).map(|at| now.moment_of(at)),
+            (0, _) => self.state.backoff.end_round(patience, self.rounds(), now.wall).map(|at| now.moment_of(at)),
             (_, first_overdue) => first_overdue,
         }
     }

@@ -39,6 +39,15 @@ pub(crate) struct Backoff {
     pub(super) throttle_probes: usize,
 }
 
+/// How a scope's rounds of probes go.
+#[derive(Clone, Copy)]
+pub(crate) struct Rounds {
+    /// The size of the first. It takes this many failed probes to show that the scope is still in trouble.
+    pub(crate) first_size: usize,
+    /// Whether a round that was full is followed by a larger one.
+    pub(crate) grow: bool,
+}
+
 /// A round of probes in which at least one has failed, and none has succeeded.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Round {
@@ -112,7 +121,9 @@ impl Backoff {
             PauseKind::Handler | PauseKind::Operator => {}
         }
         // A throttle is often over within a second. A failure seldom is.
-        self.pause_for(kind, if kind == PauseKind::Api { 1_000 } else { 5_000 }, cause, now);
+        let length = if kind == PauseKind::Api { 1_000 } else { 5_000 };
+        self.set_pause_length(kind, Some(length));
+        self.extend_pause(Pause { kind, until: Some(now + length), cause });
     }
 
     #[cfg(test)]
@@ -144,7 +155,7 @@ impl Backoff {
 
     /// Ends a failed round with a pause, once it is full or has had no further probe for `patience`. Otherwise it says
     /// when to ask again. Call it only while no probe is running.
-    pub(crate) fn end_round(&mut self, patience: Duration, rounds_grow: bool, now: Millis) -> Option<Millis> {
+    pub(crate) fn end_round(&mut self, patience: Duration, rounds: Rounds, now: Millis) -> Option<Millis> {
         let round = self.round.as_ref()?;
         let (size, cause_in_force) = (self.round_size(), self.cause()?);
         let ends = round.latest_end().min(round.last_failure.saturating_add(millis(patience)));
@@ -154,7 +165,7 @@ impl Backoff {
         let Round { kind, cause, failed_tasks, has_hung, .. } = self.round.take()?;
         // An operator may have ended the backoff meanwhile.
         let last_pause = self.pause_length(kind)?;
-        let next_size = match (has_hung, rounds_grow && failed_tasks >= size) {
+        let next_size = match (has_hung, rounds.grow && failed_tasks >= size) {
             (true, _) => 1,
             (false, true) => size.saturating_mul(2).min(LARGEST_ROUND),
             (false, false) => size,
@@ -164,7 +175,13 @@ impl Backoff {
             PauseKind::Api if kind == cause_in_force => self.throttle_probes = next_size,
             _ => {}
         }
-        self.pause_for(kind, next_wait(last_pause), cause, now);
+        let length = next_wait(last_pause);
+        self.set_pause_length(kind, Some(length));
+        // Under a slow rate a round has time for only a few probes. They show little, so they earn only their share of
+        // the longest pause. Otherwise finding a sound group among broken ones would take hours.
+        let needed = if has_hung { 1 } else { rounds.first_size.min(size) };
+        let earned = LONGEST_PAUSE * failed_tasks.min(needed) as Millis / needed as Millis;
+        self.extend_pause(Pause { kind, until: Some(now + length.min(earned)), cause });
         None
     }
 
@@ -180,11 +197,6 @@ impl Backoff {
 
     pub(crate) fn risk_only_one_probe(&mut self) {
         self.breaker_probes = self.breaker_probes.min(1);
-    }
-
-    fn pause_for(&mut self, kind: PauseKind, length: Millis, cause: String, now: Millis) {
-        self.set_pause_length(kind, Some(length));
-        self.extend_pause(Pause { kind, until: Some(now + length), cause });
     }
 
     pub(crate) fn extend_pause(&mut self, pause: Pause) {

@@ -20,7 +20,7 @@ mod scope;
 mod units;
 
 pub(crate) use back_pressure::BackPressure;
-pub(crate) use backoff::{LONGEST_PAUSE, LONGEST_ROUND, next_wait};
+pub(crate) use backoff::{LONGEST_PAUSE, LONGEST_ROUND, Rounds, next_wait};
 pub(crate) use breaker::CallSeq;
 pub(crate) use groups::{Failing, MOST_GROUPS, StoredGroup, StoredGroups};
 pub(crate) use inputs::{Cause, ThrottledInput, ThrottledInputs};

@@ -104,11 +104,11 @@ fn could_not_read_machines(history: &History, at: Instant) -> bool {
     };
     // Without a table, each process makes a first reading of its own.
     let lists =
-        |invoked: &Invoked| invoked.calls.iter().filter(|call| call.op == Op::ListRunning && call.began < at).count();
+        |invoked: &Invoked| invoked.calls.iter().filter(|call| call.op == Op::ListRunning && call.began <= at).count();
     let has_stored_reading =
         || settings.has_table && history.invocations.iter().any(|it| it.ended + secs(310) < at && lists(it) > 0);
     let had_too_many_to_list = |invoked: &Invoked| lists(invoked) > PAGES_IN_TIME && !has_stored_reading();
-    let mut recent = history.invocations.iter().filter(|it| it.began < at && at < it.ended + secs(310));
+    let mut recent = history.invocations.iter().filter(|it| it.began <= at && at < it.ended + secs(310));
     settings.leaves_it_to_machines
         && recent
             .any(|it| was_spoiled(it, &is_for_reading) || was_spoiled(it, &is_for_table) || had_too_many_to_list(it))
