@@ -183,3 +183,28 @@ async fn between_the_rounds_of_a_long_outage_no_task_is_taken() {
     assert!(rounds.len() >= 4, "{rounds:?}");
     assert!(rounds.iter().all(|requeues| *requeues <= 800), "{rounds:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_rate_is_still_used_to_look_for_a_healthy_tenant() {
+    let tenants = Tenants { trouble: TROUBLES[0].1, ..Tenants::new(1, 0) };
+    (0..100).for_each(|number| _ = tenants.backlog.rig.start(input(FIRST_BROKEN + number, number)));
+    tenants.run(&tenants.worker().tasks_per_second(0.01), 7_200).await;
+    assert!(tenants.lease()["breaker_pause"].is_number());
+    // The rate allows 36 calls an hour, and pauses of five minutes would leave 12.
+    let probes = tenants.calls(3_600..7_200).len();
+    assert!(probes >= 27, "{probes}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_a_slow_rate_a_probe_goes_to_a_sound_tenant_that_is_behind_unknown_ones() {
+    let tenants = Tenants { trouble: TROUBLES[0].1, ..Tenants::new(1, 1) };
+    let (rig, worker) = (&tenants.backlog.rig, tenants.worker().tasks_per_second(0.01));
+    let tasks = async {
+        sleep(secs(59)).await;
+        (0..100).for_each(|number| _ = rig.start(input(FIRST_BROKEN + number, number)));
+        sleep(secs(2_400)).await;
+        rig.start(input(0, 1))
+    };
+    let (healthy, ()) = tokio::join!(tasks, tenants.run(&worker, 2_800));
+    assert!(tenants.backlog.has_succeeded(healthy));
+}

@@ -185,6 +185,27 @@ async fn a_wake_up_whose_read_is_throttled_leaves_the_job_to_the_next_sweep() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slot_that_a_busy_table_keeps_taken_is_freed_by_a_later_sweep() {
+    let jobs = JobRig::shipped();
+    let parent = jobs.start(10);
+    jobs.rig.invoke(jobs.worker(1)).await.unwrap();
+    sleep(secs(60)).await;
+    // Freeing the slot is the write that follows the deletion of the job's item.
+    let mut is_deleted = false;
+    jobs.rig.network.follow(move |op| {
+        is_deleted |= op == Op::TableDelete;
+        if is_deleted && op == Op::TableWrite { THROTTLE } else { Effect::Pass }
+    });
+    jobs.rig.invoke(jobs.worker(1)).await.unwrap();
+    assert!(jobs.has_own_output(parent));
+    assert_eq!(jobs.slots().len(), 1);
+
+    jobs.rig.network.follow(|_| Effect::Pass);
+    jobs.deployed_for(&jobs.worker(1), 420, false).await;
+    assert_eq!(jobs.slots().len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_advice_for_a_damaged_index_loses_no_job() {
     let jobs = JobRig::shipped();
     let parents = [30, 400].map(|seconds| jobs.start(seconds));

@@ -177,16 +177,19 @@ async fn one_failed_read_loses_no_execution_with_or_without_an_earlier_one() {
 #[tokio::test(start_paused = true)]
 async fn a_definition_that_cannot_be_read_holds_up_no_drain_and_the_log_says_why() {
     for (effect, advice) in [
-        (DENY, Some("allows states:DescribeStateMachine")),
-        (Effect::Refuse("KmsAccessDeniedException"), Some("allows the worker kms:Decrypt")),
-        (Effect::LoseRequest, None),
+        (DENY, "allows states:DescribeStateMachine"),
+        (Effect::Refuse("KmsAccessDeniedException"), "allows the worker kms:Decrypt"),
+        (Effect::LoseRequest, "the network path"),
     ] {
         let (logs, backlog) = (Logs::capture(), Backlog::of(100));
         let rig = &backlog.rig;
         rig.network.spoil(Op::DescribeMachine, effect, ALWAYS);
         assert_eq!(rig.invoke(backlog.worker()).await.unwrap().succeeded, 100);
-        assert!(rig.elapsed() < secs(7), "{:?}", rig.elapsed());
-        advice.inspect(|advice| assert_mentions(&logs.with("can't be read")[0]["message"], &[advice, "shipped"]));
+        let last_report = rig.network.calls(Op::Success).pop().unwrap().began - rig.began;
+        assert!(last_report < secs(2), "{last_report:?}");
+        // The invocation stays until the reading has given up.
+        assert!(rig.elapsed() < secs(if effect == Effect::LoseRequest { 11 } else { 7 }), "{:?}", rig.elapsed());
+        assert_mentions(&logs.with("can't be read")[0]["message"], &[advice, "shipped"]);
 
         let execution = rig.start(json!({}));
         rig.invoke(throttled_until(backlog.worker(), Instant::now() + secs(5))).await.unwrap();

@@ -124,3 +124,15 @@ async fn a_short_heartbeat_is_kept_while_a_long_backlog_is_still_being_listed() 
     backlog.drain(&worker, secs(300)).await;
     assert_eq!((backlog.not_succeeded(), backlog.timeouts()), (0, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reading_that_outlasts_its_drain_is_finished_and_kept() {
+    let mut backlog = Backlog::of(18);
+    backlog.rig.stack.stand_in.with(|model, _| model.longest_page = Some(1));
+    let rig = std::sync::Arc::get_mut(&mut backlog.rig).unwrap();
+    rig.network = Network::new(rig.stack.stand_in.clone(), secs(0.4));
+    let worker = backlog.worker().handler(async |_: Value, _| Ok(()));
+    backlog.rig.invoke_with(worker, json!({"worker": {"max_tasks": 1}}), Some(secs(300))).await.unwrap();
+    assert!(is_requeue_on(&backlog).await);
+    assert_eq!(backlog.rig.network.calls(Op::DescribeMachine).len(), 1);
+}
