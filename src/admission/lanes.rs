@@ -16,8 +16,6 @@ use crate::model::{MAX_BATCH_BYTES, MAX_PAYLOAD_BYTES};
 
 /// A batch with fewer bytes has room for any further input.
 pub(super) const FULL_BATCH_BYTES: usize = MAX_BATCH_BYTES - MAX_PAYLOAD_BYTES;
-/// The lane of a failing group waits for two rounds, so that a scarce start goes to a group that can use it.
-const WEIGHT_WHILE_FAILING: f64 = 0.5;
 
 /// The digest of the lane's group, if the activity has groups.
 pub(super) type LaneId = Option<Digest>;
@@ -34,6 +32,7 @@ pub(super) struct Lanes {
     /// The lanes that have queued tasks, in the order of their leads.
     waiting: VecDeque<LaneId>,
     shares: FairShare<LaneId>,
+    pub(super) was_last_served_failing: bool,
     /// Suspects come last, since each has to wait until it is alone.
     ready: VecDeque<TaskNumber>,
     /// What the first ready task was last told to wait for.
@@ -270,6 +269,7 @@ impl Lanes {
             total: Counts::default(),
             waiting: VecDeque::new(),
             shares: FairShare::default(),
+            was_last_served_failing: false,
             ready: VecDeque::new(),
             blocked_on: None,
         }
@@ -309,6 +309,7 @@ impl Lanes {
     /// Gives slots to this many of a lane's oldest tasks, which make one call.
     pub(super) fn serve(&mut self, lane: LaneId, tasks: usize) {
         self.shares.serve(&lane);
+        self.was_last_served_failing = self.lane(lane).is_some_and(Lane::is_failing);
         for _ in 0..tasks {
             let Some(number) = self.lane(lane).and_then(Lane::oldest_queued) else { break };
             self.update(number, |task| {
@@ -375,8 +376,7 @@ impl Lanes {
     /// A new lane is charged as if it had just been served. If it went first, a stream of new groups could starve the
     /// groups that are already waiting.
     fn begin_waiting(&mut self, lane: LaneId) {
-        let weight = if self.lanes[&lane].is_failing() { WEIGHT_WHILE_FAILING } else { 1.0 };
-        self.shares.charge(&lane, 1.0, weight);
+        self.shares.charge(&lane, 1.0, 1.0);
         let lead = self.shares.lead(&lane);
         let position = self.waiting.partition_point(|other| self.shares.lead(other) <= lead);
         self.waiting.insert(position, lane);

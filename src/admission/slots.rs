@@ -90,7 +90,14 @@ impl Core {
         // Of the groups that nothing is known of, the newest is the furthest that the search has come.
         let rank_as_probe =
             |lane: &Lane| (lane.health, Reverse(lane.oldest_queued().filter(|_| lane.health == Health::Unknown)));
-        let best = if self.is_backing_off(id) { able.min_by_key(|(lane, _)| rank_as_probe(lane)) } else { able.next() };
+        let best = if self.is_backing_off(id) {
+            able.min_by_key(|(lane, _)| rank_as_probe(lane))
+        } else if lanes.was_last_served_failing {
+            // However many groups are failing, they get at most every other call that another group could use.
+            able.min_by_key(|(lane, _)| lane.is_failing())
+        } else {
+            able.next()
+        };
         let Some((_, grant)) = best else { return Ok(None) };
         // A batch waits for all its slots, or a busy activity would only ever start batches of one.
         self.check_slot(id, Ahead { slots: ahead.slots + grant.tasks - 1, ..ahead }, now)?;
@@ -270,12 +277,12 @@ impl Core {
             } else {
                 return total.queued < queued_before;
             };
-            // Of lanes that are equally long, it is the worst probe, or else the one that would be served last.
+            // Of lanes that are equally long, it is the worst probe, or else a failing one, or else the last in line.
             let longest = match is_backing_off {
                 true => {
                     lanes.waiting().max_by_key(|(_, lane)| (size_of(lane), lane.health, Reverse(lane.oldest_queued())))
                 }
-                false => lanes.waiting().max_by_key(|(_, lane)| size_of(lane)),
+                false => lanes.waiting().max_by_key(|(_, lane)| (size_of(lane), lane.is_failing())),
             };
             let Some(newest) = longest.and_then(|(_, lane)| lane.newest_queued()) else { return true };
             lanes.move_to(newest, Stage::Refused(Refusal::LaneFull));

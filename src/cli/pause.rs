@@ -7,7 +7,7 @@ use super::error::CliResult;
 use super::fleet::{Fleet, Target, Unnamed};
 use super::output::print;
 use super::source::Source;
-use crate::lease::{BackPressure, Clock, Digest, Item, Millis, Pause, ScopeState, millis, time_of};
+use crate::lease::{BackPressure, Clock, Digest, Item, Millis, Pause, ScopeState, StoredGroup, millis, time_of};
 use crate::worker::Builder;
 
 #[derive(clap::Args)]
@@ -87,7 +87,16 @@ fn what_resume_ends(all: &BackPressure, group: Option<&str>, now: Millis) -> Str
     if changes.is_empty() {
         return "it was not paused, and its circuit breaker was already closed".to_owned();
     }
-    format!("resumed: {}", changes.join(", "))
+    let lifted = if group.is_none() { describe_group_pauses(all, now) } else { None };
+    format!("resumed: {}{}", changes.join(", "), lifted.unwrap_or_default())
+}
+
+/// An operator who resumes the activity may not know that another has paused a group on purpose.
+fn describe_group_pauses(all: &BackPressure, now: Millis) -> Option<String> {
+    let is_paused = |group: &&StoredGroup| group.state.operator.pause.as_ref().is_some_and(|pause| pause.end() > now);
+    let names = Vec::from_iter(all.groups.each.values().filter(is_paused).map(|group| format!("{:?}", group.name)));
+    let list = names.join(", ");
+    (!names.is_empty()).then(|| format!(". That ended `pause --group` for {list}. Run it again to keep a group paused"))
 }
 
 fn free_lease(item: &mut Item, now: Millis) -> String {

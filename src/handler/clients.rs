@@ -46,6 +46,8 @@ const STATUS_FORMATS: [(&str, &str, &str); 15] = [
     ("TooManyRequests", "", " "),
     ("ClientError", "", " RESOURCE_EXHAUSTED. "),
 ];
+/// Version 1 of the openai package for Python prints the whole body of the reply, with either kind of quote.
+const BEFORE_TEXT_IN_BODY: [&str; 2] = ["{'error': {'message': '", "{'error': {'message': \""];
 /// Too many requests, and overloaded.
 const THROTTLE_STATUSES: [&str; 2] = ["429", "529"];
 const THROTTLE_NAMES: [&str; 2] = ["RateLimitError", "OverloadedError"];
@@ -78,6 +80,7 @@ pub(super) fn classify(name: &str, message: &str, trace: &str) -> Option<Sign> {
     let mut parsed = formats.filter_map(|(_, before, after)| status_and_text(message, before, after));
     let (status, text) =
         parsed.next().or_else(|| unnamed_status_and_text(name, message, trace)).unwrap_or(("", message));
+    let text = BEFORE_TEXT_IN_BODY.iter().find_map(|start| text.strip_prefix(start)).unwrap_or(text);
     let kind = error_type(name, message);
     let is_throttle = THROTTLE_STATUSES.contains(&status)
         || THROTTLE_NAMES.into_iter().chain(AWS_THROTTLES).any(is)

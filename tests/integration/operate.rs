@@ -251,6 +251,8 @@ fn a_group_is_paused_limited_and_resumed_alone_and_its_value_stays_text() {
     ]);
     assert!(!status.stdout.contains('\u{1b}'));
     with_groups(&["resume", "--group", odd]).assert_prints(&["ended the pause"]);
+    with_groups(&["pause", "--group", odd]).assert_prints(&["paused"]);
+    with_groups(&["resume"]).assert_prints(&[&format!("That ended `pause --group` for {odd:?}.")]);
     with_groups(&["limit", "--group", "42", "--reset"]).assert_prints(&["apply again"]);
     with_groups(&["status"]).assert_prints(&["groups:  0 held back"]);
     operate(&local, &["pause", "--group", "42"]).assert_fails(&["WORKER_GROUP_KEY", "Nothing was changed"]);

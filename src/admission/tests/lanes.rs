@@ -20,13 +20,13 @@ fn lanes_take_turns_and_a_new_one_joins_the_back() {
 }
 
 #[test]
-fn a_failing_group_gets_every_other_turn() {
+fn all_failing_groups_together_get_every_other_turn() {
     let mut bench = Bench::with_groups(&[]);
-    bench.run_for("failing", &failed());
-    let tasks = [bench.enqueue_many("failing", 9), bench.enqueue_many("sound", 9)].concat();
-    let order = [(); 9].map(|()| bench.grant(&tasks)).concat();
-    assert_eq!(order.iter().filter(|task| **task < 9).count(), 3, "{order:?}");
-    assert_eq!(order[0], 9);
+    let failing = ["a", "b", "c", "d"];
+    failing.iter().for_each(|group| bench.run_for(group, &failed()));
+    let tasks = [failing.map(|group| bench.enqueue(group)).to_vec(), bench.enqueue_many("sound", 2)].concat();
+    let order = [(); 6].map(|()| bench.grant(&tasks)).concat();
+    assert_eq!(order, [4, 0, 5, 1, 2, 3]);
 }
 
 #[test]
