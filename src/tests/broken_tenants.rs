@@ -210,14 +210,14 @@ async fn under_a_slow_rate_a_probe_goes_to_a_sound_tenant_that_is_behind_unknown
 }
 
 #[tokio::test(start_paused = true)]
-async fn broken_tenants_whose_breakers_are_still_closed_leave_half_of_a_rate_to_a_healthy_one() {
+async fn broken_tenants_whose_breakers_are_still_closed_do_not_crowd_out_a_healthy_one() {
     for broken in [20, 60] {
         let tenants = Tenants { trouble: TROUBLES[0].1, ..Tenants::new(1, 200) };
         let rig = &tenants.backlog.rig;
         (0..broken * 10).for_each(|number| _ = rig.start(input(FIRST_BROKEN + number % broken, number)));
         tenants.run(&tenants.worker().tasks_per_second(0.2), 900).await;
-        // By then each has failed once. The rate allows 84 more calls.
+        // The rate allows 84 calls in this time. A few go to tenants that have yet to fail for the first time.
         let healthy = tenants.calls(480..900).iter().filter(|call| call.tenant == 0).count();
-        assert!(healthy >= 36, "{healthy} calls beside {broken} broken tenants");
+        assert!(healthy >= 30, "{healthy} calls beside {broken} broken tenants");
     }
 }

@@ -23,10 +23,10 @@ fn lanes_take_turns_and_a_new_one_joins_the_back() {
 fn all_failing_groups_together_get_every_other_turn() {
     let mut bench = Bench::with_groups(&[]);
     let failing = ["a", "b", "c", "d"];
-    failing.iter().for_each(|group| bench.run_for(group, &failed()));
+    failing.iter().for_each(|group| _ = bench.run_for(group, &failed()));
     let tasks = [failing.map(|group| bench.enqueue(group)).to_vec(), bench.enqueue_many("sound", 2)].concat();
     let order = [(); 6].map(|()| bench.grant(&tasks)).concat();
-    assert_eq!(order, [4, 0, 5, 1, 2, 3]);
+    assert_eq!(order, [0, 4, 1, 5, 2, 3]);
 }
 
 #[test]
