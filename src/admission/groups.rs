@@ -14,8 +14,8 @@ use super::limiter::Limiter;
 use super::rate::Rate;
 use crate::config::{Limits, Policy};
 use crate::lease::{
-    CLOCK_MARGIN, CallSeq, Digest, Failing, GroupKey, GroupSlots, Item, MOST_GROUP_STARTS, MOST_GROUPS, Millis, Now,
-    Pause, Standing, StoredGroup, StoredGroups, millis, take_if_unchanged,
+    CLOCK_MARGIN, CallSeq, Digest, Failing, GroupKey, GroupSlots, Item, LONGEST_ROUND, MOST_GROUP_STARTS, MOST_GROUPS,
+    Millis, Now, Pause, Standing, StoredGroup, StoredGroups, millis, take_if_unchanged,
 };
 
 /// A group's next throttle is judged by its recent starts, which are not stored.
@@ -27,8 +27,6 @@ const TOO_MANY_GROUPS: usize = 5 * MOST_GROUPS;
 /// Enough for some of them to have a task waiting when a probe is needed. They take 11 bytes each in the item.
 const MOST_SOUND: usize = 64;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// A round of probes that gets no further task for this long has tried all that there are.
-pub(super) const DRY_QUEUE: Duration = Duration::from_secs(2);
 
 /// Each job by its position among the calls, with its group if it has one.
 pub(crate) type JobsByGroup = BTreeMap<CallSeq, Option<Digest>>;
@@ -269,9 +267,10 @@ impl Groups {
         self.next_sweep = now.instant + SWEEP_INTERVAL;
         self.forget_old(has_tasks, now);
         self.refresh_all(now);
+        // A group's tasks come back one by one and wait for the activity's limits, so its round takes all its time.
         let in_a_round = self.known.iter().filter(|(_, group)| group.limiter.state.backoff.round.is_some());
         for digest in Vec::from_iter(in_a_round.map(|(digest, _)| *digest)) {
-            self.update(digest, now, |limiter| _ = limiter.end_round(DRY_QUEUE + limiter.gap(), now));
+            self.update(digest, now, |limiter| _ = limiter.end_round(LONGEST_ROUND, now));
         }
         true
     }

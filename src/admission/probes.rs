@@ -10,7 +10,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::core::{Core, QueueId};
-use super::groups::DRY_QUEUE;
 use super::lanes::Health;
 use crate::lease::{LONGEST_PAUSE, LONGEST_ROUND, Now};
 
@@ -20,6 +19,8 @@ const LONGEST_SEARCH: Duration = Duration::from_secs(20);
 const SEARCH_IN_A_LONG_OUTAGE: Duration = Duration::from_secs(3);
 /// A search that gets no further task for this long has seen the whole queue.
 const END_OF_SEARCH: Duration = Duration::from_secs(1);
+/// A round of probes that gets no further task for this long has tried all that there are.
+const DRY_QUEUE: Duration = Duration::from_secs(2);
 
 impl Core {
     /// Until when a search keeps a lane of this health from getting a slot, if it does.

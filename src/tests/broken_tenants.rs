@@ -221,3 +221,13 @@ async fn broken_tenants_whose_breakers_are_still_closed_do_not_crowd_out_a_healt
         assert!(healthy >= 30, "{healthy} calls beside {broken} broken tenants");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tenants_rounds_of_probes_grow_though_the_activitys_rate_keeps_them_apart() {
+    let tenants = Tenants { trouble: TROUBLES[0].1, ..Tenants::new(1, 0) };
+    (0..40).for_each(|number| _ = tenants.backlog.rig.start(input(FIRST_BROKEN, number)));
+    tenants.run(&tenants.worker().tasks_per_second(0.2), 3_600).await;
+    // This half hour has five rounds. If each ended at the first gap, a good task among bad inputs would seldom be tried.
+    let probes = tenants.calls(1_800..3_600).len();
+    assert!(probes >= 25, "{probes}");
+}
