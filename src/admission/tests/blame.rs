@@ -218,7 +218,7 @@ fn the_throttle_of_a_busy_group_is_its_own() {
 #[test]
 fn a_groups_round_of_probes_ends_by_itself_and_its_failures_are_forgotten_after_an_hour() {
     let mut bench = Bench::with_groups(&[("BREAKER_FAILURES", "2")]);
-    for pause in [0, 5_000, 10_000, 2_000] {
+    for pause in [0, 5_000, 10_000, 60_000] {
         bench.run_for("a", &failed());
         bench.pass(pause);
     }
