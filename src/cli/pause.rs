@@ -7,7 +7,7 @@ use super::error::CliResult;
 use super::fleet::{Fleet, Target, Unnamed};
 use super::output::print;
 use super::source::Source;
-use crate::lease::{BackPressure, Clock, Digest, Item, Millis, Pause, ScopeState, StoredGroup, millis, time_of};
+use crate::lease::{BackPressure, Clock, Digest, Item, Millis, Pause, ScopeState, millis, time_of};
 use crate::worker::Builder;
 
 #[derive(clap::Args)]
@@ -93,8 +93,8 @@ fn what_resume_ends(all: &BackPressure, group: Option<&str>, now: Millis) -> Str
 
 /// An operator who resumes the activity may not know that another has paused a group on purpose.
 fn describe_group_pauses(all: &BackPressure, now: Millis) -> Option<String> {
-    let is_paused = |group: &&StoredGroup| group.state.operator.pause.as_ref().is_some_and(|pause| pause.end() > now);
-    let names = Vec::from_iter(all.groups.each.values().filter(is_paused).map(|group| format!("{:?}", group.name)));
+    let paused = all.groups.each.values().filter(|group| group.state.operator.has_pause_at(now));
+    let names = Vec::from_iter(paused.map(|group| format!("{:?}", group.name)));
     let list = names.join(", ");
     (!names.is_empty()).then(|| format!(". That ended `pause --group` for {list}. Run it again to keep a group paused"))
 }

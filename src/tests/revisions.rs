@@ -1,5 +1,8 @@
 //! The worker goes by the definitions that running executions have, however many those are and however they came by them.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
@@ -20,6 +23,13 @@ async fn is_requeue_on(backlog: &Backlog) -> bool {
     });
     let one_task = json!({"worker": {"max_tasks": 1}});
     backlog.rig.invoke_with(worker, one_task, Some(secs(300))).await.unwrap().requeued > 0
+}
+
+/// Each page of the list then has one execution, and each call takes this long.
+fn make_listing_slow(backlog: &mut Backlog, round_trip: Duration) {
+    let rig = Arc::get_mut(&mut backlog.rig).unwrap();
+    rig.stack.stand_in.with(|model, _| model.longest_page = Some(1));
+    rig.network = Network::new(rig.stack.stand_in.clone(), round_trip);
 }
 
 fn stop(backlog: &Backlog, executions: &[usize]) {
@@ -114,9 +124,7 @@ async fn a_task_that_times_out_has_the_definitions_read_again() {
 #[tokio::test(start_paused = true)]
 async fn a_short_heartbeat_is_kept_while_a_long_backlog_is_still_being_listed() {
     let mut backlog = Backlog::on(&starter_with(|state| state["HeartbeatSeconds"] = json!(3)), numbered(0..20));
-    backlog.rig.stack.stand_in.with(|model, _| model.longest_page = Some(1));
-    let rig = std::sync::Arc::get_mut(&mut backlog.rig).unwrap();
-    rig.network = Network::new(rig.stack.stand_in.clone(), secs(0.3));
+    make_listing_slow(&mut backlog, secs(0.3));
     let worker = backlog.worker().handler(|_: Value, _| async {
         sleep(secs(8)).await;
         Ok::<_, Failure>(())
@@ -128,9 +136,7 @@ async fn a_short_heartbeat_is_kept_while_a_long_backlog_is_still_being_listed() 
 #[tokio::test(start_paused = true)]
 async fn a_reading_that_outlasts_its_drain_is_finished_and_kept() {
     let mut backlog = Backlog::of(18);
-    backlog.rig.stack.stand_in.with(|model, _| model.longest_page = Some(1));
-    let rig = std::sync::Arc::get_mut(&mut backlog.rig).unwrap();
-    rig.network = Network::new(rig.stack.stand_in.clone(), secs(0.4));
+    make_listing_slow(&mut backlog, secs(0.4));
     let worker = backlog.worker().handler(async |_: Value, _| Ok(()));
     backlog.rig.invoke_with(worker, json!({"worker": {"max_tasks": 1}}), Some(secs(300))).await.unwrap();
     assert!(is_requeue_on(&backlog).await);

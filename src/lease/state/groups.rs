@@ -71,7 +71,7 @@ impl StoredGroup {
 
     fn has_operators_orders(&self, now: Millis) -> bool {
         let operator = &self.state.operator;
-        operator.pause.as_ref().is_some_and(|pause| pause.end() > now) || operator.overrides.last_end(now).is_some()
+        operator.has_pause_at(now) || operator.overrides.last_end(now).is_some()
     }
 }
 

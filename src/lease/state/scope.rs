@@ -38,6 +38,12 @@ pub(crate) struct Operator {
     pub(super) resumed_at: Millis,
 }
 
+impl Operator {
+    pub(crate) fn has_pause_at(&self, now: Millis) -> bool {
+        self.pause.as_ref().is_some_and(|pause| pause.end() > now)
+    }
+}
+
 impl ScopeState {
     /// The pause in force that ends last.
     pub(crate) fn pause_at(&self, now: Millis) -> Option<&Pause> {
