@@ -63,8 +63,9 @@ impl Groups {
         let was_failing = self.get(digest).failing.is_some();
         self.note_health(digest, outcome, call.seq);
         match outcome {
-            Outcome::Throttled { wait } => {
-                let is_long = *wait > Some(SHORT_WAIT);
+            Outcome::Throttled { .. } | Outcome::Overloaded { tests_pace: true } => {
+                let wait = if let Outcome::Throttled { wait } = outcome { *wait } else { None };
+                let is_long = wait > Some(SHORT_WAIT);
                 let is_evidence = if api.is_throttling_all {
                     // It is the wider scope's probe, and a round can end only if its probes count.
                     true
@@ -76,9 +77,13 @@ impl Groups {
                     // A busy group may have passed a limit of its own, and many groups may do so at once.
                     !call.was_busy && (self.note_unexplained_throttle(digest, now.wall) || api.has_learned_rate)
                 };
-                // One tenant's long wait never pauses the others. If the whole API is out, their own probes find that.
-                let as_evidence = Outcome::Throttled { wait: wait.filter(|_| !is_long) };
-                Blame { group: outcome.clone(), wider: if is_evidence { as_evidence } else { Outcome::ThrottledAgain } }
+                let wider = match outcome {
+                    Outcome::Overloaded { .. } => Outcome::Overloaded { tests_pace: is_evidence },
+                    // One tenant's long wait never pauses the others. If the whole API is out, their own probes find that.
+                    _ if is_evidence => Outcome::Throttled { wait: wait.filter(|_| !is_long) },
+                    _ => Outcome::ThrottledAgain,
+                };
+                Blame { group: outcome.clone(), wider }
             }
             // An outage explains it, so the group can go on as soon as the outage ends.
             Outcome::Failed { .. } | Outcome::Hung

@@ -70,7 +70,7 @@ pub(crate) struct Blocked {
     /// When to ask again. Without it, time alone changes nothing, and whatever does will wake the drain.
     pub(crate) until: Option<Instant>,
     pub(super) scope: Scope,
-    /// A pause, a round of probes and a learned rate are advisory: a task that can neither wait nor be requeued starts
+    /// A pause, a round of probes and a learned limit are advisory: a task that can neither wait nor be requeued starts
     /// anyway, since failing it would spend a retry for sure. A limit that the user has set is never passed.
     pub(super) is_advisory: bool,
 }

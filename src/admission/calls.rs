@@ -4,6 +4,7 @@ use tokio::time::Instant;
 
 use super::blocked::Reason;
 use super::core::{Core, OpenCall, QueueId, TaskId};
+use super::judging::Judged;
 use super::lanes::{LaneId, Stage, Started};
 use super::limiter::{Call, Limiter};
 use super::outcome::{Fault, Outcome, Verdict};
@@ -42,12 +43,12 @@ impl Core {
         let numbers = Vec::from_iter(queue.lanes.ready_beside_first().take(tasks).map(|(number, _)| number));
         let lane = queue.lanes.task(numbers[0]).lane;
         let due = self.due_time(id, lane, now.instant);
-        let attempt = Attempt {
-            started: now.instant,
-            tasks,
-            is_pace_limited: self.limiters(id, None).any(|limiter| limiter.is_pace_limited(due)),
-            is_repeat: numbers.iter().all(|number| queue.inputs.blame(queue.lanes.task(*number).input).is_some()),
-        };
+        let inputs = numbers.iter().map(|number| queue.lanes.task(*number).input);
+        let is_repeat = inputs.clone().all(|input| queue.inputs.blame(input).is_some() || queue.judge.is_repeat(input));
+        let is_pace_limited = self.limiters(id, None).any(|limiter| limiter.is_pace_limited(due));
+        let attempt = Attempt::new(now.instant, tasks, is_pace_limited, is_repeat);
+        let is_likely_to_fail = inputs.clone().all(|input| queue.judge.is_singled_out(input))
+            || lane.is_some_and(|digest| queue.groups.get(digest).failing.is_some());
         let is_breakers_probe = self.limiters(id, lane).any(|limiter| limiter.state.is_breaker_open());
         let started = Started { at: now.instant, is_breakers_probe };
         let charged_units = queue.limiter.state.units.mean().unwrap_or(0.0);
@@ -70,6 +71,9 @@ impl Core {
         }
         lane.inspect(|digest| queue.groups.remember_start(*digest, now));
         queue.expect_next_task(now.instant);
+        if !is_likely_to_fail {
+            queue.judge.started(call.seq);
+        }
         for number in &numbers {
             queue.lanes.update(*number, |task| {
                 task.stage = Stage::Started(started);
@@ -87,38 +91,43 @@ impl Core {
         let lanes = &mut self.queue_mut(task.queue).lanes;
         let (stage, call) = (lanes.stage(task.number), lanes.task(task.number).call);
         lanes.move_to(task.number, Stage::Finished);
-        match (stage, call) {
-            (Stage::Finished, _) => {}
+        let judged = match (stage, call) {
+            (Stage::Finished, _) => Judged::as_it_is(outcome.clone()),
             (Stage::Started(_), Some(call)) => self.record_answer(task, call, outcome, cost, now),
             // These say nothing of the work. They are most of what happens while tasks are claimed ahead.
-            _ if matches!(outcome, Outcome::NotStarted | Outcome::Nothing) => {}
+            _ if matches!(outcome, Outcome::NotStarted | Outcome::Nothing) => Judged::as_it_is(outcome.clone()),
             // A layer, a download or a job's item may answer for a task that has not started.
             _ => {
                 let call =
                     Call::unstarted(self.next_seq(task.queue, task.lane, now), self.is_backing_off(task.queue), now);
-                let outcome = self.record_for_input(task, outcome, Views::alike(call), now);
-                self.record_for_limiters(task, &outcome, Views::alike(call), 0, now);
+                let outcome = self.queue_mut(task.queue).without_judging(outcome.clone(), now);
+                let for_wider = self.record_for_input(task, &outcome, Views::alike(call), now);
+                self.record_for_limiters(task, &for_wider, Views::alike(call), 0, now);
+                Judged::as_it_is(outcome)
             }
-        }
+        };
         // A probe that ran out of time met the outage, even if another has closed the breaker since.
         let was_probe = matches!(stage, Stage::Started(Started { is_breakers_probe: true, .. }));
         let was_cut_short = was_probe && matches!(outcome, Outcome::Failed { fault: Fault::OutOfTime, .. });
-        self.queue(task.queue).verdict(task.lane, if was_cut_short { &Outcome::NotStarted } else { outcome })
+        let is_blameless = was_cut_short || judged.deserves_requeue;
+        self.queue(task.queue).verdict(task.lane, if is_blameless { &Outcome::NotStarted } else { &judged.outcome })
     }
 
     /// One task of a call has its outcome. A refusal can't wait for the call's other tasks, since its pause is to
     /// hold back the very next start.
-    fn record_answer(&mut self, task: TaskId, call: CallSeq, outcome: &Outcome, cost: Option<f64>, now: Now) {
+    fn record_answer(&mut self, task: TaskId, call: CallSeq, outcome: &Outcome, cost: Option<f64>, now: Now) -> Judged {
         let OpenCall { views, charged_units, .. } = self.calls[&call];
         self.settle_units(task.queue, outcome, cost, charged_units, now);
         self.queue_mut(task.queue).inputs.record_survival(task.input, outcome);
-        let outcome = self.record_for_input(task, outcome, views, now);
-        if outcome.is_refusal() {
-            self.record_for_limiters(task, &outcome, views, 0, now);
+        let judged = self.judge(task, call, outcome.clone(), now);
+        let outcome = self.record_for_input(task, &judged.outcome, views, now);
+        let refusal = judged.rejection.as_ref().or(outcome.is_refusal().then_some(&outcome));
+        if let Some(refusal) = refusal {
+            self.record_for_limiters(task, refusal, views, 0, now);
         }
         let open = self.open_call(call);
         open.unanswered -= 1;
-        open.refused += usize::from(outcome.is_refusal());
+        open.refused += usize::from(refusal.is_some());
         if outcome.weight() > open.outcome.weight() {
             open.outcome = outcome;
         }
@@ -126,6 +135,7 @@ impl Core {
             let (outcome, refused) = (open.outcome.clone(), open.refused);
             self.record_for_limiters(task, &outcome, views, refused, now);
         }
+        judged
     }
 
     /// Returns what the input can't explain.

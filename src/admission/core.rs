@@ -165,6 +165,10 @@ impl Core {
         self.limiters(id, None).any(Limiter::is_backing_off)
     }
 
+    pub(super) fn has_window(&self, task: TaskId) -> bool {
+        self.limiters(task.queue, task.lane).any(|limiter| limiter.state.learned_concurrency().is_some())
+    }
+
     pub(super) fn counts_units(&self, id: QueueId) -> bool {
         self.limiters(id, None).any(|limiter| limiter.units().is_some())
     }

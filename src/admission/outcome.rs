@@ -14,6 +14,7 @@ pub(crate) enum Outcome {
     Failed {
         error: String,
         fault: Fault,
+        treatment: Treatment,
     },
     /// Step Functions closed the task after more than its time, so the API may hang.
     Hung,
@@ -24,6 +25,11 @@ pub(crate) enum Outcome {
     /// The API turned away an input that it had turned away before, or a group that has a limit of its own. That says nothing of the
     /// limit of the scope that is given this.
     ThrottledAgain,
+    /// A failure that the evidence puts down to the API's load. If its input or its group may be to blame as well, it
+    /// can shrink the window but not cut the pace.
+    Overloaded {
+        tests_pace: bool,
+    },
     /// The handler could not be called, as would happen to any task.
     Unavailable {
         why: String,
@@ -44,6 +50,21 @@ pub(crate) enum Fault {
     Other,
 }
 
+/// What the states' rules let the worker make of a failure.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Treatment {
+    /// It only counts toward the breaker.
+    Counted,
+    /// Every state would repeat the handler for it anyway, so the evidence may have it requeued.
+    Judged,
+    /// The same, but every state also catches it, so the breaker stays out of it.
+    Caught,
+    /// The states retry it as a loop of their own, which lasts this long.
+    OwnLoop { lasts: Duration },
+    /// It has been judged to be overload, and the limiters have been told so.
+    Overload,
+}
+
 /// How a failure is reported.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verdict {
@@ -54,7 +75,14 @@ pub(crate) enum Verdict {
 impl Outcome {
     /// Whether the API did no work for the call.
     pub(super) fn is_refusal(&self) -> bool {
-        matches!(self, Self::Throttled { .. } | Self::ThrottledAgain | Self::Unavailable { .. } | Self::NotStarted)
+        matches!(
+            self,
+            Self::Throttled { .. }
+                | Self::ThrottledAgain
+                | Self::Overloaded { .. }
+                | Self::Unavailable { .. }
+                | Self::NotStarted
+        )
     }
 
     /// Whether the API accepted the call, whatever else became of it.
@@ -81,7 +109,7 @@ impl Outcome {
             Self::Nothing | Self::NotStarted => 0,
             Self::Hung => 1,
             Self::Failed { .. } => 2,
-            Self::Throttled { .. } | Self::ThrottledAgain | Self::Unavailable { .. } => 3,
+            Self::Throttled { .. } | Self::ThrottledAgain | Self::Overloaded { .. } | Self::Unavailable { .. } => 3,
             Self::Succeeded | Self::Declined | Self::JobStarted => 4,
         }
     }

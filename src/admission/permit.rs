@@ -94,9 +94,11 @@ impl TaskPermit {
     /// Records what became of the task and what it has cost, and says how a failure is to be reported.
     pub(crate) fn finish(self, outcome: &Outcome, units: Option<f64>) -> (Verdict, FinishedTask) {
         let Ticket { admission, id, .. } = &self.0;
-        let verdict = admission.with_time(|core, now| core.finish(*id, outcome, units, now));
-        // The drain learns of a success as the task ends. A failure may have begun a pause, which ends the open polls.
-        if *outcome != Outcome::Succeeded {
+        let (verdict, has_window) =
+            admission.with_time(|core, now| (core.finish(*id, outcome, units, now), core.has_window(*id)));
+        // The drain learns of a success as the task ends, but a window has room before that. A failure may have begun a
+        // pause, which ends the open polls.
+        if *outcome != Outcome::Succeeded || has_window {
             admission.0.changes.announce();
         }
         (verdict, FinishedTask { _permit: self })

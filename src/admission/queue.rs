@@ -9,6 +9,7 @@ use super::blame::ApiHealth;
 use super::blocked::Scope;
 use super::budget::Budget;
 use super::claim_quota::ClaimQuota;
+use super::evidence::Judge;
 use super::groups::Groups;
 use super::inputs::Inputs;
 use super::lanes::{LaneId, Lanes};
@@ -31,6 +32,7 @@ pub(super) struct Queue {
     pub(super) named_limit: Option<usize>,
     pub(super) groups: Groups,
     pub(super) inputs: Inputs,
+    pub(super) judge: Judge,
 
     pub(super) polls: usize,
     pub(super) claim_quota: ClaimQuota,
@@ -83,6 +85,7 @@ impl Queue {
             named_limit: None,
             groups: Groups::new(spec.group_limits(), now),
             inputs: Inputs::default(),
+            judge: Judge::default(),
             polls: 0,
             claim_quota: ClaimQuota::new(now.instant),
             received: 0,
@@ -150,7 +153,9 @@ impl Queue {
             let blame = self.groups.assign_blame(digest, &outcome, call.group, api, now);
             self.groups.update(digest, now, |limiter| {
                 record(limiter, &blame.group, call.group);
-                if let Some(threshold) = limiter.threshold_reached() {
+                if let Some(threshold) = limiter.threshold_reached()
+                    && !limiter.is_still_serving(call.group.seq, now)
+                {
                     limiter.open_breaker(threshold, call.group.seq, now);
                 }
             });
@@ -160,9 +165,11 @@ impl Queue {
 
         record(&mut self.limiter, &outcome, call.wider);
         if let Some(threshold) = self.limiter.threshold_reached()
+            && !self.limiter.is_still_serving(call.wider.seq, now)
             && (lane.is_none() || self.groups.are_failing_together(threshold, api))
         {
             self.limiter.open_breaker(threshold, call.wider.seq, now);
+            self.judge.breaker_opened();
         }
 
         if let Some(limiter) = named_limit {

@@ -244,7 +244,7 @@ impl Queue {
                 (for_limit.into_iter().chain([soon]).min(), Refusal::GroupBlocked)
             }
             Blocked { is_advisory: false, .. } => (for_limit, Refusal::NoStartInTime),
-            Blocked { reason: Reason::Rate, .. } => {
+            Blocked { reason: Reason::Rate | Reason::Concurrency, .. } => {
                 (self.heeds_advice_until(task, blocked, now), Refusal::NoStartInTime)
             }
             Blocked { .. } => (self.heeds_advice_until(task, blocked, now), Refusal::Paused),
@@ -262,7 +262,7 @@ impl Queue {
         let patience = match (advice, self.requeues) {
             // It would only take the place of a probe that may fare better.
             (Blocked { reason: Reason::Breaker, .. }, true) => Some(now),
-            (Blocked { reason: Reason::Rate, .. }, false) => None,
+            (Blocked { reason: Reason::Rate | Reason::Concurrency, .. }, false) => None,
             (Blocked { reason: Reason::Rate, .. } | Blocked { until: None, .. }, true) => {
                 Some(task.since + self.budget.longest_wait.max(self.patience))
             }

@@ -8,7 +8,7 @@ use super::blocked::Reason;
 use super::core::{Core, QueueId};
 use super::limiter::{Demand, Limiter};
 use crate::config::settings::GROUP_TASKS_PER_SECOND;
-use crate::lease::{BlockedReason, MOST_GROUP_STARTS, Now, Pause, time_of};
+use crate::lease::{BlockedReason, MOST_GROUP_STARTS, Now, Pause, Window, time_of};
 
 /// The one reason that can block some tasks while polls stay open.
 pub(crate) fn too_many_groups() -> BlockedReason {
@@ -60,6 +60,15 @@ impl Core {
         self.limiters(id, None).find_map(|limiter| limiter.state.learned_rate())
     }
 
+    fn learned_window(&self, id: QueueId) -> Option<Window> {
+        self.limiters(id, None).find_map(|limiter| limiter.state.pacing.window)
+    }
+
+    /// What the worker has concluded about errors since the last call, in words.
+    pub(crate) fn take_conclusions(&mut self, id: QueueId) -> Vec<String> {
+        std::mem::take(&mut self.queue_mut(id).judge.news)
+    }
+
     /// Whether no poll can ever open again in this drain.
     pub(crate) fn is_spent(&self, id: QueueId, now: Now) -> bool {
         self.queue(id).is_spent(now)
@@ -84,7 +93,12 @@ impl Core {
                 "a task that was in progress when a worker died runs alone, in case it was the cause"
             }
             (Reason::NotHolder, ..) => "this worker doesn't hold the lease",
-            (Reason::Concurrency, ..) => return explain_slots(own),
+            (Reason::Concurrency, ..) => {
+                return self
+                    .learned_window(id)
+                    .filter(|window| window.calls < own.slots())
+                    .map_or_else(|| explain_slots(own), |window| format!("the worker runs {}", window.explain()));
+            }
             (Reason::Rate, _, Some(rate)) => {
                 return format!("the worker is keeping to the learned rate of {rate:.2} calls a second");
             }

@@ -51,6 +51,7 @@ impl Core {
         match scope {
             ScopeId::Activity(id) => {
                 stored.inputs = self.queue(id).inputs.throttled.clone();
+                stored.evidence = self.queue(id).judge.evidence.clone();
                 stored.groups = self.queue(id).groups.to_stored(now);
             }
             ScopeId::NamedLimit(NamedLimitId(position)) => {
@@ -63,7 +64,9 @@ impl Core {
     /// Whether the scope has changed in a way that others must see soon. What a group has learned can always wait: with
     /// a thousand groups one or another is always changing, and each write is large.
     pub(crate) fn has_urgent_state(&self, scope: ScopeId, stored: &BackPressure) -> bool {
-        self.limiter(scope).state.is_urgent(&stored.scope)
+        let has_new_overload =
+            matches!(scope, ScopeId::Activity(id) if self.queue(id).judge.evidence.is_urgent(&stored.evidence));
+        has_new_overload || self.limiter(scope).state.is_urgent(&stored.scope)
     }
 
     /// Takes what others have changed in the scope's item, since this worker saw it as `base`.
@@ -75,12 +78,14 @@ impl Core {
                 let is_resumed = theirs.scope.was_resumed_since(&base.scope);
                 if is_resumed {
                     queue.groups.forget_calls();
+                    queue.judge.evidence.errors.clear();
                 }
                 let is_group_resumed = queue.groups.merge(&base.groups, &theirs.groups, now);
                 if is_resumed || is_group_resumed {
                     queue.inputs.throttled.end_waits(now.wall);
                 }
                 queue.inputs.throttled.merge(&base.inputs, &theirs.inputs);
+                queue.judge.evidence.merge(&base.evidence, &theirs.evidence);
             }
             ScopeId::NamedLimit(NamedLimitId(position)) => {
                 take_if_unchanged(&mut self.named_limits[position].shares.leads, &base.leads, &theirs.leads);
@@ -92,7 +97,9 @@ impl Core {
     /// deployed ones.
     pub(crate) fn refresh(&mut self, scope: ScopeId, now: Now) -> Option<(Limits, Limits)> {
         if let ScopeId::Activity(id) = scope {
-            self.queue_mut(id).inputs.forget_old(now.wall);
+            let queue = self.queue_mut(id);
+            queue.inputs.forget_old(now.wall);
+            queue.judge.forget_old(now.wall);
         }
         let limiter = self.limiter_mut(scope);
         limiter.refresh(now).map(|overridden| (overridden, limiter.deployed))
@@ -211,17 +218,17 @@ pub(crate) fn record_job_of_activity(
     let group = job.group.filter(|_| spec.groups.is_some());
     group.inspect(|key| queue.groups.receive(key, now));
     let lane = group.map(|key| key.digest);
-    let news = queue.limiter.note_end_of_job(job.outcome, job.seq).then(|| {
+    let outcome = &queue.without_judging(job.outcome.clone(), now);
+    let news = queue.limiter.note_end_of_job(outcome, job.seq).then(|| {
         if let Some(digest) = lane {
             queue.groups.get_mut(digest).limiter.open_jobs.retain(|it| queue.limiter.open_jobs.contains(it));
         }
-        let for_input =
-            job.input.map(|input| queue.inputs.record(input, job.outcome, job.seq.started(), false, now.wall));
-        let outcome = for_input.as_ref().unwrap_or(job.outcome).of_job();
+        let for_input = job.input.map(|input| queue.inputs.record(input, outcome, job.seq.started(), false, now.wall));
+        let outcome = for_input.as_ref().unwrap_or(outcome).of_job();
         let call = Views::alike(Call::unstarted(job.seq, true, now));
         queue.record(lane, &outcome, call, None, now, |limiter, outcome, call| limiter.record_job(outcome, call, now))
     });
-    let verdict = queue.verdict(lane, job.outcome);
+    let verdict = queue.verdict(lane, outcome);
     *stored = core.to_stored(ScopeId::Activity(id), now);
     (verdict, news)
 }

@@ -82,6 +82,22 @@ impl Policy {
         self.contract.retries(error)
     }
 
+    /// Whether the evidence may have a task with this error requeued. That repeats its handler, so every state must be
+    /// ready for a requeue, and must be one that would have repeated the handler anyway.
+    pub(crate) fn may_judge(&self, error: &str) -> bool {
+        self.requeues && self.contract.requeues && self.contract.retries(error)
+    }
+
+    /// Whether every state names this error in a `Catch`, and in no `Retry` rule that gives it another try.
+    pub(crate) fn is_caught(&self, error: &str) -> bool {
+        self.contract.caught_errors.contains(error)
+    }
+
+    /// How long the states go on retrying this error, if they do so as a loop of their own.
+    pub(crate) fn own_loop(&self, error: &str) -> Option<Duration> {
+        self.contract.own_loops.get(error).map(|seconds| Duration::from_secs((*seconds).into()))
+    }
+
     /// How long a task that the worker holds can wait. Its state's timeout runs meanwhile, and must leave time for the call.
     pub(crate) fn time_to_wait(&self, task_time: Duration) -> Duration {
         time_left_for_waiting(self.contract.timeout_seconds.unwrap_or(u32::MAX), task_time)

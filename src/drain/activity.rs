@@ -138,6 +138,8 @@ impl ActivityDrain {
         }
         let (for_slots, slots_blocked_by) = self.grant_slots(drain, self.is_claiming(phase));
         self.log_groups(drain, &state);
+        let conclusions = drain.admission.lock().take_conclusions(self.queue);
+        conclusions.iter().for_each(|conclusion| self.notices.concluded(conclusion));
         // The other activities of its named limit would wait for a poll that is left open.
         let is_handing_over = self.spec.limit.is_some() && drain.host.has_leases() && state.is_spent;
         let for_polls = match self.is_claiming(phase) && !is_handing_over {

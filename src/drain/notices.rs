@@ -78,6 +78,11 @@ impl Notices {
         warn!(activity = self.activity, group, seconds = left / 1_000, cause = pause.cause, "a group is paused");
     }
 
+    /// What the worker now takes an error to mean.
+    pub(super) fn concluded(&self, conclusion: &str) {
+        warn!(activity = self.activity, conclusion, "the worker has judged an error by what followed it");
+    }
+
     /// Logs why groups get less than they could, once in a drain.
     pub(super) fn groups_held_back(&mut self, why: Option<&'static str>) {
         if std::mem::replace(&mut self.groups_held_back, why) != why {

@@ -26,7 +26,7 @@ pub(crate) enum Sign {
 }
 
 /// A client's error, with what stands before and after the HTTP status at the start of its message.
-const STATUS_FORMATS: [(&str, &str, &str); 15] = [
+const STATUS_FORMATS: [(&str, &str, &str); 16] = [
     // requests, urllib, httpx, aiohttp and axios
     ("HTTPError", "", " Client Error: "),
     ("HTTPError", "", " Server Error: "),
@@ -40,14 +40,17 @@ const STATUS_FORMATS: [(&str, &str, &str); 15] = [
     ("RateLimitError", "", " "),
     ("InternalServerError", "Error code: ", ""),
     ("InternalServerError", "", " "),
+    ("BadRequestError", "Error code: ", " - "),
     ("BadRequestError", "", " "),
     // google-api-core and google-genai
     ("ResourceExhausted", "", " "),
     ("TooManyRequests", "", " "),
     ("ClientError", "", " RESOURCE_EXHAUSTED. "),
 ];
-/// Version 1 of the openai package for Python prints the whole body of the reply, with either kind of quote.
-const BEFORE_TEXT_IN_BODY: [&str; 2] = ["{'error': {'message': '", "{'error': {'message': \""];
+/// Older packages for Python print the whole body of the reply. The API's own text follows this, in either kind of quote.
+const BEFORE_TEXT_IN_BODY: &str = "'message': ";
+/// LiteLLM puts its own name first, and then the API's text after a dash.
+const AROUND_LITELLM: (&str, &str) = ("litellm.", " - ");
 /// Too many requests, and overloaded.
 const THROTTLE_STATUSES: [&str; 2] = ["429", "529"];
 const THROTTLE_NAMES: [&str; 2] = ["RateLimitError", "OverloadedError"];
@@ -80,10 +83,10 @@ pub(super) fn classify(name: &str, message: &str, trace: &str) -> Option<Sign> {
     let mut parsed = formats.filter_map(|(_, before, after)| status_and_text(message, before, after));
     let (status, text) =
         parsed.next().or_else(|| unnamed_status_and_text(name, message, trace)).unwrap_or(("", message));
-    let text = BEFORE_TEXT_IN_BODY.iter().find_map(|start| text.strip_prefix(start)).unwrap_or(text);
+    let text = text_of_api(text).unwrap_or(text);
     let kind = error_type(name, message);
     let is_throttle = THROTTLE_STATUSES.contains(&status)
-        || THROTTLE_NAMES.into_iter().chain(AWS_THROTTLES).any(is)
+        || can_only_be_throttle(name)
         || matches!(kind, Some("overloaded_error" | "rate_limit_error"))
         || is_throttle_without_status(name, message);
 
@@ -97,6 +100,19 @@ pub(super) fn classify(name: &str, message: &str, trace: &str) -> Option<Sign> {
     } else {
         is_throttle.then(|| Sign::Throttle { wait: wait::advised_in(text) })
     }
+}
+
+/// Whether an error of this name is a refusal by the API, whatever its message.
+pub(super) fn can_only_be_throttle(name: &str) -> bool {
+    THROTTLE_NAMES.into_iter().chain(AWS_THROTTLES).any(|listed| is_same_error(listed, name))
+}
+
+/// The API's own words, if a client has wrapped them.
+fn text_of_api(text: &str) -> Option<&str> {
+    if text.starts_with('{') {
+        return text.split_once(BEFORE_TEXT_IN_BODY)?.1.strip_prefix(['\'', '"']);
+    }
+    Some(text.strip_prefix(AROUND_LITELLM.0)?.split_once(AROUND_LITELLM.1)?.1)
 }
 
 fn status_and_text<'a>(message: &'a str, before: &str, after: &str) -> Option<(&'a str, &'a str)> {

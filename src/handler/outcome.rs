@@ -1,11 +1,11 @@
 //! What a failure means for the limits. This is the only place that tells a throttle from any other failure.
 
-use super::clients::Sign;
+use super::clients::{self, Sign};
 use super::failure::{Failure, LONGEST_WAIT, Nature};
 use super::names;
-use crate::admission::{Fault, Outcome};
+use crate::admission::{Fault, Outcome, Treatment, Verdict};
 use crate::config::{ActivitySpec, Policy};
-use crate::model::cut;
+use crate::model::{cut, is_same_error};
 
 /// These say something about one task or about the host, and nothing about the work's health.
 const NEUTRAL: [&str; 3] = [names::INVALID_INPUT, names::OUTPUT_TOO_LARGE, names::SHUTDOWN];
@@ -22,18 +22,44 @@ impl Failure {
             (Nature::Throttled { wait }, _) => Outcome::Throttled { wait },
             (_, Some(Sign::Throttle { wait })) => Outcome::Throttled { wait: wait.map(|it| it.min(LONGEST_WAIT)) },
             (_, Some(Sign::NoCredit)) => {
-                Outcome::Failed { error: format!("{name} (the account has no credit left)"), fault: Fault::NoCredit }
+                let error = format!("{name} (the account has no credit left)");
+                Outcome::Failed { error, fault: Fault::NoCredit, treatment: Treatment::Counted }
             }
             (_, Some(Sign::TooLarge)) => Outcome::Nothing,
             _ if spec.is_throttle(name) => Outcome::Throttled { wait: None },
             _ if NEUTRAL.contains(&name) => Outcome::Nothing,
-            _ if policy.blames_input(name) => Outcome::Declined,
-            (Nature::Chosen, _) if !is_own(name) && !policy.is_retried(name) => Outcome::Declined,
-            (Nature::Chosen | Nature::Thrown, _) => {
-                let fault = if name == names::DEADLINE_EXCEEDED { Fault::OutOfTime } else { Fault::Other };
-                Outcome::Failed { error: name.to_owned(), fault }
-            }
+            _ => match self.treatment(spec, policy) {
+                None => Outcome::Declined,
+                Some(treatment) => {
+                    let fault = if name == names::DEADLINE_EXCEEDED { Fault::OutOfTime } else { Fault::Other };
+                    Outcome::Failed { error: name.to_owned(), fault, treatment }
+                }
+            },
         }
+    }
+
+    /// For an error that is no known throttle. Nothing if it is the handler's normal answer to its input.
+    fn treatment(&self, spec: &ActivitySpec, policy: &Policy) -> Option<Treatment> {
+        let name = self.error();
+        if policy.blames_input(name) {
+            let is_ignored = spec.given.breaker_ignore.iter().any(|listed| is_same_error(listed, name));
+            return (!is_ignored && policy.is_caught(name) && policy.may_judge(name)).then_some(Treatment::Caught);
+        }
+        if let Some(lasts) = policy.own_loop(name) {
+            return Some(Treatment::OwnLoop { lasts });
+        }
+        if policy.may_judge(name) {
+            return Some(Treatment::Judged);
+        }
+        (self.nature() == Nature::Thrown || is_own(name) || policy.is_retried(name)).then_some(Treatment::Counted)
+    }
+
+    /// The failure as it is to be reported. States that catch a throttle by its name have a plan of their own for it,
+    /// such as another model, so it goes out as it is. A name in a setting comes first.
+    pub(crate) fn after(self, verdict: Verdict, spec: &ActivitySpec, policy: &Policy) -> Self {
+        let name = self.error();
+        let has_fallback = policy.is_caught(name) && clients::can_only_be_throttle(name) && !spec.is_throttle(name);
+        if verdict == Verdict::Requeue && !has_fallback { self.requeued() } else { self }
     }
 }
 
@@ -55,7 +81,8 @@ mod tests {
             ("WORKER_THROTTLE_ERRORS", "RateLimitError, Lambda.Busy"),
         ];
         let (config, _) = Config::read(&Settings::from(settings.map(|(name, value)| (name.into(), value.into()))), &[]);
-        let failed = |name: &str| Outcome::Failed { error: name.to_owned(), fault: Fault::Other };
+        let failed =
+            |name: &str| Outcome::Failed { error: name.to_owned(), fault: Fault::Other, treatment: Treatment::Counted };
         let throttled = Outcome::Throttled { wait: None };
         for (name, nature, expected) in [
             ("Worker.Retryable", Nature::Chosen, failed("Worker.Retryable")),

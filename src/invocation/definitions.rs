@@ -81,8 +81,11 @@ pub(super) async fn read(
         return Err("the states name over 100 KB of errors; name fewer, or give the settings yourself".to_owned());
     }
     let is_finished = survey.next_pages.is_empty();
-    let contracts =
+    let mut contracts =
         if is_finished { survey.contracts.clone() } else { allowing_for_the_rest(&survey.contracts, known) };
+    for (activity, current) in &by_current_definitions {
+        contracts.entry(activity.clone()).and_modify(|contract| contract.take_meanings_from(current));
+    }
     Ok(Found {
         held_back: &with_rule(&by_current_definitions) - &with_rule(&contracts),
         is_urgent: with_rule(&survey.contracts) != with_rule(&contracts),

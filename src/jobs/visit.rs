@@ -143,7 +143,7 @@ impl Visit<'_> {
         };
         let recorded = record_outcome(self.jobs, call_seq(self.name, self.since), job, &outcome, self.calls).await;
         let verdict = recorded.map_err(|it| self.error(it))?;
-        let result = result.map_err(|failure| if verdict == Verdict::Requeue { failure.requeued() } else { failure });
+        let result = result.map_err(|failure| failure.after(verdict, &self.jobs.spec, &self.jobs.policy.get()));
         let to = Recipient {
             service: &*self.context.service,
             region: self.jobs.spec.arn.region(),

@@ -92,3 +92,16 @@ pub(crate) fn retries_by_name(state: &Value, error: &str) -> bool {
     let is_named = |rule: &Value| error_names(rule).any(|name| name == error);
     first_rule(state, &[error]).is_some_and(is_named) && retries(state, &[error])
 }
+
+/// About how long a `Retry` rule waits in all, over this many retries. The defaults are those of the States Language.
+pub(crate) fn seconds_of_retries(rule: &Value, retries: f64) -> f64 {
+    let first = number(&rule["IntervalSeconds"]).unwrap_or(1.0);
+    let growth = number(&rule["BackoffRate"]).unwrap_or(2.0).max(1.0);
+    // No execution lasts for more than a year.
+    let longest = number(&rule["MaxDelaySeconds"]).unwrap_or(365.0 * 86_400.0);
+    // A rule may allow millions of retries. By the thousandth, the waits have as good as stopped growing.
+    let counted = retries.min(1_000.0);
+    let wait = |retry: f64| longest.min(first * growth.powf(retry));
+    let total = (0..counted as u32).map(|retry| wait(retry.into())).sum::<f64>() + (retries - counted) * wait(counted);
+    if rule["JitterStrategy"] == "FULL" { total / 2.0 } else { total }
+}

@@ -13,7 +13,7 @@ use super::report::{self, Delivery};
 use super::runner::TaskRunner;
 use super::running::Running;
 use super::{group, heartbeat, span};
-use crate::admission::{FinishedTask, Outcome, PollPermit, Refusal, TaskPermit, Verdict};
+use crate::admission::{FinishedTask, Outcome, PollPermit, Refusal, TaskPermit};
 use crate::builtin::payload;
 use crate::handler::{Answer, Context, Reply, names};
 use crate::model::TaskOutcome;
@@ -144,8 +144,9 @@ impl TaskRunner {
             }
             // A failure is recorded at once, so that a pause holds back the very next start.
             Err(failure) => {
-                let (verdict, finished) = permit.finish(&failure.outcome(spec, &self.scope.policy.get()), units);
-                let failure = if verdict == Verdict::Requeue { failure.requeued() } else { failure };
+                let policy = self.scope.policy.get();
+                let (verdict, finished) = permit.finish(&failure.outcome(spec, &policy), units);
+                let failure = failure.after(verdict, spec, &policy);
                 (report::deliver(to, Err(failure), end).await, finished)
             }
         }

@@ -54,7 +54,9 @@ impl Limiter {
         let units = self.units().zip(workload.units_per_task);
         let by_units = units.map_or(f64::INFINITY, |(units, per_task)| 1.0 + units.allowed_in(time) / per_task);
 
-        let capacity = Capacity { calls: by_rate as usize, tasks: by_units as usize };
+        let by_window = self.state.learned_concurrency().map_or(f64::INFINITY, |calls| calls as f64 * uses_of_a_slot);
+
+        let capacity = Capacity { calls: by_rate.min(by_window) as usize, tasks: by_units as usize };
         match self.scope {
             Scope::NamedLimit => capacity.min(Capacity { calls: by_slots, ..Capacity::UNLIMITED }),
             Scope::Activity | Scope::Group => capacity.min(Capacity { tasks: by_slots, ..Capacity::UNLIMITED }),

@@ -14,6 +14,9 @@ const LEAD_UNDER_NAMED_LIMIT: Duration = Duration::from_secs(10);
 /// A refusal comes quickly. A probe that is still running after this long holds back no other.
 const TIME_TO_BE_REFUSED: Millis = 10_000;
 
+/// With shorter calls, the time for a poll would leave a learned window noticeably empty. So their successors wait ready.
+const SHORT_CALL: Duration = Duration::from_secs(2);
+
 /// What a limiter is asked for.
 #[derive(Clone, Copy)]
 pub(in crate::admission) enum Demand {
@@ -63,7 +66,8 @@ impl Limiter {
         self.check_probes(demand, now)?;
         self.check_units(demand, now)?;
         self.check_rate(demand, now)?;
-        self.check_concurrency(demand, now)
+        self.check_concurrency(demand, now)?;
+        self.check_window(demand)
     }
 
     /// A named limit sets no slot aside, or an idle queue would hold it. Each activity has one call ready instead.
@@ -141,12 +145,12 @@ impl Limiter {
         match demand {
             Demand::Listen => Ok(()),
             Demand::Slot(ahead) => {
-                let rate = self.slowest_rate();
-                rate.check(ahead.calls, ahead.lead.unwrap_or(rate.lead()), self.next_start(), now.instant)
+                let rate = self.rate_with_ramp();
+                rate.check(ahead.calls, ahead.lead.unwrap_or(rate.lead()), self.next_start_at(rate), now.instant)
             }
             Demand::Start { is_forced, .. } => {
-                let is_advisory = !is_forced && self.state.learned_rate().is_some();
-                let rate = if is_advisory { self.slowest_rate() } else { self.set_rate() };
+                let rate = if is_forced { self.set_rate() } else { self.rate_with_ramp() };
+                let is_advisory = !is_forced && (self.state.learned_rate().is_some() || rate.0 != self.set_rate().0);
                 let next_start = if rate.0.is_some() { self.next_start_at(rate) } else { now.instant };
                 Blocked::before(Reason::Rate, next_start, now.instant).map_err(|it| Blocked { is_advisory, ..it })
             }
@@ -172,6 +176,23 @@ impl Limiter {
         // Once that time has come, it is for the lease to say that the slots are free.
         let until = elsewhere.lapsed_until.filter(|end| has_them_all && *end > now.wall).map(|end| now.moment_of(end));
         Err(Blocked { until, ..Blocked::by(Reason::Concurrency) })
+    }
+
+    /// The learned concurrency counts calls, from their starts until their answers.
+    fn check_window(&self, demand: Demand) -> Result<(), Blocked> {
+        let Some(window) = self.state.learned_concurrency() else { return Ok(()) };
+        let (calls_ahead, spare) = match demand {
+            Demand::Listen | Demand::Start { is_forced: true, .. } => return Ok(()),
+            Demand::Start { .. } => (0, 0),
+            // A group's task that can't start at once would hold up other groups.
+            Demand::Slot(ahead) if self.scope == Scope::Group => (ahead.calls as usize, 0),
+            Demand::Slot(ahead) => {
+                let are_calls_short = self.pacer.time_to_succeed().is_some_and(|time| time < SHORT_CALL);
+                (ahead.calls as usize, if are_calls_short { window } else { 0 })
+            }
+        };
+        let has_room = self.running.len() + calls_ahead < window + spare;
+        if has_room { Ok(()) } else { Err(Blocked { is_advisory: true, ..Blocked::by(Reason::Concurrency) }) }
     }
 
     /// Why no task can start before one of the open jobs has ended, if that is so.

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::{Call, Limiter};
 use crate::admission::blocked::Scope;
-use crate::admission::outcome::{Fault, Outcome, Verdict};
-use crate::admission::pace::RateChange;
+use crate::admission::outcome::{Fault, Outcome, Treatment, Verdict};
+use crate::admission::pace::{ROUND, Reaction, Rejection};
 use crate::config::USUAL_BREAKER_FAILURES;
 use crate::lease::{CallSeq, LONGEST_ROUND, Now, Pause, PauseKind, Rounds, millis};
 
@@ -19,24 +19,23 @@ impl Limiter {
     /// Learns from a call that has ended, of whose tasks the API has `refused` this many. A refusal is recorded for
     /// each task, and any other outcome once for the whole call.
     pub(in crate::admission) fn record_call(&mut self, outcome: &Outcome, call: Call, refused: usize, now: Now) {
-        self.running.remove(&call.seq);
+        // The pacer has added to what this limiter keeps of the call.
+        let call = self.running.remove(&call.seq).unwrap_or(call);
+        if outcome.is_accepted() || matches!(outcome, Outcome::Throttled { .. } | Outcome::ThrottledAgain) {
+            self.state.backoff.end(PauseKind::Handler);
+        }
         match outcome {
-            _ if outcome.is_accepted() => {
-                self.state.backoff.end(PauseKind::Handler);
-                if refused > 0 {
-                    self.pacer.partly_accepted(&mut self.state, call.attempt, call.attempt.tasks - refused);
-                }
-                if self.rules.learns_pace && self.pacer.accepted(&mut self.state, call.attempt, now) {
-                    self.state.backoff.end(PauseKind::Api);
-                }
-            }
-            Outcome::Throttled { wait } => {
-                self.state.backoff.end(PauseKind::Handler);
-                self.record_throttle(*wait, call, now);
-            }
+            _ if outcome.is_accepted() => self.record_accepted(outcome, call, refused, now),
+            Outcome::Throttled { wait } => self.record_throttle(*wait, call, now),
             Outcome::ThrottledAgain => {
-                self.state.backoff.end(PauseKind::Handler);
-                self.pacer.throttled_again(call.attempt);
+                _ = self.record_rejection(Rejection { tests_pace: false, ..self.rejection(call) }, now)
+            }
+            // If every call fails, it is for the breaker to pause the queue.
+            Outcome::Overloaded { tests_pace } => {
+                self.record_rejection(
+                    Rejection { tests_pace: *tests_pace, may_be_timeout: true, ..self.rejection(call) },
+                    now,
+                );
             }
             Outcome::Unavailable { why } if self.scope == Scope::Activity => {
                 self.back_off(PauseKind::Handler, format!("the handler can't be called: {why}"), call, now);
@@ -78,16 +77,55 @@ impl Limiter {
         self.state.backoff.is_on(PauseKind::Api) || self.pacer.is_in_last_round(call.attempt)
     }
 
+    fn record_accepted(&mut self, outcome: &Outcome, call: Call, refused: usize, now: Now) {
+        let ends_backoff = self.state.backoff.is_on(PauseKind::Api) && !self.pacer.predates_cut(call.attempt.started);
+        let closes_breaker =
+            self.state.is_breaker_open() && outcome.is_success() && call.seq > self.state.breaker.ignore_through;
+        if ends_backoff {
+            self.state.backoff.end(PauseKind::Api);
+        }
+        if ends_backoff || closes_breaker {
+            self.ramp.begin(now.instant);
+        }
+        match outcome {
+            Outcome::Failed { treatment: Treatment::Judged, .. } => self.pacer.failed(call.attempt),
+            Outcome::Failed { .. } => {}
+            _ => {
+                self.last_success = Some(now.instant);
+                let (pacing, mut others) = (&mut self.state.pacing, self.running.values().map(|it| it.attempt.started));
+                self.pacer.succeeded(pacing, call.attempt, &mut others, ends_backoff || closes_breaker, now);
+                if refused > 0 {
+                    self.pacer.partly_accepted(pacing, call.attempt, call.attempt.tasks - refused);
+                }
+            }
+        }
+    }
+
+    fn rejection(&self, call: Call) -> Rejection {
+        let is_in_backoff = self.state.backoff.is_on(PauseKind::Api);
+        Rejection { call: call.attempt, wait: 0, may_be_timeout: false, tests_pace: true, is_in_backoff }
+    }
+
+    fn record_rejection(&mut self, rejection: Rejection, now: Now) -> Reaction {
+        if !self.rules.learns_pace {
+            return Reaction::None;
+        }
+        let mut others = self.running.values().map(|call| call.attempt.started);
+        let reaction = self.pacer.rejected(&mut self.state.pacing, rejection, &mut others, now);
+        if reaction == Reaction::Cut {
+            self.last_start = Some(now.instant);
+        }
+        reaction
+    }
+
     fn record_throttle(&mut self, wait: Option<Duration>, call: Call, now: Now) {
         if !self.rules.learns_pace {
             return;
         }
-        match self.pacer.throttled(&mut self.state, call.attempt, wait.map_or(0, millis), now) {
-            RateChange::None => {}
-            RateChange::Decrease => self.last_start = Some(now.instant),
-            RateChange::AllThrottled => {
-                self.back_off(PauseKind::Api, "the API is throttling every call".into(), call, now)
-            }
+        let rejection = Rejection { wait: wait.map_or(0, millis), ..self.rejection(call) };
+        // A round of probes can end only if each of them counts.
+        if self.record_rejection(rejection, now) == Reaction::AllRejected || rejection.is_in_backoff {
+            self.back_off(PauseKind::Api, "the API is throttling every call".into(), call, now);
         }
         if let Some(wait) = wait {
             self.pause_for(wait, format!("the handler was told to wait for {} s", wait.as_secs_f64()), now);
@@ -149,7 +187,8 @@ impl Limiter {
                 self.state.breaker.has_no_credit = false;
                 self.state.breaker.record_success(call.seq);
             }
-            Outcome::Failed { error, fault } if self.counts_against_scope(outcome) => {
+            Outcome::Failed { error, fault, treatment } if self.counts_against_scope(outcome) => {
+                self.is_overloaded = *treatment == Treatment::Overload;
                 self.state.breaker.has_no_credit = *fault == Fault::NoCredit;
                 self.record_failure(error, call, now);
             }
@@ -181,6 +220,12 @@ impl Limiter {
     pub(in crate::admission) fn threshold_reached(&self) -> Option<usize> {
         let threshold = self.breaker_threshold().filter(|_| !self.state.is_breaker_open())?;
         (self.state.breaker.longest_streak() >= threshold).then_some(threshold)
+    }
+
+    /// An overloaded API rejects many calls in a row while it works on others. That calls for a slower pace, not a pause.
+    pub(in crate::admission) fn is_still_serving(&self, call: CallSeq, now: Now) -> bool {
+        let has_just_succeeded = self.last_success.is_some_and(|at| now.instant < at + ROUND);
+        self.is_overloaded && (has_just_succeeded || self.latest_running_before(call).is_some())
     }
 
     /// The calls that are still running tell nothing new after this, so they don't count as probes.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::blocked::Scope;
-use super::pace::{self, Attempt, Pacer};
+use super::pace::{self, Attempt, Pacer, Ramp};
 use super::rate::{MOST_LATENESS, Rate, RecentStarts};
 use super::units::Units;
 use crate::config::{Limits, Policy};
@@ -47,6 +47,10 @@ pub(super) struct Limiter {
     /// For the gap after a start that this limiter has not seen, such as an earlier holder's.
     pub(super) not_before: Instant,
     pacer: Pacer,
+    ramp: Ramp,
+    /// When a call last succeeded, and whether the latest failure was put down to overload.
+    last_success: Option<Instant>,
+    is_overloaded: bool,
 }
 
 /// How a limiter behaves, apart from its limits.
@@ -85,7 +89,7 @@ impl Rules {
 impl Call {
     /// For an outcome that has no start in this drain.
     pub(super) fn unstarted(seq: CallSeq, is_probe: bool, now: Now) -> Self {
-        Self { seq, attempt: Attempt::of_one(now.instant), is_probe, was_busy: false }
+        Self { seq, attempt: Attempt::new(now.instant, 1, false, false), is_probe, was_busy: false }
     }
 }
 
@@ -115,6 +119,9 @@ impl Limiter {
             recent_starts: RecentStarts::default(),
             not_before: now.instant,
             pacer: Pacer::default(),
+            ramp: Ramp::default(),
+            last_success: None,
+            is_overloaded: false,
         }
     }
 
@@ -129,7 +136,7 @@ impl Limiter {
             self.state.backoff.end(PauseKind::Api);
         }
         self.state.backoff.drop_late_round();
-        pace::forget_if_stale(&mut self.state, now);
+        pace::forget_if_stale(&mut self.state.pacing, now);
         // An earlier holder may have had a slower rate.
         self.not_before = self.not_before.min(now.instant + self.gap() + MOST_LATENESS);
         (self.overridden != before).then_some(self.overridden)
@@ -145,9 +152,19 @@ impl Limiter {
 
     /// The rate that is set, or the learned one if that is slower.
     fn slowest_rate(&self) -> Rate {
-        // A search for a sound group would take hours at the rate that is left once every call has been throttled.
-        let is_searching = self.rules.has_groups && self.state.backoff.is_on(PauseKind::Api);
+        // A search for a good input or a sound group would take hours at the rate that is left once every call has failed.
+        let is_searching =
+            self.state.is_breaker_open() || (self.rules.has_groups && self.state.backoff.is_on(PauseKind::Api));
         Rate(self.state.learned_rate().filter(|_| !is_searching).into_iter().chain(self.set_rate().0).reduce(f64::min))
+    }
+
+    /// The same, or slower still just after a pause.
+    fn rate_with_ramp(&self) -> Rate {
+        let ramp = self
+            .last_start
+            .filter(|_| !self.is_backing_off())
+            .and_then(|at| self.ramp.rate(at, self.state.learned_rate()));
+        Rate(ramp.into_iter().chain(self.slowest_rate().0).reduce(f64::min))
     }
 
     pub(super) fn units(&self) -> Option<Units> {
@@ -219,18 +236,22 @@ impl Limiter {
         let (is_pace_limited, is_probe) = (self.is_pace_limited(due), self.is_backing_off());
         let has_just_called = self.last_start.is_some_and(|last| due < last + BUSY_FOR);
         let was_busy = is_pace_limited || is_probe || has_just_called || !self.running.is_empty();
-        Call { seq: call.seq, attempt: Attempt { is_pace_limited, ..call.attempt }, is_probe, was_busy }
+        let attempt = Attempt::new(call.attempt.started, call.attempt.tasks, is_pace_limited, call.attempt.is_repeat);
+        Call { seq: call.seq, attempt, is_probe, was_busy }
     }
 
     /// Starts a call that was `due` then.
-    pub(super) fn start(&mut self, call: Call, due: Instant) {
-        self.running.insert(call.seq, call);
+    pub(super) fn start(&mut self, mut call: Call, due: Instant) {
         self.slots_taken += self.slots_for(call.attempt.tasks);
         self.last_start = Some(due);
         self.recent_starts.add(self.set_rate(), call.attempt.started);
+        let wall = call.seq.started();
+        self.ramp.started(self.state.end_of_last_pause(wall), due, wall);
         if self.rules.learns_pace {
-            self.pacer.started(&mut self.state, call.attempt);
+            let is_probe = self.is_backing_off();
+            call.attempt = self.pacer.started(&mut self.state.pacing, call.attempt, self.running.len(), is_probe);
         }
+        self.running.insert(call.seq, call);
     }
 
     /// One task gives its slot back after this long, and leaves `others` in its call.

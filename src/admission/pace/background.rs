@@ -1,78 +1,63 @@
-//! Throttles that come at random, whatever the pace. Only those beyond their normal share are a sign of a limit.
+//! Rejections that come at random, whatever the pace. Only those beyond their normal share are a sign of a limit.
 //!
-//! The excess is a cumulative sum, as in quality control: each throttle adds one, and each call takes away a little
-//! more than the normal share.
+//! `ProbeDown` measures that share. It counts only the calls that follow an accepted one, so an outage is one rejection
+//! and not hundreds. Afterwards a cumulative sum watches for more, as in quality control: each rejection adds one, and
+//! each call takes away a little more than the normal share.
 
-use crate::lease::{BackgroundThrottles, ProbeDown};
+use crate::lease::{Background, Pacing, Phase, ProbeDown};
 
-/// A share that is this much above the normal one still goes unnoticed.
-const SLACK: f64 = 0.06;
-/// A probe down with a higher share of throttles, and a few more for bad luck, is still above a limit.
-const HIGHEST_SHARE: f64 = 0.4;
+/// A share that is this much above the measured one goes unnoticed, since the measure is rough.
+const SLACK: f64 = 0.15;
+/// The sum may reach the first of these, plus the second times the share. Luck alone gets there about once in 10,000 calls.
+const TOLERATED_EXCESS: [f64; 2] = [3.0, 25.0];
+/// If a probe down meets a higher share, and a few more for bad luck, it is still above a limit.
+const HIGHEST_SHARE: f64 = 0.75;
 const BAD_LUCK: f64 = 4.0;
-const LOWEST_SHARE: f64 = 0.003;
-/// How far the true share may be above the counted one, in standard errors.
-const DOUBT: f64 = 1.5;
-/// Random throttles alone are to cut the pace about this seldom.
-const SECONDS_TO_A_FALSE_ALARM: f64 = 200.0;
-/// Older probes count for no more than this many calls, so that a change shows.
-const MOST_CALLS: f64 = 750.0;
-/// What is rarer than this is not put down to luck.
+/// A lower share cuts the pace too seldom to matter.
+const LOWEST_SHARE: f64 = 0.01;
+/// Earlier probes count for no more than this many calls, so that a change soon shows.
+const MEMORY: f64 = 100.0;
+/// A run of rejections that is rarer than this is not put down to luck.
 const IMPROBABLE: f64 = 1e-4;
-const SHORTEST_STREAK: f64 = 2.0;
+/// Two in a row are common just above a limit.
+const SHORTEST_RUN: f64 = 3.0;
 
-impl BackgroundThrottles {
-    pub(super) fn share(self) -> f64 {
-        if self.calls > 0.0 { HIGHEST_SHARE.min(self.throttles / self.calls) } else { 0.0 }
-    }
-
-    /// A share that few calls have shown may well be higher.
-    fn highest_share(self) -> f64 {
-        HIGHEST_SHARE.min(self.share() + DOUBT * self.throttles.sqrt() / self.calls)
-    }
-
-    pub(super) fn count_call(&mut self) {
-        self.excess = (self.excess - self.highest_share() - SLACK).max(0.0);
-    }
-
-    /// Counts this `share` of a call as throttled, and says whether there are now too many at this `pace`.
-    pub(super) fn is_exceeded_by(&mut self, share: f64, pace: f64) -> bool {
-        self.excess += share;
-        let variance = self.highest_share() * (1.0 - self.highest_share());
-        // Siegmund's approximation of the calls to a false alarm, solved for the threshold.
-        let calls = SECONDS_TO_A_FALSE_ALARM * pace.max(1.0);
-        self.excess > 1.0 + variance / (2.0 * SLACK) * (calls * 2.0 * SLACK * SLACK / variance).ln()
-    }
-
-    /// With what this probe down has counted. Nothing if no throttle comes at random any more.
-    pub(super) fn after(earlier: Option<Self>, probe_down: ProbeDown) -> Option<Self> {
-        let earlier = earlier.unwrap_or_default();
-        let expected = earlier.share() * probe_down.calls;
-        let has_changed = (probe_down.throttles - expected).abs() > 2.0 * expected.sqrt();
-        let weight = if has_changed { probe_down.calls / 4.0 } else { MOST_CALLS }.min(earlier.calls);
-        let background = Self {
-            calls: weight + probe_down.calls,
-            throttles: weight * earlier.share() + probe_down.throttles,
-            excess: 0.0,
-        };
-        let has_ended = has_changed && probe_down.throttles == 0.0;
-        (background.share() >= LOWEST_SHARE && !has_ended).then_some(background)
-    }
+pub(super) fn share(background: Option<Background>) -> f64 {
+    background.filter(|it| it.calls > 0.0).map_or(0.0, |it| HIGHEST_SHARE.min(it.rejections / it.calls))
 }
 
-impl ProbeDown {
-    /// Whether it has met more throttles than any background rate explains.
-    pub(super) fn is_too_fast(self) -> bool {
-        self.throttles > HIGHEST_SHARE * self.calls + BAD_LUCK
-    }
+pub(super) fn count_call(background: &mut Background) {
+    background.excess = (background.excess - share(Some(*background)) - SLACK).max(0.0);
 }
 
-/// How many throttles in a row show that the API accepts no call at all. A probe down is there to find an unknown share.
-pub(super) fn improbable_streak(background: Option<BackgroundThrottles>, is_in_probe_down: bool) -> f64 {
-    let share = background.map_or(0.0, BackgroundThrottles::highest_share).max(if is_in_probe_down {
-        HIGHEST_SHARE / 2.0
-    } else {
-        0.0
-    });
-    SHORTEST_STREAK.max(IMPROBABLE.ln() / share.ln())
+/// Counts this `part` of a call as rejected, and says whether that calls for a cut.
+pub(super) fn is_one_too_many(pacing: &mut Pacing, part: f64, begins_run: bool) -> bool {
+    if let Some(Phase::ProbeDown(probe)) = pacing.pace.as_mut().map(|pace| &mut pace.phase) {
+        probe.rejections += if begins_run { part } else { 0.0 };
+        let is_too_fast = probe.rejections > HIGHEST_SHARE * probe.calls + BAD_LUCK;
+        pacing.background.take_if(|_| is_too_fast);
+        return is_too_fast;
+    }
+    let tolerated = TOLERATED_EXCESS[0] + TOLERATED_EXCESS[1] * share(pacing.background);
+    let Some(background) = &mut pacing.background else { return true };
+    background.excess += part;
+    let is_exceeded = background.excess > tolerated;
+    if is_exceeded {
+        background.excess = 0.0;
+    }
+    is_exceeded
+}
+
+/// With what this probe down has counted. Nothing if no rejection comes at random any more.
+pub(super) fn after(earlier: Option<Background>, probe: ProbeDown) -> Option<Background> {
+    let weight = earlier.map_or(0.0, |it| it.calls.min(MEMORY));
+    let rejections = weight * share(earlier) + probe.rejections;
+    Some(Background { calls: weight + probe.length, rejections, excess: 0.0 })
+        .filter(|it| share(Some(*it)) >= LOWEST_SHARE)
+}
+
+/// How many rejections in a row show that the API accepts no call at all.
+pub(super) fn improbable_run(pacing: &Pacing) -> f64 {
+    let highest_share = pacing.background.map_or(0.0, |it| share(Some(it)) + SLACK);
+    SHORTEST_RUN.max(IMPROBABLE.ln() / highest_share.ln())
 }

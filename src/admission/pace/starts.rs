@@ -1,18 +1,18 @@
-//! The recent starts, and how many of them were throttled.
+//! The recent starts, and how many of them were rejected.
 //!
-//! A call counts as accepted until it is throttled, because a refusal comes quickly and an answer may take minutes.
+//! A call counts as accepted until it is rejected, because a rejection comes quickly and an answer may take minutes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-const SLOT: Duration = Duration::from_millis(100);
-const MOST_SLOTS: usize = 300;
-const FEW_SLOTS: usize = 6;
-const FEW_SECONDS: Duration = Duration::from_secs(3);
-/// Most APIs let a caller be a second's worth of calls ahead of their rate.
-const HEAD_START: f64 = 1.0;
+use super::ROUND;
+
+/// Calls are counted in ticks of this length, so that the memory doesn't grow with the rate.
+const TICK: Duration = Duration::from_millis(100);
+/// Half a minute of a fast API, over which a burst that it has allowed no longer matters.
+const MOST_TICKS: usize = 300;
 
 /// A call, as far as the pace goes.
 #[derive(Clone, Copy)]
@@ -21,76 +21,94 @@ pub(in crate::admission) struct Attempt {
     pub(in crate::admission) tasks: usize,
     /// It was the pace that kept it from starting sooner. Only such a call tests the pace.
     pub(in crate::admission) is_pace_limited: bool,
-    /// Its inputs have all been throttled before, so a throttle of it will not be counted.
+    /// Its inputs have all been rejected before, and may be to blame. So it tests nothing.
     pub(in crate::admission) is_repeat: bool,
+    /// The pacer fills these in as the call starts: its number from 1, the calls that are running, and those that have
+    /// succeeded.
+    pub(super) number: u64,
+    pub(super) beside: usize,
+    pub(super) successes_before: u64,
 }
 
 impl Attempt {
-    pub(in crate::admission) fn of_one(started: Instant) -> Self {
-        Self { started, tasks: 1, is_pace_limited: false, is_repeat: false }
+    pub(in crate::admission) fn new(started: Instant, tasks: usize, is_pace_limited: bool, is_repeat: bool) -> Self {
+        Self { started, tasks, is_pace_limited, is_repeat, number: 0, beside: 0, successes_before: 0 }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Starts(VecDeque<Slot>);
+pub(super) struct Starts {
+    ticks: VecDeque<Tick>,
+    calls: u64,
+    /// The number of the latest call that was rejected.
+    last_rejected: Option<u64>,
+}
 
-/// The calls that started within a tenth of a second. A batch may be throttled in part.
-struct Slot {
+/// A batch may be rejected in part, so these are not whole numbers.
+struct Tick {
     began: Instant,
     calls: f64,
-    throttled: f64,
+    rejected: f64,
+}
+
+/// Calls that were rejected in a row.
+pub(super) struct Run {
+    pub(super) calls: f64,
+    pub(super) began: Instant,
 }
 
 impl Starts {
-    pub(super) fn add(&mut self, at: Instant) {
-        match self.0.back_mut() {
-            Some(slot) if at < slot.began + SLOT => slot.calls += 1.0,
-            _ => self.0.push_back(Slot { began: at, calls: 1.0, throttled: 0.0 }),
+    /// Returns the call with its number.
+    pub(super) fn add(&mut self, call: Attempt) -> Attempt {
+        match self.ticks.back_mut() {
+            Some(tick) if call.started < tick.began + TICK => tick.calls += 1.0,
+            _ => self.ticks.push_back(Tick { began: call.started, calls: 1.0, rejected: 0.0 }),
         }
-        if self.0.len() > MOST_SLOTS {
-            self.0.pop_front();
+        if self.ticks.len() > MOST_TICKS {
+            self.ticks.pop_front();
+        }
+        self.calls += 1;
+        Attempt { number: self.calls, ..call }
+    }
+
+    /// This `share` of the call was not accepted after all.
+    pub(super) fn subtract(&mut self, call: Attempt, share: f64) {
+        if let Some(tick) = self.ticks.iter_mut().rev().find(|tick| tick.began <= call.started) {
+            tick.rejected = tick.calls.min(tick.rejected + share);
         }
     }
 
-    /// This `share` of the call that `started` then was throttled.
-    pub(super) fn throttle(&mut self, started: Instant, share: f64) {
-        if let Some(slot) = self.0.iter_mut().rev().find(|slot| slot.began <= started) {
-            slot.throttled = slot.calls.min(slot.throttled + share);
-        }
+    /// Says whether the call begins a run of rejections.
+    pub(super) fn mark_rejected(&mut self, call: Attempt) -> bool {
+        let begins_run = call.number > 0 && !self.follows_rejection(call);
+        self.last_rejected = self.last_rejected.max(Some(call.number));
+        begins_run
     }
 
-    /// The highest rate that the API has surely accepted in any spell that ended `at` then. So a quiet spell before a
-    /// burst doesn't lower it.
-    pub(super) fn rate_accepted(&self, at: Instant, background: f64) -> f64 {
+    pub(super) fn follows_rejection(&self, call: Attempt) -> bool {
+        self.last_rejected.is_some_and(|last| last + 1 == call.number)
+    }
+
+    /// The highest rate that the API has accepted in any span that ends `until` then and begins after `since`. So a
+    /// quiet spell before a burst doesn't lower it. Each span counts as a round longer, because most APIs let a caller
+    /// be a second's worth of calls ahead of their rate.
+    pub(super) fn rate_accepted(&self, since: Option<Instant>, until: Instant) -> f64 {
         let (mut accepted, mut highest) = (0.0, 0.0_f64);
-        for slot in self.back_from(at) {
-            accepted += slot.calls - slot.throttled;
-            // The best of many spells was a lucky one, so one standard error comes off.
-            let surely_accepted = accepted - (background * accepted).sqrt();
-            highest = highest.max(surely_accepted / ((at - slot.began).as_secs_f64() + HEAD_START));
+        for tick in self.back_from(until).take_while(|tick| Some(tick.began + TICK) > since) {
+            accepted += tick.calls - tick.rejected;
+            highest = highest.max(accepted / (until - tick.began + ROUND).as_secs_f64());
         }
-        highest / (1.0 - background)
+        highest
     }
 
-    /// The rate over the last few seconds and calls only, in case the limit has fallen.
-    pub(super) fn rate_accepted_lately(&self, at: Instant) -> f64 {
-        let lately = self
-            .back_from(at)
-            .enumerate()
-            .take_while(|(index, slot)| *index < FEW_SLOTS || at - slot.began < FEW_SECONDS);
-        let (accepted, span) = lately.fold((0.0, Duration::ZERO), |(accepted, _), (_, slot)| {
-            (accepted + slot.calls - slot.throttled, at - slot.began)
-        });
-        accepted / (span.as_secs_f64() + HEAD_START)
+    /// The run that ends with this call.
+    pub(super) fn rejected_in_a_row(&self, call: Attempt) -> Run {
+        let ticks = self.back_from(call.started).take_while(|tick| tick.calls - tick.rejected < 1e-6);
+        let empty = Run { calls: 0.0, began: call.started };
+        ticks.fold(empty, |run, tick| Run { calls: run.calls + tick.calls, began: tick.began })
     }
 
-    /// The calls that were throttled in a row up to the one that `started` then, and the time that they span.
-    pub(super) fn throttled_in_a_row(&self, started: Instant) -> (f64, Duration) {
-        let streak = self.back_from(started).take_while(|slot| slot.calls - slot.throttled < 1e-6);
-        streak.fold((0.0, Duration::ZERO), |(calls, _), slot| (calls + slot.calls, started - slot.began))
-    }
-
-    fn back_from(&self, at: Instant) -> impl Iterator<Item = &Slot> {
-        self.0.iter().rev().skip_while(move |slot| slot.began > at)
+    fn back_from(&self, at: Instant) -> impl Iterator<Item = &Tick> {
+        self.ticks.iter().rev().skip_while(move |tick| tick.began > at)
     }
 }

@@ -1,128 +1,155 @@
-//! An API that counts in long windows accepts a burst, and then nothing for a while. Its rate shows only when it
-//! accepts calls again: those of the burst, over the time from the burst's start until then.
+//! Learning how many calls the API can take at once. No rate fits two kinds of API:
 //!
-//! An API with recurring outages looks the same at first. The difference is that a slower pace doesn't help.
+//! - **One with a cap**, such as a database's connections. It rejects a call whenever the same number are running.
+//! - **One that only gets slow.** Calls wait in its queue, until they time out.
+//!
+//! The window shrinks when either shows. It is then held for a number of calls, and after that it grows again.
 
-use std::ops::Range;
+use std::time::Duration;
 
-use crate::lease::{Burst, Millis, Pace, PauseKind, ScopeState};
+use tokio::time::Instant;
 
-/// Probes that have been throttled until their pause is this long are no run of bad luck.
-pub(super) const NO_BAD_LUCK: Millis = 4_000;
-/// An API that accepts no call for this long has reached the end of a window. Any longer is a quota or an outage.
-const REST_OF_WINDOW: Range<Millis> = 3_000..120_000;
-/// An API that counts by the second may ask for such a wait too.
-const SHORT_WAIT: Millis = 4_000;
-const FEWEST_CALLS: usize = 10;
-/// A burst is over after this long without a call.
-const QUIET_SPELL: Millis = 60_000;
-/// The window opened again somewhat before the call that shows it.
-const ROOM_ABOVE: f64 = 1.03;
+use super::starts::Attempt;
+use super::{ROUND, Rejection, background};
+use crate::lease::{Now, Pacing, Window, WindowCause, millis};
 
-/// A window accepts about the same rate each time. An outage leaves this share of the last, or less.
-const WORN_DOWN: f64 = 0.92;
-/// Once a slower pace has not helped, this many refusals are taken for outages. Then it is tried again, in case the
-/// API does have a window, and had only lowered its limit.
-const OUTAGES_BEFORE_ANOTHER_TRY: u32 = 8;
+/// Each try of a larger window may waste a call. With a hold of this many calls, that is one in a hundred.
+const LONGEST_HOLD: f64 = 100.0;
+/// Each try that meets the same cap makes the next hold this many times as long.
+const HOLD_GROWTH: f64 = 4.0;
+/// A try that is rejected at random proves no cap. This many times their share are put down to luck: 5 tries at a half.
+const TRIES_PER_RANDOM_SHARE: f64 = 10.0;
+/// A try that costs a wait, or a round of timeouts, is made only after this many times as long.
+const HOLD_PER_COSTLY_TRY: f64 = 10.0;
+/// The mean time of a success follows about this many of the latest.
+const CALLS_IN_MEAN: u32 = 8;
 
-/// Counts the calls that were accepted since the last throttle.
+/// When each of the other running calls started, oldest first.
+pub(in crate::admission) type Running<'a> = &'a mut dyn ExactSizeIterator<Item = Instant>;
+
 #[derive(Default)]
-pub(super) struct Bursts {
-    current: Option<Burst>,
-    has_seen_throttle: bool,
+pub(super) struct WindowFinder {
+    successes: u64,
+    time_to_succeed: Option<Duration>,
+    /// The latest start of a call that has succeeded.
+    latest_success: Option<Instant>,
+    last_shrunk: Option<Instant>,
+    suspected_cap: Option<SuspectedCap>,
 }
 
-impl Bursts {
-    /// The API has accepted a call that `began` then.
-    pub(super) fn accepted(&mut self, state: &mut ScopeState, began: Millis) {
-        if let Some(burst) = state.pacing.burst.take_if(|burst| burst.ended < began) {
-            self.has_seen_throttle = true;
-            learn(state, &burst, began);
-        }
-        // A call that started before a burst's throttle is part of that burst.
-        if let Some(burst) = &mut state.pacing.burst {
-            burst.calls += 1;
-            return;
-        }
-        let was_quiet = self.current.take_if(|burst| burst.ended + QUIET_SPELL < began).is_some();
-        let may_be_inherited = state.pacing.pace.is_some() && !self.has_seen_throttle && !was_quiet;
-        let is_partial = may_be_inherited || state.pacing.background.is_some();
-        let burst = self.current.get_or_insert(Burst { began, ended: began, calls: 0, is_partial });
-        burst.ended = burst.ended.max(began);
-        burst.calls += 1;
+/// The API rejected a call while this many were running, and has not taken more at once since.
+#[derive(Clone, Copy)]
+struct SuspectedCap {
+    calls: usize,
+    since: Instant,
+    /// A call that has been running for this long was accepted. It is twice the time that the rejection took.
+    accepted_after: Duration,
+}
+
+impl WindowFinder {
+    pub(super) fn successes(&self) -> u64 {
+        self.successes
     }
 
-    pub(super) fn throttled(&mut self, state: &mut ScopeState, now: Millis) {
-        self.has_seen_throttle = true;
-        // The calls of a first burst may all be running still.
-        let burst = self.current.take().filter(|burst| now <= burst.ended + QUIET_SPELL);
-        let burst = burst.unwrap_or(Burst { began: now, ended: now, calls: 0, is_partial: false });
-        state.pacing.burst.get_or_insert(Burst { ended: now, ..burst });
+    pub(super) fn time_to_succeed(&self) -> Option<Duration> {
+        self.time_to_succeed
+    }
+
+    pub(super) fn succeeded(&mut self, window: &mut Option<Window>, call: Attempt, others: Running, now: Instant) {
+        let (took, running) = (now - call.started, others.len() + 1);
+        let mean = self.time_to_succeed.unwrap_or(took);
+        self.time_to_succeed = Some((mean * (CALLS_IN_MEAN - 1) + took) / CALLS_IN_MEAN);
+        self.successes += 1;
+        self.latest_success = self.latest_success.max(Some(call.started));
+        self.suspected_cap.take_if(|cap| took >= cap.accepted_after && cap.are_accepted(cap.calls, others, now));
+
+        // Only a window that is full can show that it is too small.
+        let is_full = |window: &&mut Window| running.max(call.beside + 1) >= window.calls;
+        if let Some(window) = window.as_mut().filter(is_full).filter(|_| Some(call.started) >= self.last_shrunk) {
+            grow(window, call.beside + 1, took);
+        }
+    }
+
+    /// Shrinks the window if too many calls at once explain the rejection, and says whether they do.
+    pub(super) fn explains(&mut self, pacing: &mut Pacing, rejection: Rejection, others: Running, now: Now) -> bool {
+        let call = rejection.call;
+        let took = now.instant - call.started;
+        let is_timeout = rejection.may_be_timeout && took >= ROUND && Some(took) > self.time_to_succeed;
+        if !is_timeout {
+            return self.is_at_cap(pacing, rejection, others, now);
+        }
+        // In a queue, the calls behind it time out too. If one of those has succeeded, this one was only unlucky.
+        if self.latest_success <= Some(call.started) && Some(call.started) > self.last_shrunk {
+            // The API finished this many while the call waited, so half as many at once take half of the timeout.
+            let finished = (self.successes - call.successes_before) as usize;
+            let calls = (finished.min(call.beside + 1) / 2).max(1);
+            let cause = WindowCause::Timeouts { after: millis(took) };
+            pacing.window = Some(Window { calls, hold: calls, cause, rejected_at: now.wall });
+            self.last_shrunk = Some(now.instant);
+        }
+        pacing.window.is_some_and(|window| matches!(window.cause, WindowCause::Timeouts { .. }))
+    }
+
+    /// It takes two rejections at the same concurrency, a round apart, with no more accepted at once in between.
+    fn is_at_cap(&mut self, pacing: &mut Pacing, rejection: Rejection, others: Running, now: Now) -> bool {
+        let (call, running) = (rejection.call, others.len());
+        self.suspected_cap.take_if(|cap| cap.calls != running || cap.are_accepted(cap.calls + 1, others, now.instant));
+        let this =
+            SuspectedCap { calls: running, since: now.instant, accepted_after: 2 * (now.instant - call.started) };
+        let Some(earlier) = self.suspected_cap else {
+            self.suspected_cap = (running > 0).then_some(this);
+            return false;
+        };
+        let failed_tries = match pacing.window {
+            Some(Window { calls, cause: WindowCause::Cap { calls: cap, failed_tries }, .. }) if cap == running => {
+                failed_tries + u32::from(calls > cap)
+            }
+            _ if call.started >= earlier.since + ROUND => 0,
+            _ => return false,
+        };
+        let hold = self.hold_at_cap(running, failed_tries, rejection, background::share(pacing.background));
+        let cause = WindowCause::Cap { calls: running, failed_tries };
+        pacing.window = Some(Window { calls: running, hold, cause, rejected_at: now.wall });
+        self.suspected_cap = Some(this);
+        true
+    }
+
+    /// A cap may be a coincidence, so the first try of a larger window comes at once.
+    fn hold_at_cap(&self, cap: usize, failed_tries: u32, rejection: Rejection, random_share: f64) -> usize {
+        let beyond_luck = f64::from(failed_tries) - TRIES_PER_RANDOM_SHARE * random_share;
+        if beyond_luck <= 0.0 {
+            return 0;
+        }
+        let call_time = self.time_to_succeed.map_or(1, |time| millis(time).max(1));
+        let calls_lost_to_wait = cap as f64 * rejection.wait as f64 / call_time as f64;
+        let longest = LONGEST_HOLD.max(HOLD_PER_COSTLY_TRY * calls_lost_to_wait);
+        (cap as f64 * HOLD_GROWTH.powf(beyond_luck - 1.0)).min(longest) as usize
     }
 }
 
-/// The API has accepted calls again, from `resumed` on.
-fn learn(state: &mut ScopeState, burst: &Burst, resumed: Millis) {
-    let has_refused_probes = state.backoff.pause_length(PauseKind::Api).is_some_and(|wait| wait >= NO_BAD_LUCK);
-    let Some(pace) = &mut state.pacing.pace else { return };
-    // Nothing is known of the time in which nobody asked. Between probes, that is at most as long again.
-    let refused_for = pace.throttled_at.saturating_sub(burst.ended);
-    let rest = (resumed - burst.ended).min(if has_refused_probes { 3 * refused_for } else { refused_for });
-    if burst.calls < FEWEST_CALLS || !REST_OF_WINDOW.contains(&rest) {
-        return;
+impl SuspectedCap {
+    /// Whether at least this many of the running calls have been accepted.
+    fn are_accepted(self, calls: usize, running: Running, now: Instant) -> bool {
+        running.nth(calls - 1).is_some_and(|started| started + self.accepted_after <= now)
     }
-    // A long wait may be a mere penalty. A window accepts no more calls at a slower pace than it accepted before.
-    let earlier = std::mem::replace(&mut pace.last_burst, burst.calls);
-    let took_as_many = !burst.is_partial && rest > SHORT_WAIT && burst.calls.abs_diff(earlier) <= earlier / 10;
-    if !(has_refused_probes || took_as_many || pace.has_long_window) {
-        return;
-    }
-    if pace.expected_outages > 0 {
-        pace.expected_outages -= 1;
-        return;
-    }
-    let rate = burst.calls as f64 * 1_000.0 / (burst.ended.saturating_sub(burst.began) + rest) as f64;
-    let is_worn_down = pace.has_long_window && pace.ceiling.is_some_and(|ceiling| rate < WORN_DOWN * ceiling);
-    // A window that accepted as many calls as the last has only been measured better.
-    let has_not_helped = is_worn_down && !took_as_many;
-    // The end of a burst makes the API look slower than it is.
-    if burst.is_partial && !has_not_helped {
-        return;
-    }
-    pace.throttled_at = resumed;
-    *pace = match has_not_helped {
-        true => Pace { expected_outages: OUTAGES_BEFORE_ANOTHER_TRY, ..pace.afresh(pace.per_second) },
-        false => Pace { ceiling: Some(rate * ROOM_ABOVE), has_long_window: true, ..pace.afresh(rate) },
+}
+
+/// A call that was one of `running` has succeeded after this long. One more for each success doubles the window in a round.
+fn grow(window: &mut Window, running: usize, took: Duration) {
+    let timeout = match window.cause {
+        WindowCause::Timeouts { after } => Some(after),
+        WindowCause::Cap { .. } => None,
     };
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::lease::BackgroundThrottles;
-
-    /// The API takes 40 calls in 10 s, and then none for 30 s. Returns the pace, which was 4 a second.
-    fn pace_after_refusal(mut bursts: Bursts, background: Option<BackgroundThrottles>) -> f64 {
-        let pace = Pace { per_second: 4.0, throttled_at: 40_000, ..Pace::default() };
-        let mut state = ScopeState::default();
-        state.pacing.pace = Some(pace);
-        state.pacing.background = background;
-        (0..40).for_each(|call| bursts.accepted(&mut state, call * 250));
-        bursts.throttled(&mut state, 10_000);
-        state.backoff.begin_with(PauseKind::Api, NO_BAD_LUCK);
-        bursts.accepted(&mut state, 40_000);
-        state.pacing.pace.unwrap().per_second
-    }
-
-    #[test]
-    fn only_a_whole_burst_measures_a_window() {
-        let after_throttle = || Bursts { current: None, has_seen_throttle: true };
-        assert_eq!(pace_after_refusal(after_throttle(), None), 1.0);
-        assert_eq!(pace_after_refusal(Bursts::default(), None), 4.0, "for a new holder");
-        assert_eq!(
-            pace_after_refusal(after_throttle(), Some(BackgroundThrottles::default())),
-            4.0,
-            "among throttles by background"
-        );
+    // A queue's delay grows with the calls in it. So this asks whether one more would take under half of the timeout.
+    let has_room =
+        timeout.is_some_and(|timeout| 2 * millis(took) * (window.calls as u64 + 1) <= timeout * running as u64);
+    if has_room {
+        window.calls += 1;
+    } else if window.hold > 0 {
+        window.hold -= 1;
+    } else {
+        window.calls += 1;
+        // Calls may be slow by their nature, so it grows all the same, but by only one in several rounds.
+        window.hold = timeout.map_or(0, |_| HOLD_PER_COSTLY_TRY as usize * window.calls);
     }
 }

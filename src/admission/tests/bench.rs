@@ -8,7 +8,7 @@ use crate::admission::core::TaskId;
 use crate::admission::lanes::Stage;
 use crate::admission::queue::Queue;
 use crate::admission::starts::Step;
-use crate::admission::{Budget, Core, Fault, Outcome, QueueId, Reason, Refusal, ScopeId, Verdict};
+use crate::admission::{Budget, Core, Fault, Outcome, QueueId, Reason, Refusal, ScopeId, Treatment, Verdict};
 use crate::config::{Config, Policy, Settings};
 use crate::lease::{BackPressure, Digest, GroupKey, Millis, Now, ScopeState};
 use crate::model::Lifetime;
@@ -35,11 +35,11 @@ pub(super) enum Answer {
 }
 
 pub(super) fn failed() -> Outcome {
-    Outcome::Failed { error: "KeyError".to_owned(), fault: Fault::Other }
+    Outcome::Failed { error: "KeyError".to_owned(), fault: Fault::Other, treatment: Treatment::Counted }
 }
 
 pub(super) fn no_credit() -> Outcome {
-    Outcome::Failed { error: "QuotaError".to_owned(), fault: Fault::NoCredit }
+    Outcome::Failed { error: "QuotaError".to_owned(), fault: Fault::NoCredit, treatment: Treatment::Counted }
 }
 
 pub(super) fn told_to_wait(seconds: u64) -> Outcome {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::bench::{Answer, Bench, EPOCH, FIRST, SECOND, THROTTLED, failed, told_to_wait};
-use crate::admission::{Admission, Fault, Outcome, Reason, Refusal, Verdict};
+use crate::admission::{Admission, Fault, Outcome, Reason, Refusal, Treatment, Verdict};
 use crate::config::Limits;
 use crate::lease::{CallSeq, Clock, Holding, Millis, Pace, PauseKind, SlotsElsewhere, Standing};
 use crate::model::Changes;
@@ -196,7 +196,11 @@ fn a_probe_that_runs_out_of_time_is_requeued_though_the_breaker_has_closed() {
     let mut bench = before_a_round_of_two();
     let [slow, good] = [(); 2].map(|()| bench.start(FIRST, None));
     bench.end(good, &Outcome::Succeeded);
-    let out_of_time = Outcome::Failed { error: "Worker.DeadlineExceeded".to_owned(), fault: Fault::OutOfTime };
+    let out_of_time = Outcome::Failed {
+        error: "Worker.DeadlineExceeded".to_owned(),
+        fault: Fault::OutOfTime,
+        treatment: Treatment::Counted,
+    };
     assert_eq!(bench.end(slow, &out_of_time), Verdict::Requeue);
 }
 

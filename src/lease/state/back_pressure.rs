@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::evidence::Evidence;
 use super::group_format;
 use super::groups::StoredGroups;
 use super::inputs::ThrottledInputs;
@@ -17,9 +18,11 @@ use crate::lease::{clock::Millis, digest::GroupKey};
 pub(crate) struct BackPressure {
     #[serde(flatten)]
     pub(crate) scope: ScopeState,
-    /// Only an activity has these two.
+    /// Only an activity has these three.
     #[serde(flatten)]
     pub(crate) inputs: ThrottledInputs,
+    #[serde(flatten)]
+    pub(crate) evidence: Evidence,
     #[serde(flatten, with = "group_format")]
     pub(crate) groups: StoredGroups,
     /// Only a named limit has this: how far each activity is ahead of its share, by name.
@@ -29,7 +32,7 @@ pub(crate) struct BackPressure {
 impl BackPressure {
     /// Forgets a part of what a worker can learn again, to make the item smaller. Says whether there was any.
     pub(crate) fn shrink(&mut self) -> bool {
-        let had_inputs = self.inputs.shrink();
+        let had_inputs = self.inputs.shrink() | self.evidence.failed_inputs.shrink();
         self.groups.shrink() || had_inputs
     }
 }
@@ -50,6 +53,7 @@ impl BackPressure {
         self.edit(group, now, |state| state.resume(now));
         if group.is_none() {
             self.groups.resume_all(now);
+            self.evidence.errors.clear();
         }
         // Nobody knows an input's group, and the input that paused this group must not go on waiting.
         self.inputs.end_waits(now);

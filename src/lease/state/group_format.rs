@@ -12,7 +12,7 @@ use super::breaker::{Breaker, CallSeq, FailureStreak};
 use super::groups::{Failing, StoredGroup, StoredGroups};
 use super::merge::is_default;
 use super::overrides::Overrides;
-use super::pace::{BackgroundThrottles, Burst, Pace, Pacing, ProbeDown};
+use super::pace::{Background, Cycle, Pacing, ProbeDown, StoredPace, Window};
 use super::pause::{Pause, PauseKind};
 use super::scope::{Operator, ScopeState};
 use crate::config::Limits;
@@ -93,15 +93,19 @@ struct Packed {
     /// The pace, its ceiling and its floor, and when it was last throttled.
     #[serde(rename = "p", skip_serializing_if = "is_default")]
     pace: Option<[u64; 4]>,
-    /// The rest of `Pace`, in the order of `pack`.
+    /// Whether it has a long window, its last burst, its wait, two numbers that are not used, and its batch size.
     #[serde(rename = "v", skip_serializing_if = "is_default")]
     pace_details: [u64; 6],
     #[serde(rename = "d", skip_serializing_if = "is_default")]
     probe_down: Option<[u64; 4]>,
     #[serde(rename = "k", skip_serializing_if = "is_default")]
     background: Option<[u64; 3]>,
-    #[serde(rename = "s", skip_serializing_if = "is_default")]
-    burst: Option<(Millis, Millis, usize, bool)>,
+    #[serde(rename = "i", skip_serializing_if = "is_default")]
+    cruise: Option<u64>,
+    #[serde(rename = "y", skip_serializing_if = "is_default")]
+    cycle: Option<(Millis, usize)>,
+    #[serde(rename = "x", skip_serializing_if = "is_default")]
+    window: Option<Window>,
 }
 
 pub(super) fn serialize<S: Serializer>(groups: &StoredGroups, serializer: S) -> Result<S::Ok, S::Error> {
@@ -138,7 +142,8 @@ fn pack(group: &StoredGroup) -> Packed {
     let ScopeState { operator, breaker, backoff, pacing, units: _ } = &group.state;
     let (limits, [concurrency_end, rate_end, _]) = (operator.overrides.at(0), operator.overrides.ends());
     let has_failures = group.state.is_breaker_open() || breaker.longest_streak() > 0;
-    let pace = pacing.pace.as_ref();
+    let pace = pacing.pace.clone().map(StoredPace::from);
+    let pace = pace.as_ref();
     let rate = |rate: Option<f64>| rate.map_or(0, to_parts);
     Packed {
         name: group.name.clone(),
@@ -166,20 +171,13 @@ fn pack(group: &StoredGroup) -> Packed {
         pace: pace.map(|it| [to_parts(it.per_second), rate(it.ceiling), rate(it.floor), it.throttled_at]),
         pace_details: pace.map_or([0; 6], |it| {
             let [last_burst, batch_size] = [it.last_burst, it.batch_size.unwrap_or(0)].map(|count| count as u64);
-            [
-                it.has_long_window.into(),
-                last_burst,
-                it.wait,
-                it.expected_outages.into(),
-                it.early_cuts.into(),
-                batch_size,
-            ]
+            [it.has_long_window.into(), last_burst, it.wait, 0, 0, batch_size]
         }),
-        probe_down: pace
-            .and_then(|it| it.probe_down)
-            .map(|it| [it.length, it.back_to, it.calls, it.throttles].map(to_parts)),
-        background: pacing.background.map(|it| [it.calls, it.throttles, it.excess].map(to_parts)),
-        burst: pacing.burst.as_ref().map(|it| (it.began, it.ended, it.calls, it.is_partial)),
+        probe_down: pace.and_then(|it| it.dip).map(|it| [it.length, it.back_to, it.calls, it.rejections].map(to_parts)),
+        cruise: pace.and_then(|it| it.cruise).map(|calls| calls as u64),
+        cycle: pace.and_then(|it| it.cycle).map(|it| (it.began, it.calls)),
+        background: pacing.background.map(|it| [it.calls, it.rejections, it.excess].map(to_parts)),
+        window: pacing.window,
     }
 }
 
@@ -248,11 +246,11 @@ impl Packed {
 
     fn pacing(&self) -> Pacing {
         let rate = |parts: u64| (parts > 0).then(|| from_parts(parts));
-        let [has_long_window, last_burst, wait, expected_outages, early_cuts, batch_size] = self.pace_details;
+        let [has_long_window, last_burst, wait, _, _, batch_size] = self.pace_details;
         let probe_down =
-            |[length, back_to, calls, throttles]: [f64; 4]| ProbeDown { length, back_to, calls, throttles };
+            |[length, back_to, calls, rejections]: [f64; 4]| ProbeDown { length, back_to, calls, rejections };
         let pace = |[per_second, ceiling, floor, throttled_at]: [u64; 4]| {
-            Some(Pace {
+            Some(StoredPace {
                 per_second: rate(per_second)?,
                 ceiling: rate(ceiling),
                 floor: rate(floor),
@@ -260,17 +258,17 @@ impl Packed {
                 has_long_window: has_long_window > 0,
                 last_burst: last_burst as usize,
                 wait,
-                expected_outages: expected_outages as u32,
-                early_cuts: early_cuts as u32,
                 batch_size: (batch_size > 0).then_some(batch_size as usize),
-                probe_down: self.probe_down.map(|parts| probe_down(parts.map(from_parts))),
+                dip: self.probe_down.map(|parts| probe_down(parts.map(from_parts))),
+                cruise: self.cruise.map(|calls| calls as f64),
+                cycle: self.cycle.map(|(began, calls)| Cycle { began, calls }),
             })
         };
-        let background = |[calls, throttles, excess]: [f64; 3]| BackgroundThrottles { calls, throttles, excess };
+        let background = |[calls, rejections, excess]: [f64; 3]| Background { calls, rejections, excess };
         Pacing {
-            pace: self.pace.and_then(pace),
+            pace: self.pace.and_then(pace).map(Into::into),
             background: self.background.map(|parts| background(parts.map(from_parts))),
-            burst: self.burst.map(|(began, ended, calls, is_partial)| Burst { began, ended, calls, is_partial }),
+            window: self.window.filter(|window| window.calls > 0),
         }
     }
 }
@@ -278,29 +276,36 @@ impl Packed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::lease::{Pace, Phase, WindowCause};
 
     #[test]
     fn a_groups_state_comes_out_of_the_item_as_it_went_in() {
         let mut throttled = ScopeState::default();
         throttled.backoff.begin(PauseKind::Api, "the API has throttled it".to_owned(), 2, 900);
         throttled.backoff.record_failed_probe(PauseKind::Api, "the API has throttled it".to_owned(), 1, 2_000);
-        throttled.pacing = Pacing {
-            pace: Some(Pace {
+        let cause = WindowCause::Cap { calls: 4, failed_tries: 2 };
+        throttled.pacing.window = Some(Window { calls: 4, hold: 16, cause, rejected_at: 900 });
+        throttled.pacing.background = Some(Background { calls: 80.0, rejections: 3.0, excess: 0.25 });
+        let phases = [
+            Phase::SlowStart { from: 2.0 },
+            Phase::Cruise { calls_left: 7.0 },
+            Phase::ProbeUp { from: 2.25 },
+            Phase::ProbeDown(ProbeDown { length: 60.0, back_to: 2.75, calls: 4.0, rejections: 0.5 }),
+        ];
+        let in_each_phase = phases.map(|phase| {
+            let mut state = throttled.clone();
+            state.pacing.pace = Some(Pace {
                 per_second: 2.5,
-                ceiling: Some(3.0),
-                floor: Some(2.0),
+                phase,
                 throttled_at: 900,
-                has_long_window: true,
-                last_burst: 60,
                 wait: 30_000,
-                expected_outages: 3,
-                early_cuts: 2,
+                has_long_window: true,
+                cycle: Some(Cycle { began: 100, calls: 12 }),
+                last_burst: 60,
                 batch_size: Some(7),
-                probe_down: Some(ProbeDown { length: 60.0, back_to: 2.75, calls: 4.0, throttles: 0.5 }),
-            }),
-            background: Some(BackgroundThrottles { calls: 80.0, throttles: 3.0, excess: 0.25 }),
-            burst: Some(Burst { began: 100, ended: 900, calls: 12, is_partial: true }),
-        };
+            });
+            state
+        });
 
         let mut broken = ScopeState::default();
         broken.backoff.begin(PauseKind::Breaker, "its circuit breaker is open after BadKey".to_owned(), 2, 900);
@@ -313,7 +318,7 @@ mod tests {
         let limits = Limits { tasks_per_second: Some(0.25), ..Limits::default() };
         ordered.operator.overrides.set(limits, Some(5_000), 0);
 
-        for state in [throttled, broken, ordered] {
+        for state in in_each_phase.into_iter().chain([broken, ordered]) {
             let failing = Some(Failing { since: CallSeq::new(500, 0), latest: CallSeq::new(800, 0) });
             let group = StoredGroup { name: "tenant".into(), kept_until: 9_000, failing, state };
             let stored = serde_json::to_string(&pack(&group)).unwrap();

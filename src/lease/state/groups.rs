@@ -51,7 +51,7 @@ impl StoredGroup {
     pub(crate) fn needed_until(state: &ScopeState, is_failing: bool, now: Millis) -> Millis {
         let ScopeState { operator, backoff, .. } = state;
         let [pause_end, operators_pause_end] = [&backoff.pause, &operator.pause].map(|it| it.as_ref().map(Pause::end));
-        let has_learned = is_failing || backoff.cause().is_some() || state.learned_rate().is_some();
+        let has_learned = is_failing || backoff.cause().is_some() || state.has_learned_limit();
         let for_learning = has_learned.then(|| pause_end.unwrap_or(now).max(now).saturating_add(KEPT_FOR));
         // Every worker that was running at a `resume` has seen it by then, or has ended.
         let for_resume = Some(operator.resumed_at + KEPT_FOR);
@@ -62,7 +62,7 @@ impl StoredGroup {
     /// Whether it gets less than the other groups do.
     #[cfg(feature = "main")]
     pub(crate) fn is_held_back(&self, now: Millis) -> bool {
-        self.is_stopped(now) || self.state.learned_rate().is_some() || self.has_operators_orders(now)
+        self.is_stopped(now) || self.state.has_learned_limit() || self.has_operators_orders(now)
     }
 
     fn is_stopped(&self, now: Millis) -> bool {

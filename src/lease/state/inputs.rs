@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::merge::is_default;
+use super::merge::{is_default, merge_entries};
 use crate::lease::clock::Millis;
 use crate::lease::digest::Digest;
 
@@ -91,14 +91,6 @@ impl ThrottledInputs {
             more.retain(|it| theirs.more.contains(it) || !base.more.contains(it));
             more.extend(theirs.more.difference(&base.more));
         }
-        for digest in base.each.keys().chain(theirs.each.keys()) {
-            let (known, their) = (base.each.get(digest), theirs.each.get(digest));
-            if their != known && self.each.get(digest) == known {
-                match their {
-                    Some(input) => self.edit().insert(*digest, *input),
-                    None => self.edit().remove(digest),
-                };
-            }
-        }
+        merge_entries(self.edit(), &base.each, &theirs.each);
     }
 }

@@ -3,10 +3,29 @@
 //! Every merge has three sides: this worker's own value, the `base` that it last saw in the table, and `theirs`, which
 //! is what the table has now.
 
+use std::collections::BTreeMap;
+
 /// Takes their value, unless this worker has changed its own.
 pub(crate) fn take_if_unchanged<T: Clone + PartialEq>(own: &mut T, base: &T, theirs: &T) {
     if own == base {
         own.clone_from(theirs);
+    }
+}
+
+/// The same for each entry of a map.
+pub(super) fn merge_entries<K: Clone + Ord, V: Clone + PartialEq>(
+    own: &mut BTreeMap<K, V>,
+    base: &BTreeMap<K, V>,
+    theirs: &BTreeMap<K, V>,
+) {
+    for key in base.keys().chain(theirs.keys()) {
+        let (known, their) = (base.get(key), theirs.get(key));
+        if their != known && own.get(key) == known {
+            match their {
+                Some(value) => own.insert(key.clone(), value.clone()),
+                None => own.remove(key),
+            };
+        }
     }
 }
 

@@ -9,6 +9,7 @@
 mod back_pressure;
 mod backoff;
 mod breaker;
+mod evidence;
 mod group_format;
 mod groups;
 mod inputs;
@@ -22,12 +23,13 @@ mod units;
 pub(crate) use back_pressure::BackPressure;
 pub(crate) use backoff::{LONGEST_PAUSE, LONGEST_ROUND, Rounds, next_wait};
 pub(crate) use breaker::CallSeq;
+pub(crate) use evidence::{ErrorTag, Evidence, FailedInput, Overload, OverloadSign};
 pub(crate) use groups::{Failing, MOST_GROUPS, StoredGroup, StoredGroups};
 pub(crate) use inputs::{Cause, ThrottledInput, ThrottledInputs};
 pub(crate) use merge::take_if_unchanged;
 #[cfg(feature = "main")]
 pub(crate) use overrides::Overrides;
-pub(crate) use pace::{BackgroundThrottles, Burst, Pace, ProbeDown};
+pub(crate) use pace::{Background, Cycle, Pace, Pacing, Phase, ProbeDown, Window, WindowCause};
 pub(crate) use pause::{Pause, PauseKind};
 pub(crate) use scope::ScopeState;
 pub(crate) use units::UnitsAccount;

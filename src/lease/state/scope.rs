@@ -6,7 +6,7 @@ use super::backoff::Backoff;
 use super::breaker::Breaker;
 use super::merge::is_default;
 use super::overrides::Overrides;
-use super::pace::{Pace, Pacing};
+use super::pace::Pacing;
 use super::pause::{Pause, PauseKind};
 use super::units::Units;
 use crate::lease::clock::Millis;
@@ -51,7 +51,22 @@ impl ScopeState {
         pauses.filter(|pause| pause.end() > now).max_by_key(|pause| pause.end())
     }
 
-    /// The calls a second that the API's throttles have taught.
+    /// When the latest pause that is over ended, or 0.
+    pub(crate) fn end_of_last_pause(&self, now: Millis) -> Millis {
+        let ends = self.backoff.pause.iter().chain(&self.operator.pause).map(Pause::end);
+        ends.filter(|end| *end <= now).fold(self.operator.resumed_at, Millis::max)
+    }
+
+    /// The calls at once that the API's rejections have taught.
+    pub(crate) fn learned_concurrency(&self) -> Option<usize> {
+        self.pacing.window.map(|window| window.calls)
+    }
+
+    pub(crate) fn has_learned_limit(&self) -> bool {
+        self.pacing.pace.is_some() || self.pacing.window.is_some()
+    }
+
+    /// The calls a second that the API's rejections have taught.
     pub(crate) fn learned_rate(&self) -> Option<f64> {
         self.pacing.pace.as_ref().map(|pace| pace.per_second)
     }
@@ -115,14 +130,14 @@ impl ScopeState {
         if !self.operator.overrides.is_possible() {
             return Some("limit_override");
         }
-        (!self.pacing.pace.as_ref().is_none_or(Pace::is_possible)).then_some("pace")
+        self.pacing.impossible_attribute()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lease::state::UnitsAccount;
+    use crate::lease::state::{Pace, UnitsAccount};
 
     fn paused_until(end: Millis) -> ScopeState {
         let mut state = ScopeState::default();

@@ -1,0 +1,211 @@
+//! Whose fault an error is that the worker doesn't know. It is judged by what happens next.
+//!
+//! - **The API is overloaded** if most recent calls fail with that error, or if inputs that failed with it succeed on a
+//!   later try. The task is requeued, and the worker slows down as it would for a throttle.
+//! - **Otherwise the input is at fault.** The task fails under its error's own name, and slows nobody.
+//!
+//! Overload and bad inputs can share a name. So an input is requeued in this way only so many times, and one that has
+//! failed while later calls succeeded is *singled out*. Its further failures count neither against the pace nor toward
+//! the circuit breaker.
+
+use std::collections::VecDeque;
+
+use super::lanes::LaneId;
+use crate::lease::{CallSeq, Digest, ErrorTag, Evidence, FailedInput, Millis, Overload, OverloadSign};
+
+/// With the recommended `Retry` rule that takes 25 minutes in the mean, and at most 51.
+const MOST_REQUEUES: u8 = 10;
+/// "Most calls fail" goes by this many, in the order of their starts.
+const RECENT_CALLS: usize = 30;
+/// The failures must be this many more than half: 9 of 10 calls, or 19 of 30. With a quarter of the inputs bad, luck
+/// gets there in under one of 10,000 calls.
+const CLEAR_MAJORITY: usize = 4;
+const FEWEST_CALLS: usize = 10;
+/// An error stops being taken for overload once this many inputs have failed with it again, and none has recovered.
+/// A bad input never recovers, so one that does is much stronger evidence than many failures are.
+const DOUBTS_AFTER_MOST_FAIL: u32 = 10;
+const DOUBTS_AFTER_RECOVERY: u32 = 50;
+/// As long as a learned rate lasts.
+const FORGOTTEN_AFTER: Millis = 3_600_000;
+/// A handler may make up a new name for each failure.
+const MOST_ERRORS: usize = 8;
+/// Failures are judged when they end, and by then this many later calls may have started.
+const REMEMBERED_CALLS: usize = 512;
+
+#[derive(Default)]
+pub(super) struct Judge {
+    pub(super) evidence: Evidence,
+    /// The latest calls that say something about the API, oldest first, each with its error once it has failed.
+    calls: VecDeque<(CallSeq, Option<ErrorTag>)>,
+    /// The failures that no later call of their lane has succeeded after, oldest first.
+    unexplained: VecDeque<(CallSeq, LaneId, Digest)>,
+    latest_success: Option<(CallSeq, LaneId)>,
+    /// What it has concluded since the drain last asked, in words.
+    pub(super) news: Vec<String>,
+}
+
+/// One task's call.
+#[derive(Clone, Copy)]
+pub(super) struct Try {
+    pub(super) call: CallSeq,
+    pub(super) lane: LaneId,
+    pub(super) input: Digest,
+}
+
+/// What else was going on as a call failed.
+#[derive(Clone, Copy)]
+pub(super) struct Circumstances {
+    /// A call that started earlier is still running, and may be using all that the API has.
+    pub(super) is_beside_earlier_call: bool,
+    /// Another task in the worker has the same input, so the failures of that input are not all this task's.
+    pub(super) is_input_shared: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Judgement {
+    /// Why the error is taken for overload, if it is.
+    pub(super) overload: Option<OverloadSign>,
+    pub(super) is_singled_out: bool,
+    pub(super) deserves_requeue: bool,
+}
+
+impl Judge {
+    /// Leave out a call that is likely to fail for a reason of its own.
+    pub(super) fn started(&mut self, call: CallSeq) {
+        if self.calls.len() == REMEMBERED_CALLS {
+            self.calls.pop_front();
+        }
+        self.calls.push_back((call, None));
+    }
+
+    pub(super) fn is_singled_out(&self, input: Digest) -> bool {
+        self.evidence.failed_inputs.get(input).is_some_and(|failed| failed.is_singled_out)
+    }
+
+    /// Whether a failure of this input would be requeued without slowing anybody.
+    pub(super) fn is_repeat(&self, input: Digest) -> bool {
+        let failed = self.evidence.failed_inputs.get(input);
+        failed.is_some_and(|failed| failed.is_singled_out && self.evidence.overload_by(failed.error).is_some())
+    }
+
+    pub(super) fn succeeded(&mut self, this: Try, now: Millis) {
+        self.latest_success = self.latest_success.max(Some((this.call, this.lane)));
+        if let Some(failed) = self.evidence.failed_inputs.remove(this.input) {
+            self.conclude(failed.error, OverloadSign::RetriesSucceed, now);
+        }
+        let inputs = &mut self.evidence.failed_inputs;
+        self.unexplained.retain(|(call, lane, input)| {
+            let is_passed = *lane == this.lane && *call <= this.call;
+            if is_passed {
+                inputs.update(*input, |failed| failed.is_singled_out = true);
+            }
+            !is_passed
+        });
+    }
+
+    pub(super) fn failed(&mut self, this: Try, error: &str, around: Circumstances, now: Millis) -> Judgement {
+        let tag = self.remember_error(error, now);
+        let earlier = self.evidence.failed_inputs.get(this.input).unwrap_or_default();
+        if earlier.is_singled_out && earlier.failures == 1 {
+            self.doubt(error);
+        }
+        if self.do_most_calls_fail(this.call, tag) {
+            self.conclude(tag, OverloadSign::MostCallsFail, now);
+        }
+
+        let is_passed = self.latest_success.is_some_and(|(call, lane)| lane == this.lane && call >= this.call);
+        let failures = earlier.failures.saturating_add(u8::from(!around.is_input_shared));
+        let failed = FailedInput { error: tag, failures, is_singled_out: earlier.is_singled_out || is_passed };
+        self.evidence.failed_inputs.insert(this.input, failed);
+        if !failed.is_singled_out {
+            if self.unexplained.len() == REMEMBERED_CALLS {
+                self.unexplained.pop_front();
+            }
+            self.unexplained.push_back((this.call, this.lane, this.input));
+        }
+
+        let overload = self.evidence.overload_by(tag);
+        // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
+        let is_too_early_to_tell = around.is_beside_earlier_call && !failed.is_singled_out && earlier.failures > 0;
+        let deserves_requeue = (overload.is_some() || is_too_early_to_tell) && failures <= MOST_REQUEUES;
+        Judgement { overload, is_singled_out: earlier.is_singled_out, deserves_requeue }
+    }
+
+    /// An outage explains the latest failures, so their inputs start afresh. If they succeed afterwards, that doesn't
+    /// show that their error means overload.
+    pub(super) fn breaker_opened(&mut self) {
+        for (_, _, input) in std::mem::take(&mut self.unexplained) {
+            self.evidence.failed_inputs.remove(input);
+        }
+    }
+
+    /// Whether a state's own loop, which `lasts` this long, has seen no success for half of that time.
+    pub(super) fn is_loop_overdue(&mut self, lasts: Millis, now: Millis) -> bool {
+        // A loop that stopped long ago belonged to other executions.
+        let going_on = self.evidence.looping.filter(|[_, latest]| now < latest.saturating_add(lasts));
+        let since = going_on.map_or(now, |[since, _]| since);
+        self.evidence.looping = Some([since, now]);
+        now.saturating_sub(since) >= lasts / 2
+    }
+
+    pub(super) fn forget_old(&mut self, now: Millis) {
+        self.evidence.errors.retain(|_, error| now < error.failed_at.saturating_add(FORGOTTEN_AFTER));
+        for error in self.evidence.errors.values_mut() {
+            error.overload.take_if(|overload| now >= overload.at.saturating_add(FORGOTTEN_AFTER));
+        }
+        self.evidence.failed_inputs.forget_unseen(FORGOTTEN_AFTER, now);
+    }
+
+    fn remember_error(&mut self, error: &str, now: Millis) -> ErrorTag {
+        let errors = &mut self.evidence.errors;
+        errors.entry(error.to_owned()).or_default().failed_at = now;
+        if errors.len() > MOST_ERRORS {
+            let others = errors.iter().filter(|(name, _)| *name != error);
+            let least_needed = others.min_by_key(|(_, it)| (it.overload.is_some(), it.failed_at));
+            least_needed.map(|(name, _)| name.clone()).and_then(|name| errors.remove(&name));
+        }
+        ErrorTag::of(error)
+    }
+
+    /// Failures are often quicker than successes, so a call that is still running counts as a success.
+    fn do_most_calls_fail(&mut self, call: CallSeq, error: ErrorTag) -> bool {
+        let Ok(position) = self.calls.binary_search_by_key(&call, |(seq, _)| *seq) else { return false };
+        self.calls[position].1 = Some(error);
+        let mut failures = 0;
+        // Results come out of order, so this looks back from the latest failure.
+        let recent = self.calls.iter().rev().skip_while(|(_, failed)| *failed != Some(error)).take(RECENT_CALLS);
+        recent.zip(1..).any(|((_, failed), calls)| {
+            failures += usize::from(*failed == Some(error));
+            calls >= FEWEST_CALLS && failures >= calls.div_ceil(2) + CLEAR_MAJORITY
+        })
+    }
+
+    fn conclude(&mut self, tag: ErrorTag, sign: OverloadSign, now: Millis) {
+        let Some((name, error)) = self.evidence.errors.iter_mut().find(|(name, _)| ErrorTag::of(name) == tag) else {
+            return;
+        };
+        let doubts_left = match sign {
+            OverloadSign::MostCallsFail => DOUBTS_AFTER_MOST_FAIL,
+            OverloadSign::RetriesSucceed => DOUBTS_AFTER_RECOVERY,
+        };
+        let new = Overload { sign, doubts_left, at: now };
+        match &mut error.overload {
+            Some(known) => {
+                *known = Overload { sign: known.sign.max(sign), doubts_left: known.doubts_left.max(doubts_left), ..new }
+            }
+            None => {
+                self.news.push(sign.conclusion(name));
+                error.overload = Some(new);
+            }
+        }
+    }
+
+    /// An input has failed a second time, although others succeeded in between.
+    fn doubt(&mut self, name: &str) {
+        let Some(error) = self.evidence.errors.get_mut(name) else { return };
+        error.overload.iter_mut().for_each(|overload| overload.doubts_left = overload.doubts_left.saturating_sub(1));
+        if error.overload.take_if(|overload| overload.doubts_left == 0).is_some() {
+            self.news.push(format!("inputs that fail with {name} fail again, so it is treated as a bad input"));
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The pace after a rejection. It goes to just below the rate that the API has been accepting.
+
+use tokio::time::Instant;
+
+use super::starts::{Attempt, Starts};
+use super::{Rejection, background};
+use crate::lease::{Millis, Now, Pace, Pacing, Phase, ProbeDown};
+
+/// After a rejection on a quiet queue, which gives nothing to go by. It is slow for most APIs, and doubles quickly.
+const FIRST_GUESS: f64 = 0.5;
+/// One call in 50 seconds. Below that, the pauses of a backoff do the waiting.
+const SLOWEST: f64 = 0.02;
+/// Calls don't arrive evenly, so the pace stays this far below a rate that the API has accepted.
+const HEADROOM: f64 = 0.98;
+/// A pace that has grown by less than this since `ProbeUp` began was growing slowly, so the limit is just below it.
+const SLOW_GROWTH: f64 = 1.5;
+/// Such a pace is cut by at most a tenth. The accepted rate is a mean over the climb, and would be too low.
+const NEAR_LIMIT: f64 = 0.9;
+/// Any other pace after `SlowStart` is at most halved, since a few calls give a poor measure.
+const DEEPEST: f64 = 0.5;
+
+/// Enough calls for random rejections to show, if they are common enough to matter.
+const SHORTEST_CRUISE: f64 = 10.0;
+/// A cruise lasts this many times as long as the API made the queue wait, so waits take under a tenth of the time.
+const CRUISE_PER_WAIT: f64 = 10.0;
+/// With this many calls, the share of random rejections is known to within about `background::SLACK`.
+const CALLS_TO_PROBE_DOWN: f64 = 50.0;
+/// But it lasts for at least the first of these, so that an API's saved-up allowance can't hide a limit, and for at most
+/// the second, because it is slow.
+const SECONDS_TO_PROBE_DOWN: [f64; 2] = [5.0, 30.0];
+
+/// It is applied again as the rejections of the calls that were under way come in.
+pub(super) struct Cut {
+    pub(super) at: Instant,
+    /// The first that was rejected.
+    pub(super) call: Attempt,
+    /// The cut before it. What the API accepted before that is out of date.
+    since: Option<Instant>,
+    wait: Millis,
+    /// A long wait is part of the throttle, so the pace must not be forgotten during it.
+    end_of_wait: Millis,
+    before: Option<Pace>,
+}
+
+impl Cut {
+    pub(super) fn new(pacing: &Pacing, Rejection { call, wait, .. }: Rejection, last: Option<&Cut>, now: Now) -> Self {
+        let since = last.map(|cut| cut.at);
+        Self { at: now.instant, call, since, wait, end_of_wait: now.wall + wait, before: pacing.pace.clone() }
+    }
+
+    pub(super) fn phase_before(&self) -> Option<Phase> {
+        self.before.as_ref().map(|pace| pace.phase)
+    }
+
+    pub(super) fn apply(&self, pacing: &mut Pacing, starts: &Starts) {
+        let accepted = starts.rate_accepted(self.since, self.at);
+        let random_share = background::share(pacing.background);
+        let pace = pacing.pace.get_or_insert_default();
+        pace.wait = self.wait;
+        pace.throttled_at = self.end_of_wait;
+        let Some(before) = &self.before else {
+            pace.per_second = accepted.max(FIRST_GUESS);
+            pace.phase = Phase::SlowStart { from: accepted };
+            return;
+        };
+
+        let rejected_at = match self.call.is_pace_limited {
+            true => before.per_second,
+            false => before.per_second.min(accepted.max(FIRST_GUESS)),
+        };
+        let least = least_after_cut(before, rejected_at, random_share > 0.0);
+        pace.per_second = (HEADROOM * accepted.min(rejected_at)).max(least).max(SLOWEST);
+        pace.phase = if matches!(before.phase, Phase::Cruise { .. }) {
+            // No limit explains a rejection at a pace that the API has just accepted, unless that limit has fallen.
+            probe_down(pace.per_second, rejected_at)
+        } else if random_share > 0.0 {
+            // Their share may have changed.
+            probe_down(pace.per_second, HEADROOM * rejected_at.min(accepted / (1.0 - random_share)))
+        } else {
+            let seconds = CRUISE_PER_WAIT * pace.seconds_lost_to_rejection();
+            Phase::Cruise { calls_left: SHORTEST_CRUISE.max(seconds * pace.per_second) }
+        };
+    }
+}
+
+/// Among random rejections a limit is noticed late, so where the pace has been proves nothing.
+fn least_after_cut(before: &Pace, rejected_at: f64, has_background: bool) -> f64 {
+    match (before.phase, has_background) {
+        (Phase::SlowStart { .. }, true) => 0.0,
+        (Phase::SlowStart { from }, false) => HEADROOM * from.min(before.per_second),
+        (Phase::ProbeUp { from }, false) => {
+            let share = if rejected_at < SLOW_GROWTH * from { NEAR_LIMIT } else { DEEPEST };
+            (HEADROOM * from).max(share * rejected_at)
+        }
+        _ => DEEPEST * rejected_at,
+    }
+}
+
+fn probe_down(per_second: f64, back_to: f64) -> Phase {
+    let [shortest, longest] = SECONDS_TO_PROBE_DOWN.map(|seconds| seconds * per_second.max(FIRST_GUESS));
+    let length = CALLS_TO_PROBE_DOWN.clamp(shortest, longest);
+    Phase::ProbeDown(ProbeDown { length, back_to: back_to.max(per_second), ..ProbeDown::default() })
+}
