@@ -25,8 +25,6 @@ const FEWEST_CALLS: usize = 10;
 /// A bad input never recovers, so one that does is much stronger evidence than many failures are.
 const DOUBTS_AFTER_MOST_FAIL: u32 = 10;
 const DOUBTS_AFTER_RECOVERY: u32 = 50;
-/// As long as a learned rate lasts.
-const FORGOTTEN_AFTER: Millis = 3_600_000;
 /// A handler may make up a new name for each failure.
 const MOST_ERRORS: usize = 8;
 /// Failures are judged when they end, and by then this many later calls may have started.
@@ -146,14 +144,6 @@ impl Judge {
         let since = going_on.map_or(now, |[since, _]| since);
         self.evidence.looping = Some([since, now]);
         now.saturating_sub(since) >= lasts / 2
-    }
-
-    pub(super) fn forget_old(&mut self, now: Millis) {
-        self.evidence.errors.retain(|_, error| now < error.failed_at.saturating_add(FORGOTTEN_AFTER));
-        for error in self.evidence.errors.values_mut() {
-            error.overload.take_if(|overload| now >= overload.at.saturating_add(FORGOTTEN_AFTER));
-        }
-        self.evidence.failed_inputs.forget_unseen(FORGOTTEN_AFTER, now);
     }
 
     fn remember_error(&mut self, error: &str, now: Millis) -> ErrorTag {

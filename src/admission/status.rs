@@ -6,9 +6,10 @@ use tokio::time::Instant;
 
 use super::blocked::Reason;
 use super::core::{Core, QueueId};
+use super::lanes::Stage;
 use super::limiter::{Demand, Limiter};
 use crate::config::settings::GROUP_TASKS_PER_SECOND;
-use crate::lease::{BlockedReason, MOST_GROUP_STARTS, Now, Pause, Window, time_of};
+use crate::lease::{BlockedReason, Digest, MOST_GROUP_STARTS, Millis, Now, Pause, Window, time_of};
 
 /// The one reason that can block some tasks while polls stay open.
 pub(crate) fn too_many_groups() -> BlockedReason {
@@ -64,6 +65,12 @@ impl Core {
         self.limiters(id, None).find_map(|limiter| limiter.state.pacing.window)
     }
 
+    /// The input of the call that has been running for longest, and when that started.
+    pub(crate) fn oldest_call(&self, id: QueueId) -> Option<(Digest, Millis)> {
+        let running = self.queue(id).lanes.tasks().filter(|(_, task)| matches!(task.stage, Stage::Started(_)));
+        running.filter_map(|(_, task)| Some((task.input, task.call?.started()))).min_by_key(|(_, started)| *started)
+    }
+
     /// What the worker has concluded about errors since the last call, in words.
     pub(crate) fn take_conclusions(&mut self, id: QueueId) -> Vec<String> {
         std::mem::take(&mut self.queue_mut(id).judge.news)
@@ -94,10 +101,10 @@ impl Core {
             }
             (Reason::NotHolder, ..) => "this worker doesn't hold the lease",
             (Reason::Concurrency, ..) => {
-                return self
-                    .learned_window(id)
-                    .filter(|window| window.calls < own.slots())
-                    .map_or_else(|| explain_slots(own), |window| format!("the worker runs {}", window.explain()));
+                return self.learned_window(id).filter(|window| window.calls < own.slots()).map_or_else(
+                    || explain_slots(own),
+                    |window| format!("the worker makes calls {}", window.explain()),
+                );
             }
             (Reason::Rate, _, Some(rate)) => {
                 return format!("the worker is keeping to the learned rate of {rate:.2} calls a second");

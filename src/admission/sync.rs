@@ -99,7 +99,7 @@ impl Core {
         if let ScopeId::Activity(id) = scope {
             let queue = self.queue_mut(id);
             queue.inputs.forget_old(now.wall);
-            queue.judge.forget_old(now.wall);
+            queue.judge.evidence.forget_old(now.wall);
         }
         let limiter = self.limiter_mut(scope);
         limiter.refresh(now).map(|overridden| (overridden, limiter.deployed))

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::config::{Contract, dispute};
+
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Severity {
@@ -51,6 +53,10 @@ impl Finding {
             "no Task state runs an activity",
             "if a placeholder stands for the activity, give its ARN with --set NAME=ARN",
         )
+    }
+
+    pub(crate) fn dispute(contract: &Contract) -> Option<Self> {
+        dispute::describe(contract).map(|problem| warning("states-disagree", problem, dispute::FIX))
     }
 
     pub(crate) fn unused_value(name: &str) -> Self {

@@ -1,6 +1,6 @@
 //! `check`: checks state machines for settings that could lose a task. It never polls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -13,7 +13,7 @@ use crate::check::finding::{Finding, Severity};
 use crate::check::rules::Rules;
 use crate::check::tasks::Kind;
 use crate::check::{Reader, machines, tasks};
-use crate::config::{self, Config};
+use crate::config::{self, Config, Contract, Contracts};
 use crate::model::Arn;
 use crate::service::Sdk;
 use crate::service::aws::Aws;
@@ -51,6 +51,9 @@ struct Report {
     settings: String,
     activity_tasks: Vec<String>,
     findings: Vec<Finding>,
+    /// What its states say about each activity that they name.
+    #[serde(skip)]
+    contracts: Contracts,
 }
 
 pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
@@ -82,6 +85,7 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
         own[0].findings.extend(by_template.into_iter().flat_map(|assumed| assumed.findings));
         reports.extend(own);
     }
+    add_disputes(&mut reports);
     reports[0].findings.extend(given.findings);
     reports[0].findings.extend(reader.unused_names().map(Finding::unused_value));
     let count = |severity| {
@@ -121,7 +125,14 @@ async fn check_account(
     }
     if !findings.is_empty() {
         let (source, settings) = ("the account".to_owned(), assumed.origin.clone());
-        reports.push(Report { source, name: None, settings, activity_tasks: Vec::new(), findings });
+        reports.push(Report {
+            source,
+            name: None,
+            settings,
+            activity_tasks: Vec::new(),
+            findings,
+            contracts: Contracts::new(),
+        });
     }
     Ok(reports)
 }
@@ -139,9 +150,13 @@ async fn job_machines(config: &Config, reader: &Reader<'_>) -> BTreeMap<Arn, Val
 }
 
 fn report(source: &str, machine: &machines::Machine, rules: &Rules, settings: &str) -> Report {
+    let mut contracts = Contracts::new();
     let (activity_tasks, findings) = match &machine.definition {
         Ok(definition) => {
             let tasks = tasks::find(definition);
+            let is_activity =
+                |resource: &str| tasks.iter().any(|task| task.kind == Kind::Activity && task.resource == resource);
+            Contract::add_all(&mut contracts, definition, is_activity);
             let checked = tasks.iter().filter(|task| matches!(task.kind, Kind::Activity | Kind::Unknown));
             (checked.map(|task| task.name.to_owned()).collect(), rules.check(machine, definition, &tasks))
         }
@@ -154,6 +169,21 @@ fn report(source: &str, machine: &machines::Machine, rules: &Rules, settings: &s
         settings: settings.to_owned(),
         activity_tasks,
         findings,
+        contracts,
+    }
+}
+
+/// Warns at the state machine that first disagrees with itself or with an earlier one about an activity.
+fn add_disputes(reports: &mut [Report]) {
+    let (mut all, mut reported) = (Contracts::new(), BTreeSet::new());
+    for report in reports {
+        for (resource, contract) in std::mem::take(&mut report.contracts) {
+            // A placeholder may stand for another activity in each file.
+            let activity = if resource.contains("${") { format!("{} {resource}", report.source) } else { resource };
+            contract.add_to(&mut all, &activity);
+            let finding = Finding::dispute(&all[&activity]);
+            report.findings.extend(finding.filter(|_| reported.insert(activity)));
+        }
     }
 }
 

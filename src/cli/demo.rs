@@ -20,9 +20,10 @@ pub(super) struct Options {
     /// The activity that gets the tasks, if your Rust program has several. The default is the first
     #[arg(long, value_name = "NAME")]
     activity: Option<String>,
-    /// Watch the worker find the rate limit of an API. This takes a little over a minute
-    #[arg(long, conflicts_with = "groups")]
-    vendor: bool,
+    /// Watch the worker find the rate limit of an API, which answers with this HTTP status when it gets too many calls.
+    /// The worker knows 429, and has to work out what 503 means. This takes a little over a minute
+    #[arg(long, value_name = "STATUS", num_args = 0..=1, default_missing_value = "429", conflicts_with = "groups")]
+    vendor: Option<super::demo_vendor::Status>,
     /// Watch a small tenant's tasks overtake a large tenant's backlog
     #[arg(long)]
     groups: bool,
@@ -30,8 +31,8 @@ pub(super) struct Options {
 
 pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     init_quiet_logging();
-    if options.vendor {
-        return super::demo_vendor::run().await;
+    if let Some(status) = options.vendor {
+        return super::demo_vendor::run(status).await;
     }
     if options.groups {
         return super::demo_groups::run().await;

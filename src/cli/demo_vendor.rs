@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use serde_json::{Value, json};
 use tokio::time::{Instant, interval_at};
 
@@ -10,6 +11,8 @@ use super::invoke::invoke_for_demo;
 use super::local::{Stack, sample_state};
 use super::local_run::connect;
 use super::output::print;
+use crate::handler::Failure;
+use crate::lease::Clock;
 use crate::model::{Error, Stopped};
 use crate::stand_in::execution::{Ending, Stage};
 use crate::stand_in::http::Server;
@@ -20,19 +23,48 @@ const EXECUTIONS: usize = 1_200;
 /// The API's limit over time, as pairs of a starting second and the calls a second that it accepts from then on.
 const LIMITS: [(u64, f64); 3] = [(0, 20.0), (20, 10.0), (45, 20.0)];
 
-pub(super) async fn run() -> CliResult {
+/// What the API answers when it gets too many calls.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum Status {
+    #[value(name = "429")]
+    TooManyRequests,
+    #[value(name = "503")]
+    ServiceUnavailable,
+}
+
+impl Status {
+    fn code(self) -> u16 {
+        match self {
+            Self::TooManyRequests => 429,
+            Self::ServiceUnavailable => 503,
+        }
+    }
+
+    /// What the handler makes of the API's rejection.
+    fn failure(self, throttle: Failure) -> Failure {
+        match self {
+            Self::TooManyRequests => throttle,
+            Self::ServiceUnavailable => Failure::new("GatewayError", "503 Service Unavailable"),
+        }
+    }
+}
+
+pub(super) async fn run(status: Status) -> CliResult {
     let stack = Stack::new(sample_state()?)?;
     stack.stand_in.with(|model, _| model.jitter = Some(fastrand::Rng::new()));
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let vendor = Vendor::per_second(LIMITS[0].1);
     let called = vendor.clone();
-    let builder = Worker::builder().poll_time(Duration::from_secs(1)).handler(move |_: Value, _| called.call());
+    let builder = Worker::builder()
+        .poll_time(Duration::from_secs(1))
+        .handler(move |_: Value, _| called.call().map_err(move |it| status.failure(it)));
     let worker = connect(builder, std::slice::from_ref(&stack), &server).watch_arns(stack.machine.as_str()).build()?;
     for number in 0..EXECUTIONS {
         stack.start(json!({"number": number}).to_string().into())?;
     }
+    let code = status.code();
     print(format_args!(
-        "{EXECUTIONS} executions each need one call to an API that answers 429 when it gets too many.\n\
+        "{EXECUTIONS} executions each need one call to an API that answers {code} when it gets too many.\n\
          The worker has not been told the limit. Limits and rates are in calls a second.\n\n\
          second  API's limit  learned rate  accepted  rejected  waiting"
     ))?;
@@ -66,7 +98,7 @@ async fn invoke_until_all_have_ended(stack: &Stack, worker: &Worker) -> Result<(
 async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> CliResult {
     let second = Duration::from_secs(1);
     let mut seconds = interval_at(Instant::now() + second, second);
-    let mut limit = LIMITS[0].1;
+    let (mut limit, mut has_concluded) = (LIMITS[0].1, false);
     for number in 1.. {
         let accepted_before = vendor.accepted();
         let rejected_before = vendor.rejected();
@@ -74,8 +106,12 @@ async fn show_each_second(stack: &Stack, vendor: &Vendor, worker: &Worker) -> Cl
         let accepted = vendor.accepted() - accepted_before;
         let rejected = vendor.rejected() - rejected_before;
         let queue = count(stack, |stage| !matches!(stage, Stage::Ended { .. }));
-        let pace = worker.plan().memory_table.with_item(stack.activity.as_str(), |item| item.scope.learned_rate());
-        let pace = pace.map_or("-".to_owned(), |pace| format!("{pace:.1}"));
+        let learned = worker.plan().memory_table.with_item(stack.activity.as_str(), |item| item.clone());
+        if let Some(conclusion) = learned.evidence.conclusions(Clock::System.now()).next().filter(|_| !has_concluded) {
+            print(format_args!("The worker concludes: {conclusion}."))?;
+            has_concluded = true;
+        }
+        let pace = learned.scope.learned_rate().map_or("-".to_owned(), |pace| format!("{pace:.1}"));
         print(format_args!("{number:>6}  {limit:>11}  {pace:>12}  {accepted:>8}  {rejected:>8}  {queue:>7}"))?;
         if queue == 0 {
             break;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::config::{ActivitySpec, Config, Contract, Policy};
+use crate::config::{ActivitySpec, Config, Contract, Policy, dispute};
 use crate::invocation::{Mark, Reading};
 use crate::lease::Millis;
 
@@ -47,7 +47,13 @@ pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Readin
     // The worker reads the definitions when its first task arrives. Before that, a note on groups could be wrong.
     let is_known = contract.is_some() || config.watched.is_empty();
     let for_groups = policy.why_groups_are_held_back().filter(|_| spec.groups.is_some() && is_known);
-    let note = note.into_iter().chain(for_groups.map(str::to_owned)).reduce(|one, other| format!("{one}; {other}"));
+    let disagreement =
+        contract.and_then(dispute::describe).map(|what| format!("{what}. To avoid that, {}", dispute::FIX));
+    let note = note
+        .into_iter()
+        .chain(for_groups.map(str::to_owned))
+        .chain(disagreement)
+        .reduce(|one, other| format!("{one}; {other}"));
     InForce {
         requeue: Sourced { value: policy.requeues, source: source(given.requeues.is_some(), contract.is_some()) },
         breaker_failures: Sourced {
@@ -109,7 +115,7 @@ fn contract_of<'a>(
             Some("the circuit breaker needs a Retry rule for States.TaskFailed in every state that uses the activity")
         }
         Contract { passes_over_bad_rows: true, .. } => Some(
-            "the circuit breaker is off because a state is inside a Map that continues after any error, where bad \
+            "the circuit breaker is off because every state is inside a Map that continues after any error, where bad \
              items would keep the circuit breaker open",
         ),
         _ => None,

@@ -74,6 +74,8 @@ fn what_resume_ends(all: &BackPressure, group: Option<&str>, now: Millis) -> Str
         (state.pause_at(now).is_some(), "ended the pause"),
         (state.is_breaker_open(), "closed the circuit breaker"),
         (state.learned_rate().is_some(), "reset the learned rate"),
+        (state.learned_concurrency().is_some(), "reset the learned concurrency"),
+        (group.is_none() && all.evidence.conclusions(now).next().is_some(), "forgot which errors meant overload"),
         (group.is_none() && has_waiting_inputs, "ended the waits of throttled inputs"),
         (group.is_none() && has_held_groups, "resumed its groups"),
         (state.units.account.spent > state.units.account.paid, "cleared the units that were used beyond the limit"),

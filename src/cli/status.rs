@@ -13,7 +13,7 @@ use super::in_force::{self, InForce, Source as ValueSource};
 use super::output::print;
 use super::search::{self, Search};
 use super::source::Source;
-use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until};
+use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until, WindowStatus};
 use super::status_text::{show, show_limit};
 use crate::config::{ActivitySpec, LimitSpec, Limits};
 use crate::jobs::Index;
@@ -148,6 +148,7 @@ fn limit_status<'a>(spec: &'a LimitSpec, item: &Item, now: Millis) -> LimitStatu
         limits: limit_values(spec.limits, &item.back_pressure.scope, now),
         pause: pause_of(&item.back_pressure.scope, now),
         pace: item.back_pressure.scope.learned_rate(),
+        window: window_of(&item.back_pressure.scope),
     }
 }
 
@@ -162,6 +163,7 @@ fn held_back_groups(deployed: Limits, item: &Item, now: Millis) -> Vec<GroupStat
             pause: pause_of(state, now),
             breaker_open: state.is_breaker_open(),
             pace: state.learned_rate(),
+            window: window_of(state),
         }
     }));
     groups.sort_by_key(|it| (it.pause.is_none() && !it.breaker_open, it.value.clone()));
@@ -179,6 +181,10 @@ fn limit_values(deployed: Limits, state: &ScopeState, now: Millis) -> LimitValue
         overridden_ends: ends.filter_map(|((key, value), end)| Some((key, time_of(value.and(end)?)))).collect(),
         overrides: overrides.clone(),
     }
+}
+
+fn window_of(state: &ScopeState) -> Option<WindowStatus> {
+    state.pacing.window.map(|window| WindowStatus { calls: window.calls, detail: window.explain() })
 }
 
 fn pause_of(state: &ScopeState, now: Millis) -> Option<Until> {
@@ -226,6 +232,8 @@ fn status<'a>(
         breaker_open: item.back_pressure.scope.is_breaker_open(),
         breaker_error: item.back_pressure.scope.breaker.open_error.clone(),
         pace: item.back_pressure.scope.learned_rate(),
+        window: window_of(&item.back_pressure.scope),
+        conclusions: item.back_pressure.evidence.conclusions(now).collect(),
         throttled_inputs: item.back_pressure.inputs.set_aside(now),
         suspect_inputs: if item.crashes.watch_until > now { item.crashes.suspects.len() } else { 0 },
         limits: limit_values(spec.limits(), &item.back_pressure.scope, now),

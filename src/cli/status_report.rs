@@ -26,6 +26,9 @@ pub(super) struct Status<'a> {
     pub(super) breaker_error: Option<String>,
     /// The learned rate, in calls a second.
     pub(super) pace: Option<f64>,
+    pub(super) window: Option<WindowStatus>,
+    /// What the worker has concluded about errors that it doesn't know by name.
+    pub(super) conclusions: Vec<String>,
     /// How many inputs are set aside because the API throttled them.
     pub(super) throttled_inputs: usize,
     /// How many inputs will run alone, because a worker died while it was running them.
@@ -59,6 +62,7 @@ pub(super) struct LimitStatus<'a> {
     pub(super) limits: LimitValues,
     pub(super) pause: Option<Until>,
     pub(super) pace: Option<f64>,
+    pub(super) window: Option<WindowStatus>,
 }
 
 #[derive(Serialize)]
@@ -70,6 +74,14 @@ pub(super) struct GroupStatus {
     pub(super) pause: Option<Until>,
     pub(super) breaker_open: bool,
     pub(super) pace: Option<f64>,
+    pub(super) window: Option<WindowStatus>,
+}
+
+/// The learned concurrency, and the same in words with its reason.
+#[derive(Serialize)]
+pub(super) struct WindowStatus {
+    pub(super) calls: usize,
+    pub(super) detail: String,
 }
 
 #[derive(Serialize)]

@@ -4,7 +4,7 @@ use super::blocked::Blocked;
 use super::error::CliResult;
 use super::in_force::{InForce, Source};
 use super::output::{one_line, print};
-use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until};
+use super::status_report::{GroupStatus, Job, LimitStatus, LimitValues, Status, Until, WindowStatus};
 
 pub(super) fn show(status: &Status) -> CliResult {
     // A cause includes an error's name, which comes from the user's code and may contain control characters.
@@ -36,10 +36,13 @@ pub(super) fn show(status: &Status) -> CliResult {
     };
     let name = status.name;
     let limit = override_line(&status.limits);
-    let pace = pace_line(status.pace);
+    let pace = learned_lines(status.pace, status.window.as_ref());
     print(format_args!(
         "{name}\n  {forecast}\n  blocked: {blocked}\n  pause:   {pause}{limit}{pace}\n  lease:   {lease}"
     ))?;
+    for conclusion in &status.conclusions {
+        print(format_args!("  errors:  {}", one_line(conclusion)))?;
+    }
     show_in_force(&status.in_force)?;
     if status.throttled_inputs > 0 {
         print(format_args!("  inputs:  {} set aside, because the API throttles them", status.throttled_inputs))?;
@@ -67,7 +70,7 @@ pub(super) fn show(status: &Status) -> CliResult {
     })
 }
 
-fn show_group(GroupStatus { value, limits, pause, breaker_open, pace }: &GroupStatus) -> CliResult {
+fn show_group(GroupStatus { value, limits, pause, breaker_open, pace, window }: &GroupStatus) -> CliResult {
     let paused = pause.as_ref().map(|Until { cause, until, .. }| {
         format!("paused until {}: {}", until.as_deref().unwrap_or("`resume`"), cause.as_deref().unwrap_or_default())
     });
@@ -75,6 +78,7 @@ fn show_group(GroupStatus { value, limits, pause, breaker_open, pace }: &GroupSt
         paused.or(breaker_open.then(|| "its circuit breaker is open, so its next task is a probe".to_owned())),
         limits.overridden.map(|_| super::limit::describe(&limits.overrides, limits.deployed)),
         pace.map(|pace| format!("{pace:.2} calls a second, learned from throttles")),
+        window.as_ref().map(|window| window.detail.clone()),
     ];
     let reasons = one_line(&Vec::from_iter(reasons.into_iter().flatten()).join("; "));
     print(format_args!("    {value:?}: {reasons}"))
@@ -102,14 +106,19 @@ fn show_in_force(InForce { requeue, breaker_failures, heartbeat_seconds, input_e
     lines.iter().try_for_each(|line| print(format_args!("  {}", one_line(line))))
 }
 
-pub(super) fn show_limit(LimitStatus { name, limits, pace, .. }: &LimitStatus) -> CliResult {
+pub(super) fn show_limit(LimitStatus { name, limits, pace, window, .. }: &LimitStatus) -> CliResult {
     let values = limits.deployed.by_key().into_iter().filter_map(|(key, value)| Some(format!("{key} {}", value?)));
     let deployed = Vec::from_iter(values).join(", ");
-    print(format_args!("{name}, a named limit\n  shares:  {deployed}{}{}", override_line(limits), pace_line(*pace)))
+    print(format_args!(
+        "{name}, a named limit\n  shares:  {deployed}{}{}",
+        override_line(limits),
+        learned_lines(*pace, window.as_ref())
+    ))
 }
 
-fn pace_line(pace: Option<f64>) -> String {
-    pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles")).unwrap_or_default()
+fn learned_lines(pace: Option<f64>, window: Option<&WindowStatus>) -> String {
+    let pace = pace.map(|pace| format!("\n  pace:    {pace:.2} calls a second, learned from throttles"));
+    pace.into_iter().chain(window.map(|window| format!("\n  window:  {}", window.detail))).collect()
 }
 
 /// The `limit:` line, or an empty string if no limit is overridden.

@@ -11,7 +11,7 @@ use crate::model::states::{
 };
 
 /// An error name that no rule lists, so only a catch-all rule retries it.
-const ANY_OTHER_ERROR: &str = "any other error";
+pub(super) const ANY_OTHER_ERROR: &str = "any other error";
 /// The timeout that the worker assumes when a state computes it from a path or an expression, which it can't evaluate.
 pub(super) const COMPUTED_SECONDS: u32 = 6;
 
@@ -19,10 +19,6 @@ pub(super) const COMPUTED_SECONDS: u32 = 6;
 const FEWEST_RETRIES_OF_A_LOOP: f64 = 10.0;
 /// These names are for faults, however often a state retries them.
 const FAULT_PREFIXES: [&str; 3] = ["States.", "Worker.", "Lambda."];
-
-/// What to do about a `Contract::dispute`.
-pub(crate) const TO_END_A_DISPUTE: &str =
-    "give the odd state an activity of its own, or give all the states the same rules";
 
 /// Keyed by the activity's ARN. An activity that no state uses has no entry.
 pub(crate) type Contracts = BTreeMap<String, Contract>;
@@ -171,19 +167,6 @@ impl Contract {
         self.own_loops.clone_from(&current.own_loops);
         self.disputed_errors.clone_from(&current.disputed_errors);
         self.passes_over_bad_rows = current.passes_over_bad_rows;
-    }
-
-    /// What the states disagree about and what follows from that, if they do.
-    pub(crate) fn dispute(&self) -> Option<String> {
-        let about = |name: &String| match name.as_str() {
-            ANY_OTHER_ERROR => "only some are in a Map that continues after any error".to_owned(),
-            _ => format!("only some take {name} for a normal answer"),
-        };
-        let disputes = self.disputed_errors.iter().map(about).reduce(|all, next| format!("{all}, and {next}"))?;
-        Some(format!(
-            "the states that use the activity disagree: {disputes}. A task doesn't say which state sent it, so a run of \
-             such errors holds the whole queue, as an outage would"
-        ))
     }
 
     /// Whether every state would run the handler again after this error.

@@ -3,6 +3,8 @@
 mod activity;
 mod contract;
 mod descriptors;
+#[cfg(feature = "main")]
+pub(crate) mod dispute;
 mod echo;
 mod entries;
 mod entry;

@@ -8,6 +8,8 @@ use super::handler_start::HandlerStart;
 use super::shared::Drain;
 use super::timing::earliest;
 use crate::admission::{Blocked, Reason};
+use crate::config::settings::TASK_TIMEOUT_SECONDS;
+use crate::lease::time_of;
 
 impl ActivityDrain {
     /// A worker that can't work leaves the lease to one that may be able to.
@@ -131,10 +133,23 @@ impl ActivityDrain {
         earliest([blocked.until, Some(self.blocked.next_look(now))])
     }
 
+    /// One call that hangs can keep a handler from taking any other.
+    fn name_oldest_call(&self, drain: &Drain) -> String {
+        let Some((input, started)) = drain.admission.lock().oldest_call(self.queue) else { return String::new() };
+        let advice = match self.spec.task_timeout {
+            Some(_) => String::new(),
+            None => format!(". If calls can hang, set {TASK_TIMEOUT_SECONDS}"),
+        };
+        format!(
+            ". The oldest call has been running since {}, and its input_digest is {input}{advice}",
+            time_of(started)
+        )
+    }
+
     /// A reason in words, for the log and `status`.
     pub(super) fn explain(&self, drain: &Drain, reason: Reason) -> String {
         let known_here = match reason {
-            Reason::NoRoom => self.runner.handler.why_no_room(),
+            Reason::NoRoom => self.runner.handler.why_no_room().map(|why| why + &self.name_oldest_call(drain)),
             Reason::NotHolder => drain.leases_of(self.queue).into_iter().rev().find_map(|lease| lease.why_not_holder()),
             _ => None,
         };

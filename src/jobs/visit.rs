@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::items::{ABANDON_AFTER, Job, call_seq};
 use super::record::record_outcome;
 use super::{OpenJobs, SweepContext};
-use crate::admission::{Outcome, Verdict};
+use crate::admission::Outcome;
 use crate::handler::{Failure, names};
 use crate::lease::Millis;
 use crate::model::{Arn, Error, Fields, Resource, TaskOutcome};

@@ -103,6 +103,17 @@ impl Backlog {
         self.executions.iter().filter(|execution| !self.has_succeeded(**execution)).count()
     }
 
+    /// When an execution ended, and the error that it failed with.
+    pub(super) fn end_of(&self, execution: usize) -> Option<(Duration, Option<String>)> {
+        let last_step =
+            self.rig.stack.stand_in.with(|model, _| model.executions[execution].history.last().map(|it| it.0));
+        let error = match self.rig.ending(execution)? {
+            Ending::Failed { error, .. } => Some(error),
+            _ => None,
+        };
+        Some((last_step? - self.rig.began, error))
+    }
+
     pub(super) fn timeouts(&self) -> usize {
         self.rig.stack.stand_in.with(|model, _| {
             let steps = self.executions.iter().flat_map(|execution| &model.executions[*execution].history);

@@ -1,6 +1,6 @@
 //! What lies between a worker and the stand-in: it delays, spoils and records calls.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -86,6 +86,8 @@ pub(super) struct Network {
     stand_in: StandIn,
     round_trip: Duration,
     script: Mutex<Script>,
+    /// Each task's input differs from every other's, as when its state puts the time or the count of retries in it.
+    pub(super) varies_inputs: AtomicBool,
     records: Mutex<Vec<Record>>,
     /// The size of the largest item that a wake-up has been counted in.
     pub(super) largest_wake_up: AtomicUsize,
@@ -97,6 +99,7 @@ impl Network {
         Arc::new(Self {
             stand_in,
             round_trip,
+            varies_inputs: AtomicBool::new(false),
             script: Mutex::new(script),
             records: Mutex::default(),
             largest_wake_up: AtomicUsize::new(0),
@@ -232,7 +235,15 @@ impl Reply for Option<Task> {
 impl Service for Network {
     fn poll<'a>(&'a self, activity: &'a Arn, worker: &'a str) -> Call<'a, Option<Task>> {
         let (service, own, worker) = (self.stand_in.clone(), activity.clone(), worker.to_owned());
-        self.carry(Op::Poll, About::Resource(activity), Box::pin(async move { service.poll(&own, &worker).await }))
+        let varies_inputs = self.varies_inputs.load(Ordering::Relaxed);
+        let polling = async move {
+            let mut task = service.poll(&own, &worker).await?;
+            if let Some(task) = task.as_mut().filter(|task| varies_inputs && task.input.contains("number")) {
+                task.input = task.input.replacen('{', &format!(r#"{{"try":{},"#, fastrand::u64(..)), 1);
+            }
+            Ok(task)
+        };
+        self.carry(Op::Poll, About::Resource(activity), Box::pin(polling))
     }
 
     fn heartbeat<'a>(&'a self, _: &'a str, token: &'a TaskToken) -> Call<'a, ()> {

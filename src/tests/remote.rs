@@ -196,6 +196,15 @@ impl Remote {
         worker.handler(call)
     }
 
+    /// A line for each second, with `+` for each call that was accepted and `-` for each that was not.
+    pub(super) fn print_calls(&self) {
+        let second = |call: &Call| (call.at - self.began).as_secs();
+        for calls in self.calls.lock().unwrap().chunk_by(|one, next| second(one) == second(next)) {
+            let marks = String::from_iter(calls.iter().map(|call| if call.is_accepted { '+' } else { '-' }));
+            println!("{:>5} s {marks}", second(&calls[0]));
+        }
+    }
+
     /// The calls from then on.
     pub(super) fn since(&self, from: Instant) -> Vec<Call> {
         self.calls.lock().unwrap().iter().filter(|call| call.at >= from).copied().collect()

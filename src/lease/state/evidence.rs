@@ -11,6 +11,8 @@ use crate::lease::digest::Digest;
 
 /// They take 11 bytes each in the item. Further inputs are not counted.
 const MOST_INPUTS: usize = 5_000;
+/// As long as a learned rate lasts.
+const FORGOTTEN_AFTER: Millis = 3_600_000;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -95,6 +97,12 @@ impl OverloadSign {
     }
 }
 
+impl Overload {
+    fn is_stale(self, now: Millis) -> bool {
+        now >= self.at.saturating_add(FORGOTTEN_AFTER)
+    }
+}
+
 impl ErrorTag {
     pub(crate) fn of(name: &str) -> Self {
         Self(Digest::of(name).short() as u16 >> 1)
@@ -105,6 +113,24 @@ impl Evidence {
     pub(crate) fn overload_by(&self, tag: ErrorTag) -> Option<OverloadSign> {
         let mut overloads = self.errors.iter().filter_map(|(name, error)| Some((name, error.overload?.sign)));
         overloads.find(|(name, _)| ErrorTag::of(name) == tag).map(|(_, sign)| sign)
+    }
+
+    /// The errors that are taken for overload, each in a sentence.
+    #[cfg(feature = "stand-in")]
+    pub(crate) fn conclusions(&self, now: Millis) -> impl Iterator<Item = String> {
+        let current = move |error: &JudgedError| error.overload.filter(|overload| !overload.is_stale(now));
+        self.errors.iter().filter_map(move |(name, error)| Some(current(error)?.sign.conclusion(name)))
+    }
+
+    /// Forgets each error, conclusion and input that has had no news for an hour or two.
+    pub(crate) fn forget_old(&mut self, now: Millis) {
+        self.errors.retain(|_, error| now < error.failed_at.saturating_add(FORGOTTEN_AFTER));
+        self.errors.values_mut().for_each(|error| _ = error.overload.take_if(|overload| overload.is_stale(now)));
+        let inputs = &mut self.failed_inputs;
+        if !inputs.each.is_empty() && now >= inputs.swept_at.saturating_add(FORGOTTEN_AFTER) {
+            inputs.swept_at = now;
+            Arc::make_mut(&mut inputs.each).retain(|_, entry| !std::mem::replace(&mut entry.is_unseen, true));
+        }
     }
 
     /// A successor that doesn't know of an overload would use up its tasks' retries.
@@ -147,14 +173,6 @@ impl FailedInputs {
         let failed = self.get(input)?;
         Arc::make_mut(&mut self.each).remove(&input.short());
         Some(failed)
-    }
-
-    /// Once in each `interval`, forgets the inputs that did not fail in the last.
-    pub(crate) fn forget_unseen(&mut self, interval: Millis, now: Millis) {
-        if !self.each.is_empty() && now >= self.swept_at.saturating_add(interval) {
-            self.swept_at = now;
-            Arc::make_mut(&mut self.each).retain(|_, entry| !std::mem::replace(&mut entry.is_unseen, true));
-        }
     }
 
     /// Forgets half of them, and says whether there were any.

@@ -170,7 +170,7 @@ impl Window {
             WindowCause::Cap { calls, .. } => format!("the API has rejected calls while {calls} were running"),
             WindowCause::Timeouts { .. } => "calls have timed out while more were running".to_owned(),
         };
-        format!("calls at most {} at a time, because {why}", self.calls)
+        format!("at most {} at a time, because {why}", self.calls)
     }
 }
 

@@ -5,11 +5,11 @@ mod definitions;
 mod host;
 mod incidents;
 mod operator;
-mod random;
+pub(super) mod random;
 mod scenario;
 mod settings;
 mod tenants;
-mod vendors;
+pub(super) mod vendors;
 
 // Playing it out.
 mod arrivals;
@@ -33,7 +33,7 @@ mod stalls;
 mod turns;
 
 // Running many seeds.
-mod survey;
+pub(super) mod survey;
 
 use super::network::Effect;
 use super::rig::secs;
@@ -47,10 +47,14 @@ use sabotage::Sabotage;
 use scenario::Scenario;
 
 fn simulate(seed: u64, sabotage: Option<Sabotage>) -> History {
+    on_paused_clock(seed, async { world::run(Scenario::new(seed), sabotage).await })
+}
+
+pub(super) fn on_paused_clock<T>(seed: u64, run: impl Future<Output = T>) -> T {
     // The worker's own jitter comes from here.
     fastrand::seed(seed);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(world::run(Scenario::new(seed), sabotage))
+    runtime.block_on(run)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

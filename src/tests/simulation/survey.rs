@@ -29,7 +29,7 @@ struct Totals {
 }
 
 /// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
-pub(super) fn seeds() -> Range<u64> {
+pub(in crate::tests) fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return 0..60 };
     let number = |text: &str| text.trim().parse::<u64>().expect("SIMULATION_SEEDS should be like 7 or 0..1000");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
@@ -103,15 +103,21 @@ fn print_calls(history: &History, complaint: &str) {
     }
 }
 
-#[test]
-fn every_promise_holds() {
-    let (next, totals) = (AtomicU64::new(seeds().start), Mutex::<Totals>::default());
+/// Runs the seeds on all cores.
+pub(in crate::tests) fn for_each_seed(run: impl Fn(u64) + Sync) {
+    let next = AtomicU64::new(seeds().start);
     let take_share = || {
         let own_seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        own_seeds.take_while(|seed| seeds().contains(seed)).for_each(|seed| try_seed(seed, &totals));
+        own_seeds.take_while(|seed| seeds().contains(seed)).for_each(&run);
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(take_share)));
+}
+
+#[test]
+fn every_promise_holds() {
+    let totals = Mutex::<Totals>::default();
+    for_each_seed(|seed| try_seed(seed, &totals));
 
     let Totals { invocations, tasks, spoiled_calls, failed_seeds, known, examples, shares, shares_of_known } =
         totals.into_inner().unwrap();

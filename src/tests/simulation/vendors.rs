@@ -10,7 +10,7 @@ use crate::tests::remote::{Habits, NO_LIMIT, Outages, Signal};
 use crate::tests::rig::secs;
 
 /// `rate` is its limit in calls a second, if it has one.
-pub(super) fn generate(random: &mut Rng, rate: Option<f64>, longest_call: Duration) -> Habits {
+pub(in crate::tests) fn generate(random: &mut Rng, rate: Option<f64>, longest_call: Duration) -> Habits {
     let limit = rate.map_or(NO_LIMIT, |rate| limit(random, rate));
     let retry_after = Signal::RetryAfter(pick(random, [1, 1, 3, 30]));
     let signal = pick(random, [retry_after, retry_after, Signal::ErrorName, Signal::ErrorName, Signal::Unknown]);
@@ -38,7 +38,7 @@ pub(super) fn generate(random: &mut Rng, rate: Option<f64>, longest_call: Durati
     habits
 }
 
-fn limit(random: &mut Rng, per_second: f64) -> Limit {
+pub(in crate::tests) fn limit(random: &mut Rng, per_second: f64) -> Limit {
     let window = secs(pick(random, [1, 1, 10, 60]));
     let calls = (per_second * window.as_secs_f64()).ceil() as usize;
     let counts_rejected = random.bool();
