@@ -129,12 +129,9 @@ impl Judge {
         Judgement { overload, is_singled_out: earlier.is_singled_out, deserves_requeue }
     }
 
-    /// An outage explains the latest failures, so their inputs start afresh. If they succeed afterwards, that doesn't
-    /// show that their error means overload.
+    /// An outage explains the latest failures, so the success that ends it singles out none of their inputs.
     pub(super) fn breaker_opened(&mut self) {
-        for (_, _, input) in std::mem::take(&mut self.unexplained) {
-            self.evidence.failed_inputs.remove(input);
-        }
+        self.unexplained.clear();
     }
 
     /// Whether a state's own loop, which `lasts` this long, has seen no success for half of that time.

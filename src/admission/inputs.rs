@@ -111,8 +111,11 @@ impl Inputs {
         let (entry, is_evidence) = match self.blame(input) {
             None if self.is_common(input) => (ThrottledInput { other_cause: Some(Cause::CommonInput), ..first }, true),
             None => (first, true),
-            // It was under way at the last throttle, and is part of that one.
-            Some(last) if started < last.at => (last, last.repeats == 0),
+            // It was under way at the first throttle, so several executions have this input.
+            Some(last) if started < last.at && last.repeats == 0 => {
+                (ThrottledInput { other_cause: Some(Cause::CommonInput), ..last }, true)
+            }
+            Some(last) if started < last.at => (last, false),
             Some(last) => {
                 let wait = wait.max(next_wait(last.wait).max(FIRST_OWN_WAIT));
                 let other_cause = last.other_cause.filter(|other_cause| *other_cause == Cause::Widespread);
@@ -160,9 +163,10 @@ impl Inputs {
     }
 }
 
-/// Drops the details of the input that is least blamed.
+/// Drops the details of the input that is least blamed. One that may not be to blame goes last, since nothing would be
+/// left of it, and its next throttle would be news again.
 fn make_room(known: &mut ThrottledInputs) {
-    let least_blamed = known.each.iter().min_by_key(|(_, it)| (it.repeats > 0, it.until()));
+    let least_blamed = known.each.iter().min_by_key(|(_, it)| (it.other_cause.is_some(), it.repeats > 0, it.until()));
     let Some((digest, input)) = least_blamed.map(|(digest, input)| (*digest, *input)) else { return };
     known.edit().remove(&digest);
     if input.other_cause.is_none() && known.more.len() < MOST_MORE_INPUTS {

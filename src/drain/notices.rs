@@ -80,7 +80,7 @@ impl Notices {
 
     /// What the worker now takes an error to mean.
     pub(super) fn concluded(&self, conclusion: &str) {
-        warn!(activity = self.activity, conclusion, "the worker has judged an error by what followed it");
+        warn!(activity = self.activity, "{conclusion}");
     }
 
     /// Logs why groups get less than they could, once in a drain.

@@ -190,10 +190,10 @@ impl Item {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
-    use crate::lease::{CallSeq, Failing, Pace, Pause, PauseKind, StoredGroup, ThrottledInput};
+    use crate::lease::{CallSeq, Failing, Pace, Pause, PauseKind, Phase, ProbeDown, StoredGroup, ThrottledInput};
 
     fn stored() -> Attributes {
         serde_json::from_str(include_str!("../../tests/stored/lease-item-1.json")).unwrap()
@@ -209,19 +209,50 @@ mod tests {
         assert_written_back_whole(stored());
     }
 
+    /// Each release steers in its own way, so this turns into a phase. The learned rate itself has to stay.
+    fn remove_what_steers_a_pace(attribute: &str, value: &mut Value) {
+        if let ("pace", Some(pace)) = (attribute, value.as_object_mut()) {
+            pace.retain(|field, _| !["ceiling", "floor", "early_cuts"].contains(&field.as_str()));
+        }
+        let groups = value.get_mut("held").and_then(Value::as_object_mut).filter(|_| attribute == "groups");
+        for group in groups.into_iter().flat_map(|groups| groups.values_mut()) {
+            for steering in ["/p/1", "/p/2", "/v/3", "/v/4"] {
+                group.pointer_mut(steering).map(Value::take);
+            }
+            group.as_object_mut().unwrap().remove("s");
+        }
+    }
+
     #[track_caller]
     fn assert_written_back_whole(stored: Attributes) {
         let item = Item::read(stored.clone()).unwrap();
         let mut written = item.next_revision();
         assert_eq!(written.insert("revision".to_owned(), json!(item.revision)), Some(json!(item.revision + 1)));
         // A write leaves alone what it doesn't set.
-        for (name, value) in stored.iter().filter(|(name, _)| *name != "id" && *name != "wake_ups") {
-            let mut kept = written[name].clone();
+        for (name, value) in stored.iter().filter(|(name, _)| !["id", "wake_ups", "burst"].contains(&name.as_str())) {
+            let (mut kept, mut value) = (written[name].clone(), value.clone());
+            [&mut kept, &mut value].into_iter().for_each(|it| remove_what_steers_a_pace(name, it));
             // An older pause gains its kind.
             if value.is_object() && value.get("kind").is_none() {
                 kept.as_object_mut().unwrap().remove("kind");
             }
-            assert_eq!(kept, *value, "{name}");
+            assert_eq!(kept, value, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_pace_that_was_stored_without_a_phase_keeps_its_rate_and_gains_one() {
+        let dip = json!({"length": 40.0, "back_to": 4.5, "calls": 12.0, "throttles": 1.0});
+        let probe = ProbeDown { length: 40.0, back_to: 4.5, calls: 12.0, rejections: 1.0 };
+        for (ceiling, dip, phase) in [
+            (Value::Null, Value::Null, Phase::SlowStart { from: 3.0 }),
+            (json!(3.75), Value::Null, Phase::ProbeUp { from: 3.5 }),
+            (json!(5.25), dip, Phase::ProbeDown(probe)),
+        ] {
+            let stored = json!({"per_second": 3.5, "ceiling": ceiling, "floor": 3.0, "dip": dip, "early_cuts": 2,
+                "has_long_window": true, "throttled_at": 7});
+            let pace = Pace { per_second: 3.5, phase, has_long_window: true, throttled_at: 7, ..Pace::default() };
+            assert_eq!(serde_json::from_value::<Pace>(stored).unwrap(), pace);
         }
     }
 
@@ -239,6 +270,7 @@ mod tests {
             include_str!("../../tests/stored/lease-item-1-more-inputs.json"),
             include_str!("../../tests/stored/lease-item-1-many-groups.json"),
             include_str!("../../tests/stored/lease-item-1-recent.json"),
+            include_str!("../../tests/stored/lease-item-1-overloaded.json"),
         ] {
             assert_written_back_whole(serde_json::from_str(text).unwrap());
         }
@@ -254,6 +286,9 @@ mod tests {
         for group in written["groups"]["held"].as_object_mut().unwrap().values_mut() {
             assert!(group.as_object_mut().unwrap().remove("a").is_some(), "{group} should be marked as failing");
         }
+        // A pace's ceiling and floor become its phase.
+        let paced = &mut stored["groups"]["held"][Digest::of("42").to_string()];
+        (paced["p"][1], paced["p"][2]) = (paced["p"][0].clone(), json!(0));
         assert_eq!(written["groups"], json!({"held": stored["groups"]["held"]}));
         stored.remove("groups");
         assert_written_back_whole(stored);

@@ -75,7 +75,7 @@ async fn the_log_and_the_table_say_what_it_has_concluded_and_no_alarm_is_raised(
     backlog.drain(&remote.serve(backlog.worker()), HOUR).await;
     assert_eq!(logs.with("most calls fail with GatewayError, so it is treated as overload").len(), 1);
     let item = backlog.rig.item(backlog.rig.stack.activity.as_str());
-    assert_eq!(item["judged_errors"]["GatewayError"]["overload"]["sign"], "retries_succeed");
+    assert_eq!(item["evidence"]["errors"]["GatewayError"]["overload"]["sign"], "retries_succeed");
     assert_eq!(logs.with("paused").len(), 0);
 }
 
@@ -138,7 +138,8 @@ async fn a_lone_bad_execution_fails_after_its_own_retries() {
     let (backlog, remote) =
         (Backlog::on(STARTER, [json!({"too_large": 1})]), Remote::new(Habits::new(NO_LIMIT, Signal::Unknown), 1));
     backlog.drain(&remote.serve(backlog.worker()), HOUR).await;
-    assert!(last_failure(&backlog, &[0]) < secs(100));
+    // Each retry may wait for a tick.
+    assert!(last_failure(&backlog, &[0]) < secs(130));
     assert_eq!((most_calls_of_a_bad_input(&remote), backlog.requeues().1), (3, 0));
 }
 

@@ -63,7 +63,8 @@ fn requeue_and_the_breaker_are_on_only_where_every_state_allows_them() {
         (vec![task(json!([with(names::requeue_rule(), "MaxAttempts", json!(0))]), json!([]))], (false, None)),
         (vec![catches_all.clone(), parallel.clone()], (true, Some(10))),
         (vec![with(in_map(protected()), "Catch", json!([rule("States.ALL")]))], (true, Some(10))),
-        (vec![in_map(catches_all)], (true, None)),
+        (vec![in_map(catches_all.clone())], (true, None)),
+        (vec![in_map(catches_all), protected()], (true, Some(10))),
         (vec![in_map(parallel)], (true, None)),
         (vec![with(in_map(protected()), "ToleratedFailurePercentage", json!(5))], (true, None)),
     ] {
@@ -86,13 +87,34 @@ fn a_setting_comes_first() {
 }
 
 #[test]
-fn an_input_is_blamed_for_what_one_state_catches_or_gives_no_attempt() {
+fn an_input_is_blamed_for_what_one_state_catches_or_gives_no_attempt_unless_another_retries_that() {
     let retry = json!([rule("Busy"), with(rule("Invalid"), "MaxAttempts", json!(0)), rule("States.ALL")]);
     let one = task(retry, json!([rule("Busy"), rule("BadAddress"), rule("States.Timeout")]));
     let other = task(json!([rule("Busy"), rule("Down")]), json!([]));
-    let policy = policy(&[one, other], &[("BREAKER_IGNORE", "Mine")]);
-    assert_eq!(policy.input_errors, ["Mine", "BadAddress", "Invalid"]);
-    assert_eq!(["Busy", "Down", "Other"].map(|name| policy.is_retried(name)), [true, true, false]);
+    let agreed = policy(&[one.clone(), other], &[("BREAKER_IGNORE", "Mine")]);
+    assert_eq!(agreed.input_errors, ["Mine", "BadAddress", "Invalid"]);
+    assert_eq!(["Busy", "Down", "Other"].map(|name| agreed.is_retried(name)), [true, true, false]);
+
+    let disputed = policy(&[one, protected()], &[]);
+    assert_eq!(disputed.input_errors, [""; 0]);
+    assert_eq!(["BadAddress", "Invalid"].map(|name| disputed.is_retried(name)), [true, false]);
+}
+
+#[test]
+fn a_loop_is_an_error_that_is_retried_by_its_own_name_ten_times_or_more() {
+    let seconds = |name: &str, rule: Value, others: &[Value]| {
+        let state = task(json!([with(rule, "ErrorEquals", json!([name]))]), json!([]));
+        policy(&[&[state], others].concat(), &[]).own_loop(name).map(|time| time.as_secs())
+    };
+    let steady = |retries: u32| json!({"IntervalSeconds": 5, "BackoffRate": 1, "MaxAttempts": retries});
+    assert_eq!([9, 10, 2_000].map(|retries| seconds("Wait", steady(retries), &[])), [None, Some(50), Some(10_000)]);
+    assert_eq!(seconds("Wait", json!({"MaxAttempts": 10}), &[]), Some(1_023));
+    assert_eq!(
+        seconds("Wait", json!({"MaxAttempts": 10, "MaxDelaySeconds": 2, "JitterStrategy": "FULL"}), &[]),
+        Some(9)
+    );
+    assert_eq!(["Lambda.Unknown", "Worker.Retryable"].map(|name| seconds(name, steady(10), &[])), [None, None]);
+    assert_eq!(seconds("Wait", steady(10), &[protected()]), None, "another state takes it for a fault");
 }
 
 /// Its vendor throttles every call until then.

@@ -15,6 +15,9 @@ use crate::worker::Builder;
 
 pub(super) const NO_LIMIT: Limit = Limit::Concurrency { calls: usize::MAX };
 
+/// For a call that it rejects with `Signal::Unknown`, and for one that times out in its queue.
+pub(super) const UNKNOWN_ERRORS: [&str; 2] = ["GatewayError", "ReadTimeout"];
+
 /// How the handler passes a 429 on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Signal {
@@ -145,7 +148,7 @@ impl Remote {
             return std::future::pending().await;
         }
         sleep(answered_after.unwrap_or(habits.callers_timeout())).await;
-        answered_after.map(drop).ok_or_else(|| Failure::thrown("ReadTimeout", "", "the vendor was too slow"))
+        answered_after.map(drop).ok_or_else(|| Failure::thrown(UNKNOWN_ERRORS[1], "", "the vendor was too slow"))
     }
 
     /// The error is the wait that it would ask for.
@@ -216,7 +219,7 @@ impl Signal {
         match self {
             Self::RetryAfter(seconds) => Failure::retry_after(wait.max(secs(seconds)), "429"),
             Self::ErrorName => Failure::thrown("RateLimitError", "", "429"),
-            Self::Unknown => Failure::thrown("GatewayError", "", "503"),
+            Self::Unknown => Failure::thrown(UNKNOWN_ERRORS[0], "", "503"),
         }
     }
 }

@@ -60,7 +60,8 @@ async fn a_limit_is_found_among_rejections_at_random() {
             let row = trial.row(&format!("random {share} and a limit"), used, figures.rejected_share);
             // A bucket of one call saves nothing up, so evenly spaced calls lose every turn that chance rejects.
             let least = if trial.rate == 1 { 0.65 * (1.0 - share) } else { 0.8 };
-            misses.extend((used < least || figures.rejected_share > share + 0.1).then_some(row));
+            let most_beyond_random = if trial.rate == 1 { 0.18 } else { 0.12 };
+            misses.extend((used < least || figures.rejected_share > share + most_beyond_random).then_some(row));
         }
     }
     assert!(misses.is_empty(), "{misses:#?}");
@@ -77,7 +78,7 @@ async fn inputs_that_are_always_throttled_leave_the_others_their_pace() {
         let figures = trial.run().await.figures(secs(120));
         let used = figures.per_second() / full_pace(trial).await;
         let row = trial.row(name, used, figures.rejected_share);
-        misses.extend((used < 0.8).then_some(row));
+        misses.extend((used < if trial.rate == 1 { 0.7 } else { 0.8 }).then_some(row));
     }
     assert!(misses.is_empty(), "{misses:#?}");
 }

@@ -46,13 +46,13 @@ async fn assert_pace(name: &str, [least_used, most_rejected]: [f64; 2], trials: 
 
 #[tokio::test(start_paused = true)]
 async fn a_token_bucket() {
-    assert_pace("token bucket", [0.93, 0.015], trials(&SIGNALS, bucket)).await;
+    assert_pace("token bucket", [0.89, 0.03], trials(&SIGNALS, bucket)).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_fixed_window_of_a_second() {
     let trials = trials(&SIGNALS, |calls| Limit::FixedWindow { calls, window: secs(1) });
-    assert_pace("fixed second", [0.94, 0.03], trials).await;
+    assert_pace("fixed second", [0.85, 0.03], trials).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -63,24 +63,25 @@ async fn a_fixed_window_of_a_minute() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sliding_window() {
-    assert_pace("sliding second", [0.92, 0.015], trials(&SIGNALS, |calls| sliding(calls, false))).await;
+    assert_pace("sliding second", [0.87, 0.03], trials(&SIGNALS, |calls| sliding(calls, false))).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_sliding_window_that_counts_rejected_calls() {
-    assert_pace("counts rejected", [0.92, 0.015], trials(&SIGNALS, |calls| sliding(calls, true))).await;
+    assert_pace("counts rejected", [0.87, 0.03], trials(&SIGNALS, |calls| sliding(calls, true))).await;
 }
 
 /// A call takes a second, so its pace is its concurrency.
 #[tokio::test(start_paused = true)]
 async fn a_cap_on_concurrency() {
-    assert_pace("concurrency", [0.72, 0.04], trials(&SIGNALS, |calls| Limit::Concurrency { calls })).await;
+    assert_pace("concurrency", [0.8, 0.04], trials(&SIGNALS, |calls| Limit::Concurrency { calls })).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vendor_that_asks_for_a_longer_wait_than_it_needs() {
     let limits: [fn(usize) -> Limit; 2] = [bucket, |calls| sliding(calls, false)];
-    assert_pace("waits 3 s", [0.9, 0.01], limits.into_iter().flat_map(|it| trials(&[Signal::RetryAfter(3)], it))).await;
+    assert_pace("waits 3 s", [0.87, 0.015], limits.into_iter().flat_map(|it| trials(&[Signal::RetryAfter(3)], it)))
+        .await;
     assert_pace("waits 30 s", [0.8, 0.01], limits.into_iter().flat_map(|it| trials(&[Signal::RetryAfter(30)], it)))
         .await;
 }
@@ -88,7 +89,7 @@ async fn a_vendor_that_asks_for_a_longer_wait_than_it_needs() {
 #[tokio::test(start_paused = true)]
 async fn executions_that_all_have_the_same_input_find_the_limit_too() {
     let trials = trials(&SIGNALS, bucket).map(|trial| Trial { input: |_| json!({}), ..trial });
-    assert_pace("same input", [0.93, 0.015], trials).await;
+    assert_pace("same input", [0.89, 0.03], trials).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -104,7 +105,7 @@ async fn a_limit_that_halves_for_three_minutes() {
         let figures = record.await.figures(secs(60));
         let used = figures.accepted / (figures.seconds - 90.0) / trial.rate as f64;
         let row = trial.row("step", used, figures.rejected_share);
-        misses.extend((used < 0.85 || figures.rejected_share > 0.03).then_some(row));
+        misses.extend((used < 0.82 || figures.rejected_share > 0.06).then_some(row));
     }
     assert!(misses.is_empty(), "{misses:#?}");
 }

@@ -191,7 +191,7 @@ impl Limiter {
                 (ahead.calls as usize, if are_calls_short { window } else { 0 })
             }
         };
-        let has_room = self.running.len() + calls_ahead < window + spare;
+        let has_room = self.calls_elsewhere() + self.running.len() + calls_ahead < window + spare;
         if has_room { Ok(()) } else { Err(Blocked { is_advisory: true, ..Blocked::by(Reason::Concurrency) }) }
     }
 

@@ -10,7 +10,7 @@ use crate::admission::blocked::Scope;
 use crate::admission::outcome::{Fault, Outcome, Treatment, Verdict};
 use crate::admission::pace::{ROUND, Reaction, Rejection};
 use crate::config::USUAL_BREAKER_FAILURES;
-use crate::lease::{CallSeq, LONGEST_ROUND, Now, Pause, PauseKind, Rounds, millis};
+use crate::lease::{CallSeq, LONGEST_ROUND, Millis, Now, Pause, PauseKind, Rounds, millis};
 
 /// What a task that was revoked after its time is called in the pause's cause.
 const TIMED_OUT: &str = "States.Timeout";
@@ -81,10 +81,14 @@ impl Limiter {
         let ends_backoff = self.state.backoff.is_on(PauseKind::Api) && !self.pacer.predates_cut(call.attempt.started);
         let closes_breaker =
             self.state.is_breaker_open() && outcome.is_success() && call.seq > self.state.breaker.ignore_through;
+        // Nobody may have asked for a while after the pause.
+        let pause_end = self.state.backoff.pause.as_ref().map_or(Millis::MAX, Pause::end);
+        let end_of_refusal = (ends_backoff || closes_breaker).then(|| pause_end.min(call.seq.started()));
+        let is_alone = self.calls_elsewhere() == 0;
         if ends_backoff {
             self.state.backoff.end(PauseKind::Api);
         }
-        if ends_backoff || closes_breaker {
+        if end_of_refusal.is_some() {
             self.ramp.begin(now.instant);
         }
         match outcome {
@@ -93,7 +97,7 @@ impl Limiter {
             _ => {
                 self.last_success = Some(now.instant);
                 let (pacing, mut others) = (&mut self.state.pacing, self.running.values().map(|it| it.attempt.started));
-                self.pacer.succeeded(pacing, call.attempt, &mut others, ends_backoff || closes_breaker, now);
+                self.pacer.succeeded(pacing, call.attempt, is_alone.then_some(&mut others), end_of_refusal, now);
                 if refused > 0 {
                     self.pacer.partly_accepted(pacing, call.attempt, call.attempt.tasks - refused);
                 }
@@ -103,7 +107,14 @@ impl Limiter {
 
     fn rejection(&self, call: Call) -> Rejection {
         let is_in_backoff = self.state.backoff.is_on(PauseKind::Api);
-        Rejection { call: call.attempt, wait: 0, may_be_timeout: false, tests_pace: true, is_in_backoff }
+        Rejection {
+            call: call.attempt,
+            wait: 0,
+            may_be_timeout: false,
+            tests_pace: true,
+            has_groups: self.rules.has_groups,
+            is_in_backoff,
+        }
     }
 
     fn record_rejection(&mut self, rejection: Rejection, now: Now) -> Reaction {
@@ -111,7 +122,17 @@ impl Limiter {
             return Reaction::None;
         }
         let mut others = self.running.values().map(|call| call.attempt.started);
-        let reaction = self.pacer.rejected(&mut self.state.pacing, rejection, &mut others, now);
+        let is_alone = self.calls_elsewhere() == 0;
+        let reaction = self.pacer.rejected(&mut self.state.pacing, rejection, is_alone.then_some(&mut others), now);
+        if std::env::var("TRACE").is_ok() {
+            println!(
+                "TRACE {} {reaction:?} t={} n={} {:.2?}",
+                now.wall % 100_000_000 / 100,
+                rejection.tests_pace,
+                self.running.len(),
+                self.state.pacing
+            );
+        }
         if reaction == Reaction::Cut {
             self.last_start = Some(now.instant);
         }
@@ -156,6 +177,7 @@ impl Limiter {
         // One that ran during the pause is part of no round.
         if self.state.pause_at(now.wall).is_none() {
             self.state.backoff.record_failed_probe(kind, cause, tasks, now.wall);
+            self.pacer.probe_failed(&mut self.state.pacing);
         }
     }
 

@@ -201,6 +201,12 @@ impl Limiter {
         }
     }
 
+    /// At most this many calls of an earlier holder are still running, unless it has died.
+    fn calls_elsewhere(&self) -> usize {
+        let elsewhere = self.standing.slots_elsewhere();
+        elsewhere.all - elsewhere.of_lapsed_holders
+    }
+
     /// A named limit's concurrency counts calls, and the others' count tasks.
     pub(super) fn slots_for(&self, tasks: usize) -> usize {
         if self.scope == Scope::NamedLimit { tasks.min(1) } else { tasks }

@@ -9,9 +9,10 @@ use crate::lease::{Background, Pacing, Phase, ProbeDown};
 /// A share that is this much above the measured one goes unnoticed, since the measure is rough.
 const SLACK: f64 = 0.15;
 /// The sum may reach the first of these, plus the second times the share. Luck alone gets there about once in 10,000 calls.
-const TOLERATED_EXCESS: [f64; 2] = [3.0, 25.0];
-/// If a probe down meets a higher share, and a few more for bad luck, it is still above a limit.
+const TOLERATED_EXCESS: [f64; 2] = [2.0, 25.0];
+/// A probe down that meets a higher share is still above a limit.
 const HIGHEST_SHARE: f64 = 0.75;
+/// A probe down may meet this many rejections more or fewer than their share, by luck alone.
 const BAD_LUCK: f64 = 4.0;
 /// A lower share cuts the pace too seldom to matter.
 const LOWEST_SHARE: f64 = 0.01;
@@ -50,7 +51,8 @@ pub(super) fn is_one_too_many(pacing: &mut Pacing, part: f64, begins_run: bool) 
 
 /// With what this probe down has counted. Nothing if no rejection comes at random any more.
 pub(super) fn after(earlier: Option<Background>, probe: ProbeDown) -> Option<Background> {
-    let weight = earlier.map_or(0.0, |it| it.calls.min(MEMORY));
+    let has_ended = probe.rejections == 0.0 && share(earlier) * probe.length >= BAD_LUCK;
+    let weight = earlier.filter(|_| !has_ended).map_or(0.0, |it| it.calls.min(MEMORY));
     let rejections = weight * share(earlier) + probe.rejections;
     Some(Background { calls: weight + probe.length, rejections, excess: 0.0 })
         .filter(|it| share(Some(*it)) >= LOWEST_SHARE)

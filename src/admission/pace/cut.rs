@@ -20,7 +20,7 @@ const NEAR_LIMIT: f64 = 0.9;
 const DEEPEST: f64 = 0.5;
 
 /// Enough calls for random rejections to show, if they are common enough to matter.
-const SHORTEST_CRUISE: f64 = 10.0;
+const SHORTEST_CRUISE: f64 = 20.0;
 /// A cruise lasts this many times as long as the API made the queue wait, so waits take under a tenth of the time.
 const CRUISE_PER_WAIT: f64 = 10.0;
 /// With this many calls, the share of random rejections is known to within about `background::SLACK`.
@@ -39,17 +39,45 @@ pub(super) struct Cut {
     wait: Millis,
     /// A long wait is part of the throttle, so the pace must not be forgotten during it.
     end_of_wait: Millis,
+    slowest: f64,
     before: Option<Pace>,
+    is_undone: bool,
 }
 
 impl Cut {
-    pub(super) fn new(pacing: &Pacing, Rejection { call, wait, .. }: Rejection, last: Option<&Cut>, now: Now) -> Self {
+    pub(super) fn new(
+        pacing: &Pacing,
+        Rejection { call, wait, has_groups, .. }: Rejection,
+        last: Option<&Cut>,
+        now: Now,
+    ) -> Self {
         let since = last.map(|cut| cut.at);
-        Self { at: now.instant, call, since, wait, end_of_wait: now.wall + wait, before: pacing.pace.clone() }
+        // Broken tenants may go on being rejected at any pace. If a limit is that low, each group finds it for itself.
+        let slowest = if has_groups { FIRST_GUESS } else { SLOWEST };
+        Self {
+            at: now.instant,
+            call,
+            since,
+            wait,
+            end_of_wait: now.wall + wait,
+            slowest,
+            before: pacing.pace.clone(),
+            is_undone: false,
+        }
     }
 
     pub(super) fn phase_before(&self) -> Option<Phase> {
         self.before.as_ref().map(|pace| pace.phase)
+    }
+
+    /// A pace in `SlowStart` may be far too fast in any case, so its cut stands.
+    pub(super) fn undo(&mut self, pacing: &mut Pacing) {
+        let before = self.before.as_ref().filter(|before| !matches!(before.phase, Phase::SlowStart { .. }));
+        if let (Some(before), Some(pace), false) =
+            (before, &mut pacing.pace, std::mem::replace(&mut self.is_undone, true))
+        {
+            (pace.per_second, pace.phase) = (before.per_second, before.phase);
+        }
     }
 
     pub(super) fn apply(&self, pacing: &mut Pacing, starts: &Starts) {
@@ -69,8 +97,11 @@ impl Cut {
             false => before.per_second.min(accepted.max(FIRST_GUESS)),
         };
         let least = least_after_cut(before, rejected_at, random_share > 0.0);
-        pace.per_second = (HEADROOM * accepted.min(rejected_at)).max(least).max(SLOWEST);
-        pace.phase = if matches!(before.phase, Phase::Cruise { .. }) {
+        pace.per_second = (HEADROOM * accepted.min(rejected_at)).max(least).max(self.slowest);
+        pace.phase = if pace.per_second == self.slowest {
+            // No limit has been found.
+            Phase::SlowStart { from: 0.0 }
+        } else if matches!(before.phase, Phase::Cruise { .. }) {
             // No limit explains a rejection at a pace that the API has just accepted, unless that limit has fallen.
             probe_down(pace.per_second, rejected_at)
         } else if random_share > 0.0 {
@@ -86,8 +117,10 @@ impl Cut {
 /// Among random rejections a limit is noticed late, so where the pace has been proves nothing.
 fn least_after_cut(before: &Pace, rejected_at: f64, has_background: bool) -> f64 {
     match (before.phase, has_background) {
-        (Phase::SlowStart { .. }, true) => 0.0,
-        (Phase::SlowStart { from }, false) => HEADROOM * from.min(before.per_second),
+        (Phase::SlowStart { from }, _) => {
+            let proven = if has_background { 0.0 } else { HEADROOM * from.min(before.per_second) };
+            proven.max(FIRST_GUESS.min(DEEPEST * rejected_at))
+        }
         (Phase::ProbeUp { from }, false) => {
             let share = if rejected_at < SLOW_GROWTH * from { NEAR_LIMIT } else { DEEPEST };
             (HEADROOM * from).max(share * rejected_at)

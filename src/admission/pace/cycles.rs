@@ -7,35 +7,52 @@ use crate::lease::{Cycle, Millis, Pace, Phase};
 
 /// A longer cycle is an outage or a daily quota, and its calls say nothing of a rate.
 const LONGEST_CYCLE: Millis = 120_000;
-/// A pace of this many times the cycle's mean rate leaves the queue idle for half of the time, and is worth lowering.
-const TOO_FAST: f64 = 2.0;
-/// It is lowered to this many times that rate. If the cause is outages after all, it soon grows back.
+/// Fewer calls in a cycle are too few to count.
+const FEWEST_CALLS: usize = 5;
+/// A queue that is refused for over half of a cycle is slowed to this many times the cycle's mean rate. That is a quarter
+/// slower or more, so outages will let clearly fewer calls through.
 const SLOWER: f64 = 1.5;
 /// Two bursts that differ by no more than this share have met the same quota.
 const SAME_BURST: f64 = 0.1;
 
-/// The API has accepted a call that `started` then, after a time in which it accepted none.
-pub(super) fn begin_next(pace: &mut Pace, started: Millis) {
-    let burst_before_slowing = std::mem::take(&mut pace.last_burst) as f64;
-    let Some(cycle) = pace.cycle.replace(Cycle { began: started, calls: 0 }) else { return };
-    let length = started.saturating_sub(cycle.began);
-    if length == 0 || length > LONGEST_CYCLE || cycle.calls == 0 {
-        return;
+/// For a call that `started` then. If the API had been accepting nothing, it was back by `end_of_refusal`.
+pub(super) fn count_success(pace: &mut Pace, started: Millis, end_of_refusal: Option<Millis>) {
+    if let Some(end) = end_of_refusal {
+        let ended = pace.cycle.take();
+        if let Some(cycle) =
+            ended.filter(|it| it.calls >= FEWEST_CALLS && (it.began + 1..it.began + LONGEST_CYCLE).contains(&end))
+        {
+            learn(pace, cycle, end);
+        }
     }
-    let calls = cycle.calls as f64;
-    let mean_rate = calls * 1_000.0 / length as f64;
-    if (calls - burst_before_slowing).abs() <= SAME_BURST * burst_before_slowing {
-        pace.has_long_window = true;
-        slow_down(pace, mean_rate);
-    } else if pace.per_second > TOO_FAST * mean_rate {
-        pace.last_burst = cycle.calls;
-        slow_down(pace, SLOWER * mean_rate);
-    }
+    add_to(&mut pace.cycle, started);
 }
 
-fn slow_down(pace: &mut Pace, per_second: f64) {
-    if per_second < pace.per_second {
-        pace.per_second = per_second;
-        pace.phase = Phase::ProbeUp { from: per_second };
+/// A cycle begins with its first success.
+pub(super) fn add_to(cycle: &mut Option<Cycle>, started: Millis) {
+    let cycle = cycle.get_or_insert(Cycle { began: started, last_success: started, calls: 0 });
+    cycle.last_success = cycle.last_success.max(started);
+    cycle.calls += 1;
+}
+
+fn learn(pace: &mut Pace, cycle: Cycle, end: Millis) {
+    let (calls, length) = (cycle.calls as f64, end - cycle.began);
+    let mean_rate = calls * 1_000.0 / length as f64;
+    if pace.last_burst == 0 {
+        if cycle.last_success.saturating_sub(cycle.began) < length / 2 {
+            pace.last_burst = cycle.calls;
+            pace.slow_down_to(SLOWER * mean_rate);
+        }
+        return;
+    }
+    let change = calls / pace.last_burst as f64 - 1.0;
+    // Near the right pace, a burst may span several windows.
+    pace.has_long_window = change.abs() <= SAME_BURST || (pace.has_long_window && change > 0.0);
+    if pace.has_long_window {
+        pace.slow_down_to(mean_rate);
+    } else {
+        // Slowing down has only lost calls.
+        pace.last_burst = 0;
+        pace.phase = Phase::SlowStart { from: 0.0 };
     }
 }

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::lease::{Millis, Now, Pacing, Phase};
+use crate::lease::{Cycle, Millis, Now, Pacing, Phase};
 use cut::Cut;
 pub(super) use ramp::Ramp;
 pub(super) use starts::Attempt;
@@ -41,6 +41,8 @@ pub(super) struct Pacer {
     starts: Starts,
     last_cut: Option<Cut>,
     window: WindowFinder,
+    /// The successes from before there was a pace.
+    first_cycle: Option<Cycle>,
 }
 
 /// How the API turned one task of a call away.
@@ -53,6 +55,8 @@ pub(super) struct Rejection {
     pub(super) may_be_timeout: bool,
     /// If its input or its group may be to blame, it is no reason to cut the pace.
     pub(super) tests_pace: bool,
+    /// The scope's tasks come from many groups.
+    pub(super) has_groups: bool,
     /// It came while the scope was backing off from an API that rejects every call.
     pub(super) is_in_backoff: bool,
 }
@@ -89,21 +93,27 @@ impl Pacer {
         call
     }
 
-    /// The call has succeeded, while `others` are running. It `ends_refusal` if the API had been accepting nothing.
+    /// The call has succeeded, while `others` are running. If the API had been accepting nothing, it was back by
+    /// `end_of_refusal`.
     pub(super) fn succeeded(
         &mut self,
         pacing: &mut Pacing,
         call: Attempt,
         others: Running,
-        ends_refusal: bool,
+        end_of_refusal: Option<Millis>,
         now: Now,
     ) {
         self.window.succeeded(&mut pacing.window, call, others, now.instant);
-        let Some(pace) = &mut pacing.pace else { return };
-        if ends_refusal {
-            cycles::begin_next(pace, now.reading_at(call.started));
+        let started = now.reading_at(call.started);
+        match &mut pacing.pace {
+            Some(pace) => cycles::count_success(pace, started, end_of_refusal),
+            None => cycles::add_to(&mut self.first_cycle, started),
         }
-        pace.cycle.iter_mut().for_each(|cycle| cycle.calls += 1);
+    }
+
+    /// The API has refused a call even after a pause, so it was not the pace that the last cut should have blamed.
+    pub(super) fn probe_failed(&mut self, pacing: &mut Pacing) {
+        self.last_cut.iter_mut().for_each(|cut| cut.undo(pacing));
     }
 
     /// The call has failed for a reason that is not known. If that turns out to be overload, it must not look accepted.
@@ -120,9 +130,14 @@ impl Pacer {
     ) -> Reaction {
         let Rejection { call, wait, .. } = rejection;
         let share = 1.0 / call.tasks as f64;
+        let is_explained = self.window.explains(pacing, rejection, others, now);
+        if !rejection.tests_pace {
+            self.starts.disregard(call, share);
+            return Reaction::None;
+        }
         self.starts.subtract(call, share);
-        let begins_run = rejection.tests_pace && self.starts.mark_rejected(call);
-        if self.window.explains(pacing, rejection, others, now) || !rejection.tests_pace {
+        let begins_run = self.starts.mark_rejected(call);
+        if is_explained {
             return Reaction::None;
         }
         if rejection.is_in_backoff {
@@ -135,8 +150,9 @@ impl Pacer {
         if is_refusal && pacing.pace.is_some() {
             return Reaction::AllRejected;
         }
-        if let Some(cut) = &self.last_cut {
-            if call.started <= cut.at && pacing.pace.is_some() {
+        // An operator's `resume` makes it start afresh.
+        if let Some(cut) = self.last_cut.as_ref().filter(|_| pacing.pace.is_some()) {
+            if call.started <= cut.at {
                 cut.apply(pacing, &self.starts);
             }
             // Until the API has accepted a call at the new pace, nothing shows that a slower one would do better.
@@ -150,6 +166,7 @@ impl Pacer {
         let cut = Cut::new(pacing, rejection, self.last_cut.as_ref(), now);
         cut.apply(pacing, &self.starts);
         self.last_cut = Some(cut);
+        pacing.pace.iter_mut().for_each(|pace| pace.cycle = pace.cycle.or(self.first_cycle.take()));
         Reaction::Cut
     }
 
@@ -158,7 +175,8 @@ impl Pacer {
     pub(super) fn partly_accepted(&self, pacing: &mut Pacing, call: Attempt, accepted: usize) {
         let Some(cut) = self.last_cut.as_ref().filter(|cut| cut.call.started == call.started) else { return };
         let Some(pace) = &mut pacing.pace else { return };
-        let was_rising = cut.call.is_pace_limited && matches!(cut.phase_before(), Some(Phase::ProbeUp { .. }));
+        let was_rising = cut.call.is_pace_limited
+            && matches!(cut.phase_before(), Some(Phase::SlowStart { .. } | Phase::ProbeUp { .. }));
         if pace.batch_size.is_none() || !was_rising {
             pace.batch_size = Some(accepted.max(call.tasks / 2));
         }

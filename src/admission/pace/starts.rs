@@ -48,6 +48,8 @@ pub(super) struct Starts {
 struct Tick {
     began: Instant,
     calls: f64,
+    /// The calls whose answers say something about the pace, and those of them that were rejected.
+    tests: f64,
     rejected: f64,
 }
 
@@ -61,8 +63,10 @@ impl Starts {
     /// Returns the call with its number.
     pub(super) fn add(&mut self, call: Attempt) -> Attempt {
         match self.ticks.back_mut() {
-            Some(tick) if call.started < tick.began + TICK => tick.calls += 1.0,
-            _ => self.ticks.push_back(Tick { began: call.started, calls: 1.0, rejected: 0.0 }),
+            Some(tick) if call.started < tick.began + TICK => {
+                (tick.calls, tick.tests) = (tick.calls + 1.0, tick.tests + 1.0)
+            }
+            _ => self.ticks.push_back(Tick { began: call.started, calls: 1.0, tests: 1.0, rejected: 0.0 }),
         }
         if self.ticks.len() > MOST_TICKS {
             self.ticks.pop_front();
@@ -73,9 +77,20 @@ impl Starts {
 
     /// This `share` of the call was not accepted after all.
     pub(super) fn subtract(&mut self, call: Attempt, share: f64) {
-        if let Some(tick) = self.ticks.iter_mut().rev().find(|tick| tick.began <= call.started) {
-            tick.rejected = tick.calls.min(tick.rejected + share);
+        if let Some(tick) = self.tick_of(call) {
+            tick.rejected = tick.tests.min(tick.rejected + share);
         }
+    }
+
+    /// This `share` of the call was rejected for a reason of its own, so it is taken to have fared like the others.
+    pub(super) fn disregard(&mut self, call: Attempt, share: f64) {
+        if let Some(tick) = self.tick_of(call) {
+            tick.tests = tick.rejected.max(tick.tests - share);
+        }
+    }
+
+    fn tick_of(&mut self, call: Attempt) -> Option<&mut Tick> {
+        self.ticks.iter_mut().rev().find(|tick| tick.began <= call.started)
     }
 
     /// Says whether the call begins a run of rejections.
@@ -93,9 +108,10 @@ impl Starts {
     /// quiet spell before a burst doesn't lower it. Each span counts as a round longer, because most APIs let a caller
     /// be a second's worth of calls ahead of their rate.
     pub(super) fn rate_accepted(&self, since: Option<Instant>, until: Instant) -> f64 {
-        let (mut accepted, mut highest) = (0.0, 0.0_f64);
+        let (mut calls, mut tests, mut rejected, mut highest) = (0.0, 0.0, 0.0, 0.0_f64);
         for tick in self.back_from(until).take_while(|tick| Some(tick.began + TICK) > since) {
-            accepted += tick.calls - tick.rejected;
+            (calls, tests, rejected) = (calls + tick.calls, tests + tick.tests, rejected + tick.rejected);
+            let accepted = if tests > 0.0 { calls * (1.0 - rejected / tests) } else { 0.0 };
             highest = highest.max(accepted / (until - tick.began + ROUND).as_secs_f64());
         }
         highest
@@ -103,9 +119,9 @@ impl Starts {
 
     /// The run that ends with this call.
     pub(super) fn rejected_in_a_row(&self, call: Attempt) -> Run {
-        let ticks = self.back_from(call.started).take_while(|tick| tick.calls - tick.rejected < 1e-6);
+        let ticks = self.back_from(call.started).take_while(|tick| tick.tests - tick.rejected < 1e-6);
         let empty = Run { calls: 0.0, began: call.started };
-        ticks.fold(empty, |run, tick| Run { calls: run.calls + tick.calls, began: tick.began })
+        ticks.fold(empty, |run, tick| Run { calls: run.calls + tick.rejected, began: tick.began })
     }
 
     fn back_from(&self, at: Instant) -> impl Iterator<Item = &Tick> {

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::starts::Attempt;
 use super::{ROUND, Rejection, background};
-use crate::lease::{Now, Pacing, Window, WindowCause, millis};
+use crate::lease::{Cap, Now, Pacing, Window, WindowCause, millis};
 
 /// Each try of a larger window may waste a call. With a hold of this many calls, that is one in a hundred.
 const LONGEST_HOLD: f64 = 100.0;
@@ -21,11 +21,13 @@ const HOLD_GROWTH: f64 = 4.0;
 const TRIES_PER_RANDOM_SHARE: f64 = 10.0;
 /// A try that costs a wait, or a round of timeouts, is made only after this many times as long.
 const HOLD_PER_COSTLY_TRY: f64 = 10.0;
+/// At this many times the rate that fills a window, the pace seldom keeps a call waiting.
+const PACE_ABOVE_CAP: f64 = 2.0;
 /// The mean time of a success follows about this many of the latest.
 const CALLS_IN_MEAN: u32 = 8;
 
-/// When each of the other running calls started, oldest first.
-pub(in crate::admission) type Running<'a> = &'a mut dyn ExactSizeIterator<Item = Instant>;
+/// When each of the other running calls started, oldest first. Nothing while another worker has calls running too.
+pub(in crate::admission) type Running<'a> = Option<&'a mut dyn ExactSizeIterator<Item = Instant>>;
 
 #[derive(Default)]
 pub(super) struct WindowFinder {
@@ -37,13 +39,11 @@ pub(super) struct WindowFinder {
     suspected_cap: Option<SuspectedCap>,
 }
 
-/// The API rejected a call while this many were running, and has not taken more at once since.
+/// The API has rejected a call at this concurrency once.
 #[derive(Clone, Copy)]
 struct SuspectedCap {
-    calls: usize,
+    cap: Cap,
     since: Instant,
-    /// A call that has been running for this long was accepted. It is twice the time that the rejection took.
-    accepted_after: Duration,
 }
 
 impl WindowFinder {
@@ -56,12 +56,14 @@ impl WindowFinder {
     }
 
     pub(super) fn succeeded(&mut self, window: &mut Option<Window>, call: Attempt, others: Running, now: Instant) {
-        let (took, running) = (now - call.started, others.len() + 1);
+        let took = now - call.started;
         let mean = self.time_to_succeed.unwrap_or(took);
         self.time_to_succeed = Some((mean * (CALLS_IN_MEAN - 1) + took) / CALLS_IN_MEAN);
         self.successes += 1;
         self.latest_success = self.latest_success.max(Some(call.started));
-        self.suspected_cap.take_if(|cap| took >= cap.accepted_after && cap.are_accepted(cap.calls, others, now));
+        let Some(others) = others else { return };
+        let running = others.len() + 1;
+        self.forget_disproved_caps(window, &mut std::iter::once(call.started).chain(others), now);
 
         // Only a window that is full can show that it is too small.
         let is_full = |window: &&mut Window| running.max(call.beside + 1) >= window.calls;
@@ -92,45 +94,71 @@ impl WindowFinder {
 
     /// It takes two rejections at the same concurrency, a round apart, with no more accepted at once in between.
     fn is_at_cap(&mut self, pacing: &mut Pacing, rejection: Rejection, others: Running, now: Now) -> bool {
+        let Some(others) = others else {
+            return pacing.window.is_some_and(|window| matches!(window.cause, WindowCause::Cap(_)));
+        };
         let (call, running) = (rejection.call, others.len());
-        self.suspected_cap.take_if(|cap| cap.calls != running || cap.are_accepted(cap.calls + 1, others, now.instant));
-        let this =
-            SuspectedCap { calls: running, since: now.instant, accepted_after: 2 * (now.instant - call.started) };
-        let Some(earlier) = self.suspected_cap else {
-            self.suspected_cap = (running > 0).then_some(this);
-            return false;
-        };
-        let failed_tries = match pacing.window {
-            Some(Window { calls, cause: WindowCause::Cap { calls: cap, failed_tries }, .. }) if cap == running => {
-                failed_tries + u32::from(calls > cap)
+        self.forget_disproved_caps(&mut pacing.window, others, now.instant);
+        let mut cap = Cap { calls: running, rejected_after: millis(now.instant - call.started), failed_tries: 0 };
+        match (pacing.window, self.suspected_cap) {
+            (Some(Window { calls, cause: WindowCause::Cap(known), .. }), _) if known.calls == running => {
+                cap.failed_tries = known.failed_tries + u32::from(calls > running);
             }
-            _ if call.started >= earlier.since + ROUND => 0,
-            _ => return false,
-        };
-        let hold = self.hold_at_cap(running, failed_tries, rejection, background::share(pacing.background));
-        let cause = WindowCause::Cap { calls: running, failed_tries };
-        pacing.window = Some(Window { calls: running, hold, cause, rejected_at: now.wall });
-        self.suspected_cap = Some(this);
-        true
+            // These are rejected at any concurrency.
+            _ if call.is_repeat || rejection.is_in_backoff => return false,
+            (_, Some(suspected)) if suspected.cap.calls == running => {
+                if call.started < suspected.since + ROUND {
+                    return false;
+                }
+            }
+            _ => {
+                self.suspected_cap = (running > 0).then_some(SuspectedCap { cap, since: now.instant });
+                return false;
+            }
+        }
+        let hold = self.hold_at_cap(cap, rejection, background::share(pacing.background));
+        pacing.window = Some(Window { calls: running, hold, cause: WindowCause::Cap(cap), rejected_at: now.wall });
+        self.suspected_cap = None;
+
+        // A rate can look like a cap by coincidence, so the pace is cut too until a larger window has failed.
+        if cap.failed_tries > 0 {
+            self.keep_pace_near_cap(pacing, running);
+        }
+        cap.failed_tries > 0
+    }
+
+    /// If the pace lets calls start in a bunch, a limit on the rate rejects the try of a larger window, and looks like a cap.
+    fn keep_pace_near_cap(&self, pacing: &mut Pacing, cap: usize) {
+        let Some((pace, call_time)) = pacing.pace.as_mut().zip(self.time_to_succeed) else { return };
+        pace.slow_down_to(PACE_ABOVE_CAP * (cap + 1) as f64 / call_time.as_secs_f64());
+    }
+
+    /// There is no cap where the API has accepted more calls at once. `running` are the starts of those in progress.
+    fn forget_disproved_caps(
+        &mut self,
+        window: &mut Option<Window>,
+        running: &mut dyn Iterator<Item = Instant>,
+        now: Instant,
+    ) {
+        let known = window.and_then(|window| if let WindowCause::Cap(cap) = window.cause { Some(cap) } else { None });
+        let caps = known.into_iter().chain(self.suspected_cap.map(|it| it.cap));
+        let Some(time_to_reject) = caps.map(|cap| Duration::from_millis(cap.rejected_after)).max() else { return };
+        // A call that has been running for twice as long as a rejection takes was accepted.
+        let accepted = running.filter(|started| *started + 2 * time_to_reject < now).count();
+        self.suspected_cap.take_if(|suspected| accepted > suspected.cap.calls);
+        window.take_if(|_| known.is_some_and(|cap| accepted > cap.calls));
     }
 
     /// A cap may be a coincidence, so the first try of a larger window comes at once.
-    fn hold_at_cap(&self, cap: usize, failed_tries: u32, rejection: Rejection, random_share: f64) -> usize {
-        let beyond_luck = f64::from(failed_tries) - TRIES_PER_RANDOM_SHARE * random_share;
+    fn hold_at_cap(&self, cap: Cap, rejection: Rejection, random_share: f64) -> usize {
+        let beyond_luck = f64::from(cap.failed_tries) - TRIES_PER_RANDOM_SHARE * random_share;
         if beyond_luck <= 0.0 {
             return 0;
         }
         let call_time = self.time_to_succeed.map_or(1, |time| millis(time).max(1));
-        let calls_lost_to_wait = cap as f64 * rejection.wait as f64 / call_time as f64;
+        let calls_lost_to_wait = cap.calls as f64 * rejection.wait as f64 / call_time as f64;
         let longest = LONGEST_HOLD.max(HOLD_PER_COSTLY_TRY * calls_lost_to_wait);
-        (cap as f64 * HOLD_GROWTH.powf(beyond_luck - 1.0)).min(longest) as usize
-    }
-}
-
-impl SuspectedCap {
-    /// Whether at least this many of the running calls have been accepted.
-    fn are_accepted(self, calls: usize, running: Running, now: Instant) -> bool {
-        running.nth(calls - 1).is_some_and(|started| started + self.accepted_after <= now)
+        (cap.calls as f64 * HOLD_GROWTH.powf(beyond_luck - 1.0)).min(longest) as usize
     }
 }
 
@@ -138,7 +166,7 @@ impl SuspectedCap {
 fn grow(window: &mut Window, running: usize, took: Duration) {
     let timeout = match window.cause {
         WindowCause::Timeouts { after } => Some(after),
-        WindowCause::Cap { .. } => None,
+        WindowCause::Cap(_) => None,
     };
     // A queue's delay grows with the calls in it. So this asks whether one more would take under half of the timeout.
     let has_room =

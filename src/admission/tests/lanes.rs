@@ -299,7 +299,10 @@ fn a_groups_learned_rate_grows_with_the_calls_that_it_has_delayed() {
     let mut bench = Bench::with_groups(&[]);
     bench.run_for("a", &THROTTLED);
     let learned = bench.state_of("a").learned_rate();
-    bench.pass(2_000);
-    bench.run_for("a", &Outcome::Succeeded);
+    // The first shows that the API accepts calls at all.
+    for _ in 0..2 {
+        bench.pass(2_000);
+        bench.run_for("a", &Outcome::Succeeded);
+    }
     assert!(bench.state_of("a").learned_rate() > learned);
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::bench::{Answer, Bench, EPOCH, FIRST, SECOND, THROTTLED, failed, told_to_wait};
 use crate::admission::{Admission, Fault, Outcome, Reason, Refusal, Treatment, Verdict};
 use crate::config::Limits;
-use crate::lease::{CallSeq, Clock, Holding, Millis, Pace, PauseKind, SlotsElsewhere, Standing};
+use crate::lease::{CallSeq, Clock, Holding, Millis, Pace, PauseKind, Phase, SlotsElsewhere, Standing};
 use crate::model::Changes;
 
 const REQUEUE: (&str, &str) = ("REQUEUE", "true");
@@ -76,7 +76,8 @@ fn late_starts_are_caught_up_but_no_second_has_more_than_the_rate() {
 #[test]
 fn a_learned_pace_holds_on_a_stalling_host_too() {
     let mut bench = Bench::new(1, &[]);
-    bench.state().pacing.pace = Some(Pace { per_second: 50.0, throttled_at: EPOCH, ..Pace::default() });
+    let phase = Phase::Cruise { calls_left: 1_000.0 };
+    bench.state().pacing.pace = Some(Pace { per_second: 50.0, phase, throttled_at: EPOCH, ..Pace::default() });
     let starts = starts_on_a_stalling_host(bench).len();
     assert!((495..=500).contains(&starts), "{starts} starts");
 }

@@ -21,7 +21,6 @@ pub(crate) struct BackPressure {
     /// Only an activity has these three.
     #[serde(flatten)]
     pub(crate) inputs: ThrottledInputs,
-    #[serde(flatten)]
     pub(crate) evidence: Evidence,
     #[serde(flatten, with = "group_format")]
     pub(crate) groups: StoredGroups,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::merge::{merge_entries, take_if_unchanged};
+use super::merge::{is_default, merge_entries, take_if_unchanged};
 use crate::lease::clock::Millis;
 use crate::lease::digest::Digest;
 
@@ -18,10 +18,12 @@ const FORGOTTEN_AFTER: Millis = 3_600_000;
 #[serde(default)]
 pub(crate) struct Evidence {
     /// The latest errors, by name.
-    #[serde(rename = "judged_errors")]
+    #[serde(skip_serializing_if = "is_default")]
     pub(crate) errors: BTreeMap<String, JudgedError>,
+    #[serde(skip_serializing_if = "is_default")]
     pub(crate) failed_inputs: FailedInputs,
     /// The first and the latest error of a state's own loop, since the last success.
+    #[serde(skip_serializing_if = "is_default")]
     pub(crate) looping: Option<[Millis; 2]>,
 }
 
@@ -79,9 +81,12 @@ struct Entry {
 
 /// Each input is one number of 53 bits, which any JSON reader keeps exact. From the highest, they are 32 for the input,
 /// 15 for the error, 4 for the failures, and one each for `is_singled_out` and `is_unseen`.
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
 struct Packed {
+    #[serde(skip_serializing_if = "is_default")]
     each: Vec<u64>,
+    #[serde(skip_serializing_if = "is_default")]
     swept_at: Millis,
 }
 

@@ -103,7 +103,7 @@ struct Packed {
     #[serde(rename = "i", skip_serializing_if = "is_default")]
     cruise: Option<u64>,
     #[serde(rename = "y", skip_serializing_if = "is_default")]
-    cycle: Option<(Millis, usize)>,
+    cycle: Option<(Millis, Millis, usize)>,
     #[serde(rename = "x", skip_serializing_if = "is_default")]
     window: Option<Window>,
 }
@@ -175,7 +175,7 @@ fn pack(group: &StoredGroup) -> Packed {
         }),
         probe_down: pace.and_then(|it| it.dip).map(|it| [it.length, it.back_to, it.calls, it.rejections].map(to_parts)),
         cruise: pace.and_then(|it| it.cruise).map(|calls| calls as u64),
-        cycle: pace.and_then(|it| it.cycle).map(|it| (it.began, it.calls)),
+        cycle: pace.and_then(|it| it.cycle).map(|it| (it.began, it.last_success, it.calls)),
         background: pacing.background.map(|it| [it.calls, it.rejections, it.excess].map(to_parts)),
         window: pacing.window,
     }
@@ -261,7 +261,7 @@ impl Packed {
                 batch_size: (batch_size > 0).then_some(batch_size as usize),
                 dip: self.probe_down.map(|parts| probe_down(parts.map(from_parts))),
                 cruise: self.cruise.map(|calls| calls as f64),
-                cycle: self.cycle.map(|(began, calls)| Cycle { began, calls }),
+                cycle: self.cycle.map(|(began, last_success, calls)| Cycle { began, last_success, calls }),
             })
         };
         let background = |[calls, rejections, excess]: [f64; 3]| Background { calls, rejections, excess };
@@ -276,14 +276,14 @@ impl Packed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lease::{Pace, Phase, WindowCause};
+    use crate::lease::{Cap, Pace, Phase, WindowCause};
 
     #[test]
     fn a_groups_state_comes_out_of_the_item_as_it_went_in() {
         let mut throttled = ScopeState::default();
         throttled.backoff.begin(PauseKind::Api, "the API has throttled it".to_owned(), 2, 900);
         throttled.backoff.record_failed_probe(PauseKind::Api, "the API has throttled it".to_owned(), 1, 2_000);
-        let cause = WindowCause::Cap { calls: 4, failed_tries: 2 };
+        let cause = WindowCause::Cap(Cap { calls: 4, rejected_after: 30, failed_tries: 2 });
         throttled.pacing.window = Some(Window { calls: 4, hold: 16, cause, rejected_at: 900 });
         throttled.pacing.background = Some(Background { calls: 80.0, rejections: 3.0, excess: 0.25 });
         let phases = [
@@ -300,7 +300,7 @@ mod tests {
                 throttled_at: 900,
                 wait: 30_000,
                 has_long_window: true,
-                cycle: Some(Cycle { began: 100, calls: 12 }),
+                cycle: Some(Cycle { began: 100, last_success: 800, calls: 12 }),
                 last_burst: 60,
                 batch_size: Some(7),
             });

@@ -29,7 +29,7 @@ pub(crate) use inputs::{Cause, ThrottledInput, ThrottledInputs};
 pub(crate) use merge::take_if_unchanged;
 #[cfg(feature = "main")]
 pub(crate) use overrides::Overrides;
-pub(crate) use pace::{Background, Cycle, Pace, Pacing, Phase, ProbeDown, Window, WindowCause};
+pub(crate) use pace::{Background, Cap, Cycle, Pace, Pacing, Phase, ProbeDown, Window, WindowCause};
 pub(crate) use pause::{Pause, PauseKind};
 pub(crate) use scope::ScopeState;
 pub(crate) use units::UnitsAccount;

@@ -26,7 +26,7 @@ pub(crate) struct Pace {
     /// The API has been seen to count in windows of many seconds.
     pub(crate) has_long_window: bool,
     pub(crate) cycle: Option<Cycle>,
-    /// The calls of the cycle before that one, if the pace was lowered after it.
+    /// The calls of the cycle after which the pace was lowered. With a long window, that is the API's quota.
     pub(crate) last_burst: usize,
     /// The most tasks in a call, after the API has taken only a part of one.
     pub(crate) batch_size: Option<usize>,
@@ -69,6 +69,7 @@ pub(crate) struct Background {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Cycle {
     pub(crate) began: Millis,
+    pub(crate) last_success: Millis,
     pub(crate) calls: usize,
 }
 
@@ -85,10 +86,21 @@ pub(crate) struct Window {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum WindowCause {
-    /// The API rejects a call while this many are running. `failed_tries` counts the larger windows that it has refused.
-    Cap { calls: usize, failed_tries: u32 },
+    Cap(Cap),
     /// The API got slow, and a call timed out `after` this long.
-    Timeouts { after: Millis },
+    Timeouts {
+        after: Millis,
+    },
+}
+
+/// The API rejects a call while this many are running.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Cap {
+    pub(crate) calls: usize,
+    /// How long the last such rejection took.
+    pub(crate) rejected_after: Millis,
+    /// How often a larger window has met the same cap.
+    pub(crate) failed_tries: u32,
 }
 
 /// A pace as its attribute has it. Every release can read this form, in which the phase follows from what is present.
@@ -153,6 +165,13 @@ impl Pace {
     /// quota, which no pace avoids.
     const MOST_SECONDS_LOST: f64 = 30.0;
 
+    pub(crate) fn slow_down_to(&mut self, per_second: f64) {
+        if per_second < self.per_second {
+            self.per_second = per_second;
+            self.phase = Phase::ProbeUp { from: per_second };
+        }
+    }
+
     /// How long the queue stands still when this pace passes the limit.
     pub(crate) fn seconds_lost_to_rejection(&self) -> f64 {
         if self.has_long_window {
@@ -167,7 +186,7 @@ impl Window {
     /// For the log and `status`.
     pub(crate) fn explain(self) -> String {
         let why = match self.cause {
-            WindowCause::Cap { calls, .. } => format!("the API has rejected calls while {calls} were running"),
+            WindowCause::Cap(Cap { calls, .. }) => format!("the API has rejected calls while {calls} were running"),
             WindowCause::Timeouts { .. } => "calls have timed out while more were running".to_owned(),
         };
         format!("at most {} at a time, because {why}", self.calls)

@@ -14,7 +14,7 @@ use crate::config::PollMode;
 use crate::handler::names;
 use crate::stand_in::execution::{Ending, Execution, Step};
 use crate::tests::network::{Effect, Op};
-use crate::tests::remote::Habits;
+use crate::tests::remote::{Habits, Signal, UNKNOWN_ERRORS};
 use crate::tests::rig::secs;
 
 /// A failure waits 8 s for a first reading. At the slowest round trip, that reading lists little more than this.
@@ -77,7 +77,9 @@ fn one_execution(history: &History, own: &Own, execution: &Execution, input: Opt
     let Some(input) = input.filter(|input| is_good(history, own, input)) else { return Ok(()) };
     let has_succeeded = matches!(execution.ending(), Some(Ending::Succeeded { .. } | Ending::Aborted));
     if requeues && !has_succeeded && execution.ending().is_some() {
-        require!(is_lost_to_faults(history, own, execution), "has a good input and did not succeed");
+        let is_excused =
+            is_lost_to_faults(history, own, execution) || is_lost_without_evidence(history, own, execution);
+        require!(is_excused, "has a good input and did not succeed");
     }
     if is_calm(history, own, execution, &input, requeues) {
         let spends_a_retry = |(at, step): &(Instant, Step)| match step {
@@ -165,6 +167,26 @@ fn is_lost_to_faults(history: &History, own: &Own, execution: &Execution) -> boo
     is_breakers_business && execution.began <= rolled_back && (!has_breaker || is_left_alone || is_count_lost)
 }
 
+/// Whether the vendor failed it with an error that the worker doesn't know, and nothing could show that the input was not
+/// to blame. docs/reference/overload.md owns up to these cases.
+fn is_lost_without_evidence(history: &History, own: &Own, execution: &Execution) -> bool {
+    let Some(Ending::Failed { error, .. }) = execution.ending() else { return false };
+    let (scenario, settings) = (&history.scenario, history.scenario.settings());
+    let Some(vendor) = scenario.vendor.filter(|_| UNKNOWN_ERRORS.contains(&error.as_str())) else { return false };
+    if !(settings.watches && settings.has_table && own.definitions.all_have_the_rule()) {
+        return true;
+    }
+    // Where the activity's own calls are the only cause, the worker has to see that.
+    let has_other_cause = vendor.random_share > 0.0 || vendor.outages.is_some() || vendor.second_client > 0.0;
+    let failed_at = ended_at(execution).unwrap();
+    let has_recovered = |(_, other): (usize, &Execution)| {
+        let is_that_error = |step: &Step| matches!(step, Step::Failed { error: it, .. } if it == error);
+        let lately = other.history.iter().filter(|(at, _)| *at < failed_at && failed_at < *at + secs(3_600));
+        lately.skip_while(|(_, step)| !is_that_error(step)).any(|(_, step)| *step == Step::Succeeded)
+    };
+    (has_other_cause || settings.activities.len() > 1) && !history.work_of(own).any(has_recovered)
+}
+
 /// Whether nothing can have touched it that a retry is there for.
 fn is_calm(history: &History, own: &Own, execution: &Execution, input: &Input, requeues: bool) -> bool {
     let scenario = &history.scenario;
@@ -174,12 +196,19 @@ fn is_calm(history: &History, own: &Own, execution: &Execution, input: &Input, r
     let calm = faults_end.max(scenario.bad_release.as_ref().map_or(secs(0), |release| release.during.end));
     // Without requeue, a throttle and a turn that doesn't come spend a retry.
     let is_turned_away = !requeues && (scenario.vendor.is_some() || own.has_units);
+    // The first failures with an error that the worker doesn't know go out under their own name.
+    let may_fail_unknown = scenario.vendor.is_some_and(|it| it.signal == Signal::Unknown || it.threads.is_some());
     let may_hang = scenario.vendor.is_some_and(|vendor| vendor.hanging_share > 0.0);
     // Only a task that times out tells the worker of a new HeartbeatSeconds before the next reading is due.
     let is_unread = |at| (at..at + secs(310)).contains(&(execution.began - history.began));
     let needs_more_heartbeats = matches!(own.definitions, Definitions::HeartbeatLowered(at) if is_unread(at));
     let is_alone = own.batch_size <= 1 && (own.work == Work::Jobs || input.behaviour == Behaviour::Succeed);
-    execution.began - history.began >= calm && !is_turned_away && is_alone && !may_hang && !needs_more_heartbeats
+    execution.began - history.began >= calm
+        && !is_turned_away
+        && is_alone
+        && !may_hang
+        && !may_fail_unknown
+        && !needs_more_heartbeats
 }
 
 /// Whether a task in hand may have to wait then for longer than its own rate makes it.

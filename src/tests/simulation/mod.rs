@@ -23,7 +23,6 @@ mod world;
 mod capacity;
 mod fleet;
 mod jobs;
-mod known_failures;
 mod losses;
 mod mixes;
 mod progress;
@@ -99,11 +98,6 @@ fn broken_promises(history: &History) -> Vec<Broken> {
     checks.into_iter().filter_map(|(promise, checked)| Some(Broken { promise, complaint: checked.err()? })).collect()
 }
 
-/// Those that no known failure explains.
-fn surprises(history: &History) -> Vec<Broken> {
-    broken_promises(history).into_iter().filter(|broken| !known_failures::is_known(history, broken)).collect()
-}
-
 /// For a case that few seeds reach. A change may lead the seed elsewhere, and then this looks for another.
 #[track_caller]
 fn assert_holds(seed: u64, could_reach: fn(&Scenario) -> bool, reaches: fn(&History) -> bool) {
@@ -113,7 +107,7 @@ fn assert_holds(seed: u64, could_reach: fn(&Scenario) -> bool, reaches: fn(&Hist
             (0..200_000).filter(|seed| could_reach(&Scenario::new(*seed))).find(|it| reaches(&simulate(*it, None)));
         panic!("seed {seed} no longer reaches its case. Pin {other:?} in its place");
     }
-    assert_eq!(surprises(&history), [], "seed {seed}");
+    assert_eq!(broken_promises(&history), [], "seed {seed}");
 }
 
 fn has_incident(scenario: &Scenario, kind: Kind) -> bool {
@@ -154,7 +148,7 @@ fn a_tick_with_two_seconds_to_poll_takes_over_from_a_lapsed_holder() {
 #[test]
 fn a_job_whose_item_got_no_clear_reply_leaves_no_token_behind() {
     let could_reach = |scenario: &Scenario| scenario.settings().has_jobs() && scenario.mishaps > 0.0;
-    assert_holds(9, could_reach, |history| {
+    assert_holds(24, could_reach, |history| {
         let mut steps = history.model.executions.iter().flat_map(|execution| &execution.history);
         steps.any(|(_, step)| matches!(step, Step::Failed { cause, .. } if cause.contains("because its job can't be")))
     });
@@ -177,7 +171,8 @@ fn assert_caught(sabotage: Sabotage, complaint: &str, likely_seed: u64) {
         let scenario = Scenario::new(*seed);
         scenario.settings().mode != PollMode::HangUp && sabotage.can_show_in(&scenario)
     });
-    let is_caught = |seed| surprises(&simulate(seed, Some(sabotage))).iter().any(|it| it.complaint.contains(complaint));
+    let is_caught =
+        |seed| broken_promises(&simulate(seed, Some(sabotage))).iter().any(|it| it.complaint.contains(complaint));
     let seed = lossless.find(|seed| is_caught(*seed)).unwrap_or_else(|| panic!("no seed said {complaint:?}"));
     println!("seed {seed} caught {sabotage:?}");
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::capacity::{self, Shares};
 use super::history::History;
-use super::{broken_promises, known_failures, simulate};
+use super::{broken_promises, simulate};
 use crate::model::Arn;
 use crate::tests::network::{Effect, Record};
 
@@ -19,13 +19,8 @@ struct Totals {
     tasks: u64,
     spoiled_calls: usize,
     failed_seeds: usize,
-    /// For each known failure: the seeds that met its kind of scenario, and those of them that broke a promise.
-    known: [(usize, usize); known_failures::ALL.len()],
-    /// For each known failure: the seeds that show it by itself.
-    examples: [Vec<u64>; known_failures::ALL.len()],
-    /// Of the sustained loads, apart from the known failures and among them.
+    /// Of the sustained loads.
     shares: Vec<Shares>,
-    shares_of_known: Vec<Shares>,
 }
 
 /// `SIMULATION_SEEDS` holds one seed, or a range like `0..100000`.
@@ -47,12 +42,11 @@ fn try_seed(seed: u64, totals: &Mutex<Totals>) {
     let Ok((broken, history)) = checked else { return fail("panicked") };
     if let Some(first) = broken.first().filter(|_| seeds().count() == 1) {
         print_calls(&history, &first.complaint);
-        broken.iter().for_each(|broken| println!("{broken:?}"));
     }
-    let surprises = broken.iter().filter(|it| !known_failures::is_known(&history, it));
-    let surprises = Vec::from_iter(surprises.map(|it| it.complaint.as_str()));
-    if !surprises.is_empty() {
-        return fail(&surprises.join("\n  and "));
+    if !broken.is_empty() {
+        return fail(
+            &Vec::from_iter(broken.iter().map(|it| format!("{:?}: {}", it.promise, it.complaint))).join("\n  and "),
+        );
     }
 
     let mut totals = totals.lock().unwrap();
@@ -60,18 +54,7 @@ fn try_seed(seed: u64, totals: &Mutex<Totals>) {
     totals.spoiled_calls += calls.filter(|call| call.effect != Effect::Pass).count();
     totals.invocations += history.invocations.len();
     totals.tasks += history.invocations.iter().filter_map(|it| Some(it.summary()?.received)).sum::<u64>();
-    if let Some(index) = known_failures::shown_by(&history, &broken) {
-        totals.examples[index].push(seed);
-    }
-    let mut meets_known = false;
-    for (known, (met, failed)) in known_failures::ALL.iter().zip(&mut totals.known) {
-        if (known.applies)(&history) {
-            meets_known = true;
-            *met += 1;
-            *failed += usize::from(broken.iter().any(|broken| known.explains(&history, broken.promise)));
-        }
-    }
-    if meets_known { &mut totals.shares_of_known } else { &mut totals.shares }.extend(capacity::shares(&history));
+    totals.shares.extend(capacity::shares(&history));
 }
 
 /// The calls of the invocation that a complaint begins with, or else of all.
@@ -119,15 +102,9 @@ fn every_promise_holds() {
     let totals = Mutex::<Totals>::default();
     for_each_seed(|seed| try_seed(seed, &totals));
 
-    let Totals { invocations, tasks, spoiled_calls, failed_seeds, known, examples, shares, shares_of_known } =
-        totals.into_inner().unwrap();
+    let Totals { invocations, tasks, spoiled_calls, failed_seeds, shares } = totals.into_inner().unwrap();
     println!("seeds {:?}: {invocations} invocations, {tasks} tasks, {spoiled_calls} faults", seeds());
-    for ((failure, (met, failed)), mut examples) in known_failures::ALL.iter().zip(known).zip(examples) {
-        examples.truncate(3);
-        println!("known to fail, where {}: {failed} of {met} seeds, such as {examples:?}", failure.name);
-    }
     capacity::print("capacity used", &shares);
-    capacity::print("capacity used where failures are known", &shares_of_known);
     assert!(failed_seeds == 0, "{failed_seeds} seed(s) failed: see above");
     assert!(invocations > 0, "no seed was run");
 }
