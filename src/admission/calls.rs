@@ -8,7 +8,7 @@ use super::judging::Judged;
 use super::lanes::{LaneId, Stage, Started};
 use super::limiter::{Call, Limiter};
 use super::outcome::{Fault, Outcome, Verdict};
-use super::pace::Attempt;
+use super::pace::{Attempt, History};
 use super::queue::Views;
 use super::rate::MOST_LATENESS;
 use super::starts::Start;
@@ -44,11 +44,12 @@ impl Core {
         let lane = queue.lanes.task(numbers[0]).lane;
         let due = self.due_time(id, lane, now.instant);
         let inputs = numbers.iter().map(|number| queue.lanes.task(*number).input);
-        let is_repeat = inputs.clone().all(|input| queue.inputs.blame(input).is_some() || queue.judge.is_repeat(input));
+        let history_of =
+            |input| if queue.inputs.blame(input).is_some() { History::Blamed } else { queue.judge.history(input) };
+        let history = inputs.map(history_of).min().unwrap_or(History::Clean);
         let is_pace_limited = self.limiters(id, None).any(|limiter| limiter.is_pace_limited(due));
-        let attempt = Attempt::new(now.instant, tasks, is_pace_limited, is_repeat);
-        let is_likely_to_fail = inputs.clone().all(|input| queue.judge.is_singled_out(input))
-            || lane.is_some_and(|digest| queue.groups.get(digest).failing.is_some());
+        let attempt = Attempt::new(now.instant, tasks, is_pace_limited, history);
+
         let is_breakers_probe = self.limiters(id, lane).any(|limiter| limiter.state.is_breaker_open());
         let started = Started { at: now.instant, is_breakers_probe };
         let charged_units = queue.limiter.state.units.mean().unwrap_or(0.0);
@@ -71,8 +72,8 @@ impl Core {
         }
         lane.inspect(|digest| queue.groups.remember_start(*digest, now));
         queue.expect_next_task(now.instant);
-        if !is_likely_to_fail {
-            queue.judge.started(call.seq);
+        if lane.is_none_or(|digest| queue.groups.get(digest).failing.is_none()) {
+            queue.judge.started(call.seq, queue.lanes.task(numbers[0]).input);
         }
         for number in &numbers {
             queue.lanes.update(*number, |task| {

@@ -5,26 +5,31 @@
 //! - **Otherwise the input is at fault.** The task fails under its error's own name, and slows nobody.
 //!
 //! Overload and bad inputs can share a name. So an input is requeued in this way only so many times, and one that has
-//! failed while later calls succeeded is *singled out*. Its further failures count neither against the pace nor toward
-//! the circuit breaker.
+//! failed while later calls succeeded is *singled out*. Its further failures don't count toward the circuit breaker, and
+//! count against the pace only while most failed inputs recover.
 
 use std::collections::VecDeque;
 
 use super::lanes::LaneId;
+use super::pace::History;
 use crate::lease::{CallSeq, Digest, ErrorTag, Evidence, FailedInput, Millis, Overload, OverloadSign};
 
 /// With the recommended `Retry` rule that takes 25 minutes in the mean, and at most 51.
 const MOST_REQUEUES: u8 = 10;
 /// "Most calls fail" goes by this many, in the order of their starts.
 const RECENT_CALLS: usize = 30;
-/// The failures must be this many more than half: 9 of 10 calls, or 19 of 30. With a quarter of the inputs bad, luck
-/// gets there in under one of 10,000 calls.
+/// A long queue gives luck many chances, so there the failures must be this many more than half: 9 of 10 calls, or 19 of
+/// 30. With a quarter of the inputs bad, luck gets there in under one of 10,000 calls.
 const CLEAR_MAJORITY: usize = 4;
 const FEWEST_CALLS: usize = 10;
+/// An overloaded API may fail in several ways. An error that is rarer than this among them may just be a bad input's.
+const FEWEST_WITH_SAME_ERROR: usize = 3;
 /// An error stops being taken for overload once this many inputs have failed with it again, and none has recovered.
 /// A bad input never recovers, so one that does is much stronger evidence than many failures are.
 const DOUBTS_AFTER_MOST_FAIL: u32 = 10;
 const DOUBTS_AFTER_RECOVERY: u32 = 50;
+/// Whether most failed inputs recover goes by about this many of the latest.
+const LONGEST_LEAD: i32 = 20;
 /// A handler may make up a new name for each failure.
 const MOST_ERRORS: usize = 8;
 /// Failures are judged when they end, and by then this many later calls may have started.
@@ -33,13 +38,20 @@ const REMEMBERED_CALLS: usize = 512;
 #[derive(Default)]
 pub(super) struct Judge {
     pub(super) evidence: Evidence,
-    /// The latest calls that say something about the API, oldest first, each with its error once it has failed.
-    calls: VecDeque<(CallSeq, Option<ErrorTag>)>,
+    /// Oldest first.
+    calls: VecDeque<RecentCall>,
     /// The failures that no later call of their lane has succeeded after, oldest first.
     unexplained: VecDeque<(CallSeq, LaneId, Digest)>,
     latest_success: Option<(CallSeq, LaneId)>,
     /// What it has concluded since the drain last asked, in words.
     pub(super) news: Vec<String>,
+}
+
+struct RecentCall {
+    call: CallSeq,
+    /// The error for which its input is singled out. Such a call says nothing about the API, unless it fails with another.
+    expected: Option<ErrorTag>,
+    failed: Option<ErrorTag>,
 }
 
 /// One task's call.
@@ -68,22 +80,25 @@ pub(super) struct Judgement {
 }
 
 impl Judge {
-    /// Leave out a call that is likely to fail for a reason of its own.
-    pub(super) fn started(&mut self, call: CallSeq) {
+    /// Leave out the calls of a group that is failing, since those are likely to fail whatever the API's load.
+    pub(super) fn started(&mut self, call: CallSeq, input: Digest) {
         if self.calls.len() == REMEMBERED_CALLS {
             self.calls.pop_front();
         }
-        self.calls.push_back((call, None));
+        self.calls.push_back(RecentCall { call, expected: self.singled_out_for(input), failed: None });
     }
 
-    pub(super) fn is_singled_out(&self, input: Digest) -> bool {
-        self.evidence.failed_inputs.get(input).is_some_and(|failed| failed.is_singled_out)
+    fn singled_out_for(&self, input: Digest) -> Option<ErrorTag> {
+        self.evidence.failed_inputs.get(input).filter(|failed| failed.is_singled_out).map(|failed| failed.error)
     }
 
-    /// Whether a failure of this input would be requeued without slowing anybody.
-    pub(super) fn is_repeat(&self, input: Digest) -> bool {
-        let failed = self.evidence.failed_inputs.get(input);
-        failed.is_some_and(|failed| failed.is_singled_out && self.evidence.overload_by(failed.error).is_some())
+    /// Unless its error is taken for overload, a failure of the input leaves the pace alone in any case.
+    pub(super) fn history(&self, input: Digest) -> History {
+        match self.singled_out_for(input).and_then(|error| self.evidence.overload_by(error)) {
+            None => History::Clean,
+            Some(overload) if overload.lead_of_recoveries > 0 => History::Retry,
+            Some(_) => History::Blamed,
+        }
     }
 
     pub(super) fn succeeded(&mut self, this: Try, now: Millis) {
@@ -103,7 +118,8 @@ impl Judge {
 
     pub(super) fn failed(&mut self, this: Try, error: &str, around: Circumstances, now: Millis) -> Judgement {
         let tag = self.remember_error(error, now);
-        let earlier = self.evidence.failed_inputs.get(this.input).unwrap_or_default();
+        let mut earlier = self.evidence.failed_inputs.get(this.input).unwrap_or_default();
+        earlier.is_singled_out &= earlier.error == tag;
         if earlier.is_singled_out && earlier.failures == 1 {
             self.doubt(error);
         }
@@ -122,7 +138,7 @@ impl Judge {
             self.unexplained.push_back((this.call, this.lane, this.input));
         }
 
-        let overload = self.evidence.overload_by(tag);
+        let overload = self.evidence.overload_by(tag).map(|overload| overload.sign);
         // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
         let is_too_early_to_tell = around.is_beside_earlier_call && !failed.is_singled_out && earlier.failures > 0;
         let deserves_requeue = (overload.is_some() || is_too_early_to_tell) && failures <= MOST_REQUEUES;
@@ -156,41 +172,47 @@ impl Judge {
 
     /// Failures are often quicker than successes, so a call that is still running counts as a success.
     fn do_most_calls_fail(&mut self, call: CallSeq, error: ErrorTag) -> bool {
-        let Ok(position) = self.calls.binary_search_by_key(&call, |(seq, _)| *seq) else { return false };
-        self.calls[position].1 = Some(error);
-        let mut failures = 0;
+        let Ok(position) = self.calls.binary_search_by_key(&call, |it| it.call) else { return false };
+        self.calls[position].failed = Some(error);
+        if self.calls[position].expected == Some(error) {
+            return false;
+        }
+        let telling = self.calls.iter().rev().filter(|it| it.expected != Some(error));
+        let is_majority = |calls: &[&RecentCall], margin: usize| {
+            let failures = calls.iter().filter_map(|it| it.failed);
+            let has_error = failures.clone().filter(|failed| *failed == error).count() >= FEWEST_WITH_SAME_ERROR;
+            calls.len() >= FEWEST_CALLS && has_error && failures.count() >= calls.len() / 2 + margin
+        };
+        let all = Vec::from_iter(telling.clone().take(RECENT_CALLS));
         // Results come out of order, so this looks back from the latest failure.
-        let recent = self.calls.iter().rev().skip_while(|(_, failed)| *failed != Some(error)).take(RECENT_CALLS);
-        recent.zip(1..).any(|((_, failed), calls)| {
-            failures += usize::from(*failed == Some(error));
-            calls >= FEWEST_CALLS && failures >= calls.div_ceil(2) + CLEAR_MAJORITY
-        })
+        let recent = Vec::from_iter(telling.skip_while(|it| it.failed != Some(error)).take(RECENT_CALLS));
+        (all.len() < RECENT_CALLS && is_majority(&all, 1))
+            || (FEWEST_CALLS..=recent.len()).any(|calls| is_majority(&recent[..calls], CLEAR_MAJORITY + calls % 2))
     }
 
     fn conclude(&mut self, tag: ErrorTag, sign: OverloadSign, now: Millis) {
         let Some((name, error)) = self.evidence.errors.iter_mut().find(|(name, _)| ErrorTag::of(name) == tag) else {
             return;
         };
-        let doubts_left = match sign {
-            OverloadSign::MostCallsFail => DOUBTS_AFTER_MOST_FAIL,
-            OverloadSign::RetriesSucceed => DOUBTS_AFTER_RECOVERY,
-        };
-        let new = Overload { sign, doubts_left, at: now };
-        match &mut error.overload {
-            Some(known) => {
-                *known = Overload { sign: known.sign.max(sign), doubts_left: known.doubts_left.max(doubts_left), ..new }
-            }
-            None => {
-                self.news.push(sign.conclusion(name));
-                error.overload = Some(new);
-            }
+        let overload = error.overload.get_or_insert_with(|| {
+            self.news.push(sign.conclusion(name));
+            Overload { sign, at: now, doubts_left: DOUBTS_AFTER_MOST_FAIL, lead_of_recoveries: 0 }
+        });
+        overload.at = now;
+        if sign == OverloadSign::RetriesSucceed {
+            overload.sign = sign;
+            overload.doubts_left = DOUBTS_AFTER_RECOVERY;
+            overload.lead_of_recoveries = LONGEST_LEAD.min(overload.lead_of_recoveries + 1);
         }
     }
 
     /// An input has failed a second time, although others succeeded in between.
     fn doubt(&mut self, name: &str) {
         let Some(error) = self.evidence.errors.get_mut(name) else { return };
-        error.overload.iter_mut().for_each(|overload| overload.doubts_left = overload.doubts_left.saturating_sub(1));
+        if let Some(overload) = &mut error.overload {
+            overload.doubts_left = overload.doubts_left.saturating_sub(1);
+            overload.lead_of_recoveries = (overload.lead_of_recoveries - 1).max(-LONGEST_LEAD);
+        }
         if error.overload.take_if(|overload| overload.doubts_left == 0).is_some() {
             self.news.push(format!("inputs that fail with {name} fail again, so it is treated as a bad input"));
         }

@@ -4,6 +4,7 @@ use super::core::{Core, TaskId};
 use super::evidence::{Circumstances, Judgement, Try};
 use super::lanes::Health;
 use super::outcome::{Fault, Outcome, Treatment};
+use super::pace::History;
 use super::queue::Queue;
 use crate::lease::{CallSeq, Now, OverloadSign, millis};
 
@@ -47,13 +48,16 @@ impl Core {
                 .tasks()
                 .any(|(number, other)| number != task.number && other.input == task.input),
         };
+        let is_blamed = queue.judge.history(task.input) == History::Blamed;
         let Judgement { overload, is_singled_out, deserves_requeue } =
             queue.judge.failed(this, error, around, now.wall);
         // Where most tenants are broken, most calls fail. So that alone slows only a group that has been succeeding.
         let is_sound = task.lane.is_none_or(|group| queue.groups.health(group) == Health::Sound);
         let rejection = overload.filter(|sign| is_sound || *sign == OverloadSign::RetriesSucceed).map(|_| {
             // It was the worker that cut the call short, so the API has not rejected it.
-            Outcome::Overloaded { tests_pace: !is_singled_out && *fault != Fault::OutOfTime }
+            let was_cut_short = *fault == Fault::OutOfTime;
+            let may_be_its_input = is_blamed && is_singled_out;
+            Outcome::Overloaded { tests_pace: !was_cut_short && !may_be_its_input }
         });
         let outcome = match (is_caught, is_singled_out, &rejection) {
             (true, _, None) => Outcome::Declined,

@@ -309,7 +309,8 @@ async fn a_named_limit_and_tenants_find_an_overloaded_apis_limit_too() {
                 calls.len()
             );
             assert_eq!(backlog.not_succeeded(), 0);
-            assert!(accepted >= 900 && calls.len() <= 1_500);
+            // A few busy tenants each learn a rate of their own, and take each other's calls for random rejections.
+            assert!(accepted >= 900 && calls.len() <= if tenants == 3 { 2_000 } else { 1_400 });
         }
     }
 }

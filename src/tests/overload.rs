@@ -60,7 +60,8 @@ fn backlog_of(count: usize, inputs: Inputs) -> Backlog {
 /// Each seed has from 10 to 300 executions, and an API with any mix of limits, second clients and outages.
 #[test]
 fn no_execution_fails() {
-    let (losses, executions) = (Mutex::new(Vec::new()), Mutex::new(0));
+    // The executions, and those of them that were lost.
+    let totals = Mutex::new(BTreeMap::<Inputs, [usize; 2]>::new());
     for_each_seed(|seed| {
         let random = &mut Rng::with_seed(seed);
         let rate = between(random, 0.5, 50.0);
@@ -77,14 +78,16 @@ fn no_execution_fails() {
             }
             backlog.not_succeeded()
         });
-        *executions.lock().unwrap() += count;
         if lost > 0 {
-            losses.lock().unwrap().push(format!("seed {seed} lost {lost} of {count}: {inputs:?}, {api:?}"));
+            println!("seed {seed} lost {lost} of {count}: {inputs:?}, {api:?}");
         }
+        let mut totals = totals.lock().unwrap();
+        let [all, all_lost] = totals.entry(inputs).or_default();
+        (*all, *all_lost) = (*all + count, *all_lost + lost);
     });
-    println!("seeds {:?}: {} executions", seeds(), executions.into_inner().unwrap());
-    let losses = losses.into_inner().unwrap();
-    assert!(losses.is_empty(), "{}", losses.join("\n"));
+    let totals = totals.into_inner().unwrap();
+    println!("seeds {:?}, with the executions and those lost: {totals:?}", seeds());
+    assert!(totals.values().all(|[_, lost]| *lost == 0));
 }
 
 /// The shares of the API's capacity that were used and of the calls that were rejected, from the second minute to the tenth.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::blocked::Scope;
-use super::pace::{self, Attempt, Pacer, Ramp};
+use super::pace::{self, Attempt, History, Pacer, Ramp};
 use super::rate::{MOST_LATENESS, Rate, RecentStarts};
 use super::units::Units;
 use crate::config::{Limits, Policy};
@@ -89,7 +89,7 @@ impl Rules {
 impl Call {
     /// For an outcome that has no start in this drain.
     pub(super) fn unstarted(seq: CallSeq, is_probe: bool, now: Now) -> Self {
-        Self { seq, attempt: Attempt::new(now.instant, 1, false, false), is_probe, was_busy: false }
+        Self { seq, attempt: Attempt::new(now.instant, 1, false, History::Clean), is_probe, was_busy: false }
     }
 }
 
@@ -242,7 +242,7 @@ impl Limiter {
         let (is_pace_limited, is_probe) = (self.is_pace_limited(due), self.is_backing_off());
         let has_just_called = self.last_start.is_some_and(|last| due < last + BUSY_FOR);
         let was_busy = is_pace_limited || is_probe || has_just_called || !self.running.is_empty();
-        let attempt = Attempt::new(call.attempt.started, call.attempt.tasks, is_pace_limited, call.attempt.is_repeat);
+        let attempt = Attempt::new(call.attempt.started, call.attempt.tasks, is_pace_limited, call.attempt.history);
         Call { seq: call.seq, attempt, is_probe, was_busy }
     }
 

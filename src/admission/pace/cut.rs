@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::starts::{Attempt, Starts};
+use super::starts::{Attempt, History, Starts};
 use super::{Rejection, background};
 use crate::lease::{Millis, Now, Pace, Pacing, Phase, ProbeDown};
 
@@ -52,8 +52,9 @@ impl Cut {
         now: Now,
     ) -> Self {
         let since = last.map(|cut| cut.at);
-        // Broken tenants may go on being rejected at any pace. If a limit is that low, each group finds it for itself.
-        let slowest = if has_groups { FIRST_GUESS } else { SLOWEST };
+        // Broken tenants and bad inputs are rejected at any pace, and must not bring the queue to a crawl.
+        let current = pacing.pace.as_ref().map_or(FIRST_GUESS, |pace| pace.per_second);
+        let slowest = if has_groups || call.history == History::Retry { FIRST_GUESS.min(current) } else { SLOWEST };
         Self {
             at: now.instant,
             call,
@@ -92,7 +93,8 @@ impl Cut {
             return;
         };
 
-        let rejected_at = match self.call.is_pace_limited {
+        // A call that the pace did not hold back came at a lower rate. But before a drain's first, no rate was measured.
+        let rejected_at = match self.call.is_pace_limited || self.call.number == 1 {
             true => before.per_second,
             false => before.per_second.min(accepted.max(FIRST_GUESS)),
         };
@@ -125,7 +127,8 @@ fn least_after_cut(before: &Pace, rejected_at: f64, has_background: bool) -> f64
             let share = if rejected_at < SLOW_GROWTH * from { NEAR_LIMIT } else { DEEPEST };
             (HEADROOM * from).max(share * rejected_at)
         }
-        _ => DEEPEST * rejected_at,
+        (Phase::ProbeUp { .. }, true) => 0.0,
+        (Phase::Cruise { .. } | Phase::ProbeDown(_), _) => DEEPEST * rejected_at,
     }
 }
 

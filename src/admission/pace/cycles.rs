@@ -39,7 +39,8 @@ fn learn(pace: &mut Pace, cycle: Cycle, end: Millis) {
     let (calls, length) = (cycle.calls as f64, end - cycle.began);
     let mean_rate = calls * 1_000.0 / length as f64;
     if pace.last_burst == 0 {
-        if cycle.last_success.saturating_sub(cycle.began) < length / 2 {
+        let was_mostly_refused = cycle.last_success.saturating_sub(cycle.began) < length / 2;
+        if was_mostly_refused && pace.per_second > SLOWER * mean_rate {
             pace.last_burst = cycle.calls;
             pace.slow_down_to(SLOWER * mean_rate);
         }
@@ -47,7 +48,8 @@ fn learn(pace: &mut Pace, cycle: Cycle, end: Millis) {
     }
     let change = calls / pace.last_burst as f64 - 1.0;
     // Near the right pace, a burst may span several windows.
-    pace.has_long_window = change.abs() <= SAME_BURST || (pace.has_long_window && change > 0.0);
+    let spans_windows = pace.has_long_window && change > 0.0 && mean_rate >= (1.0 - SAME_BURST) * pace.per_second;
+    pace.has_long_window = change.abs() <= SAME_BURST || spans_windows;
     if pace.has_long_window {
         pace.slow_down_to(mean_rate);
     } else {

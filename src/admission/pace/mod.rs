@@ -25,8 +25,8 @@ use tokio::time::Instant;
 use crate::lease::{Cycle, Millis, Now, Pacing, Phase};
 use cut::Cut;
 pub(super) use ramp::Ramp;
-pub(super) use starts::Attempt;
 use starts::Starts;
+pub(super) use starts::{Attempt, History};
 pub(super) use window::Running;
 use window::WindowFinder;
 
@@ -82,7 +82,7 @@ impl Pacer {
     /// Returns the call with its place among the others. `beside` is how many are running.
     pub(super) fn started(&mut self, pacing: &mut Pacing, call: Attempt, beside: usize, is_probe: bool) -> Attempt {
         let call = self.starts.add(Attempt { beside, successes_before: self.window.successes(), ..call });
-        if is_probe || call.is_repeat || self.is_in_last_round(call) {
+        if is_probe || call.history == History::Blamed || self.is_in_last_round(call) {
             return call;
         }
         pacing.background.iter_mut().for_each(background::count_call);

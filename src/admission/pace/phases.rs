@@ -37,8 +37,12 @@ pub(super) fn advance(pacing: &mut Pacing, call: Attempt) {
         Phase::ProbeDown(probe) => {
             let (probe, knew_of_background) = (*probe, pacing.background.is_some());
             pacing.background = background::after(pacing.background, probe);
+            // Outages among random rejections can pass for a long window, which would keep the pace from growing back.
+            let had_long_window = pacing.background.is_some() && std::mem::take(&mut pace.has_long_window);
             (pace.per_second, pace.phase) = match pacing.background {
-                Some(_) if knew_of_background => (probe.back_to, Phase::ProbeUp { from: probe.back_to }),
+                Some(_) if knew_of_background && !had_long_window => {
+                    (probe.back_to, Phase::ProbeUp { from: probe.back_to })
+                }
                 // The rejections have been random all along, so nothing is known of a limit.
                 Some(_) => (probe.back_to, Phase::SlowStart { from: 0.0 }),
                 // A long window would let a slow start run far past its limit.

@@ -21,8 +21,7 @@ pub(in crate::admission) struct Attempt {
     pub(in crate::admission) tasks: usize,
     /// It was the pace that kept it from starting sooner. Only such a call tests the pace.
     pub(in crate::admission) is_pace_limited: bool,
-    /// Its inputs have all been rejected before, and may be to blame. So it tests nothing.
-    pub(in crate::admission) is_repeat: bool,
+    pub(in crate::admission) history: History,
     /// The pacer fills these in as the call starts: its number from 1, the calls that are running, and those that have
     /// succeeded.
     pub(super) number: u64,
@@ -30,9 +29,19 @@ pub(in crate::admission) struct Attempt {
     pub(super) successes_before: u64,
 }
 
+/// What has become of a call's inputs before. A batch is as its least suspicious input.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub(in crate::admission) enum History {
+    Clean,
+    /// It has failed while others succeeded, but most such inputs succeed in the end.
+    Retry,
+    /// It may well be to blame for its rejections, so it tests nothing.
+    Blamed,
+}
+
 impl Attempt {
-    pub(in crate::admission) fn new(started: Instant, tasks: usize, is_pace_limited: bool, is_repeat: bool) -> Self {
-        Self { started, tasks, is_pace_limited, is_repeat, number: 0, beside: 0, successes_before: 0 }
+    pub(in crate::admission) fn new(started: Instant, tasks: usize, is_pace_limited: bool, history: History) -> Self {
+        Self { started, tasks, is_pace_limited, history, number: 0, beside: 0, successes_before: 0 }
     }
 }
 

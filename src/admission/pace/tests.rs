@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Attempt, Pacer, Ramp, Reaction, Rejection};
+use super::{Attempt, History, Pacer, Ramp, Reaction, Rejection};
 use crate::lease::{Background, Millis, Now, Pace, Pacing, Phase, ProbeDown, Window, WindowCause};
 
 struct Api {
@@ -39,7 +39,7 @@ impl Api {
     }
 
     fn start(&mut self) {
-        let call = Attempt::new(self.now.instant, 1, self.pacing.pace.is_some(), false);
+        let call = Attempt::new(self.now.instant, 1, self.pacing.pace.is_some(), History::Clean);
         let call = self.pacer.started(&mut self.pacing, call, self.running.len(), false);
         self.running.push(call);
     }
@@ -115,7 +115,7 @@ fn slow_start_doubles_the_pace_each_second_while_the_pace_holds_calls_back() {
     assert_near(api.pace().per_second, 200.0);
 
     let before = api.pace().per_second;
-    api.pacer.started(&mut api.pacing, Attempt::new(api.now.instant, 1, false, false), 0, false);
+    api.pacer.started(&mut api.pacing, Attempt::new(api.now.instant, 1, false, History::Clean), 0, false);
     assert_eq!(api.pace().per_second, before);
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::starts::Attempt;
+use super::starts::{Attempt, History};
 use super::{ROUND, Rejection, background};
 use crate::lease::{Cap, Now, Pacing, Window, WindowCause, millis};
 
@@ -105,7 +105,7 @@ impl WindowFinder {
                 cap.failed_tries = known.failed_tries + u32::from(calls > running);
             }
             // These are rejected at any concurrency.
-            _ if call.is_repeat || rejection.is_in_backoff => return false,
+            _ if call.history == History::Blamed || rejection.is_in_backoff => return false,
             (_, Some(suspected)) if suspected.cap.calls == running => {
                 if call.started < suspected.since + ROUND {
                     return false;

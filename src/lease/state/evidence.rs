@@ -41,10 +41,11 @@ pub(crate) struct Overload {
     pub(crate) at: Millis,
     /// How many inputs have to fail again before the worker changes its mind.
     pub(crate) doubts_left: u32,
+    /// The inputs that have lately recovered, less those that have failed a second time.
+    pub(crate) lead_of_recoveries: i32,
 }
 
-/// The weaker comes first.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OverloadSign {
     MostCallsFail,
@@ -115,9 +116,9 @@ impl ErrorTag {
 }
 
 impl Evidence {
-    pub(crate) fn overload_by(&self, tag: ErrorTag) -> Option<OverloadSign> {
-        let mut overloads = self.errors.iter().filter_map(|(name, error)| Some((name, error.overload?.sign)));
-        overloads.find(|(name, _)| ErrorTag::of(name) == tag).map(|(_, sign)| sign)
+    pub(crate) fn overload_by(&self, tag: ErrorTag) -> Option<Overload> {
+        let mut overloads = self.errors.iter().filter_map(|(name, error)| Some((name, error.overload?)));
+        overloads.find(|(name, _)| ErrorTag::of(name) == tag).map(|(_, overload)| overload)
     }
 
     /// The errors that are taken for overload, each in a sentence.
