@@ -128,7 +128,9 @@ impl Judge {
         }
 
         let is_passed = self.latest_success.is_some_and(|(call, lane)| lane == this.lane && call >= this.call);
-        let failures = earlier.failures.saturating_add(u8::from(!around.is_input_shared));
+        // While most failed inputs recover, one that fails right after another call has probably met the same trouble.
+        let is_part_of_run = self.history(this.input) == History::Retry && self.follows_fresh_failure(this.call);
+        let failures = earlier.failures.saturating_add(u8::from(!around.is_input_shared && !is_part_of_run));
         let failed = FailedInput { error: tag, failures, is_singled_out: earlier.is_singled_out || is_passed };
         self.evidence.failed_inputs.insert(this.input, failed);
         if !failed.is_singled_out {
@@ -188,6 +190,11 @@ impl Judge {
         let recent = Vec::from_iter(telling.skip_while(|it| it.failed != Some(error)).take(RECENT_CALLS));
         (all.len() < RECENT_CALLS && is_majority(&all, 1))
             || (FEWEST_CALLS..=recent.len()).any(|calls| is_majority(&recent[..calls], CLEAR_MAJORITY + calls % 2))
+    }
+
+    fn follows_fresh_failure(&self, call: CallSeq) -> bool {
+        let before = self.calls.iter().rfind(|it| it.call < call);
+        before.is_some_and(|it| it.failed.is_some() && it.expected.is_none())
     }
 
     fn conclude(&mut self, tag: ErrorTag, sign: OverloadSign, now: Millis) {

@@ -124,15 +124,6 @@ impl Limiter {
         let mut others = self.running.values().map(|call| call.attempt.started);
         let is_alone = self.calls_elsewhere() == 0;
         let reaction = self.pacer.rejected(&mut self.state.pacing, rejection, is_alone.then_some(&mut others), now);
-        if std::env::var("TRACE").is_ok() {
-            println!(
-                "TRACE {} {reaction:?} t={} n={} {:.2?}",
-                now.wall % 100_000_000 / 100,
-                rejection.tests_pace,
-                self.running.len(),
-                self.state.pacing
-            );
-        }
         if reaction == Reaction::Cut {
             self.last_start = Some(now.instant);
         }
