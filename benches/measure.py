@@ -14,6 +14,7 @@ from typing import Any
 
 from confined import large_inputs, large_payloads, rates, small_function
 from floor import client_microseconds
+from overload import overload
 from processes import BARE, COMMANDS, NODE, OURS, PYTHON, TOOLS, behind_tls, has_execution, put_object, service, worker
 from receiver import receiver
 
@@ -205,7 +206,7 @@ def idle() -> None:
 
 
 def main() -> None:
-    timed = [peers, baseline, headers, handlers, first, scale, throughput, idle]
+    timed = [peers, baseline, headers, handlers, first, scale, throughput, idle, overload]
     confined = [small_function, large_payloads, large_inputs, rates]
     parts: dict[str, Callable[[], None]] = {part.__name__: part for part in timed + confined}
     if unknown := set(sys.argv[1:]) - parts.keys():

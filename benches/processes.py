@@ -105,11 +105,15 @@ def service(task: Any, count: int, latency_ms: int = 0) -> Iterator[Settings]:
             yield settings
 
 
-def has_execution(settings: Settings, status: str) -> bool:
+def executions(settings: Settings, status: str, most: int) -> int:
     connection = HTTPConnection(settings["AWS_ENDPOINT_URL"].removeprefix("http://"))
-    request = {"stateMachineArn": settings["STATE_MACHINE_ARN"], "statusFilter": status, "maxResults": 1}
+    request = {"stateMachineArn": settings["STATE_MACHINE_ARN"], "statusFilter": status, "maxResults": most}
     connection.request("POST", "/", json.dumps(request), {"x-amz-target": "AWSStepFunctions.ListExecutions"})
-    return bool(json.load(connection.getresponse())["executions"])
+    return len(json.load(connection.getresponse())["executions"])
+
+
+def has_execution(settings: Settings, status: str) -> bool:
+    return executions(settings, status, 1) > 0
 
 
 def put_object(settings: Settings, path: str, body: str) -> None:

@@ -54,8 +54,10 @@ class Call(BaseHTTPRequestHandler):
         time.sleep(self.server.seconds)
         self.respond(200, payload)
 
-    def respond(self, status: int, body: bytes) -> None:
+    def respond(self, status: int, body: bytes, headers: dict[str, str] | None = None) -> None:
         self.send_response_only(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("content-length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

@@ -36,6 +36,7 @@ pub(super) struct Cut {
     pub(super) call: Attempt,
     /// The cut before it. What the API accepted before that is out of date.
     since: Option<Instant>,
+    calls_since: u64,
     wait: Millis,
     /// A long wait is part of the throttle, so the pace must not be forgotten during it.
     end_of_wait: Millis,
@@ -51,7 +52,8 @@ impl Cut {
         last: Option<&Cut>,
         now: Now,
     ) -> Self {
-        let since = last.map(|cut| cut.at);
+        let (since, calls_since) =
+            (last.map(|cut| cut.at), call.number.saturating_sub(last.map_or(0, |cut| cut.call.number)));
         // Broken tenants and bad inputs are rejected at any pace, and must not bring the queue to a crawl.
         let current = pacing.pace.as_ref().map_or(FIRST_GUESS, |pace| pace.per_second);
         let slowest = if has_groups || call.history == History::Retry { FIRST_GUESS.min(current) } else { SLOWEST };
@@ -59,6 +61,7 @@ impl Cut {
             at: now.instant,
             call,
             since,
+            calls_since,
             wait,
             end_of_wait: now.wall + wait,
             slowest,
@@ -98,7 +101,7 @@ impl Cut {
             true => before.per_second,
             false => before.per_second.min(accepted.max(FIRST_GUESS)),
         };
-        let least = least_after_cut(before, rejected_at, random_share > 0.0);
+        let least = self.least(before, rejected_at, random_share > 0.0);
         pace.per_second = (HEADROOM * accepted.min(rejected_at)).max(least).max(self.slowest);
         pace.phase = if pace.per_second == self.slowest {
             // No limit has been found.
@@ -114,21 +117,22 @@ impl Cut {
             Phase::Cruise { calls_left: SHORTEST_CRUISE.max(seconds * pace.per_second) }
         };
     }
-}
 
-/// Among random rejections a limit is noticed late, so where the pace has been proves nothing.
-fn least_after_cut(before: &Pace, rejected_at: f64, has_background: bool) -> f64 {
-    match (before.phase, has_background) {
-        (Phase::SlowStart { from }, _) => {
-            let proven = if has_background { 0.0 } else { HEADROOM * from.min(before.per_second) };
-            proven.max(FIRST_GUESS.min(DEEPEST * rejected_at))
+    /// Among random rejections a limit is noticed late, so where the pace has been proves nothing.
+    fn least(&self, before: &Pace, rejected_at: f64, has_background: bool) -> f64 {
+        match (before.phase, has_background) {
+            (Phase::SlowStart { from }, _) => {
+                let proven = if has_background { 0.0 } else { HEADROOM * from.min(before.per_second) };
+                proven.max(FIRST_GUESS.min(DEEPEST * rejected_at))
+            }
+            (Phase::ProbeUp { from }, false) => {
+                let share = if rejected_at < SLOW_GROWTH * from { NEAR_LIMIT } else { DEEPEST };
+                (HEADROOM * from).max(share * rejected_at)
+            }
+            // The probe down that follows has to be below the limit, and these calls are enough to show where that is.
+            (Phase::ProbeUp { .. }, true) if self.calls_since as f64 >= CALLS_TO_PROBE_DOWN => 0.0,
+            _ => DEEPEST * rejected_at,
         }
-        (Phase::ProbeUp { from }, false) => {
-            let share = if rejected_at < SLOW_GROWTH * from { NEAR_LIMIT } else { DEEPEST };
-            (HEADROOM * from).max(share * rejected_at)
-        }
-        (Phase::ProbeUp { .. }, true) => 0.0,
-        (Phase::Cruise { .. } | Phase::ProbeDown(_), _) => DEEPEST * rejected_at,
     }
 }
 
