@@ -208,7 +208,8 @@ Parameters:
     Default: ""
     Description: >-
       The command line of a Lambda runtime client in the commands/bin folder beside this template. The worker keeps it
-      running, and passes it each task as a Lambda event.
+      running, and passes it each task as a Lambda event. Set TaskTimeoutSeconds too, or one call that hangs holds up
+      the queue until the invocation ends.
   StateMachine:
     Type: String
     Default: ""

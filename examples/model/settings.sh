@@ -7,4 +7,4 @@ export WORKER_ACTIVITIES='[
 ]'
 export WORKER_LIMIT=model WORKER_UNITS_KEY=/usage/total_tokens WORKER_REQUEUE=true WORKER_TABLE=limits
 # This handler uses no file and no port, so its processes may run side by side.
-export WORKER_RUNTIME='python -m awslambdaric summarise.handler' WORKER_PROCESSES=4
+export WORKER_RUNTIME='python -m awslambdaric summarise.handler' WORKER_PROCESSES=4 WORKER_TASK_TIMEOUT_SECONDS=30

@@ -155,7 +155,7 @@ fn write_project(folder: &Path, language: &Language) -> CliResult {
 }
 
 fn invoke_with_runtime(client: &str) -> String {
-    format!("WORKER_RUNTIME='{client}' sfn-activity-worker {INVOKE}")
+    format!("WORKER_RUNTIME='{client}' WORKER_TASK_TIMEOUT_SECONDS=30 sfn-activity-worker {INVOKE}")
 }
 
 /// The commands that build worker/function.zip from source, when they are run in the user's project.
