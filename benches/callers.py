@@ -34,7 +34,8 @@ def call_for_ever(client: Any, function: str) -> None:
 def main() -> None:
     mode, function = sys.argv[1:]
     # boto3's own retries stop once a shared quota is used up, which would lose most of the work. So the loop retries.
-    config = Config(retries={"mode": mode, "total_max_attempts": 1}, max_pool_connections=CALLERS)
+    retries: Any = {"mode": mode, "total_max_attempts": 1}
+    config = Config(retries=retries, max_pool_connections=CALLERS)
     client = boto3.client("lambda", config=config)
     for _ in range(CALLERS):
         threading.Thread(target=call_for_ever, args=[client, function]).start()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from apis import DIRECT, Api, Habits, api
-from processes import COMMANDS, OURS, PYTHON, executions, process, service, worker
+from processes import COMMANDS, OURS, PYTHON, ROOT, executions, process, service, worker
 
 SECONDS = float(os.environ.get("SECONDS_OF_OVERLOAD", "180"))
 APIS = {
@@ -47,7 +47,9 @@ def wait_for_run(server: Api) -> None:
 def run_worker(server: Api) -> int:
     # More than 64 slots can finish.
     tasks = [{"number": number} for number in range(int(64 * SECONDS))]
-    with service(tasks, len(tasks)) as settings:
+    with service(
+        tasks, len(tasks), more_options=["--machine", str(ROOT / "statemachines/recommended.asl.json")]
+    ) as settings:
         recommended = {"WORKER_TABLE": "local", "WORKER_WATCH_ARNS": settings["STATE_MACHINE_ARN"]}
         with worker(COMMANDS[OURS], {**settings, **recommended, **server.settings()}, invocations=100):
             wait_for_run(server)
@@ -71,7 +73,11 @@ def measure(run: Callable[[Api], int], habits: Habits) -> Counts:
 
 
 def overload() -> None:
-    clients = {OURS: run_worker, "adaptive": partial(run_callers, "adaptive"), "backoff": partial(run_callers, "standard")}
+    clients: dict[str, Callable[[Api], int]] = {
+        OURS: run_worker,
+        "adaptive": partial(run_callers, "adaptive"),
+        "backoff": partial(run_callers, "standard"),
+    }
     print("| The API | Client | Succeeded | Rejected | Lost |\n| --- | --- | ---: | ---: | ---: |")
     # Each client has an API to itself. They mostly wait, so two kinds of API can run at once.
     with ThreadPoolExecutor(2 * len(clients)) as pool:

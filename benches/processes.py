@@ -84,7 +84,7 @@ def process(command: list[str | Path], settings: Settings, output: Any, errors: 
 
 
 @contextmanager
-def service(task: Any, count: int, latency_ms: int = 0) -> Iterator[Settings]:
+def service(task: Any, count: int, latency_ms: int = 0, more_options: Sequence[str] = ()) -> Iterator[Settings]:
     """The stand-in with `count` tasks queued, which go round if `task` is a list.
 
     Its settings hold dummy credentials and a loopback endpoint.
@@ -94,7 +94,9 @@ def service(task: Any, count: int, latency_ms: int = 0) -> Iterator[Settings]:
         print(*map(json.dumps, samples), sep="\n", file=tasks, flush=True)
         repeats = str(count // len(samples))
         options = ["--port", "0", "--tasks", tasks.name, "--repeat", repeats, "--latency-ms", str(latency_ms)]
-        with process([*COMMANDS[OURS], "local", *options], {}, subprocess.PIPE, subprocess.STDOUT) as local:
+        with process(
+            [*COMMANDS[OURS], "local", *options, *more_options], {}, subprocess.PIPE, subprocess.STDOUT
+        ) as local:
             assert local.child.stdout
             settings: Settings = {}
             while "STATE_MACHINE_ARN" not in settings:

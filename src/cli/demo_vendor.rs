@@ -8,7 +8,7 @@ use tokio::time::{Instant, interval_at};
 
 use super::error::CliResult;
 use super::invoke::invoke_for_demo;
-use super::local::{Stack, sample_state};
+use super::local::{Stack, recommended_state};
 use super::local_run::connect;
 use super::output::print;
 use crate::handler::Failure;
@@ -50,7 +50,7 @@ impl Status {
 }
 
 pub(super) async fn run(status: Status) -> CliResult {
-    let stack = Stack::new(sample_state()?)?;
+    let stack = Stack::new(recommended_state()?)?;
     stack.stand_in.with(|model, _| model.jitter = Some(fastrand::Rng::new()));
     let server = Server::start(stack.stand_in.clone(), 0, Duration::ZERO).await?;
     let vendor = Vendor::per_second(LIMITS[0].1);

@@ -97,11 +97,15 @@ pub(super) fn without_deployment(mut builder: Builder) -> CliResult<Builder> {
 }
 
 /// The timeouts and `Retry` of the template's sample machine.
-pub(crate) fn sample_state() -> CliResult<Value> {
+pub(super) fn recommended_state() -> CliResult<Value> {
     let sample: Value = serde_json::from_str(include_str!("../../statemachines/sample.asl.json"))?;
     let fields = ["TimeoutSeconds", "HeartbeatSeconds", "Retry"];
-    let mut state = Value::from_iter(fields.map(|name| (name, sample["States"]["Work"][name].clone())));
-    // Someone who tries a handler out wants its error at once, so the rule that retries any error is left out.
+    Ok(Value::from_iter(fields.map(|name| (name, sample["States"]["Work"][name].clone()))))
+}
+
+/// The same without the rule that retries any error, since someone who tries a handler out wants its error at once.
+pub(crate) fn sample_state() -> CliResult<Value> {
+    let mut state = recommended_state()?;
     if let Some(rules) = state["Retry"].as_array_mut() {
         rules.retain(|rule| rule["ErrorEquals"] != json!(["States.TaskFailed"]));
     }

@@ -161,7 +161,7 @@ export interface ActivityOptions {
   readonly command?: string;
   /**
    * The command line of a Lambda runtime client. The worker keeps it running, and passes it each task as a Lambda
-   * event.
+   * event. Set `taskTimeout` too, or one call that hangs holds up the queue until the invocation ends.
    * @default - none
    */
   readonly runtime?: string;

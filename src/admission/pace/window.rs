@@ -120,11 +120,11 @@ impl WindowFinder {
         pacing.window = Some(Window { calls: running, hold, cause: WindowCause::Cap(cap), rejected_at: now.wall });
         self.suspected_cap = None;
 
-        // A rate can look like a cap by coincidence, so the pace is cut too until a larger window has failed.
+        // A rate can look like a cap by coincidence. If finding that out would cost a wait, the pace is cut as well.
         if cap.failed_tries > 0 {
             self.keep_pace_near_cap(pacing, running);
         }
-        cap.failed_tries > 0
+        cap.failed_tries > 0 || rejection.wait == 0
     }
 
     /// If the pace lets calls start in a bunch, a limit on the rate rejects the try of a larger window, and looks like a cap.
