@@ -24,7 +24,7 @@ impl Core {
         self.last_call
     }
 
-    fn open_call(&mut self, call: CallSeq) -> &mut OpenCall {
+    pub(super) fn open_call(&mut self, call: CallSeq) -> &mut OpenCall {
         self.calls.get_mut(&call).expect("a call should be open while a task has its slot")
     }
 
@@ -82,7 +82,17 @@ impl Core {
             });
         }
         let (outcome, unanswered, holding_slots) = (Outcome::Nothing, tasks, tasks);
-        let open = OpenCall { queue: id, lane, views, outcome, unanswered, refused: 0, holding_slots, charged_units };
+        let open = OpenCall {
+            queue: id,
+            lane,
+            views,
+            outcome,
+            unanswered,
+            refused: 0,
+            failed: 0,
+            holding_slots,
+            charged_units,
+        };
         self.calls.insert(call.seq, open);
         (started, numbers)
     }

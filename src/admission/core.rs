@@ -62,6 +62,7 @@ pub(super) struct OpenCall {
     pub(super) outcome: Outcome,
     pub(super) unanswered: usize,
     pub(super) refused: usize,
+    pub(super) failed: usize,
     pub(super) holding_slots: usize,
     /// The mean that each of its tasks was charged.
     pub(super) charged_units: f64,

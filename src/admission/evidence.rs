@@ -22,8 +22,11 @@ const RECENT_CALLS: usize = 30;
 /// 30. With a quarter of the inputs bad, luck gets there in under one of 10,000 calls.
 const CLEAR_MAJORITY: usize = 4;
 const FEWEST_CALLS: usize = 10;
-/// An overloaded API may fail in several ways. An error that is rarer than this among them may just be a bad input's.
-const FEWEST_WITH_SAME_ERROR: usize = 3;
+/// An overloaded API may fail in several ways. An error that makes less than one in this many of the failures may just be
+/// a bad input's.
+const MOST_FAILURES_PER_ERROR: usize = 3;
+/// One recovery may follow a stray fault, which is worth a requeue. It takes this many to slow the queue down.
+const RECOVERIES_TO_SLOW_DOWN: i32 = 3;
 /// An error stops being taken for overload once this many inputs have failed with it again, and none has recovered.
 /// A bad input never recovers, so one that does is much stronger evidence than many failures are.
 const DOUBTS_AFTER_MOST_FAIL: u32 = 10;
@@ -69,12 +72,14 @@ pub(super) struct Circumstances {
     pub(super) is_beside_earlier_call: bool,
     /// Another task in the worker has the same input, so the failures of that input are not all this task's.
     pub(super) is_input_shared: bool,
+    /// Most tasks of the call have failed. A bad item in a batch says nothing about the API.
+    pub(super) has_call_failed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Judgement {
-    /// Why the error is taken for overload, if it is.
-    pub(super) overload: Option<OverloadSign>,
+    /// Why the worker is to slow down, if it is.
+    pub(super) slows_down_for: Option<OverloadSign>,
     pub(super) is_singled_out: bool,
     pub(super) deserves_requeue: bool,
 }
@@ -96,7 +101,7 @@ impl Judge {
     pub(super) fn history(&self, input: Digest) -> History {
         match self.singled_out_for(input).and_then(|error| self.evidence.overload_by(error)) {
             None => History::Clean,
-            Some(overload) if overload.lead_of_recoveries > 0 => History::Retry,
+            Some(overload) if overload.lead_of_recoveries >= RECOVERIES_TO_SLOW_DOWN => History::Retry,
             Some(_) => History::Blamed,
         }
     }
@@ -123,7 +128,7 @@ impl Judge {
         if earlier.is_singled_out && earlier.failures == 1 {
             self.doubt(error);
         }
-        if self.do_most_calls_fail(this.call, tag) {
+        if around.has_call_failed && self.do_most_calls_fail(this.call, tag) {
             self.conclude(tag, OverloadSign::MostCallsFail, now);
         }
 
@@ -140,11 +145,12 @@ impl Judge {
             self.unexplained.push_back((this.call, this.lane, this.input));
         }
 
-        let overload = self.evidence.overload_by(tag).map(|overload| overload.sign);
+        let overload = self.evidence.overload_by(tag);
+        let slows_down_for = overload.filter(|overload| overload.slows_down).map(|overload| overload.sign);
         // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
         let is_too_early_to_tell = around.is_beside_earlier_call && !failed.is_singled_out && earlier.failures > 0;
         let deserves_requeue = (overload.is_some() || is_too_early_to_tell) && failures <= MOST_REQUEUES;
-        Judgement { overload, is_singled_out: earlier.is_singled_out, deserves_requeue }
+        Judgement { slows_down_for, is_singled_out: earlier.is_singled_out, deserves_requeue }
     }
 
     /// An outage explains the latest failures, so the success that ends it singles out none of their inputs.
@@ -182,8 +188,11 @@ impl Judge {
         let telling = self.calls.iter().rev().filter(|it| it.expected != Some(error));
         let is_majority = |calls: &[&RecentCall], margin: usize| {
             let failures = calls.iter().filter_map(|it| it.failed);
-            let has_error = failures.clone().filter(|failed| *failed == error).count() >= FEWEST_WITH_SAME_ERROR;
-            calls.len() >= FEWEST_CALLS && has_error && failures.count() >= calls.len() / 2 + margin
+            let with_error = failures.clone().filter(|failed| *failed == error).count();
+            let failures = failures.count();
+            calls.len() >= FEWEST_CALLS
+                && MOST_FAILURES_PER_ERROR * with_error >= failures
+                && failures >= calls.len() / 2 + margin
         };
         let all = Vec::from_iter(telling.clone().take(RECENT_CALLS));
         // Results come out of order, so this looks back from the latest failure.
@@ -203,7 +212,7 @@ impl Judge {
         };
         let overload = error.overload.get_or_insert_with(|| {
             self.news.push(sign.conclusion(name));
-            Overload { sign, at: now, doubts_left: DOUBTS_AFTER_MOST_FAIL, lead_of_recoveries: 0 }
+            Overload { sign, at: now, doubts_left: DOUBTS_AFTER_MOST_FAIL, lead_of_recoveries: 0, slows_down: false }
         });
         overload.at = now;
         if sign == OverloadSign::RetriesSucceed {
@@ -211,6 +220,8 @@ impl Judge {
             overload.doubts_left = DOUBTS_AFTER_RECOVERY;
             overload.lead_of_recoveries = LONGEST_LEAD.min(overload.lead_of_recoveries + 1);
         }
+        overload.slows_down |=
+            sign == OverloadSign::MostCallsFail || overload.lead_of_recoveries >= RECOVERIES_TO_SLOW_DOWN;
     }
 
     /// An input has failed a second time, although others succeeded in between.

@@ -28,6 +28,9 @@ impl Core {
         let this = Try { call, lane: task.lane, input: task.input };
         let outcome = self.queue_mut(task.queue).apply_own_loop(outcome, now);
         let is_breaker_open = self.limiters(task.queue, task.lane).any(|limiter| limiter.state.is_breaker_open());
+        let open = self.open_call(call);
+        open.failed += usize::from(matches!(outcome, Outcome::Failed { .. }));
+        let has_call_failed = 2 * open.failed > open.views.wider.attempt.tasks;
         let queue = self.queue_mut(task.queue);
         let Outcome::Failed { error, fault, treatment: treatment @ (Treatment::Judged | Treatment::Caught) } = &outcome
         else {
@@ -42,6 +45,7 @@ impl Core {
         }
 
         let around = Circumstances {
+            has_call_failed,
             is_beside_earlier_call: queue.limiter.latest_running_before(call).is_some(),
             is_input_shared: queue
                 .lanes
@@ -49,11 +53,11 @@ impl Core {
                 .any(|(number, other)| number != task.number && other.input == task.input),
         };
         let is_blamed = queue.judge.history(task.input) == History::Blamed;
-        let Judgement { overload, is_singled_out, deserves_requeue } =
+        let Judgement { slows_down_for, is_singled_out, deserves_requeue } =
             queue.judge.failed(this, error, around, now.wall);
         // Where most tenants are broken, most calls fail. So that alone slows only a group that has been succeeding.
         let is_sound = task.lane.is_none_or(|group| queue.groups.health(group) == Health::Sound);
-        let rejection = overload.filter(|sign| is_sound || *sign == OverloadSign::RetriesSucceed).map(|_| {
+        let rejection = slows_down_for.filter(|sign| is_sound || *sign == OverloadSign::RetriesSucceed).map(|_| {
             // It was the worker that cut the call short, so the API has not rejected it.
             let was_cut_short = *fault == Fault::OutOfTime;
             let may_be_its_input = is_blamed && is_singled_out;

@@ -27,6 +27,8 @@ pub(crate) struct Machine {
     pub(crate) is_express: bool,
     /// It stands for whatever machines a nested template holds that is not on this computer.
     pub(crate) is_remote_template: bool,
+    /// A condition decides whether it is deployed, so it may never exist beside the others.
+    pub(crate) is_conditional: bool,
 }
 
 impl Machine {
@@ -39,7 +41,7 @@ impl Machine {
         };
         let is_express = kind.as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("EXPRESS"));
         let (name, definition) = (name.map(str::to_owned), definition.and_then(has_states));
-        Self { name, definition, arn: None, is_express, is_remote_template: false }
+        Self { name, definition, arn: None, is_express, is_remote_template: false, is_conditional: false }
     }
 
     pub(crate) fn deployed(arn: Arn, definition: &str, is_express: bool) -> Self {
@@ -207,7 +209,8 @@ fn in_template(template: &Value, folder: &Path, names: &Names, depth: usize) -> 
             Some(kind) if MACHINE_TYPES.contains(&kind) => {
                 let kind = names.resolve(properties.get("StateMachineType").unwrap_or(&properties["Type"]))?;
                 let found = definitions(properties, folder, names).into_iter();
-                machines.extend(found.map(|definition| Machine::new(Some(name), definition, &kind)));
+                let is_conditional = found.len() > 1 || resource.get("Condition").is_some();
+                machines.extend(found.map(|it| Machine { is_conditional, ..Machine::new(Some(name), it, &kind) }));
             }
             Some(kind) if NESTED_TYPES.contains(&kind) => {
                 machines.extend(within(name, in_nested(resource, folder, names, depth)));

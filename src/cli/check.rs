@@ -169,7 +169,16 @@ fn report(source: &str, machine: &machines::Machine, rules: &Rules, settings: &s
         settings: settings.to_owned(),
         activity_tasks,
         findings,
-        contracts,
+        contracts: contracts.into_iter().map(|(resource, it)| (activity_key(source, machine, resource), it)).collect(),
+    }
+}
+
+/// States are compared only where they are sure to share an activity. A placeholder may stand for another in each file.
+fn activity_key(source: &str, machine: &machines::Machine, resource: String) -> String {
+    match (machine.is_conditional, resource.contains("${")) {
+        (true, _) => format!("{source} {:?} {resource}", machine.definition),
+        (false, true) => format!("{source} {resource}"),
+        (false, false) => resource,
     }
 }
 
@@ -177,9 +186,7 @@ fn report(source: &str, machine: &machines::Machine, rules: &Rules, settings: &s
 fn add_disputes(reports: &mut [Report]) {
     let (mut all, mut reported) = (Contracts::new(), BTreeSet::new());
     for report in reports {
-        for (resource, contract) in std::mem::take(&mut report.contracts) {
-            // A placeholder may stand for another activity in each file.
-            let activity = if resource.contains("${") { format!("{} {resource}", report.source) } else { resource };
+        for (activity, contract) in std::mem::take(&mut report.contracts) {
             contract.add_to(&mut all, &activity);
             let finding = Finding::dispute(&all[&activity]);
             report.findings.extend(finding.filter(|_| reported.insert(activity)));

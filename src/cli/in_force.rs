@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::config::settings::THROTTLE_ERRORS;
 use crate::config::{ActivitySpec, Config, Contract, Policy, dispute};
 use crate::invocation::{Mark, Reading};
 use crate::lease::Millis;
@@ -49,10 +50,18 @@ pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Readin
     let for_groups = policy.why_groups_are_held_back().filter(|_| spec.groups.is_some() && is_known);
     let disagreement =
         contract.and_then(dispute::describe).map(|what| format!("{what}. To avoid that, {}", dispute::FIX));
+    let own_loops = contract.into_iter().flat_map(|contract| contract.own_loops.keys());
+    let own_loops = own_loops.filter(|error| !spec.is_throttle(error)).map(|error| {
+        format!(
+            "{error} is retried so often that it counts as the state's own loop. If it means overload, list it in \
+             {THROTTLE_ERRORS}"
+        )
+    });
     let note = note
         .into_iter()
         .chain(for_groups.map(str::to_owned))
         .chain(disagreement)
+        .chain(own_loops)
         .reduce(|one, other| format!("{one}; {other}"));
     InForce {
         requeue: Sourced { value: policy.requeues, source: source(given.requeues.is_some(), contract.is_some()) },

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::backlog::{Backlog, STARTER, numbered, starter_with, starter_without_rules_for};
 use super::remote::{Habits, NO_LIMIT, Remote, Signal};
 use super::rig::{Logs, secs};
-use crate::handler::Failure;
+use crate::handler::{Context, Failure};
 use crate::stand_in::vendor::Limit;
 use crate::worker::Builder;
 
@@ -313,4 +313,46 @@ async fn a_named_limit_and_tenants_find_an_overloaded_apis_limit_too() {
             assert!(accepted >= 900 && calls.len() <= if tenants == 3 { 2_000 } else { 1_400 });
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_one_stray_fault_bad_inputs_under_its_name_slow_nobody() {
+    let backlog = Backlog::of(1);
+    let (rig, is_first) = (&backlog.rig, Arc::new(Mutex::new(true)));
+    let worker = backlog.worker().handler(move |input: Value, _| {
+        let fails = std::mem::take(&mut *is_first.lock().unwrap()) || !input["bad"].is_null();
+        async move { if fails { Err(gateway_error()) } else { Ok(()) } }
+    });
+    let burst = async {
+        for bad in 0..5 {
+            rig.start_after(20, json!({"bad": bad})).await;
+            rig.start_after(1, json!({"good": bad})).await;
+        }
+        Vec::from_iter(numbered(1..151).map(|input| rig.start(input)))
+    };
+    let ((), good) = tokio::join!(backlog.tick_until(&worker, || rig.elapsed() > secs(300)), burst);
+    assert!(backlog.requeues().1 > 0, "the error should have been taken for a temporary one");
+    let times = Vec::from_iter(good.iter().map(|execution| backlog.end_of(*execution).unwrap().0));
+    assert!(*times.iter().max().unwrap() < *times.iter().min().unwrap() + secs(3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_item_in_a_batch_is_not_taken_for_the_overload_that_fails_whole_calls() {
+    let backlog = Backlog::of(600);
+    let one_a_second =
+        Habits { call_time: secs(0.1), ..Habits::new(Limit::TokenBucket { per_second: 1.0 }, Signal::Unknown) };
+    let remote = Remote::new(one_a_second, 1);
+    let worker = backlog.worker().batch_size(5).batch_handler(move |tasks: Vec<(Value, Context)>| {
+        let call = remote.clone().call(None);
+        let answer = |(input, _): &(Value, Context)| match input["number"].as_u64().unwrap() % 10 {
+            0 => Err(Failure::thrown("BadThing", "", "")),
+            _ => Ok(()),
+        };
+        async move { call.await.map(|()| Vec::from_iter(tasks.iter().map(answer))) }
+    });
+    backlog.drain(&worker, secs(600)).await;
+    let errors = Vec::from_iter(backlog.executions.iter().filter_map(|execution| backlog.end_of(*execution)?.1));
+    assert_eq!((errors.len(), backlog.not_succeeded()), (60, 60));
+    let item = backlog.rig.item(backlog.rig.stack.activity.as_str());
+    assert_eq!(item["evidence"]["errors"]["BadThing"]["overload"], Value::Null);
 }

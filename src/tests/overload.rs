@@ -1,6 +1,6 @@
 //! Generated APIs that are overloaded, and say so with an error that the worker doesn't know. No limit is set.
 //!
-//! `SIMULATION_SEEDS` chooses the APIs. The pacer's constants were chosen on none of those from 1,000 on.
+//! `SIMULATION_SEEDS` chooses the APIs. Choose constants on those below 1,000, and report on others.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

@@ -470,3 +470,17 @@ fn the_cdks_folder_is_read_with_the_activity_that_one_stack_takes_from_another()
     let found = findings(&mut check(), "");
     assert!(matches!(&found[..], [only] if only.starts_with("error express")), "{found:?}");
 }
+
+#[test]
+fn states_that_share_an_activity_and_disagree_about_an_error_get_one_warning() {
+    let mut definition: Value = serde_json::from_str(include_str!("../../statemachines/recommended.asl.json")).unwrap();
+    definition["States"]["Work"]["Resource"] = json!(ACTIVITY);
+    for name in ["Second", "Third"] {
+        definition["States"][name] = definition["States"]["Work"].clone();
+    }
+    assert_eq!(findings(&mut stdin(), &definition), [""; 0]);
+    definition["States"]["Second"]["Catch"] = json!([{"ErrorEquals": ["HTTPError"], "Next": "Third"}]);
+    assert_eq!(findings(&mut stdin(), &definition), ["warning states-disagree"]);
+    definition["States"]["Second"]["Resource"] = json!(format!("{ACTIVITY}-too"));
+    assert_eq!(findings(&mut stdin(), &definition), [""; 0]);
+}

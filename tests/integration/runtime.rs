@@ -76,3 +76,15 @@ fn a_program_that_is_no_runtime_client_claims_no_task() {
     invoked.assert_fails(&["before it asked for an invocation", "No module named app"]);
     assert_eq!(invoked.summary()["polls"], 0);
 }
+
+#[test]
+fn status_names_the_call_that_holds_the_only_process() {
+    let (local, file) = (Local::start(&[]), tempfile::NamedTempFile::new().unwrap());
+    local.start_execution(json!("hang"));
+    let mut worker = local.worker(&["run"]);
+    let _worker =
+        Process::start(worker.env("WORKER_RUNTIME", client()).env("FILE", file.path()).env("WORKER_TABLE", "limits"));
+    let status = || run(local.worker(&["status"]).env("WORKER_TABLE", "limits"), "").stdout;
+    wait_until(|| status().contains("The oldest call has been running since"));
+    assert!(status().contains("If calls can hang, set WORKER_TASK_TIMEOUT_SECONDS"));
+}

@@ -2,8 +2,9 @@
 
 use tokio::time::Instant;
 
-use super::starts::{Attempt, History, Starts};
-use super::{Rejection, background};
+use super::attempt::{Attempt, History, Rejection};
+use super::background;
+use super::starts::Starts;
 use crate::lease::{Millis, Now, Pace, Pacing, Phase, ProbeDown};
 
 /// After a rejection on a quiet queue, which gives nothing to go by. It is slow for most APIs, and doubles quickly.
@@ -90,7 +91,9 @@ impl Cut {
         let pace = pacing.pace.get_or_insert_default();
         pace.wait = self.wait;
         pace.throttled_at = self.end_of_wait;
-        let Some(before) = &self.before else {
+        // On a queue that is nearly idle, a rejection shows no limit.
+        let is_idle = !self.call.is_pace_limited && self.call.number > 1 && accepted < FIRST_GUESS;
+        let Some(before) = self.before.as_ref().filter(|before| !is_idle || before.per_second < FIRST_GUESS) else {
             pace.per_second = accepted.max(FIRST_GUESS);
             pace.phase = Phase::SlowStart { from: accepted };
             return;

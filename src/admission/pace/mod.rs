@@ -8,6 +8,7 @@
 //! A rejection goes to the window first, and to the pace if the window doesn't explain it. Two kinds of rejection say
 //! little about either: those that come at random (`background`), and those of an API that accepts nothing (`cycles`).
 
+mod attempt;
 mod background;
 mod cut;
 mod cycles;
@@ -23,15 +24,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::lease::{Cycle, Millis, Now, Pacing, Phase};
+pub(super) use attempt::{Attempt, History, ROUND, Rejection};
 use cut::Cut;
 pub(super) use ramp::Ramp;
 use starts::Starts;
-pub(super) use starts::{Attempt, History};
 pub(super) use window::Running;
 use window::WindowFinder;
 
-/// Most APIs count by the second, so a change of pace needs that long to show.
-pub(super) const ROUND: Duration = Duration::from_secs(1);
 /// What was learned says nothing once the API has rejected no call for this long.
 const FORGOTTEN_AFTER: Millis = 3_600_000;
 
@@ -43,22 +42,6 @@ pub(super) struct Pacer {
     window: WindowFinder,
     /// The successes from before there was a pace.
     first_cycle: Option<Cycle>,
-}
-
-/// How the API turned one task of a call away.
-#[derive(Clone, Copy)]
-pub(super) struct Rejection {
-    pub(super) call: Attempt,
-    /// How long the API asked the worker to wait.
-    pub(super) wait: Millis,
-    /// It was not a known throttle, so the call may have timed out in the API's queue.
-    pub(super) may_be_timeout: bool,
-    /// If its input or its group may be to blame, it is no reason to cut the pace.
-    pub(super) tests_pace: bool,
-    /// The scope's tasks come from many groups.
-    pub(super) has_groups: bool,
-    /// It came while the scope was backing off from an API that rejects every call.
-    pub(super) is_in_backoff: bool,
 }
 
 /// What a rejection has led to.
@@ -106,6 +89,8 @@ impl Pacer {
         self.window.succeeded(&mut pacing.window, call, others, now.instant);
         let started = now.reading_at(call.started);
         match &mut pacing.pace {
+            // Random rejections make the size of a burst a matter of luck.
+            Some(pace) if pacing.background.is_some() => (pace.cycle, pace.last_burst) = (None, 0),
             Some(pace) => cycles::count_success(pace, started, end_of_refusal),
             None => cycles::add_to(&mut self.first_cycle, started),
         }

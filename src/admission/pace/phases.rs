@@ -6,8 +6,8 @@
 //!     └── ProbeDown <──┘ cut
 //! ```
 
+use super::attempt::Attempt;
 use super::background;
-use super::starts::Attempt;
 use crate::lease::{Pace, Pacing, Phase};
 
 /// Growth is given as a share of the pace in each round. A round's calls compound, so this one doubles the pace.

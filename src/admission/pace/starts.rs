@@ -7,43 +7,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::ROUND;
+use super::attempt::{Attempt, ROUND};
 
 /// Calls are counted in ticks of this length, so that the memory doesn't grow with the rate.
 const TICK: Duration = Duration::from_millis(100);
 /// Half a minute of a fast API, over which a burst that it has allowed no longer matters.
 const MOST_TICKS: usize = 300;
-
-/// A call, as far as the pace goes.
-#[derive(Clone, Copy)]
-pub(in crate::admission) struct Attempt {
-    pub(in crate::admission) started: Instant,
-    pub(in crate::admission) tasks: usize,
-    /// It was the pace that kept it from starting sooner. Only such a call tests the pace.
-    pub(in crate::admission) is_pace_limited: bool,
-    pub(in crate::admission) history: History,
-    /// The pacer fills these in as the call starts: its number from 1, the calls that are running, and those that have
-    /// succeeded.
-    pub(super) number: u64,
-    pub(super) beside: usize,
-    pub(super) successes_before: u64,
-}
-
-/// What has become of a call's inputs before. A batch is as its least suspicious input.
-#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-pub(in crate::admission) enum History {
-    Clean,
-    /// It has failed while others succeeded, but most such inputs succeed in the end.
-    Retry,
-    /// It may well be to blame for its rejections, so it tests nothing.
-    Blamed,
-}
-
-impl Attempt {
-    pub(in crate::admission) fn new(started: Instant, tasks: usize, is_pace_limited: bool, history: History) -> Self {
-        Self { started, tasks, is_pace_limited, history, number: 0, beside: 0, successes_before: 0 }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Starts {

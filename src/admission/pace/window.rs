@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::starts::{Attempt, History};
-use super::{ROUND, Rejection, background};
+use super::attempt::{Attempt, History, ROUND, Rejection};
+use super::background;
 use crate::lease::{Cap, Now, Pacing, Window, WindowCause, millis};
 
 /// Each try of a larger window may waste a call. With a hold of this many calls, that is one in a hundred.

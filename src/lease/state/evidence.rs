@@ -43,6 +43,8 @@ pub(crate) struct Overload {
     pub(crate) doubts_left: u32,
     /// The inputs that have lately recovered, less those that have failed a second time.
     pub(crate) lead_of_recoveries: i32,
+    /// Without this, the evidence is only enough to requeue.
+    pub(crate) slows_down: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]

@@ -186,8 +186,10 @@ impl Window {
     /// For the log and `status`.
     pub(crate) fn explain(self) -> String {
         let why = match self.cause {
-            WindowCause::Cap(Cap { calls, .. }) => format!("the API has rejected calls while {calls} were running"),
-            WindowCause::Timeouts { .. } => "calls have timed out while more were running".to_owned(),
+            WindowCause::Cap(Cap { calls, .. }) => format!("the API seems to take only {calls} at once"),
+            WindowCause::Timeouts { .. } => {
+                "calls were slow to fail while more were running, as if they had timed out".to_owned()
+            }
         };
         format!("at most {} at a time, because {why}", self.calls)
     }
