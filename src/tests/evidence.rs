@@ -237,7 +237,7 @@ async fn another_state_that_catches_the_error_or_passes_over_it_takes_no_protect
         let definition = other.to_string().replace("${ActivityArn}", stack.activity.as_str());
         stack.stand_in.with(|model, _| model.describe_as(&machine, definition, Value::Null));
         let back = rig.began + 2 * HOUR;
-        let worker = backlog.worker().watch_arns(&format!("{},{machine}", stack.machine));
+        let worker = backlog.worker().watch_arns(format!("{},{machine}", stack.machine));
         let worker = worker.handler(move |_: Value, _| async move {
             if Instant::now() < back { Err(gateway_error()) } else { Ok(()) }
         });
@@ -266,7 +266,13 @@ async fn after_an_outage_the_calls_come_back_gradually() {
     let worker = backlog.rig.worker().requeue(true).breaker_failures(10).handler(move |_: Value, _| {
         let is_back = Instant::now() >= back;
         noted.lock().unwrap().extend(is_back.then(Instant::now));
-        async move { if is_back { Ok(sleep(secs(1)).await) } else { Err(gateway_error()) } }
+        async move {
+            if !is_back {
+                return Err(gateway_error());
+            }
+            sleep(secs(1)).await;
+            Ok(())
+        }
     });
     backlog.rig.run_for(worker, 60).await.unwrap();
     let starts = starts.lock().unwrap();
@@ -280,7 +286,10 @@ async fn timeouts_that_come_at_random_shrink_no_window() {
     let hangs = Arc::new(Mutex::new(move || random.u8(..20) == 0));
     let worker = backlog.worker().task_timeout(secs(5)).handler(move |_: Value, _| {
         let time = if hangs.lock().unwrap()() { Duration::MAX } else { secs(1) };
-        async move { Ok::<_, Failure>(sleep(time).await) }
+        async move {
+            sleep(time).await;
+            Ok::<_, Failure>(())
+        }
     });
     backlog.rig.run_for(worker, 100).await.unwrap();
     let succeeded = 6_000 - backlog.not_succeeded();
