@@ -124,7 +124,7 @@ impl Evidence {
     }
 
     /// The errors that are taken for overload, each in a sentence.
-    #[cfg(feature = "stand-in")]
+    #[cfg(feature = "main")]
     pub(crate) fn conclusions(&self, now: Millis) -> impl Iterator<Item = String> {
         let current = move |error: &JudgedError| error.overload.filter(|overload| !overload.is_stale(now));
         self.errors.iter().filter_map(move |(name, error)| Some(current(error)?.sign.conclusion(name)))
