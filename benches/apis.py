@@ -4,8 +4,6 @@ import json
 import random
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import ThreadingHTTPServer
 from typing import Any
@@ -102,11 +100,3 @@ class ApiCall(Call):
         else:
             error = {"errorType": HANDLERS_ERRORS[status], "errorMessage": "the API did not take the call"}
             self.respond(200, json.dumps(error).encode(), {"x-amz-function-error": "Unhandled"})
-
-
-@contextmanager
-def api(habits: Habits) -> Iterator[Api]:
-    with Api(habits) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield server
-        server.shutdown()

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from apis import DIRECT, Api, Habits, api
+from apis import DIRECT, Api, Habits
 from processes import COMMANDS, OURS, PYTHON, ROOT, executions, process, service, worker
+from receiver import serving
 
 SECONDS = float(os.environ.get("SECONDS_OF_OVERLOAD", "180"))
 APIS = {
@@ -66,7 +67,7 @@ def run_callers(mode: str, server: Api) -> int:
 
 
 def measure(run: Callable[[Api], int], habits: Habits) -> Counts:
-    with api(habits) as server:
+    with serving(Api(habits)) as server:
         lost = run(server)
         statuses = [status for at, status in server.answers if at < server.answers[0][0] + SECONDS]
     return Counts(statuses.count(200), len(statuses) - statuses.count(200), lost)

@@ -5,9 +5,9 @@ import threading
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, TypeVar
 
 from processes import Settings
 
@@ -63,9 +63,16 @@ class Call(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
+Server = TypeVar("Server", bound=ThreadingHTTPServer)
+
+
 @contextmanager
-def receiver(seconds: float) -> Iterator[Receiver]:
-    with Receiver(seconds) as server:
+def serving(server: Server) -> Iterator[Server]:
+    with server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def receiver(seconds: float) -> AbstractContextManager[Receiver]:
+    return serving(Receiver(seconds))
