@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::groups::Groups;
+use super::lanes::Health;
 use super::limiter::{Call, Limiter};
 use super::outcome::Outcome;
 use crate::config::USUAL_BREAKER_FAILURES;
@@ -18,6 +19,8 @@ const SHORT_WAIT: Duration = Duration::from_secs(10);
 const TOGETHER: Millis = 300_000;
 /// With nine tenants in ten broken, a run of ten is common and a run of a hundred is not.
 const MOST_TIMES_THE_THRESHOLD: usize = 10;
+/// Under a shared limit that rejects half of all calls, this many succeed in a row once in 1,000 times.
+const CLEAR_CONTRAST: usize = 10;
 
 /// What the wider scopes know of the API as a call ends.
 #[derive(Clone, Copy)]
@@ -28,6 +31,36 @@ pub(super) struct ApiHealth {
     last_success: CallSeq,
     /// A failure is often quicker than a success, so an earlier call that is still running may yet be one.
     last_possible_success: CallSeq,
+}
+
+/// Whether the API throttles only some tenants. A limit that all share would throttle the sound groups too.
+#[derive(Default)]
+pub(super) struct Contrast {
+    /// The latest call of a group that nothing was known of was throttled.
+    is_last_unknown_group_throttled: bool,
+    /// The calls of sound groups that have succeeded while that was so. A throttle of a sound group resets it.
+    sound_successes: usize,
+    /// When the last of them did.
+    latest: Millis,
+}
+
+impl Contrast {
+    /// `health` is what was known of the call's group before this outcome.
+    fn record(&mut self, health: Health, outcome: &Outcome, call: Call, now: Millis) {
+        let is_throttled = matches!(outcome, Outcome::Throttled { .. } | Outcome::Overloaded { .. });
+        match health {
+            Health::Unknown => self.is_last_unknown_group_throttled = is_throttled,
+            Health::Sound if is_throttled && !call.was_busy => self.sound_successes = 0,
+            Health::Sound if outcome.is_success() && self.is_last_unknown_group_throttled => {
+                (self.sound_successes, self.latest) = (self.sound_successes + 1, now);
+            }
+            Health::Sound | Health::Failing { .. } => {}
+        }
+    }
+
+    fn is_clear(&self, now: Millis) -> bool {
+        self.sound_successes >= CLEAR_CONTRAST && now < self.latest + TOGETHER
+    }
 }
 
 /// What one outcome means for the group, and for the activity and its named limit.
@@ -60,7 +93,8 @@ impl Groups {
         api: ApiHealth,
         now: Now,
     ) -> Blame {
-        let was_failing = self.get(digest).failing.is_some();
+        let health = self.health(digest);
+        self.contrast.record(health, outcome, call, now.wall);
         self.note_health(digest, outcome, call.seq);
         match outcome {
             Outcome::Throttled { .. } | Outcome::Overloaded { tests_pace: true } => {
@@ -69,7 +103,7 @@ impl Groups {
                 let is_evidence = if api.is_throttling_all {
                     // It is the wider scope's probe, and a round can end only if its probes count.
                     true
-                } else if was_failing {
+                } else if matches!(health, Health::Failing { .. }) || self.contrast.is_clear(now.wall) {
                     false
                 } else if is_long {
                     self.are_failing_together(USUAL_BREAKER_FAILURES, api)

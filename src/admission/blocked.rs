@@ -114,7 +114,7 @@ impl Refusal {
             Self::Paused => "the activity is paused",
             Self::GroupPaused => "its group is paused",
             Self::GroupBlocked => "its group was paused or reached a limit just as the task was about to start",
-            Self::InputWaits => "the API throttled this input, and the wait before its next try is not over",
+            Self::InputWaits => "the API turned this input away, and the wait before its next try is not over",
             Self::SuspectRunsAlone => {
                 "a task that was in progress when a worker died has to run alone, and another such task came first"
             }

@@ -4,57 +4,53 @@
 //!   later try. The task is requeued, and the worker slows down as it would for a throttle.
 //! - **Otherwise the input is at fault.** The task fails under its error's own name, and slows nobody.
 //!
+//! While the evidence is unclear, the worker delays a task rather than spend its last retry, because a delay loses nothing.
+//!
 //! Overload and bad inputs can share a name. So an input is requeued in this way only so many times, and one that has
 //! failed while later calls succeeded is *singled out*. Its further failures don't count toward the circuit breaker, and
-//! count against the pace only while most failed inputs recover.
+//! count against the pace only while many retries succeed.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use super::lanes::LaneId;
 use super::pace::History;
+use super::recent_calls::{Majority, REMEMBERED_CALLS, RecentCalls};
 use crate::lease::{CallSeq, Digest, ErrorTag, Evidence, FailedInput, Millis, Overload, OverloadSign};
 
 /// With the recommended `Retry` rule that takes 25 minutes in the mean, and at most 51.
 const MOST_REQUEUES: u8 = 10;
-/// "Most calls fail" goes by this many, in the order of their starts.
-const RECENT_CALLS: usize = 30;
-/// A long queue gives luck many chances, so there the failures must be this many more than half: 9 of 10 calls, or 19 of
-/// 30. With a quarter of the inputs bad, luck gets there in under one of 10,000 calls.
-const CLEAR_MAJORITY: usize = 4;
-const FEWEST_CALLS: usize = 10;
-/// An overloaded API may fail in several ways. An error that makes less than one in this many of the failures may just be
-/// a bad input's.
-const MOST_FAILURES_PER_ERROR: usize = 3;
-/// One recovery may follow a stray fault, which is worth a requeue. It takes this many to slow the queue down.
+/// Once few retries succeed, the input is probably bad. The two longest waits are left out, so that it ends within an hour.
+const MOST_REQUEUES_IF_BLAMED: u8 = 8;
+/// While the evidence is unclear, an input gets as many calls again as the recommended `Retry` rule gives it.
+const MOST_REQUEUES_IN_DOUBT: u8 = 3;
+/// In `Overload::lead_of_recoveries`, a retry that succeeds outweighs this many that fail. So the lead grows as long as
+/// one in five succeeds, as it does even well above an API's limit. Bad inputs never do.
+const WORTH_OF_RECOVERY: i32 = 4;
+/// One recovery may follow a stray fault, which is worth a requeue. It takes three to slow the queue down.
 const RECOVERIES_TO_SLOW_DOWN: i32 = 3;
-/// An error stops being taken for overload once this many inputs have failed with it again, and none has recovered.
+/// The lead stays within these, so that a change soon shows.
+const LEADS: RangeInclusive<i32> = -20..=80;
+/// An error stops being taken for overload once this many retries have failed with it, and none has succeeded.
 /// A bad input never recovers, so one that does is much stronger evidence than many failures are.
 const DOUBTS_AFTER_MOST_FAIL: u32 = 10;
-const DOUBTS_AFTER_RECOVERY: u32 = 50;
-/// Whether most failed inputs recover goes by about this many of the latest.
-const LONGEST_LEAD: i32 = 20;
+const DOUBTS_AFTER_RECOVERY: u32 = 100;
+/// This many failures in a row are more than a lone bad execution makes.
+const FAILURES_TO_WAIT: usize = 4;
+/// An API that counts by the minute takes calls again within this time.
+const LONGEST_REFUSAL: Millis = 120_000;
 /// A handler may make up a new name for each failure.
 const MOST_ERRORS: usize = 8;
-/// Failures are judged when they end, and by then this many later calls may have started.
-const REMEMBERED_CALLS: usize = 512;
 
 #[derive(Default)]
 pub(super) struct Judge {
     pub(super) evidence: Evidence,
-    /// Oldest first.
-    calls: VecDeque<RecentCall>,
+    calls: RecentCalls,
     /// The failures that no later call of their lane has succeeded after, oldest first.
     unexplained: VecDeque<(CallSeq, LaneId, Digest)>,
     latest_success: Option<(CallSeq, LaneId)>,
     /// What it has concluded since the drain last asked, in words.
     pub(super) news: Vec<String>,
-}
-
-struct RecentCall {
-    call: CallSeq,
-    /// The error for which its input is singled out. Such a call says nothing about the API, unless it fails with another.
-    expected: Option<ErrorTag>,
-    failed: Option<ErrorTag>,
 }
 
 /// One task's call.
@@ -81,16 +77,15 @@ pub(super) struct Judgement {
     /// Why the worker is to slow down, if it is.
     pub(super) slows_down_for: Option<OverloadSign>,
     pub(super) is_singled_out: bool,
+    /// Few retries succeed, so this one is no reason to cut the pace.
+    pub(super) may_be_its_input: bool,
     pub(super) deserves_requeue: bool,
 }
 
 impl Judge {
     /// Leave out the calls of a group that is failing, since those are likely to fail whatever the API's load.
     pub(super) fn started(&mut self, call: CallSeq, input: Digest) {
-        if self.calls.len() == REMEMBERED_CALLS {
-            self.calls.pop_front();
-        }
-        self.calls.push_back(RecentCall { call, expected: self.singled_out_for(input), failed: None });
+        self.calls.started(call, input, self.singled_out_for(input));
     }
 
     fn singled_out_for(&self, input: Digest) -> Option<ErrorTag> {
@@ -101,12 +96,14 @@ impl Judge {
     pub(super) fn history(&self, input: Digest) -> History {
         match self.singled_out_for(input).and_then(|error| self.evidence.overload_by(error)) {
             None => History::Clean,
-            Some(overload) if overload.lead_of_recoveries >= RECOVERIES_TO_SLOW_DOWN => History::Retry,
+            Some(overload) if do_retries_succeed(&overload) => History::Retry,
             Some(_) => History::Blamed,
         }
     }
 
     pub(super) fn succeeded(&mut self, this: Try, now: Millis) {
+        self.calls.succeeded(this.call, this.input);
+        self.evidence.errors.values_mut().for_each(|error| error.all_failing_since = None);
         self.latest_success = self.latest_success.max(Some((this.call, this.lane)));
         if let Some(failed) = self.evidence.failed_inputs.remove(this.input) {
             self.conclude(failed.error, OverloadSign::RetriesSucceed, now);
@@ -123,22 +120,24 @@ impl Judge {
 
     pub(super) fn failed(&mut self, this: Try, error: &str, around: Circumstances, now: Millis) -> Judgement {
         let tag = self.remember_error(error, now);
+        let majority =
+            if around.has_call_failed { self.count_failed_call(this.call, error, now) } else { Majority::None };
+
+        let is_known_good = self.calls.has_succeeded_with(this.input);
         let mut earlier = self.evidence.failed_inputs.get(this.input).unwrap_or_default();
-        earlier.is_singled_out &= earlier.error == tag;
-        if earlier.is_singled_out && earlier.failures == 1 {
-            self.doubt(error);
-        }
-        if around.has_call_failed && self.do_most_calls_fail(this.call, tag) {
-            self.conclude(tag, OverloadSign::MostCallsFail, now);
+        earlier.is_singled_out &= earlier.error == tag && !is_known_good;
+        let history = if earlier.is_singled_out { self.history(this.input) } else { History::Clean };
+        if earlier.is_singled_out && !around.is_input_shared {
+            self.doubt(error, self.calls.is_api_answering(this.call), now);
         }
 
         let is_passed = self.latest_success.is_some_and(|(call, lane)| lane == this.lane && call >= this.call);
-        // While most failed inputs recover, one that fails right after another call has probably met the same trouble.
-        let is_part_of_run = self.history(this.input) == History::Retry && self.follows_fresh_failure(this.call);
+        // While many retries succeed, one that fails right after another call has probably met the same trouble.
+        let is_part_of_run = history == History::Retry && self.calls.follows_unexpected_failure(this.call);
         let failures = earlier.failures.saturating_add(u8::from(!around.is_input_shared && !is_part_of_run));
-        let failed = FailedInput { error: tag, failures, is_singled_out: earlier.is_singled_out || is_passed };
-        self.evidence.failed_inputs.insert(this.input, failed);
-        if !failed.is_singled_out {
+        let is_singled_out = earlier.is_singled_out || (is_passed && !is_known_good);
+        self.evidence.failed_inputs.insert(this.input, FailedInput { error: tag, failures, is_singled_out });
+        if !is_singled_out && !is_known_good {
             if self.unexplained.len() == REMEMBERED_CALLS {
                 self.unexplained.pop_front();
             }
@@ -146,11 +145,47 @@ impl Judge {
         }
 
         let overload = self.evidence.overload_by(tag);
-        let slows_down_for = overload.filter(|overload| overload.slows_down).map(|overload| overload.sign);
         // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
-        let is_too_early_to_tell = around.is_beside_earlier_call && !failed.is_singled_out && earlier.failures > 0;
-        let deserves_requeue = (overload.is_some() || is_too_early_to_tell) && failures <= MOST_REQUEUES;
-        Judgement { slows_down_for, is_singled_out: earlier.is_singled_out, deserves_requeue }
+        let is_too_early_to_tell = around.is_beside_earlier_call && !is_singled_out && earlier.failures > 0;
+        let deserves_requeue = if overload.is_some() || is_too_early_to_tell {
+            failures <= if history == History::Blamed { MOST_REQUEUES_IF_BLAMED } else { MOST_REQUEUES }
+        } else {
+            majority != Majority::None && failures <= MOST_REQUEUES_IN_DOUBT
+        };
+        Judgement {
+            slows_down_for: overload.filter(|overload| overload.slows_down).map(|overload| overload.sign),
+            is_singled_out: earlier.is_singled_out,
+            may_be_its_input: history == History::Blamed,
+            deserves_requeue,
+        }
+    }
+
+    /// Says how many of the latest calls have failed in the same way, and concludes from that what it can.
+    fn count_failed_call(&mut self, call: CallSeq, error: &str, now: Millis) -> Majority {
+        let tag = ErrorTag::of(error);
+        let is_news = self.calls.failed(call, tag);
+        let majority = self.calls.majority(tag);
+        if is_news && majority == Majority::Clear {
+            self.conclude(tag, OverloadSign::MostCallsFail, now);
+        }
+        if let Some(judged) = self.evidence.errors.get_mut(error)
+            && self.calls.failures_in_a_row() >= FAILURES_TO_WAIT
+        {
+            judged.all_failing_since.get_or_insert(now);
+        }
+        majority
+    }
+
+    /// When only retries are left and they all fail, either their inputs are bad or a quota has run out. Only time can
+    /// tell, so they wait for a while, or until another call succeeds. That costs a bad input no further call.
+    pub(super) fn must_wait(&self, input: Digest, now: Millis) -> bool {
+        let Some(error) = self.singled_out_for(input).and_then(|tag| self.evidence.error(tag)) else { return false };
+        error.overload.is_none() && error.all_failing_since.is_some_and(|since| now < since + LONGEST_REFUSAL)
+    }
+
+    /// Whether the input has failed so often that its next try should have every chance.
+    pub(super) fn keeps_failing(&self, input: Digest) -> bool {
+        self.evidence.failed_inputs.get(input).is_some_and(|failed| failed.failures > MOST_REQUEUES_IN_DOUBT)
     }
 
     /// An outage explains the latest failures, so the success that ends it singles out none of their inputs.
@@ -178,34 +213,6 @@ impl Judge {
         ErrorTag::of(error)
     }
 
-    /// Failures are often quicker than successes, so a call that is still running counts as a success.
-    fn do_most_calls_fail(&mut self, call: CallSeq, error: ErrorTag) -> bool {
-        let Ok(position) = self.calls.binary_search_by_key(&call, |it| it.call) else { return false };
-        self.calls[position].failed = Some(error);
-        if self.calls[position].expected == Some(error) {
-            return false;
-        }
-        let telling = self.calls.iter().rev().filter(|it| it.expected != Some(error));
-        let is_majority = |calls: &[&RecentCall], margin: usize| {
-            let failures = calls.iter().filter_map(|it| it.failed);
-            let with_error = failures.clone().filter(|failed| *failed == error).count();
-            let failures = failures.count();
-            calls.len() >= FEWEST_CALLS
-                && MOST_FAILURES_PER_ERROR * with_error >= failures
-                && failures >= calls.len() / 2 + margin
-        };
-        let all = Vec::from_iter(telling.clone().take(RECENT_CALLS));
-        // Results come out of order, so this looks back from the latest failure.
-        let recent = Vec::from_iter(telling.skip_while(|it| it.failed != Some(error)).take(RECENT_CALLS));
-        (all.len() < RECENT_CALLS && is_majority(&all, 1))
-            || (FEWEST_CALLS..=recent.len()).any(|calls| is_majority(&recent[..calls], CLEAR_MAJORITY + calls % 2))
-    }
-
-    fn follows_fresh_failure(&self, call: CallSeq) -> bool {
-        let before = self.calls.iter().rfind(|it| it.call < call);
-        before.is_some_and(|it| it.failed.is_some() && it.expected.is_none())
-    }
-
     fn conclude(&mut self, tag: ErrorTag, sign: OverloadSign, now: Millis) {
         let Some((name, error)) = self.evidence.errors.iter_mut().find(|(name, _)| ErrorTag::of(name) == tag) else {
             return;
@@ -218,21 +225,27 @@ impl Judge {
         if sign == OverloadSign::RetriesSucceed {
             overload.sign = sign;
             overload.doubts_left = DOUBTS_AFTER_RECOVERY;
-            overload.lead_of_recoveries = LONGEST_LEAD.min(overload.lead_of_recoveries + 1);
+            overload.lead_of_recoveries = (overload.lead_of_recoveries + WORTH_OF_RECOVERY).min(*LEADS.end());
         }
-        overload.slows_down |=
-            sign == OverloadSign::MostCallsFail || overload.lead_of_recoveries >= RECOVERIES_TO_SLOW_DOWN;
+        overload.slows_down |= sign == OverloadSign::MostCallsFail || do_retries_succeed(overload);
     }
 
-    /// An input has failed a second time, although others succeeded in between.
-    fn doubt(&mut self, name: &str) {
+    /// An input that is singled out has failed again. That says little unless the API is answering other calls.
+    fn doubt(&mut self, name: &str, is_api_answering: bool, now: Millis) {
         let Some(error) = self.evidence.errors.get_mut(name) else { return };
-        if let Some(overload) = &mut error.overload {
+        let Some(overload) = &mut error.overload else { return };
+        overload.lead_of_recoveries = (overload.lead_of_recoveries - 1).max(*LEADS.start());
+        // If nothing has ever recovered, the majority may have been a run of bad inputs, and only they are left.
+        let is_unconfirmed = overload.sign == OverloadSign::MostCallsFail && now >= overload.at + LONGEST_REFUSAL;
+        if is_api_answering || is_unconfirmed {
             overload.doubts_left = overload.doubts_left.saturating_sub(1);
-            overload.lead_of_recoveries = (overload.lead_of_recoveries - 1).max(-LONGEST_LEAD);
         }
         if error.overload.take_if(|overload| overload.doubts_left == 0).is_some() {
             self.news.push(format!("inputs that fail with {name} fail again, so it is treated as a bad input"));
         }
     }
+}
+
+fn do_retries_succeed(overload: &Overload) -> bool {
+    overload.lead_of_recoveries > (RECOVERIES_TO_SLOW_DOWN - 1) * WORTH_OF_RECOVERY
 }

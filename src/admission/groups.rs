@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::blame::Contrast;
 use super::blocked::Scope;
 use super::lanes::Health;
 use super::limiter::Limiter;
@@ -40,6 +41,7 @@ pub(super) struct Groups {
     /// The last few groups whose calls have succeeded, latest first, and also by `Digest::short`.
     sound: VecDeque<u32>,
     pub(super) unexplained_throttles: Vec<(Digest, Millis)>,
+    pub(super) contrast: Contrast,
     /// Of the groups whose gaps are not over, known or not.
     last_starts: BTreeMap<Digest, LastStart>,
     unseen_starts_until: Millis,
@@ -81,6 +83,7 @@ impl Groups {
             more_failing: BTreeSet::new(),
             sound: VecDeque::new(),
             unexplained_throttles: Vec::new(),
+            contrast: Contrast::default(),
             last_starts: BTreeMap::new(),
             unseen_starts_until: 0,
             is_holder: false,
@@ -332,6 +335,7 @@ impl Groups {
     /// An operator has resumed the whole activity.
     pub(super) fn forget_calls(&mut self) {
         self.unexplained_throttles.clear();
+        self.contrast = Contrast::default();
         self.more_failing.clear();
         for group in self.known.values_mut() {
             group.failing = None;

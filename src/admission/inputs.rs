@@ -10,15 +10,15 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::outcome::Outcome;
-use crate::lease::{Cause, Crashes, Digest, Millis, ThrottledInput, ThrottledInputs, millis, next_wait};
+use crate::lease::{
+    Cause, Crashes, Digest, FORGOTTEN_AFTER, Millis, ThrottledInput, ThrottledInputs, millis, next_wait,
+};
 
 /// With these the item has about 50 KB.
 const MOST_INPUTS: usize = 1_000;
 /// Of these only the throttle itself is remembered, in 35 KB. If they came back as news, the queue would pause for them.
 const MOST_MORE_INPUTS: usize = 5_000;
 const FIRST_OWN_WAIT: Millis = 5_000;
-/// An input is forgotten this long after its wait. A requeued task is back much sooner, unless it is behind a backlog.
-const FORGOTTEN_AFTER: Millis = 3_600_000;
 const SWEEP_INTERVAL: Millis = 60_000;
 const MOST_ACCEPTED: usize = 32;
 
@@ -152,6 +152,7 @@ impl Inputs {
             return;
         }
         self.next_sweep = now + SWEEP_INTERVAL;
+        // A requeued task is back much sooner, unless it is behind a backlog.
         let is_recent = |input: &ThrottledInput| now < input.until().saturating_add(FORGOTTEN_AFTER);
         if known.each.is_empty() || !known.each.values().all(is_recent) {
             known.edit().retain(|_, input| is_recent(input));

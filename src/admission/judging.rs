@@ -4,7 +4,6 @@ use super::core::{Core, TaskId};
 use super::evidence::{Circumstances, Judgement, Try};
 use super::lanes::Health;
 use super::outcome::{Fault, Outcome, Treatment};
-use super::pace::History;
 use super::queue::Queue;
 use crate::lease::{CallSeq, Now, OverloadSign, millis};
 
@@ -52,15 +51,13 @@ impl Core {
                 .tasks()
                 .any(|(number, other)| number != task.number && other.input == task.input),
         };
-        let is_blamed = queue.judge.history(task.input) == History::Blamed;
-        let Judgement { slows_down_for, is_singled_out, deserves_requeue } =
+        let Judgement { slows_down_for, is_singled_out, may_be_its_input, deserves_requeue } =
             queue.judge.failed(this, error, around, now.wall);
         // Where most tenants are broken, most calls fail. So that alone slows only a group that has been succeeding.
         let is_sound = task.lane.is_none_or(|group| queue.groups.health(group) == Health::Sound);
         let rejection = slows_down_for.filter(|sign| is_sound || *sign == OverloadSign::RetriesSucceed).map(|_| {
             // It was the worker that cut the call short, so the API has not rejected it.
             let was_cut_short = *fault == Fault::OutOfTime;
-            let may_be_its_input = is_blamed && is_singled_out;
             Outcome::Overloaded { tests_pace: !was_cut_short && !may_be_its_input }
         });
         let outcome = match (is_caught, is_singled_out, &rejection) {

@@ -26,6 +26,7 @@ mod polls;
 mod probes;
 mod queue;
 mod rate;
+mod recent_calls;
 mod slots;
 mod starts;
 mod status;

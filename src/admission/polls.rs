@@ -166,7 +166,7 @@ impl Core {
             None
         } else if self.pause_end(id, None, now).is_some() {
             Some(Refusal::Paused)
-        } else if queue.inputs.is_waiting(input, now.wall) {
+        } else if queue.is_input_waiting(input, now) {
             Some(Refusal::InputWaits)
         } else if queue.inputs.suspects.contains(&input) && self.holds_a_suspect() {
             Some(Refusal::SuspectRunsAlone)

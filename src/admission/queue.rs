@@ -16,7 +16,10 @@ use super::lanes::{LaneId, Lanes};
 use super::limiter::{Call, Limiter};
 use super::outcome::{Outcome, Verdict};
 use crate::config::{ActivitySpec, LONGEST_WAIT_FOR_TURN, Policy};
-use crate::lease::Now;
+use crate::lease::{Digest, Millis, Now};
+
+/// Several times the second by which most APIs count, and small beside the waits of a task that keeps failing.
+const LONGEST_JITTER: Millis = 4_000;
 
 pub(super) struct Queue {
     pub(super) spec: Arc<ActivitySpec>,
@@ -33,6 +36,8 @@ pub(super) struct Queue {
     pub(super) groups: Groups,
     pub(super) inputs: Inputs,
     pub(super) judge: Judge,
+    /// An input that keeps failing waits until then. See `jitter`.
+    pub(super) first_late_try: Instant,
 
     pub(super) polls: usize,
     pub(super) claim_quota: ClaimQuota,
@@ -92,6 +97,7 @@ impl Queue {
             max_tasks,
             reached_max_tasks: None,
             lanes: Lanes::new(spec.tasks_per_call()),
+            first_late_try: now.instant + jitter(now),
             search_began: now.instant,
             last_arrival: now.instant,
             next_task_by: None,
@@ -119,6 +125,11 @@ impl Queue {
     /// Whether a poll needs a slot in every group, since its task may be any group's and can't be requeued.
     pub(super) fn waits_for_every_group(&self) -> bool {
         self.spec.groups.is_some() && self.reserves_slots()
+    }
+
+    /// Whether a task with this input is to be requeued without a call.
+    pub(super) fn is_input_waiting(&self, input: Digest, now: Now) -> bool {
+        self.inputs.is_waiting(input, now.wall) || self.judge.must_wait(input, now.wall)
     }
 
     /// The open polls, and the tasks that have no slot.
@@ -187,4 +198,11 @@ impl Queue {
             Verdict::AsItIs
         }
     }
+}
+
+/// Ticks come at the same second of each minute, and so may another client's calls. A task that always waits for a tick
+/// would meet those at each try. A few seconds that differ from drain to drain keep the two apart.
+fn jitter(now: Now) -> Duration {
+    let random = Digest::of(&now.wall.to_string()).short();
+    Duration::from_millis(u64::from(random) % LONGEST_JITTER)
 }

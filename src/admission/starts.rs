@@ -139,8 +139,11 @@ impl Core {
                 next => return next,
             }
         }
-        if queue.requeues && queue.inputs.is_waiting(task.input, now.wall) {
+        if queue.requeues && queue.is_input_waiting(task.input, now) {
             return NextCall::Never(Refusal::InputWaits);
+        }
+        if now.instant < queue.first_late_try && queue.judge.keeps_failing(task.input) {
+            return NextCall::Later(Blocked::until(Reason::Rate, queue.first_late_try));
         }
         if let Err(blocked) = self.check_isolation(id, tasks, ready, now.instant) {
             return NextCall::Later(blocked);

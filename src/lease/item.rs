@@ -271,6 +271,7 @@ mod tests {
             include_str!("../../tests/stored/lease-item-1-many-groups.json"),
             include_str!("../../tests/stored/lease-item-1-recent.json"),
             include_str!("../../tests/stored/lease-item-1-overloaded.json"),
+            include_str!("../../tests/stored/lease-item-1-in-doubt.json"),
         ] {
             assert_written_back_whole(serde_json::from_str(text).unwrap());
         }

@@ -114,6 +114,20 @@ impl Backlog {
         Some((last_step? - self.rig.began, error))
     }
 
+    /// For each execution that has failed: the second at which each try failed, with an `r` if it was requeued.
+    pub(super) fn print_losses(&self) {
+        let is_lost = |execution: &&usize| self.end_of(**execution).is_some_and(|(_, error)| error.is_some());
+        for execution in self.executions.iter().filter(is_lost) {
+            let history = self.rig.stack.stand_in.with(|model, _| model.executions[*execution].history.clone());
+            let tries = history.iter().filter_map(|(at, step)| {
+                let Step::Failed { error, .. } = step else { return None };
+                let mark = if error == "Worker.Requeued" { "r" } else { "" };
+                Some(format!("{:.1}{mark}", (*at - self.rig.began).as_secs_f64()))
+            });
+            println!("execution {execution} was lost: {}", Vec::from_iter(tries).join(" "));
+        }
+    }
+
     pub(super) fn timeouts(&self) -> usize {
         self.rig.stack.stand_in.with(|model, _| {
             let steps = self.executions.iter().flat_map(|execution| &model.executions[*execution].history);

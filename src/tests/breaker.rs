@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::backlog::{Backlog, SAMPLE, STARTER};
+use super::last_polls::SHORT_TIMEOUT;
 use super::rig::{Logs, Rig, assert_mentions, secs};
 use crate::config::PollMode;
 use crate::handler::{Context, Failure};
@@ -66,6 +67,21 @@ async fn a_good_task_behind_30_bad_inputs_starts_within_5_minutes_and_behind_100
             println!("behind {bad} of {error}, {slots} slots: started after {started:?}");
             assert!(backlog.has_succeeded(good) && started <= Some(secs(longest)));
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_it_does_behind_30_if_the_functions_timeout_leaves_only_seconds_for_polls() {
+    for slots in [3, 64] {
+        let bad = (0..30).map(|number| json!({"throw": "KeyError", "number": number}));
+        let backlog = Backlog::on(STARTER, bad.chain([json!({})]));
+        let (rig, worker) = (&backlog.rig, backlog.worker().concurrency(slots).handler(picky));
+        while !backlog.has_succeeded(30) && rig.elapsed() < secs(36_000) {
+            let invocation = rig.invoke_with(worker.clone(), json!({}), Some(secs(SHORT_TIMEOUT)));
+            tokio::join!(invocation, sleep(secs(120))).0.unwrap();
+        }
+        println!("{slots} slots: started after {:?}", rig.picked_up(30));
+        assert!(backlog.has_succeeded(30) && rig.picked_up(30) < Some(secs(900)));
     }
 }
 

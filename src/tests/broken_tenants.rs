@@ -23,8 +23,7 @@ const TROUBLES: [(&str, Trouble); 3] = [
     ("a long wait", |tenant, _| (tenant >= FIRST_BROKEN).then(|| Failure::retry_after(secs(60), "429"))),
 ];
 
-/// Until a tenant has been tried, this can't be told from a limit that all tenants share. So with most tenants broken in
-/// this way, the learned rate sinks. docs/internals/contributing.md lists that as a known failure.
+/// Until some tenants have been tried, this looks like a limit that all of them share.
 const ALWAYS_THROTTLED: (&str, Trouble) =
     ("a throttle with no wait", |tenant, _| (tenant >= FIRST_BROKEN).then(|| Signal::ErrorName.failure(secs(0))));
 
@@ -123,13 +122,13 @@ async fn nor_does_any_share_of_any_number() {
             bursts.extend([true, false].map(|is_mixed| Burst { healthy, broken, is_mixed }));
         }
     }
-    assert_healthy_tenants_run(&bursts, &TROUBLES, 900).await;
+    assert_healthy_tenants_run(&bursts, &[&TROUBLES[..], &[ALWAYS_THROTTLED]].concat(), 900).await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn nor_do_up_to_half_whose_every_call_is_throttled() {
+async fn nor_do_those_whose_every_call_is_throttled() {
     let burst = |broken| Burst { healthy: (100 - broken, 20), broken: (broken, 20), is_mixed: true };
-    assert_healthy_tenants_run(&[10, 50].map(burst), &[ALWAYS_THROTTLED], 300).await;
+    assert_healthy_tenants_run(&[10, 50, 90].map(burst), &[ALWAYS_THROTTLED], 300).await;
 }
 
 #[tokio::test(start_paused = true)]

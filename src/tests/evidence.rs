@@ -102,7 +102,7 @@ async fn a_quarter_of_bad_inputs_fail_under_their_own_name_and_slow_nobody() {
             backlog.drain(&if requeues { worker } else { worker.requeue(false) }, HOUR).await;
             let (good, bad) = sort(&backlog, &inputs);
             assert!(good.iter().all(|execution| backlog.has_succeeded(*execution)));
-            assert!(last_failure(&backlog, &bad) < secs(600));
+            assert!(last_failure(&backlog, &bad) < secs(900));
             times.push(good.iter().filter_map(|execution| backlog.rig.picked_up(*execution)).max().unwrap());
             assert!(most_calls_of_a_bad_input(&remote) <= 6, "{}", most_calls_of_a_bad_input(&remote));
             println!("at most {} calls for a bad input", most_calls_of_a_bad_input(&remote));
@@ -359,7 +359,7 @@ async fn a_bad_item_in_a_batch_is_not_taken_for_the_overload_that_fails_whole_ca
         };
         async move { call.await.map(|()| Vec::from_iter(tasks.iter().map(answer))) }
     });
-    backlog.drain(&worker, secs(600)).await;
+    backlog.drain(&worker, secs(900)).await;
     let errors = Vec::from_iter(backlog.executions.iter().filter_map(|execution| backlog.end_of(*execution)?.1));
     assert_eq!((errors.len(), backlog.not_succeeded()), (60, 60));
     let item = backlog.rig.item(backlog.rig.stack.activity.as_str());

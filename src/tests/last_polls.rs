@@ -10,7 +10,7 @@ use crate::config::PollMode;
 use crate::lease::Pause;
 
 /// A poll and its task need 100 s, so this leaves 2 s in which to open polls.
-const SHORT_TIMEOUT: u32 = 102;
+pub(super) const SHORT_TIMEOUT: u32 = 102;
 
 #[tokio::test(start_paused = true)]
 async fn a_pause_that_comes_after_the_last_poll_has_opened_holds_back_its_task() {

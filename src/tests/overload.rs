@@ -58,29 +58,51 @@ fn backlog_of(count: usize, inputs: Inputs) -> Backlog {
 }
 
 /// Each seed has from 10 to 300 executions, and an API with any mix of limits, second clients and outages.
+/// Returns the kind of inputs, the executions, and how many of them were lost.
+fn overloaded_backlog(seed: u64) -> (Inputs, usize, usize) {
+    let random = &mut Rng::with_seed(seed);
+    let rate = between(random, 0.5, 50.0);
+    let generated = vendors::generate(random, Some(rate), secs(25));
+    let api = Habits { signal: Signal::Unknown, random_share: 0.0, hanging_share: 0.0, ..generated };
+    let inputs = pick(random, [Inputs::EachItsOwn, Inputs::EachItsOwn, Inputs::AllTheSame, Inputs::DifferAtEachTry]);
+    let count = between(random, 10.0, 300.0) as usize;
+    let lost = on_paused_clock(seed, async {
+        let (backlog, remote) = (backlog_of(count, inputs), Remote::new(api, seed));
+        backlog.drain(&remote.serve(backlog.worker()), secs(86_400)).await;
+        if seeds().count() == 1 {
+            remote.print_calls();
+            backlog.print_losses();
+        }
+        backlog.not_succeeded()
+    });
+    if lost > 0 {
+        println!("seed {seed} lost {lost} of {count}: {inputs:?}, {api:?}");
+    }
+    (inputs, count, lost)
+}
+
+/// These are too rare to be among the seeds that run by default.
 #[test]
-fn no_execution_fails() {
+fn no_execution_fails_under_the_hardest_apis() {
+    let a_cap_and_a_quota_for_each_minute = [9_059, 14_745, 15_133, 15_492];
+    let another_client_takes_most_of_one_call_a_second = [12_827, 14_822, 15_978, 16_105];
+    let changing_inputs_and_a_quota_for_each_minute = [5_641, 5_787, 12_350];
+    let seeds = [
+        &a_cap_and_a_quota_for_each_minute[..],
+        &another_client_takes_most_of_one_call_a_second,
+        &changing_inputs_and_a_quota_for_each_minute,
+    ];
+    for seed in seeds.concat() {
+        assert_eq!(overloaded_backlog(seed).2, 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn no_execution_fails_under_any_api() {
     // The executions, and those of them that were lost.
     let totals = Mutex::new(BTreeMap::<Inputs, [usize; 2]>::new());
     for_each_seed(|seed| {
-        let random = &mut Rng::with_seed(seed);
-        let rate = between(random, 0.5, 50.0);
-        let generated = vendors::generate(random, Some(rate), secs(25));
-        let api = Habits { signal: Signal::Unknown, random_share: 0.0, hanging_share: 0.0, ..generated };
-        let inputs =
-            pick(random, [Inputs::EachItsOwn, Inputs::EachItsOwn, Inputs::AllTheSame, Inputs::DifferAtEachTry]);
-        let count = between(random, 10.0, 300.0) as usize;
-        let lost = on_paused_clock(seed, async {
-            let (backlog, remote) = (backlog_of(count, inputs), Remote::new(api, seed));
-            backlog.drain(&remote.serve(backlog.worker()), secs(86_400)).await;
-            if seeds().count() == 1 {
-                remote.print_calls();
-            }
-            backlog.not_succeeded()
-        });
-        if lost > 0 {
-            println!("seed {seed} lost {lost} of {count}: {inputs:?}, {api:?}");
-        }
+        let (inputs, count, lost) = overloaded_backlog(seed);
         let mut totals = totals.lock().unwrap();
         let [all, all_lost] = totals.entry(inputs).or_default();
         (*all, *all_lost) = (*all + count, *all_lost + lost);
@@ -95,15 +117,24 @@ async fn used_and_rejected(api: Habits, inputs: Inputs, seed: u64) -> [f64; 2] {
     let capacity = api.capacity(SLOTS);
     let (backlog, remote) = (backlog_of((capacity * 700.0) as usize + 2 * SLOTS, inputs), Remote::new(api, seed));
     backlog.drain(&remote.serve(backlog.worker()), secs(600)).await;
-    let mut endings = backlog.executions.iter().filter_map(|execution| backlog.end_of(*execution));
-    assert!(endings.all(|(_, error)| error.is_none()), "seed {seed} lost an execution: {inputs:?}, {api:?}");
     if seeds().count() == 1 {
         remote.print_calls();
+        backlog.print_losses();
     }
+    let mut endings = backlog.executions.iter().filter_map(|execution| backlog.end_of(*execution));
+    assert!(endings.all(|(_, error)| error.is_none()), "seed {seed} lost an execution: {inputs:?}, {api:?}");
     let began = backlog.rig.began;
     let calls = Vec::from_iter(remote.since(began + secs(60)).into_iter().filter(|call| call.at < began + secs(600)));
     let accepted = calls.iter().filter(|call| call.is_accepted).count() as f64;
     [accepted / (capacity * 540.0), 1.0 - accepted / calls.len().max(1) as f64]
+}
+
+#[test]
+fn an_input_that_all_executions_share_is_not_blamed_when_the_api_counts_rejected_calls() {
+    let seed = 1_074;
+    let api = api_of(Kind::Rate, &mut Rng::with_seed(seed));
+    let [used, _] = on_paused_clock(seed, used_and_rejected(api, Inputs::AllTheSame, seed));
+    assert!(used > 0.5, "{used}");
 }
 
 #[test]

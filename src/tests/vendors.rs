@@ -82,6 +82,11 @@ async fn a_vendor_that_asks_for_a_longer_wait_than_it_needs() {
     let limits: [fn(usize) -> Limit; 2] = [bucket, |calls| sliding(calls, false)];
     assert_pace("waits 3 s", [0.87, 0.015], limits.into_iter().flat_map(|it| trials(&[Signal::RetryAfter(3)], it)))
         .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vendor_that_asks_for_half_a_minute() {
+    let limits: [fn(usize) -> Limit; 2] = [bucket, |calls| sliding(calls, false)];
     assert_pace("waits 30 s", [0.75, 0.01], limits.into_iter().flat_map(|it| trials(&[Signal::RetryAfter(30)], it)))
         .await;
 }

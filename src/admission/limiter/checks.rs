@@ -12,7 +12,7 @@ use crate::model::before;
 /// Under a named limit, no task gets a slot while the next start is known to be further away.
 const LEAD_UNDER_NAMED_LIMIT: Duration = Duration::from_secs(10);
 /// A refusal comes quickly. A probe that is still running after this long holds back no other.
-const TIME_TO_BE_REFUSED: Millis = 10_000;
+pub(super) const TIME_TO_BE_REFUSED: Millis = 10_000;
 
 /// With shorter calls, the time for a poll would leave a learned window noticeably empty. So their successors wait ready.
 const SHORT_CALL: Duration = Duration::from_secs(2);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::checks::TIME_TO_BE_REFUSED;
 use super::{Call, Limiter};
 use crate::admission::blocked::Scope;
 use crate::admission::outcome::{Fault, Outcome, Treatment, Verdict};
@@ -91,8 +92,18 @@ impl Limiter {
         if end_of_refusal.is_some() {
             self.ramp.begin(now.instant);
         }
+        let was_slow = millis(now.instant - call.attempt.started) > TIME_TO_BE_REFUSED;
         match outcome {
-            Outcome::Failed { treatment: Treatment::Judged, .. } => self.pacer.failed(call.attempt),
+            // Rounds of probes that time out could keep a slow server overloaded for good, so they shrink the window.
+            Outcome::Failed { treatment: Treatment::Judged, .. } if call.is_probe && was_slow => {
+                self.record_rejection(
+                    Rejection { tests_pace: false, may_be_timeout: true, ..self.rejection(call) },
+                    now,
+                );
+            }
+            Outcome::Failed { treatment: Treatment::Judged, .. } => {
+                self.pacer.failed(&mut self.state.pacing, call.attempt)
+            }
             Outcome::Failed { .. } => {}
             _ => {
                 self.last_success = Some(now.instant);

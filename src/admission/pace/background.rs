@@ -12,6 +12,8 @@ const SLACK: f64 = 0.15;
 const TOLERATED_EXCESS: [f64; 2] = [2.0, 25.0];
 /// A probe down that meets a higher share is still above a limit.
 const HIGHEST_SHARE: f64 = 0.75;
+/// A share above this is never taken for normal, because an input would then often fail many times in a row.
+const HIGHEST_NORMAL_SHARE: f64 = 0.5;
 /// A probe down may meet this many rejections more or fewer than their share, by luck alone.
 const BAD_LUCK: f64 = 4.0;
 /// A lower share cuts the pace too seldom to matter.
@@ -24,7 +26,7 @@ const IMPROBABLE: f64 = 1e-4;
 const SHORTEST_RUN: f64 = 3.0;
 
 pub(super) fn share(background: Option<Background>) -> f64 {
-    background.filter(|it| it.calls > 0.0).map_or(0.0, |it| HIGHEST_SHARE.min(it.rejections / it.calls))
+    background.filter(|it| it.calls > 0.0).map_or(0.0, |it| HIGHEST_NORMAL_SHARE.min(it.rejections / it.calls))
 }
 
 pub(super) fn count_call(background: &mut Background) {

@@ -21,7 +21,7 @@ const NEAR_LIMIT: f64 = 0.9;
 const DEEPEST: f64 = 0.5;
 
 /// Enough calls for random rejections to show, if they are common enough to matter.
-const SHORTEST_CRUISE: f64 = 20.0;
+pub(super) const SHORTEST_CRUISE: f64 = 20.0;
 /// A cruise lasts this many times as long as the API made the queue wait, so waits take under a tenth of the time.
 const CRUISE_PER_WAIT: f64 = 10.0;
 /// With this many calls, the share of random rejections is known to within about `background::SLACK`.
@@ -43,13 +43,13 @@ pub(super) struct Cut {
     end_of_wait: Millis,
     slowest: f64,
     before: Option<Pace>,
-    is_undone: bool,
+    is_final: bool,
 }
 
 impl Cut {
     pub(super) fn new(
         pacing: &Pacing,
-        Rejection { call, wait, has_groups, .. }: Rejection,
+        Rejection { call, wait, has_groups, may_be_timeout, .. }: Rejection,
         last: Option<&Cut>,
         now: Now,
     ) -> Self {
@@ -57,7 +57,8 @@ impl Cut {
             (last.map(|cut| cut.at), call.number.saturating_sub(last.map_or(0, |cut| cut.call.number)));
         // Broken tenants and bad inputs are rejected at any pace, and must not bring the queue to a crawl.
         let current = pacing.pace.as_ref().map_or(FIRST_GUESS, |pace| pace.per_second);
-        let slowest = if has_groups || call.history == History::Retry { FIRST_GUESS.min(current) } else { SLOWEST };
+        let may_be_bad_input = call.history == History::Retry || (may_be_timeout && call.successes_before == 0);
+        let slowest = if has_groups || may_be_bad_input { FIRST_GUESS.min(current) } else { SLOWEST };
         Self {
             at: now.instant,
             call,
@@ -67,7 +68,7 @@ impl Cut {
             end_of_wait: now.wall + wait,
             slowest,
             before: pacing.pace.clone(),
-            is_undone: false,
+            is_final: false,
         }
     }
 
@@ -75,11 +76,16 @@ impl Cut {
         self.before.as_ref().map(|pace| pace.phase)
     }
 
+    /// The API has accepted a call at the new pace, so a later outage is no reason to undo it.
+    pub(super) fn confirm(&mut self) {
+        self.is_final = true;
+    }
+
     /// A pace in `SlowStart` may be far too fast in any case, so its cut stands.
     pub(super) fn undo(&mut self, pacing: &mut Pacing) {
         let before = self.before.as_ref().filter(|before| !matches!(before.phase, Phase::SlowStart { .. }));
         if let (Some(before), Some(pace), false) =
-            (before, &mut pacing.pace, std::mem::replace(&mut self.is_undone, true))
+            (before, &mut pacing.pace, std::mem::replace(&mut self.is_final, true))
         {
             (pace.per_second, pace.phase) = (before.per_second, before.phase);
         }

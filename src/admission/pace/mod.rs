@@ -23,16 +23,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::lease::{Cycle, Millis, Now, Pacing, Phase};
+use crate::lease::{Cycle, FORGOTTEN_AFTER, Millis, Now, Pacing, Phase};
 pub(super) use attempt::{Attempt, History, ROUND, Rejection};
 use cut::Cut;
 pub(super) use ramp::Ramp;
 use starts::Starts;
 pub(super) use window::Running;
 use window::WindowFinder;
-
-/// What was learned says nothing once the API has rejected no call for this long.
-const FORGOTTEN_AFTER: Millis = 3_600_000;
 
 /// The part of the learning that lasts for one drain. What outlasts it is in `Pacing`.
 #[derive(Default)]
@@ -56,15 +53,26 @@ pub(super) enum Reaction {
 pub(super) fn forget_if_stale(pacing: &mut Pacing, now: Now) {
     let is_stale = |at: Millis| now.wall > at.saturating_add(FORGOTTEN_AFTER);
     if pacing.pace.take_if(|pace| is_stale(pace.throttled_at)).is_some() {
-        pacing.background = None;
+        (pacing.background, pacing.before_retries) = (None, None);
     }
     pacing.window.take_if(|window| is_stale(window.rejected_at));
+}
+
+/// Slowing down has not made the retries succeed. So their inputs are bad, and the pace was not too fast.
+fn restore_pace(pacing: &mut Pacing) {
+    let Some((before, pace)) = pacing.before_retries.take().zip(pacing.pace.as_mut()) else { return };
+    if before > pace.per_second {
+        (pace.per_second, pace.phase) = (before, Phase::Cruise { calls_left: cut::SHORTEST_CRUISE });
+    }
 }
 
 impl Pacer {
     /// Returns the call with its place among the others. `beside` is how many are running.
     pub(super) fn started(&mut self, pacing: &mut Pacing, call: Attempt, beside: usize, is_probe: bool) -> Attempt {
         let call = self.starts.add(Attempt { beside, successes_before: self.window.successes(), ..call });
+        if call.history == History::Blamed {
+            restore_pace(pacing);
+        }
         if is_probe || call.history == History::Blamed || self.is_in_last_round(call) {
             return call;
         }
@@ -87,6 +95,7 @@ impl Pacer {
         now: Now,
     ) {
         self.window.succeeded(&mut pacing.window, call, others, now.instant);
+        self.last_cut.iter_mut().filter(|cut| call.started > cut.at).for_each(Cut::confirm);
         let started = now.reading_at(call.started);
         match &mut pacing.pace {
             // Random rejections make the size of a burst a matter of luck.
@@ -102,8 +111,16 @@ impl Pacer {
     }
 
     /// The call has failed for a reason that is not known. If that turns out to be overload, it must not look accepted.
-    pub(super) fn failed(&mut self, call: Attempt) {
+    pub(super) fn failed(&mut self, pacing: &mut Pacing, call: Attempt) {
         self.starts.subtract(call, 1.0);
+        self.correct_last_cut(pacing, call);
+    }
+
+    /// A cut took the calls that were under way to be accepted, and this one was not.
+    fn correct_last_cut(&self, pacing: &mut Pacing, call: Attempt) {
+        if let Some(cut) = self.last_cut.as_ref().filter(|cut| call.started <= cut.at && pacing.pace.is_some()) {
+            cut.apply(pacing, &self.starts);
+        }
     }
 
     pub(super) fn rejected(
@@ -132,27 +149,39 @@ impl Pacer {
         }
         let run = self.starts.rejected_in_a_row(call);
         let is_refusal = call.started - run.began > ROUND && run.calls >= background::improbable_run(pacing);
-        if is_refusal && pacing.pace.is_some() {
-            return Reaction::AllRejected;
+        let are_all_rejected = is_refusal && pacing.pace.is_some();
+        if !are_all_rejected {
+            self.correct_last_cut(pacing, call);
         }
-        // An operator's `resume` makes it start afresh.
-        if let Some(cut) = self.last_cut.as_ref().filter(|_| pacing.pace.is_some()) {
-            if call.started <= cut.at {
-                cut.apply(pacing, &self.starts);
-            }
-            // Until the API has accepted a call at the new pace, nothing shows that a slower one would do better.
-            if run.began <= cut.at + ROUND {
-                return Reaction::None;
-            }
+        // Until the API has accepted a call at the new pace, nothing shows that a slower one would do better.
+        // But an operator's `resume` makes it start afresh.
+        let is_cut_untested =
+            pacing.pace.is_some() && self.last_cut.as_ref().is_some_and(|cut| run.began <= cut.at + ROUND);
+        let cuts = !is_cut_untested
+            && match are_all_rejected {
+                // Until the share of random rejections is known, a short run may be luck.
+                true => pacing.background.is_some(),
+                false => background::is_one_too_many(pacing, share, begins_run),
+            };
+        if cuts {
+            self.cut(pacing, rejection, now);
         }
-        if !background::is_one_too_many(pacing, share, begins_run) {
-            return Reaction::None;
+        match (are_all_rejected, cuts) {
+            (true, _) => Reaction::AllRejected,
+            (false, true) => Reaction::Cut,
+            (false, false) => Reaction::None,
         }
+    }
+
+    fn cut(&mut self, pacing: &mut Pacing, rejection: Rejection, now: Now) {
+        pacing.before_retries = match rejection.call.history {
+            History::Retry => pacing.before_retries.or(pacing.pace.as_ref().map(|pace| pace.per_second)),
+            History::Clean | History::Blamed => None,
+        };
         let cut = Cut::new(pacing, rejection, self.last_cut.as_ref(), now);
         cut.apply(pacing, &self.starts);
         self.last_cut = Some(cut);
         pacing.pace.iter_mut().for_each(|pace| pace.cycle = pace.cycle.or(self.first_cycle.take()));
-        Reaction::Cut
     }
 
     /// The API accepted only `accepted` tasks of a batch. That happens to a batch of any size as the pace reaches the

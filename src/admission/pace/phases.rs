@@ -12,6 +12,8 @@ use crate::lease::{Pace, Pacing, Phase};
 
 /// Growth is given as a share of the pace in each round. A round's calls compound, so this one doubles the pace.
 const DOUBLING: f64 = 0.7;
+/// Among random rejections, it takes about ten calls to notice a limit. By then the pace has not quite tripled.
+const GROWTH_PER_CALL_IN_BACKGROUND: f64 = 0.1;
 /// `ProbeUp` begins just below a limit, and each rejection wastes a call. At this growth, one comes every 25 rounds or so.
 const FIRST_GROWTH: f64 = 0.0025;
 /// The further the pace gets without a rejection, the likelier it is that the limit has risen. So this share of the
@@ -24,6 +26,9 @@ const FASTEST: f64 = 100_000.0;
 pub(super) fn advance(pacing: &mut Pacing, call: Attempt) {
     let Some(pace) = &mut pacing.pace else { return };
     match &mut pace.phase {
+        Phase::SlowStart { .. } if pacing.background.is_some() => {
+            grow(pace, call, DOUBLING.min(GROWTH_PER_CALL_IN_BACKGROUND * pace.per_second));
+        }
         Phase::SlowStart { .. } => grow(pace, call, DOUBLING),
         Phase::Cruise { calls_left } if *calls_left > 1.0 => *calls_left -= 1.0,
         Phase::Cruise { .. } => pace.phase = Phase::ProbeUp { from: pace.per_second },

@@ -12,12 +12,14 @@ struct Api {
     pacing: Pacing,
     now: Now,
     running: Vec<Attempt>,
+    /// Of the calls that start from now on.
+    history: History,
 }
 
 impl Api {
     fn new() -> Self {
         let now = Now { instant: Instant::now(), wall: 1_000_000 };
-        Self { pacer: Pacer::default(), pacing: Pacing::default(), now, running: Vec::new() }
+        Self { pacer: Pacer::default(), pacing: Pacing::default(), now, running: Vec::new(), history: History::Clean }
     }
 
     fn paced(per_second: f64, phase: Phase) -> Self {
@@ -39,7 +41,7 @@ impl Api {
     }
 
     fn start(&mut self) {
-        let call = Attempt::new(self.now.instant, 1, self.pacing.pace.is_some(), History::Clean);
+        let call = Attempt::new(self.now.instant, 1, self.pacing.pace.is_some(), self.history);
         let call = self.pacer.started(&mut self.pacing, call, self.running.len(), false);
         self.running.push(call);
     }
@@ -103,6 +105,32 @@ fn slow_start_begins_at_what_a_burst_got_through() {
     let reactions = Vec::from_iter((0..59).map(|_| api.reject(5, 0)));
     assert_eq!(reactions.iter().filter(|reaction| **reaction == Reaction::Cut).count(), 1);
     assert_eq!((api.pace().per_second, api.pace().phase), (5.0, Phase::SlowStart { from: 5.0 }));
+}
+
+#[test]
+fn rejections_that_are_slow_to_come_do_not_lower_the_pace() {
+    let mut api = Api::new();
+    (0..64).for_each(|_| api.start());
+    api.pass(800);
+    (0..14).for_each(|_| _ = api.reject(50, 0));
+    assert_eq!(api.pace().per_second, 50.0);
+}
+
+#[test]
+fn a_cut_is_corrected_for_calls_under_way_that_fail_for_an_unknown_reason() {
+    let mut api = Api::new();
+    (0..10).for_each(|_| api.start());
+    api.reject(9, 0);
+    api.running.split_off(3).into_iter().for_each(|call| api.pacer.failed(&mut api.pacing, call));
+    assert_near(api.pace().per_second, 3.0);
+}
+
+#[test]
+fn among_random_rejections_slow_start_adds_a_tenth_for_each_call() {
+    let mut api = Api::paced(1.0, Phase::SlowStart { from: 0.0 });
+    api.pacing.background = Some(Background { calls: 100.0, rejections: 20.0, excess: 0.0 });
+    api.accept(2);
+    assert_near(api.pace().per_second, 1.21);
 }
 
 #[test]
@@ -217,6 +245,35 @@ fn an_outage_costs_one_cut_which_a_failed_probe_undoes() {
     assert_near(api.pace().per_second, 2.0);
 }
 
+#[test]
+fn a_cut_that_the_api_has_accepted_outlasts_a_later_outage() {
+    let mut api = Api::paced(10.0, CRUISE);
+    api.throttle();
+    api.accept(1);
+    api.pacer.probe_failed(&mut api.pacing);
+    assert_eq!(api.pace().per_second, 5.0);
+}
+
+#[test]
+fn a_run_of_rejections_does_not_end_the_probe_down_that_is_to_measure_them() {
+    let mut api = Api::paced(1.0, Phase::ProbeDown(ProbeDown { length: 30.0, ..ProbeDown::default() }));
+    api.accept(3);
+    assert_eq!([(); 3].map(|()| api.throttle())[2], Reaction::AllRejected);
+    assert_eq!(api.pace().per_second, 1.0);
+}
+
+#[test]
+fn what_retries_took_off_the_pace_comes_back_if_their_inputs_turn_out_to_be_bad() {
+    for (first_history, pace_afterwards) in [(History::Retry, 10.0), (History::Clean, 5.0)] {
+        let mut api = Api::paced(10.0, CRUISE);
+        api.history = first_history;
+        api.throttle();
+        api.history = History::Blamed;
+        api.start_paced();
+        assert_eq!(api.pace().per_second, pace_afterwards);
+    }
+}
+
 /// The API takes this many calls, and is back a minute after the first.
 fn burst(api: &mut Api, calls: usize) {
     let began = api.now.wall;
@@ -271,6 +328,15 @@ fn a_cap_is_tried_again_at_once_and_then_ever_more_seldom() {
         api.try_one_more();
     }
     assert_eq!(holds, [0, 4, 16, 64, 100, 100]);
+}
+
+#[test]
+fn a_cap_explains_calls_that_are_rejected_together_however_long_that_takes() {
+    let mut api = at_a_cap();
+    (0..2).for_each(|_| api.start());
+    api.pass(200);
+    assert_eq!([api.reject(5, 0), api.reject(4, 0)], [Reaction::None, Reaction::None]);
+    assert_eq!(api.window(), Some(4));
 }
 
 #[test]

@@ -98,11 +98,18 @@ impl WindowFinder {
             return pacing.window.is_some_and(|window| matches!(window.cause, WindowCause::Cap(_)));
         };
         let (call, running) = (rejection.call, others.len());
+        let rejected_after = millis(now.instant - call.started);
+        if let Some(Window { cause: WindowCause::Cap(known), .. }) = &mut pacing.window {
+            known.rejected_after = known.rejected_after.max(rejected_after);
+        }
         self.forget_disproved_caps(&mut pacing.window, others, now.instant);
-        let mut cap = Cap { calls: running, rejected_after: millis(now.instant - call.started), failed_tries: 0 };
+        let mut cap = Cap { calls: running, rejected_after, failed_tries: 0 };
         match (pacing.window, self.suspected_cap) {
-            (Some(Window { calls, cause: WindowCause::Cap(known), .. }), _) if known.calls == running => {
-                cap.failed_tries = known.failed_tries + u32::from(calls > running);
+            // Other calls start and end while a rejection is on its way, so the count may be a little off.
+            (Some(Window { calls, cause: WindowCause::Cap(known), .. }), _)
+                if known.calls <= running.max(call.beside) =>
+            {
+                cap = Cap { failed_tries: known.failed_tries + u32::from(calls > known.calls), ..known };
             }
             // These are rejected at any concurrency.
             _ if call.history == History::Blamed || rejection.is_in_backoff => return false,
@@ -117,12 +124,12 @@ impl WindowFinder {
             }
         }
         let hold = self.hold_at_cap(cap, rejection, background::share(pacing.background));
-        pacing.window = Some(Window { calls: running, hold, cause: WindowCause::Cap(cap), rejected_at: now.wall });
+        pacing.window = Some(Window { calls: cap.calls, hold, cause: WindowCause::Cap(cap), rejected_at: now.wall });
         self.suspected_cap = None;
 
         // A rate can look like a cap by coincidence. If finding that out would cost a wait, the pace is cut as well.
         if cap.failed_tries > 0 {
-            self.keep_pace_near_cap(pacing, running);
+            self.keep_pace_near_cap(pacing, cap.calls);
         }
         cap.failed_tries > 0 || rejection.wait == 0
     }

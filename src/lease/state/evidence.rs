@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::FORGOTTEN_AFTER;
 use super::merge::{is_default, merge_entries, take_if_unchanged};
 use crate::lease::clock::Millis;
 use crate::lease::digest::Digest;
 
 /// They take 11 bytes each in the item. Further inputs are not counted.
 const MOST_INPUTS: usize = 5_000;
-/// As long as a learned rate lasts.
-const FORGOTTEN_AFTER: Millis = 3_600_000;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -32,6 +31,9 @@ pub(crate) struct JudgedError {
     pub(crate) failed_at: Millis,
     /// Without this, it is taken for a bad input.
     pub(crate) overload: Option<Overload>,
+    /// When it ended a run of several failed calls, if no call has succeeded since.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) all_failing_since: Option<Millis>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -39,9 +41,9 @@ pub(crate) struct Overload {
     pub(crate) sign: OverloadSign,
     /// When the latest sign came.
     pub(crate) at: Millis,
-    /// How many inputs have to fail again before the worker changes its mind.
+    /// How many retries have to fail before the worker changes its mind.
     pub(crate) doubts_left: u32,
-    /// The inputs that have lately recovered, less those that have failed a second time.
+    /// It rises with each retry that succeeds, and falls with each that fails.
     pub(crate) lead_of_recoveries: i32,
     /// Without this, the evidence is only enough to requeue.
     pub(crate) slows_down: bool,
@@ -118,9 +120,12 @@ impl ErrorTag {
 }
 
 impl Evidence {
+    pub(crate) fn error(&self, tag: ErrorTag) -> Option<&JudgedError> {
+        self.errors.iter().find(|(name, _)| ErrorTag::of(name) == tag).map(|(_, error)| error)
+    }
+
     pub(crate) fn overload_by(&self, tag: ErrorTag) -> Option<Overload> {
-        let mut overloads = self.errors.iter().filter_map(|(name, error)| Some((name, error.overload?)));
-        overloads.find(|(name, _)| ErrorTag::of(name) == tag).map(|(_, overload)| overload)
+        self.error(tag)?.overload
     }
 
     /// The errors that are taken for overload, each in a sentence.

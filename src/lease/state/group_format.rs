@@ -269,6 +269,8 @@ impl Packed {
             pace: self.pace.and_then(pace).map(Into::into),
             background: self.background.map(|parts| background(parts.map(from_parts))),
             window: self.window.filter(|window| window.calls > 0),
+            // Not worth its room in each of many groups.
+            before_retries: None,
         }
     }
 }

@@ -33,3 +33,6 @@ pub(crate) use pace::{Background, Cap, Cycle, Pace, Pacing, Phase, ProbeDown, Wi
 pub(crate) use pause::{Pause, PauseKind};
 pub(crate) use scope::ScopeState;
 pub(crate) use units::UnitsAccount;
+
+/// What was learned of an API says nothing once it has had no news for this long.
+pub(crate) const FORGOTTEN_AFTER: super::clock::Millis = 3_600_000;

@@ -12,6 +12,9 @@ pub(crate) struct Pacing {
     #[serde(rename = "chance")]
     pub(crate) background: Option<Background>,
     pub(crate) window: Option<Window>,
+    /// The pace before the failures of retries cut it. It comes back if their inputs turn out to be bad.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) before_retries: Option<f64>,
 }
 
 /// How fast calls may start. Its rates are in calls a second.
@@ -147,6 +150,7 @@ impl Pacing {
         if was_forgotten || (their != known && their > own) {
             self.pace.clone_from(&theirs.pace);
             self.background = theirs.background;
+            self.before_retries = theirs.before_retries;
         }
     }
 
