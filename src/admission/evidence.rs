@@ -25,8 +25,8 @@ const MOST_REQUEUES_IF_BLAMED: u8 = 8;
 /// While the evidence is unclear, an input gets as many calls again as the recommended `Retry` rule gives it.
 const MOST_REQUEUES_IN_DOUBT: u8 = 3;
 /// In `Overload::lead_of_recoveries`, a retry that succeeds outweighs this many that fail. So the lead grows as long as
-/// one in five succeeds, as it does even well above an API's limit. Bad inputs never do.
-const WORTH_OF_RECOVERY: i32 = 4;
+/// one in seven succeeds, as it does even well above an API's limit. Bad inputs never do.
+const WORTH_OF_RECOVERY: i32 = 6;
 /// One recovery may follow a stray fault, which is worth a requeue. It takes three to slow the queue down.
 const RECOVERIES_TO_SLOW_DOWN: i32 = 3;
 /// The lead stays within these, so that a change soon shows.
@@ -85,6 +85,7 @@ pub(super) struct Judgement {
 impl Judge {
     /// Leave out the calls of a group that is failing, since those are likely to fail whatever the API's load.
     pub(super) fn started(&mut self, call: CallSeq, input: Digest) {
+        self.calls.begin_with(&self.evidence.latest_calls);
         self.calls.started(call, input, self.singled_out_for(input));
     }
 
@@ -103,10 +104,13 @@ impl Judge {
 
     pub(super) fn succeeded(&mut self, this: Try, now: Millis) {
         self.calls.succeeded(this.call, this.input);
+        if !self.evidence.latest_calls.is_empty() {
+            self.evidence.latest_calls = self.calls.to_store();
+        }
         self.evidence.errors.values_mut().for_each(|error| error.all_failing_since = None);
         self.latest_success = self.latest_success.max(Some((this.call, this.lane)));
         if let Some(failed) = self.evidence.failed_inputs.remove(this.input) {
-            self.conclude(failed.error, OverloadSign::RetriesSucceed, now);
+            self.count_recovery(failed.error, now);
         }
         let inputs = &mut self.evidence.failed_inputs;
         self.unexplained.retain(|(call, lane, input)| {
@@ -150,7 +154,8 @@ impl Judge {
         let deserves_requeue = if overload.is_some() || is_too_early_to_tell {
             failures <= if history == History::Blamed { MOST_REQUEUES_IF_BLAMED } else { MOST_REQUEUES }
         } else {
-            majority != Majority::None && failures <= MOST_REQUEUES_IN_DOUBT
+            let is_in_doubt = majority != Majority::None || self.is_all_failing(tag, now);
+            is_in_doubt && failures <= MOST_REQUEUES_IN_DOUBT
         };
         Judgement {
             slows_down_for: overload.filter(|overload| overload.slows_down).map(|overload| overload.sign),
@@ -164,9 +169,13 @@ impl Judge {
     fn count_failed_call(&mut self, call: CallSeq, error: &str, now: Millis) -> Majority {
         let tag = ErrorTag::of(error);
         let is_news = self.calls.failed(call, tag);
+        self.evidence.latest_calls = self.calls.to_store();
         let majority = self.calls.majority(tag);
-        if is_news && majority == Majority::Clear {
-            self.conclude(tag, OverloadSign::MostCallsFail, now);
+        if is_news
+            && majority == Majority::Clear
+            && let Some(overload) = self.conclude(tag, OverloadSign::MostCallsFail, now)
+        {
+            overload.slows_down = true;
         }
         if let Some(judged) = self.evidence.errors.get_mut(error)
             && self.calls.failures_in_a_row() >= FAILURES_TO_WAIT
@@ -179,8 +188,14 @@ impl Judge {
     /// When only retries are left and they all fail, either their inputs are bad or a quota has run out. Only time can
     /// tell, so they wait for a while, or until another call succeeds. That costs a bad input no further call.
     pub(super) fn must_wait(&self, input: Digest, now: Millis) -> bool {
-        let Some(error) = self.singled_out_for(input).and_then(|tag| self.evidence.error(tag)) else { return false };
-        error.overload.is_none() && error.all_failing_since.is_some_and(|since| now < since + LONGEST_REFUSAL)
+        self.singled_out_for(input)
+            .is_some_and(|tag| self.evidence.overload_by(tag).is_none() && self.is_all_failing(tag, now))
+    }
+
+    /// Whether every call fails with this error, and has done so for less time than a quota can take to come back.
+    fn is_all_failing(&self, tag: ErrorTag, now: Millis) -> bool {
+        let since = self.evidence.error(tag).and_then(|error| error.all_failing_since);
+        since.is_some_and(|since| now < since + LONGEST_REFUSAL)
     }
 
     /// Whether the input has failed so often that its next try should have every chance.
@@ -189,7 +204,13 @@ impl Judge {
     }
 
     /// An outage explains the latest failures, so the success that ends it singles out none of their inputs.
-    pub(super) fn breaker_opened(&mut self) {
+    ///
+    /// A quota that has run out opens the breaker too, and will run out again soon after it closes. So tasks that fail
+    /// with that error are requeued from now on. The pace stays, because an outage says nothing about it.
+    pub(super) fn breaker_opened(&mut self, now: Millis) {
+        if let Some(tag) = self.calls.latest_error() {
+            self.conclude(tag, OverloadSign::MostCallsFail, now);
+        }
         self.unexplained.clear();
     }
 
@@ -213,21 +234,24 @@ impl Judge {
         ErrorTag::of(error)
     }
 
-    fn conclude(&mut self, tag: ErrorTag, sign: OverloadSign, now: Millis) {
-        let Some((name, error)) = self.evidence.errors.iter_mut().find(|(name, _)| ErrorTag::of(name) == tag) else {
-            return;
-        };
+    /// Takes the error for overload, unless it is no longer remembered. That alone requeues its tasks, and slows nobody.
+    fn conclude(&mut self, tag: ErrorTag, sign: OverloadSign, now: Millis) -> Option<&mut Overload> {
+        let (name, error) = self.evidence.errors.iter_mut().find(|(name, _)| ErrorTag::of(name) == tag)?;
         let overload = error.overload.get_or_insert_with(|| {
             self.news.push(sign.conclusion(name));
             Overload { sign, at: now, doubts_left: DOUBTS_AFTER_MOST_FAIL, lead_of_recoveries: 0, slows_down: false }
         });
         overload.at = now;
-        if sign == OverloadSign::RetriesSucceed {
-            overload.sign = sign;
-            overload.doubts_left = DOUBTS_AFTER_RECOVERY;
-            overload.lead_of_recoveries = (overload.lead_of_recoveries + WORTH_OF_RECOVERY).min(*LEADS.end());
-        }
-        overload.slows_down |= sign == OverloadSign::MostCallsFail || do_retries_succeed(overload);
+        Some(overload)
+    }
+
+    /// An input that failed with this error has succeeded.
+    fn count_recovery(&mut self, tag: ErrorTag, now: Millis) {
+        let Some(overload) = self.conclude(tag, OverloadSign::RetriesSucceed, now) else { return };
+        overload.sign = OverloadSign::RetriesSucceed;
+        overload.doubts_left = DOUBTS_AFTER_RECOVERY;
+        overload.lead_of_recoveries = (overload.lead_of_recoveries + WORTH_OF_RECOVERY).min(*LEADS.end());
+        overload.slows_down |= do_retries_succeed(overload);
     }
 
     /// An input that is singled out has failed again. That says little unless the API is answering other calls.

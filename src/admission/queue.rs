@@ -180,7 +180,7 @@ impl Queue {
             && (lane.is_none() || self.groups.are_failing_together(threshold, api))
         {
             self.limiter.open_breaker(threshold, call.wider.seq, now);
-            self.judge.breaker_opened();
+            self.judge.breaker_opened(now.wall);
         }
 
         if let Some(limiter) = named_limit {

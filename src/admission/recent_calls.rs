@@ -24,7 +24,8 @@ pub(super) struct RecentCalls(VecDeque<RecentCall>);
 
 struct RecentCall {
     call: CallSeq,
-    input: Digest,
+    /// Nothing for a call of an earlier invocation.
+    input: Option<Digest>,
     /// The error for which its input is singled out. Such a call says nothing about the API, unless it fails with another.
     expected: Option<ErrorTag>,
     progress: Progress,
@@ -53,16 +54,37 @@ impl RecentCall {
 }
 
 impl RecentCalls {
+    /// Goes on from where an earlier invocation left off, unless this one has made a call already.
+    pub(super) fn begin_with(&mut self, stored: &[Option<ErrorTag>]) {
+        if self.0.is_empty() {
+            let progress = stored.iter().map(|error| error.map_or(Progress::Succeeded, Progress::Failed));
+            let call = |progress| RecentCall { call: CallSeq::default(), input: None, expected: None, progress };
+            self.0.extend(progress.map(call));
+        }
+    }
+
+    /// For `Evidence::latest_calls`.
+    pub(super) fn to_store(&self) -> Vec<Option<ErrorTag>> {
+        let unexpected = self.0.iter().rev().filter(|it| it.expected.is_none() || it.expected != it.error());
+        let mut errors = Vec::from_iter(unexpected.take(MOST_CALLS).map(RecentCall::error));
+        errors.reverse();
+        if errors.iter().any(Option::is_some) { errors } else { Vec::new() }
+    }
+
+    pub(super) fn latest_error(&self) -> Option<ErrorTag> {
+        self.0.iter().rev().find_map(RecentCall::error)
+    }
+
     pub(super) fn started(&mut self, call: CallSeq, input: Digest, expected: Option<ErrorTag>) {
         if self.0.len() == REMEMBERED_CALLS {
             self.0.pop_front();
         }
-        self.0.push_back(RecentCall { call, input, expected, progress: Progress::Running });
+        self.0.push_back(RecentCall { call, input: Some(input), expected, progress: Progress::Running });
     }
 
     /// A batch is known by its first input.
     pub(super) fn succeeded(&mut self, call: CallSeq, input: Digest) {
-        if let Some(recent) = self.find(call).filter(|it| it.input == input && it.progress == Progress::Running) {
+        if let Some(recent) = self.find(call).filter(|it| it.input == Some(input) && it.progress == Progress::Running) {
             recent.progress = Progress::Succeeded;
         }
     }
@@ -81,7 +103,7 @@ impl RecentCalls {
 
     /// Many executions may have the same input. One that has just succeeded is not a bad one.
     pub(super) fn has_succeeded_with(&self, input: Digest) -> bool {
-        self.0.iter().any(|it| it.input == input && it.progress == Progress::Succeeded)
+        self.0.iter().any(|it| it.input == Some(input) && it.progress == Progress::Succeeded)
     }
 
     pub(super) fn majority(&self, error: ErrorTag) -> Majority {
@@ -110,7 +132,6 @@ impl RecentCalls {
         self.0.iter().rev().skip_while(|it| it.call > call).take(FEWEST_CALLS).any(|it| it.error().is_none())
     }
 
-    /// How many of the latest calls have failed in a row.
     pub(super) fn failures_in_a_row(&self) -> usize {
         self.0.iter().rev().take_while(|it| it.error().is_some()).count()
     }

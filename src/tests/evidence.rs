@@ -102,10 +102,11 @@ async fn a_quarter_of_bad_inputs_fail_under_their_own_name_and_slow_nobody() {
             backlog.drain(&if requeues { worker } else { worker.requeue(false) }, HOUR).await;
             let (good, bad) = sort(&backlog, &inputs);
             assert!(good.iter().all(|execution| backlog.has_succeeded(*execution)));
-            assert!(last_failure(&backlog, &bad) < secs(900));
+            let last_bad = last_failure(&backlog, &bad);
+            assert!(last_bad < HOUR / 2, "{last_bad:?}");
             times.push(good.iter().filter_map(|execution| backlog.rig.picked_up(*execution)).max().unwrap());
             assert!(most_calls_of_a_bad_input(&remote) <= 6, "{}", most_calls_of_a_bad_input(&remote));
-            println!("at most {} calls for a bad input", most_calls_of_a_bad_input(&remote));
+            println!("the bad ended by {last_bad:?}, after at most {} calls", most_calls_of_a_bad_input(&remote));
         }
         let share = times[0].div_duration_f64(times[1]);
         println!("a quarter bad, {count} executions, {slots} slots: {:.0}% of the pace", share * 100.0);

@@ -33,6 +33,13 @@ pub(super) fn count_call(background: &mut Background) {
     background.excess = (background.excess - share(Some(*background)) - SLACK).max(0.0);
 }
 
+/// The call after a rejected one is not to count, but it started before the rejection came. So this `part` is taken back.
+pub(super) fn discount(pacing: &mut Pacing, part: f64) {
+    if let Some(Phase::ProbeDown(probe)) = pacing.pace.as_mut().map(|pace| &mut pace.phase) {
+        probe.calls = (probe.calls - part).max(0.0);
+    }
+}
+
 /// Counts this `part` of a call as rejected, and says whether that calls for a cut.
 pub(super) fn is_one_too_many(pacing: &mut Pacing, part: f64, begins_run: bool) -> bool {
     if let Some(Phase::ProbeDown(probe)) = pacing.pace.as_mut().map(|pace| &mut pace.phase) {

@@ -92,7 +92,9 @@ impl Cut {
     }
 
     pub(super) fn apply(&self, pacing: &mut Pacing, starts: &Starts) {
-        let accepted = starts.rate_accepted(self.since, self.at);
+        // A rejection may be slow to come, and the time until then says nothing about the rate.
+        let accepted =
+            starts.rate_accepted(self.since, self.at).max(starts.rate_accepted(self.since, self.call.started));
         let random_share = background::share(pacing.background);
         let pace = pacing.pace.get_or_insert_default();
         pace.wait = self.wait;

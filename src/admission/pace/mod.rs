@@ -139,6 +139,9 @@ impl Pacer {
         }
         self.starts.subtract(call, share);
         let begins_run = self.starts.mark_rejected(call);
+        if self.starts.is_followed(call) && !self.is_in_last_round(call) {
+            background::discount(pacing, share);
+        }
         if is_explained {
             return Reaction::None;
         }

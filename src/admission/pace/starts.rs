@@ -25,7 +25,6 @@ pub(super) struct Starts {
 /// A batch may be rejected in part, so these are not whole numbers.
 struct Tick {
     began: Instant,
-    latest_start: Instant,
     calls: f64,
     /// The calls whose answers say something about the pace, and those of them that were rejected.
     tests: f64,
@@ -43,17 +42,9 @@ impl Starts {
     pub(super) fn add(&mut self, call: Attempt) -> Attempt {
         match self.ticks.back_mut() {
             Some(tick) if call.started < tick.began + TICK => {
-                tick.calls += 1.0;
-                tick.tests += 1.0;
-                tick.latest_start = call.started;
+                (tick.calls, tick.tests) = (tick.calls + 1.0, tick.tests + 1.0)
             }
-            _ => self.ticks.push_back(Tick {
-                began: call.started,
-                latest_start: call.started,
-                calls: 1.0,
-                tests: 1.0,
-                rejected: 0.0,
-            }),
+            _ => self.ticks.push_back(Tick { began: call.started, calls: 1.0, tests: 1.0, rejected: 0.0 }),
         }
         if self.ticks.len() > MOST_TICKS {
             self.ticks.pop_front();
@@ -87,20 +78,24 @@ impl Starts {
         begins_run
     }
 
+    /// Whether another call has started since this one.
+    pub(super) fn is_followed(&self, call: Attempt) -> bool {
+        call.number < self.calls
+    }
+
     pub(super) fn follows_rejection(&self, call: Attempt) -> bool {
         self.last_rejected.is_some_and(|last| last + 1 == call.number)
     }
 
-    /// The highest rate that the API has accepted in any span between `since` and the last start before `until`. So
-    /// neither a quiet spell before a burst nor a slow rejection lowers it. Each span counts as a round longer, because most APIs let a caller
+    /// The highest rate that the API has accepted in any span that ends `until` then and begins after `since`. So a
+    /// quiet spell before a burst doesn't lower it. Each span counts as a round longer, because most APIs let a caller
     /// be a second's worth of calls ahead of their rate.
     pub(super) fn rate_accepted(&self, since: Option<Instant>, until: Instant) -> f64 {
-        let end = self.back_from(until).next().map_or(until, |tick| tick.latest_start.min(until));
         let (mut calls, mut tests, mut rejected, mut highest) = (0.0, 0.0, 0.0, 0.0_f64);
         for tick in self.back_from(until).take_while(|tick| Some(tick.began + TICK) > since) {
             (calls, tests, rejected) = (calls + tick.calls, tests + tick.tests, rejected + tick.rejected);
             let accepted = if tests > 0.0 { calls * (1.0 - rejected / tests) } else { 0.0 };
-            highest = highest.max(accepted / (end - tick.began + ROUND).as_secs_f64());
+            highest = highest.max(accepted / (until - tick.began + ROUND).as_secs_f64());
         }
         highest
     }

@@ -112,6 +112,7 @@ fn rejections_that_are_slow_to_come_do_not_lower_the_pace() {
     let mut api = Api::new();
     (0..64).for_each(|_| api.start());
     api.pass(800);
+    api.start();
     (0..14).for_each(|_| _ = api.reject(50, 0));
     assert_eq!(api.pace().per_second, 50.0);
 }
@@ -215,6 +216,16 @@ fn a_probe_down_that_meets_rejections_takes_them_for_random_and_undoes_its_cut()
     }
     assert_eq!(api.pacing.background, Some(Background { calls: 50.0, rejections: 10.0, excess: 0.0 }));
     assert_eq!((api.pace().per_second, api.pace().phase), (8.0, Phase::SlowStart { from: 0.0 }));
+}
+
+#[test]
+fn a_probe_down_leaves_out_a_call_that_turns_out_to_follow_a_rejection() {
+    let mut api = probing_down(50.0);
+    api.accept(3);
+    (0..2).for_each(|_| api.start_paced());
+    (0..2).for_each(|_| _ = api.reject(0, 0));
+    let counted = ProbeDown { length: 50.0, back_to: 8.0, calls: 4.0, rejections: 1.0 };
+    assert_eq!(api.pace().phase, Phase::ProbeDown(counted));
 }
 
 #[test]

@@ -21,6 +21,10 @@ pub(crate) struct Evidence {
     pub(crate) errors: BTreeMap<String, JudgedError>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) failed_inputs: FailedInputs,
+    /// The errors of the latest calls, oldest first, with nothing for a call that did not fail. A small or slow backlog
+    /// takes several invocations to make enough calls for a majority. It is empty while none of them has failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) latest_calls: Vec<Option<ErrorTag>>,
     /// The first and the latest error of a state's own loop, since the last success.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) looping: Option<[Millis; 2]>,
@@ -57,7 +61,7 @@ pub(crate) enum OverloadSign {
 }
 
 /// Stands for an error's name, among the few that are remembered.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct ErrorTag(u16);
 
 /// An input that has failed, and not succeeded since.
@@ -139,6 +143,9 @@ impl Evidence {
     pub(crate) fn forget_old(&mut self, now: Millis) {
         self.errors.retain(|_, error| now < error.failed_at.saturating_add(FORGOTTEN_AFTER));
         self.errors.values_mut().for_each(|error| _ = error.overload.take_if(|overload| overload.is_stale(now)));
+        if self.errors.is_empty() {
+            self.latest_calls.clear();
+        }
         let inputs = &mut self.failed_inputs;
         if !inputs.each.is_empty() && now >= inputs.swept_at.saturating_add(FORGOTTEN_AFTER) {
             inputs.swept_at = now;
@@ -154,6 +161,7 @@ impl Evidence {
 
     pub(crate) fn merge(&mut self, base: &Self, theirs: &Self) {
         merge_entries(&mut self.errors, &base.errors, &theirs.errors);
+        take_if_unchanged(&mut self.latest_calls, &base.latest_calls, &theirs.latest_calls);
         take_if_unchanged(&mut self.looping, &base.looping, &theirs.looping);
         let [base, theirs] = [base, theirs].map(|it| &it.failed_inputs);
         if theirs != base {
