@@ -142,7 +142,8 @@ impl Core {
         if queue.requeues && queue.is_input_waiting(task.input, now) {
             return NextCall::Never(Refusal::InputWaits);
         }
-        if now.instant < queue.first_late_try && queue.judge.keeps_failing(task.input) {
+        let has_time_to_wait = ready.latest.is_none_or(|latest| queue.first_late_try <= latest);
+        if now.instant < queue.first_late_try && has_time_to_wait && queue.judge.keeps_failing(task.input) {
             return NextCall::Later(Blocked::until(Reason::Rate, queue.first_late_try));
         }
         if let Err(blocked) = self.check_isolation(id, tasks, ready, now.instant) {
