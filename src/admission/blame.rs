@@ -96,14 +96,25 @@ impl Groups {
         let health = self.health(digest);
         self.contrast.record(health, outcome, call, now.wall);
         self.note_health(digest, outcome, call.seq);
+        let is_group_to_blame = match health {
+            Health::Failing { .. } => true,
+            Health::Unknown => self.contrast.is_clear(now.wall),
+            Health::Sound => false,
+        };
         match outcome {
+            // The refusals of broken tenants come at every concurrency, and could pass for a cap.
+            Outcome::Throttled { .. } | Outcome::ThrottledAgain | Outcome::Overloaded { .. }
+                if is_group_to_blame && !api.is_throttling_all =>
+            {
+                Blame { group: outcome.clone(), wider: Outcome::GroupRefused }
+            }
             Outcome::Throttled { .. } | Outcome::Overloaded { tests_pace: true } => {
                 let wait = if let Outcome::Throttled { wait } = outcome { *wait } else { None };
                 let is_long = wait > Some(SHORT_WAIT);
                 let is_evidence = if api.is_throttling_all {
                     // It is the wider scope's probe, and a round can end only if its probes count.
                     true
-                } else if matches!(health, Health::Failing { .. }) || self.contrast.is_clear(now.wall) {
+                } else if self.contrast.is_clear(now.wall) {
                     false
                 } else if is_long {
                     self.are_failing_together(USUAL_BREAKER_FAILURES, api)

@@ -127,26 +127,16 @@ impl Judge {
         let majority =
             if around.has_call_failed { self.count_failed_call(this.call, error, now) } else { Majority::None };
 
-        let is_known_good = self.calls.has_succeeded_with(this.input);
-        let mut earlier = self.evidence.failed_inputs.get(this.input).unwrap_or_default();
-        earlier.is_singled_out &= earlier.error == tag && !is_known_good;
+        let earlier = self.earlier_failures(this.input, tag);
         let history = if earlier.is_singled_out { self.history(this.input) } else { History::Clean };
         if earlier.is_singled_out && !around.is_input_shared {
             self.doubt(error, self.calls.is_api_answering(this.call), now);
         }
 
-        let is_passed = self.latest_success.is_some_and(|(call, lane)| lane == this.lane && call >= this.call);
         // While many retries succeed, one that fails right after another call has probably met the same trouble.
         let is_part_of_run = history == History::Retry && self.calls.follows_unexpected_failure(this.call);
         let failures = earlier.failures.saturating_add(u8::from(!around.is_input_shared && !is_part_of_run));
-        let is_singled_out = earlier.is_singled_out || (is_passed && !is_known_good);
-        self.evidence.failed_inputs.insert(this.input, FailedInput { error: tag, failures, is_singled_out });
-        if !is_singled_out && !is_known_good {
-            if self.unexplained.len() == REMEMBERED_CALLS {
-                self.unexplained.pop_front();
-            }
-            self.unexplained.push_back((this.call, this.lane, this.input));
-        }
+        let is_singled_out = self.remember_failure(this, FailedInput { failures, ..earlier });
 
         let overload = self.evidence.overload_by(tag);
         // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
@@ -163,6 +153,35 @@ impl Judge {
             may_be_its_input: history == History::Blamed,
             deserves_requeue,
         }
+    }
+
+    /// Nothing is concluded about an error whose tasks can't be requeued. Says whether the input was singled out before.
+    pub(super) fn failed_without_requeue(&mut self, this: Try, error: &str) -> bool {
+        let earlier = self.earlier_failures(this.input, ErrorTag::of(error));
+        self.remember_failure(this, earlier);
+        earlier.is_singled_out
+    }
+
+    /// As they bear on a new failure with this error.
+    fn earlier_failures(&self, input: Digest, error: ErrorTag) -> FailedInput {
+        let earlier = self.evidence.failed_inputs.get(input).unwrap_or_default();
+        let is_singled_out = earlier.is_singled_out && earlier.error == error && !self.calls.has_succeeded_with(input);
+        FailedInput { error, is_singled_out, ..earlier }
+    }
+
+    /// Says whether the input is singled out now. If not, the success of a later call may yet do that.
+    fn remember_failure(&mut self, this: Try, mut failed: FailedInput) -> bool {
+        let is_known_good = self.calls.has_succeeded_with(this.input);
+        let is_passed = self.latest_success.is_some_and(|(call, lane)| lane == this.lane && call >= this.call);
+        failed.is_singled_out |= is_passed && !is_known_good;
+        self.evidence.failed_inputs.insert(this.input, failed);
+        if !failed.is_singled_out && !is_known_good {
+            if self.unexplained.len() == REMEMBERED_CALLS {
+                self.unexplained.pop_front();
+            }
+            self.unexplained.push_back((this.call, this.lane, this.input));
+        }
+        failed.is_singled_out
     }
 
     /// Says how many of the latest calls have failed in the same way, and concludes from that what it can.

@@ -31,6 +31,10 @@ impl Core {
         open.failed += usize::from(matches!(outcome, Outcome::Failed { .. }));
         let has_call_failed = 2 * open.failed > open.views.wider.attempt.tasks;
         let queue = self.queue_mut(task.queue);
+        if let (Outcome::Failed { error, treatment: Treatment::Retried, .. }, false) = (&outcome, is_breaker_open) {
+            let is_singled_out = queue.judge.failed_without_requeue(this, error);
+            return Judged::as_it_is(if is_singled_out { Outcome::Nothing } else { outcome });
+        }
         let Outcome::Failed { error, fault, treatment: treatment @ (Treatment::Judged | Treatment::Caught) } = &outcome
         else {
             if outcome.is_success() || outcome == Outcome::JobStarted {

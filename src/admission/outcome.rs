@@ -22,9 +22,11 @@ pub(crate) enum Outcome {
     Throttled {
         wait: Option<Duration>,
     },
-    /// The API turned away an input that it had turned away before, or a group that has a limit of its own. That says nothing of the
-    /// limit of the scope that is given this.
+    /// The API turned away an input that it had turned away before, or a group that may have a limit of its own. That can
+    /// shrink the window of the scope that is given this, but not cut its pace.
     ThrottledAgain,
+    /// The API turned away a group that it is likely to turn away at any load. That says nothing about a wider scope.
+    GroupRefused,
     /// A failure that the evidence puts down to the API's load. If its input or its group may be to blame as well, it
     /// can shrink the window but not cut the pace.
     Overloaded {
@@ -55,6 +57,8 @@ pub(crate) enum Fault {
 pub(crate) enum Treatment {
     /// It only counts toward the breaker.
     Counted,
+    /// Every state retries it, but its task can't be requeued. It counts toward the breaker unless its input is singled out.
+    Retried,
     /// Every state would repeat the handler for it anyway, so the evidence may have it requeued.
     Judged,
     /// The same, but every state also catches it, so the breaker stays out of it.
@@ -79,6 +83,7 @@ impl Outcome {
             self,
             Self::Throttled { .. }
                 | Self::ThrottledAgain
+                | Self::GroupRefused
                 | Self::Overloaded { .. }
                 | Self::Unavailable { .. }
                 | Self::NotStarted
@@ -109,7 +114,11 @@ impl Outcome {
             Self::Nothing | Self::NotStarted => 0,
             Self::Hung => 1,
             Self::Failed { .. } => 2,
-            Self::Throttled { .. } | Self::ThrottledAgain | Self::Overloaded { .. } | Self::Unavailable { .. } => 3,
+            Self::Throttled { .. }
+            | Self::ThrottledAgain
+            | Self::GroupRefused
+            | Self::Overloaded { .. }
+            | Self::Unavailable { .. } => 3,
             Self::Succeeded | Self::Declined | Self::JobStarted => 4,
         }
     }

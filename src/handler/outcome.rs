@@ -51,6 +51,9 @@ impl Failure {
         if policy.may_judge(name) {
             return Some(Treatment::Judged);
         }
+        if policy.is_retried(name) && policy.breaker_failures.is_some() {
+            return Some(Treatment::Retried);
+        }
         (self.nature() == Nature::Thrown || is_own(name) || policy.is_retried(name)).then_some(Treatment::Counted)
     }
 

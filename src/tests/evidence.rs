@@ -164,6 +164,19 @@ async fn evidence_repeats_no_handler_that_its_state_would_not() {
 }
 
 /// The recommended state, which goes on after this error.
+#[tokio::test(start_paused = true)]
+async fn without_requeues_the_retries_of_bad_inputs_open_no_breaker() {
+    let inputs = with_bad_quarter(200);
+    let backlog = Backlog::on(STARTER, inputs.clone());
+    let remote = Remote::new(Habits::new(NO_LIMIT, Signal::Unknown), 1);
+    backlog.drain(&remote.serve(backlog.worker().requeue(false).breaker_failures(10)), HOUR).await;
+    let (good, bad) = sort(&backlog, &inputs);
+    assert!(good.iter().all(|execution| backlog.has_succeeded(*execution)));
+    // With one probe after each pause, they would take hours.
+    assert!(last_failure(&backlog, &bad) < secs(300));
+    assert_eq!((most_calls_of_a_bad_input(&remote), backlog.requeues().1), (3, 0));
+}
+
 fn catching(error: &str) -> String {
     let mut machine: Value = serde_json::from_str(STARTER).unwrap();
     machine["States"]["Work"]["Catch"] = json!([{"ErrorEquals": [error], "Next": "Fallback"}]);

@@ -22,7 +22,9 @@ impl Limiter {
     pub(in crate::admission) fn record_call(&mut self, outcome: &Outcome, call: Call, refused: usize, now: Now) {
         // The pacer has added to what this limiter keeps of the call.
         let call = self.running.remove(&call.seq).unwrap_or(call);
-        if outcome.is_accepted() || matches!(outcome, Outcome::Throttled { .. } | Outcome::ThrottledAgain) {
+        let is_throttle =
+            matches!(outcome, Outcome::Throttled { .. } | Outcome::ThrottledAgain | Outcome::GroupRefused);
+        if outcome.is_accepted() || is_throttle {
             self.state.backoff.end(PauseKind::Handler);
         }
         match outcome {
@@ -31,6 +33,7 @@ impl Limiter {
             Outcome::ThrottledAgain => {
                 _ = self.record_rejection(Rejection { tests_pace: false, ..self.rejection(call) }, now)
             }
+            Outcome::GroupRefused => self.pacer.disregard(call.attempt),
             // If every call fails, it is for the breaker to pause the queue.
             Outcome::Overloaded { tests_pace } => {
                 self.record_rejection(

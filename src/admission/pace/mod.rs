@@ -116,6 +116,11 @@ impl Pacer {
         self.correct_last_cut(pacing, call);
     }
 
+    /// One task of the call was rejected for a reason that has nothing to do with this scope.
+    pub(super) fn disregard(&mut self, call: Attempt) {
+        self.starts.disregard(call, 1.0 / call.tasks as f64);
+    }
+
     /// A cut took the calls that were under way to be accepted, and this one was not.
     fn correct_last_cut(&self, pacing: &mut Pacing, call: Attempt) {
         if let Some(cut) = self.last_cut.as_ref().filter(|cut| call.started <= cut.at && pacing.pace.is_some()) {
@@ -134,7 +139,7 @@ impl Pacer {
         let share = 1.0 / call.tasks as f64;
         let is_explained = self.window.explains(pacing, rejection, others, now);
         if !rejection.tests_pace {
-            self.starts.disregard(call, share);
+            self.disregard(call);
             return Reaction::None;
         }
         self.starts.subtract(call, share);
