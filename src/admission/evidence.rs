@@ -70,6 +70,8 @@ pub(super) struct Circumstances {
     pub(super) is_input_shared: bool,
     /// Most tasks of the call have failed. A bad item in a batch says nothing about the API.
     pub(super) has_call_failed: bool,
+    /// It took longer to fail than calls take to succeed.
+    pub(super) looks_like_timeout: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -144,7 +146,9 @@ impl Judge {
         let deserves_requeue = if overload.is_some() || is_too_early_to_tell {
             failures <= if history == History::Blamed { MOST_REQUEUES_IF_BLAMED } else { MOST_REQUEUES }
         } else {
-            let is_in_doubt = majority != Majority::None || self.is_all_failing(tag, now);
+            // An API that turns calls away under one name may well let others time out under another.
+            let may_be_same_overload = around.looks_like_timeout && self.knows_of_overload();
+            let is_in_doubt = majority != Majority::None || self.is_all_failing(tag, now) || may_be_same_overload;
             is_in_doubt && failures <= MOST_REQUEUES_IN_DOUBT
         };
         Judgement {
@@ -215,6 +219,10 @@ impl Judge {
     fn is_all_failing(&self, tag: ErrorTag, now: Millis) -> bool {
         let since = self.evidence.error(tag).and_then(|error| error.all_failing_since);
         since.is_some_and(|since| now < since + LONGEST_REFUSAL)
+    }
+
+    fn knows_of_overload(&self) -> bool {
+        self.evidence.errors.values().any(|error| error.overload.is_some())
     }
 
     /// Whether the input has failed so often that its next try should have every chance.

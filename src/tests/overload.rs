@@ -1,6 +1,6 @@
 //! Generated APIs that are overloaded, and say so with an error that the worker doesn't know. No limit is set.
 //!
-//! `SIMULATION_SEEDS` chooses the APIs. The rules were chosen on those below 21,000 and from 100,000 up, so report on others.
+//! `SIMULATION_SEEDS` chooses the APIs. The rules were chosen on those below 41,000 and from 100,000 up, so report on others.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -88,11 +88,13 @@ fn no_execution_fails_under_the_hardest_apis() {
     let another_client_takes_most_of_one_call_a_second = [12_827, 14_822, 15_978, 16_105];
     let changing_inputs_and_a_quota_for_each_minute = [5_641, 5_787, 12_350];
     let the_signs_are_slow_to_show = [200_035, 201_458, 204_610, 207_533, 209_516, 213_423, 213_754, 216_244, 218_725];
+    let changing_inputs_and_timeouts_under_a_second_name = [29_408, 38_726];
     let seeds = [
         &a_cap_and_a_quota_for_each_minute[..],
         &another_client_takes_most_of_one_call_a_second,
         &changing_inputs_and_a_quota_for_each_minute,
         &the_signs_are_slow_to_show,
+        &changing_inputs_and_timeouts_under_a_second_name,
     ];
     for seed in seeds.concat() {
         assert_eq!(overloaded_backlog(seed).2, 0, "seed {seed}");

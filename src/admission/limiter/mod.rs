@@ -220,6 +220,11 @@ impl Limiter {
         self.running.range(..call).next_back().map(|(seq, _)| *seq)
     }
 
+    /// For a call that has just failed.
+    pub(super) fn looks_like_timeout(&self, call: CallSeq, now: Now) -> bool {
+        self.pacer.looks_like_timeout(Duration::from_millis(now.wall.saturating_sub(call.started())))
+    }
+
     pub(super) fn is_backing_off(&self) -> bool {
         self.state.backoff.cause().is_some()
     }

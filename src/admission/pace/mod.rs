@@ -218,4 +218,8 @@ impl Pacer {
     pub(super) fn time_to_succeed(&self) -> Option<Duration> {
         self.window.time_to_succeed()
     }
+
+    pub(super) fn looks_like_timeout(&self, took: Duration) -> bool {
+        self.window.looks_like_timeout(took)
+    }
 }

@@ -55,6 +55,11 @@ impl WindowFinder {
         self.time_to_succeed
     }
 
+    /// For a call that has failed after this long. A refusal comes sooner than a success does.
+    pub(super) fn looks_like_timeout(&self, took: Duration) -> bool {
+        took >= ROUND && Some(took) > self.time_to_succeed
+    }
+
     pub(super) fn succeeded(&mut self, window: &mut Option<Window>, call: Attempt, others: Running, now: Instant) {
         let took = now - call.started;
         let mean = self.time_to_succeed.unwrap_or(took);
@@ -76,7 +81,7 @@ impl WindowFinder {
     pub(super) fn explains(&mut self, pacing: &mut Pacing, rejection: Rejection, others: Running, now: Now) -> bool {
         let call = rejection.call;
         let took = now.instant - call.started;
-        let is_timeout = rejection.may_be_timeout && took >= ROUND && Some(took) > self.time_to_succeed;
+        let is_timeout = rejection.may_be_timeout && self.looks_like_timeout(took);
         if !is_timeout {
             return self.is_at_cap(pacing, rejection, others, now);
         }
