@@ -36,7 +36,7 @@ const LEADS: RangeInclusive<i32> = -20..=80;
 const DOUBTS_AFTER_MOST_FAIL: u32 = 10;
 const DOUBTS_AFTER_RECOVERY: u32 = 100;
 /// This many failures in a row are more than a lone bad execution makes.
-const FAILURES_TO_WAIT: usize = 4;
+const LONG_RUN_OF_FAILURES: usize = 4;
 /// An API that counts by the minute takes calls again within this time.
 const LONGEST_REFUSAL: Millis = 120_000;
 /// A handler may make up a new name for each failure.
@@ -78,7 +78,8 @@ pub(super) struct Circumstances {
 pub(super) struct Judgement {
     /// Why the worker is to slow down, if it is.
     pub(super) slows_down_for: Option<OverloadSign>,
-    pub(super) is_singled_out: bool,
+    /// Its input has failed before in such a way that this failure is no sign of an outage.
+    pub(super) was_expected: bool,
     /// Few retries succeed, so this one is no reason to cut the pace.
     pub(super) may_be_its_input: bool,
     pub(super) deserves_requeue: bool,
@@ -88,7 +89,18 @@ impl Judge {
     /// Leave out the calls of a group that is failing, since those are likely to fail whatever the API's load.
     pub(super) fn started(&mut self, call: CallSeq, input: Digest) {
         self.calls.begin_with(&self.evidence.latest_calls);
-        self.calls.started(call, input, self.singled_out_for(input));
+        let expected = self.evidence.failed_inputs.get(input).filter(|earlier| self.is_failure_expected(*earlier));
+        self.calls.started(call, input, expected.map(|failed| failed.error));
+    }
+
+    /// No success can single out the last inputs of a backlog, and two of them could fail often enough to pass for an
+    /// outage. So where an error is known to come from bad inputs, only an input's first two failures are news.
+    fn is_failure_expected(&self, earlier: FailedInput) -> bool {
+        let is_bad = |other: FailedInput| other.error == earlier.error && other.is_singled_out && other.failures > 1;
+        earlier.is_singled_out
+            || (earlier.failures > 1
+                && self.evidence.overload_by(earlier.error).is_none()
+                && self.evidence.failed_inputs.all().any(is_bad))
     }
 
     fn singled_out_for(&self, input: Digest) -> Option<ErrorTag> {
@@ -109,16 +121,17 @@ impl Judge {
         if !self.evidence.latest_calls.is_empty() {
             self.evidence.latest_calls = self.calls.to_store();
         }
-        self.evidence.errors.values_mut().for_each(|error| error.all_failing_since = None);
         self.latest_success = self.latest_success.max(Some((this.call, this.lane)));
         if let Some(failed) = self.evidence.failed_inputs.remove(this.input) {
             self.count_recovery(failed.error, now);
         }
-        let inputs = &mut self.evidence.failed_inputs;
+        let Evidence { failed_inputs, waits, .. } = &mut self.evidence;
+        waits.remove(&this.input);
         self.unexplained.retain(|(call, lane, input)| {
             let is_passed = *lane == this.lane && *call <= this.call;
             if is_passed {
-                inputs.update(*input, |failed| failed.is_singled_out = true);
+                failed_inputs.update(*input, |failed| failed.is_singled_out = true);
+                waits.remove(input);
             }
             !is_passed
         });
@@ -127,7 +140,7 @@ impl Judge {
     pub(super) fn failed(&mut self, this: Try, error: &str, around: Circumstances, now: Millis) -> Judgement {
         let tag = self.remember_error(error, now);
         let majority =
-            if around.has_call_failed { self.count_failed_call(this.call, error, now) } else { Majority::None };
+            if around.has_call_failed { self.count_failed_call(this.call, tag, now) } else { Majority::None };
 
         let earlier = self.earlier_failures(this.input, tag);
         let history = if earlier.is_singled_out { self.history(this.input) } else { History::Clean };
@@ -143,17 +156,22 @@ impl Judge {
         let overload = self.evidence.overload_by(tag);
         // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
         let is_too_early_to_tell = around.is_beside_earlier_call && !is_singled_out && earlier.failures > 0;
-        let deserves_requeue = if overload.is_some() || is_too_early_to_tell {
+        let was_expected = self.is_failure_expected(earlier);
+        let deserves_requeue = if overload.is_some() || (is_too_early_to_tell && !was_expected) {
             failures <= if history == History::Blamed { MOST_REQUEUES_IF_BLAMED } else { MOST_REQUEUES }
         } else {
             // An API that turns calls away under one name may well let others time out under another.
             let may_be_same_overload = around.looks_like_timeout && self.knows_of_overload();
-            let is_in_doubt = majority != Majority::None || self.is_all_failing(tag, now) || may_be_same_overload;
+            let has_waited = self.evidence.waits.contains_key(&this.input);
+            let begins_wait = earlier.failures > 0 && self.wait_for_quota(this, failures, is_singled_out, now);
+            let may_be_quota = begins_wait || (self.is_all_failing() && !has_waited);
+            let is_in_doubt =
+                majority != Majority::None || is_too_early_to_tell || may_be_quota || may_be_same_overload;
             is_in_doubt && failures <= MOST_REQUEUES_IN_DOUBT
         };
         Judgement {
             slows_down_for: overload.filter(|overload| overload.slows_down).map(|overload| overload.sign),
-            is_singled_out: earlier.is_singled_out,
+            was_expected,
             may_be_its_input: history == History::Blamed,
             deserves_requeue,
         }
@@ -179,7 +197,7 @@ impl Judge {
         let is_passed = self.latest_success.is_some_and(|(call, lane)| lane == this.lane && call >= this.call);
         failed.is_singled_out |= is_passed && !is_known_good;
         self.evidence.failed_inputs.insert(this.input, failed);
-        if !failed.is_singled_out && !is_known_good {
+        if !is_passed && !is_known_good {
             if self.unexplained.len() == REMEMBERED_CALLS {
                 self.unexplained.pop_front();
             }
@@ -189,8 +207,7 @@ impl Judge {
     }
 
     /// Says how many of the latest calls have failed in the same way, and concludes from that what it can.
-    fn count_failed_call(&mut self, call: CallSeq, error: &str, now: Millis) -> Majority {
-        let tag = ErrorTag::of(error);
+    fn count_failed_call(&mut self, call: CallSeq, tag: ErrorTag, now: Millis) -> Majority {
         let is_news = self.calls.failed(call, tag);
         self.evidence.latest_calls = self.calls.to_store();
         let majority = self.calls.majority(tag);
@@ -200,25 +217,41 @@ impl Judge {
         {
             overload.slows_down = true;
         }
-        if let Some(judged) = self.evidence.errors.get_mut(error)
-            && self.calls.failures_in_a_row() >= FAILURES_TO_WAIT
-        {
-            judged.all_failing_since.get_or_insert(now);
-        }
         majority
     }
 
-    /// When only retries are left and they all fail, either their inputs are bad or a quota has run out. Only time can
-    /// tell, so they wait for a while, or until another call succeeds. That costs a bad input no further call.
-    pub(super) fn must_wait(&self, input: Digest, now: Millis) -> bool {
-        self.singled_out_for(input)
-            .is_some_and(|tag| self.evidence.overload_by(tag).is_none() && self.is_all_failing(tag, now))
+    /// A retry has failed. If nothing succeeds beside it, either its input is bad or a quota has run out. Only time can
+    /// tell, so it waits once, for as long as a quota takes or until a later call of its lane succeeds. That costs a bad
+    /// input no further call. Says whether its wait begins now.
+    fn wait_for_quota(&mut self, this: Try, failures: u8, is_singled_out: bool, now: Millis) -> bool {
+        let in_lane = self.unexplained.iter().filter(|(_, lane, _)| *lane == this.lane);
+        let mut failing = Vec::from_iter(in_lane.map(|(_, _, input)| *input));
+        if !failing.contains(&this.input) {
+            return false;
+        }
+        let fails_with_others = self.is_all_failing() || failing.iter().any(|input| *input != this.input);
+        let is_lone_execution = self.calls.count_since(now.saturating_sub(LONGEST_REFUSAL)) <= failures.into();
+        if !fails_with_others && (is_singled_out || is_lone_execution) {
+            return false;
+        }
+        let begins_wait = self.evidence.wait_once(this.input, now + LONGEST_REFUSAL, now);
+        // The retries that failed just before this one may have only one try left.
+        failing.retain(|input| self.evidence.failed_inputs.get(*input).is_some_and(|failed| failed.failures > 1));
+        for input in failing {
+            self.evidence.wait_once(input, now + LONGEST_REFUSAL, now);
+        }
+        begins_wait
     }
 
-    /// Whether every call fails with this error, and has done so for less time than a quota can take to come back.
-    fn is_all_failing(&self, tag: ErrorTag, now: Millis) -> bool {
-        let since = self.evidence.error(tag).and_then(|error| error.all_failing_since);
-        since.is_some_and(|since| now < since + LONGEST_REFUSAL)
+    /// Once its error is taken for overload, the task is requeued whenever it fails, so it need not wait any longer.
+    pub(super) fn must_wait(&self, input: Digest, now: Millis) -> bool {
+        let is_overload = |failed: FailedInput| self.evidence.overload_by(failed.error).is_some();
+        self.evidence.waits.get(&input).is_some_and(|until| now < *until)
+            && !self.evidence.failed_inputs.get(input).is_some_and(is_overload)
+    }
+
+    fn is_all_failing(&self) -> bool {
+        self.calls.failures_in_a_row() >= LONG_RUN_OF_FAILURES
     }
 
     fn knows_of_overload(&self) -> bool {

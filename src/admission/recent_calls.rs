@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use crate::lease::{CallSeq, Digest, ErrorTag};
+use crate::lease::{CallSeq, Digest, ErrorTag, Millis};
 
 /// Failures are judged when they end, and by then this many later calls may have started.
 pub(super) const REMEMBERED_CALLS: usize = 512;
@@ -26,7 +26,7 @@ struct RecentCall {
     call: CallSeq,
     /// Nothing for a call of an earlier invocation.
     input: Option<Digest>,
-    /// The error for which its input is singled out. Such a call says nothing about the API, unless it fails with another.
+    /// The error that its input is expected to fail with. Such a call says nothing about the API, unless it fails with another.
     expected: Option<ErrorTag>,
     progress: Progress,
 }
@@ -130,6 +130,11 @@ impl RecentCalls {
     /// Whether one of the last few calls up to this one has not failed, which shows that the API takes calls.
     pub(super) fn is_api_answering(&self, call: CallSeq) -> bool {
         self.0.iter().rev().skip_while(|it| it.call > call).take(FEWEST_CALLS).any(|it| it.error().is_none())
+    }
+
+    /// The calls of earlier invocations count too, since their times are not known.
+    pub(super) fn count_since(&self, since: Millis) -> usize {
+        self.0.iter().filter(|it| it.input.is_none() || it.call.started() >= since).count()
     }
 
     pub(super) fn failures_in_a_row(&self) -> usize {

@@ -79,6 +79,7 @@ impl Core {
                 if is_resumed {
                     queue.groups.forget_calls();
                     queue.judge.evidence.errors.clear();
+                    queue.judge.evidence.waits.clear();
                 }
                 let is_group_resumed = queue.groups.merge(&base.groups, &theirs.groups, now);
                 if is_resumed || is_group_resumed {

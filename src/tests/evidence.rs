@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::backlog::{Backlog, STARTER, numbered, starter_with, starter_without_rules_for};
 use super::remote::{Habits, NO_LIMIT, Remote, Signal};
 use super::rig::{Logs, secs};
+use super::tenants::Tenants;
 use crate::handler::{Context, Failure};
 use crate::stand_in::vendor::Limit;
 use crate::worker::Builder;
@@ -86,6 +87,75 @@ async fn a_few_executions_outlast_a_long_call_that_takes_the_only_connection() {
         let backlog = Backlog::of(count);
         backlog.drain(&Remote::new(api, 1).serve(backlog.worker().task_time(secs(130))), 3 * HOUR).await;
         assert_eq!(backlog.not_succeeded(), 0, "of {count}");
+    }
+}
+
+fn quota_of(calls: usize) -> Habits {
+    Habits::new(Limit::FixedWindow { calls, window: secs(60) }, Signal::Unknown)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_that_is_just_over_a_quota_loses_nothing() {
+    let by_tenant: fn(Builder) -> Builder = |worker| worker.group_key("/number");
+    for (quota, over) in [1, 3, 10, 60].into_iter().flat_map(|quota| (2..6).map(move |over| (quota, over))) {
+        for settings in [|worker| worker, by_tenant] {
+            let backlog = Backlog::of(quota + over);
+            backlog.drain(&Remote::new(quota_of(quota), 1).serve(settings(backlog.worker())), HOUR).await;
+            assert_eq!(backlog.not_succeeded(), 0, "{over} over a quota of {quota}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_does_one_execution_that_comes_just_after_the_quota_is_used_up() {
+    let mut backlog = Backlog::of(5);
+    let worker = Remote::new(quota_of(5), 1).serve(backlog.worker());
+    let rig = backlog.rig.clone();
+    let late = async {
+        sleep(secs(2)).await;
+        rig.start(json!({"number": 5}))
+    };
+    let (late, ()) = tokio::join!(late, backlog.tick_until(&worker, || rig.elapsed() > secs(900)));
+    backlog.executions.push(late);
+    assert_eq!(backlog.not_succeeded(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_do_tenants_that_are_each_just_over_a_quota_of_their_own() {
+    let tenants = Tenants::new(10, 7);
+    let tenants = Tenants { vendors: Vec::from_iter((0..10).map(|seed| Remote::new(quota_of(5), seed))), ..tenants };
+    tenants.backlog.drain(&tenants.worker(), HOUR).await;
+    assert_eq!(tenants.backlog.not_succeeded(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_with_one_task_each_find_the_limit_that_they_share() {
+    let (backlog, remote) = (Backlog::of(500), Remote::new(Habits::new(FIVE_A_SECOND, Signal::Unknown), 1));
+    backlog.drain(&remote.serve(backlog.worker().group_key("/number")), HOUR).await;
+    let calls = remote.since(backlog.rig.began).len();
+    assert_eq!(backlog.not_succeeded(), 0);
+    assert!(calls < 650, "{calls}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_bad_input_among_good_ones_fails_after_its_own_retries() {
+    let backlog = Backlog::on(STARTER, [json!({"too_large": 1})].into_iter().chain(numbered(0..50)));
+    let remote = Remote::new(Habits::new(NO_LIMIT, Signal::Unknown), 1);
+    backlog.drain(&remote.serve(backlog.worker()), HOUR).await;
+    assert!(last_failure(&backlog, &[0]) < secs(130));
+    assert_eq!((most_calls_of_a_bad_input(&remote), backlog.requeues().1), (3, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_bad_inputs_that_end_a_backlog_are_known_by_the_error_of_an_earlier_one() {
+    for at_the_end in 1..5 {
+        let bad_input = |number| json!({"too_large": number});
+        let inputs = [bad_input(0)].into_iter().chain(numbered(0..50)).chain((1..=at_the_end).map(bad_input));
+        let backlog = Backlog::on(STARTER, inputs);
+        let remote = Remote::new(Habits::new(NO_LIMIT, Signal::Unknown), 1);
+        backlog.drain(&remote.serve(backlog.worker().concurrency(1)), HOUR).await;
+        assert!(last_failure(&backlog, &backlog.executions[51..]) < HOUR / 2, "{at_the_end}");
+        assert!(most_calls_of_a_bad_input(&remote) <= 6, "{at_the_end}");
     }
 }
 
@@ -373,7 +443,7 @@ async fn a_bad_item_in_a_batch_is_not_taken_for_the_overload_that_fails_whole_ca
         };
         async move { call.await.map(|()| Vec::from_iter(tasks.iter().map(answer))) }
     });
-    backlog.drain(&worker, secs(900)).await;
+    backlog.drain(&worker, HOUR / 2).await;
     let errors = Vec::from_iter(backlog.executions.iter().filter_map(|execution| backlog.end_of(*execution)?.1));
     assert_eq!((errors.len(), backlog.not_succeeded()), (60, 60));
     let item = backlog.rig.item(backlog.rig.stack.activity.as_str());

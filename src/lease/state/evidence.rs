@@ -12,6 +12,8 @@ use crate::lease::digest::Digest;
 
 /// They take 11 bytes each in the item. Further inputs are not counted.
 const MOST_INPUTS: usize = 5_000;
+/// They take about 6 KB. More failures than these make a majority, unless they are many tenants'.
+const MOST_WAITS: usize = 200;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -25,6 +27,9 @@ pub(crate) struct Evidence {
     /// takes several invocations to make enough calls for a majority. It is empty while none of them has failed.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latest_calls: Vec<Option<ErrorTag>>,
+    /// Until when each of these inputs waits for a quota to come back. One whose wait is over stays, so that it waits once.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) waits: BTreeMap<Digest, Millis>,
     /// The first and the latest error of a state's own loop, since the last success.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) looping: Option<[Millis; 2]>,
@@ -35,9 +40,6 @@ pub(crate) struct JudgedError {
     pub(crate) failed_at: Millis,
     /// Without this, it is taken for a bad input.
     pub(crate) overload: Option<Overload>,
-    /// When it ended a run of several failed calls, if no call has succeeded since.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub(crate) all_failing_since: Option<Millis>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -139,10 +141,26 @@ impl Evidence {
         self.errors.iter().filter_map(move |(name, error)| Some(current(error)?.sign.conclusion(name)))
     }
 
+    /// Says whether the input's wait begins now. It doesn't if the input has had one, or if too many are waiting.
+    pub(crate) fn wait_once(&mut self, input: Digest, until: Millis, now: Millis) -> bool {
+        if self.waits.contains_key(&input) {
+            return false;
+        }
+        if self.waits.len() >= MOST_WAITS {
+            self.waits.retain(|_, until| now < *until);
+        }
+        let has_room = self.waits.len() < MOST_WAITS;
+        if has_room {
+            self.waits.insert(input, until);
+        }
+        has_room
+    }
+
     /// Forgets each error, conclusion and input that has had no news for an hour or two.
     pub(crate) fn forget_old(&mut self, now: Millis) {
         self.errors.retain(|_, error| now < error.failed_at.saturating_add(FORGOTTEN_AFTER));
         self.errors.values_mut().for_each(|error| _ = error.overload.take_if(|overload| overload.is_stale(now)));
+        self.waits.retain(|_, until| now < until.saturating_add(FORGOTTEN_AFTER));
         if self.errors.is_empty() {
             self.latest_calls.clear();
         }
@@ -161,6 +179,7 @@ impl Evidence {
 
     pub(crate) fn merge(&mut self, base: &Self, theirs: &Self) {
         merge_entries(&mut self.errors, &base.errors, &theirs.errors);
+        merge_entries(&mut self.waits, &base.waits, &theirs.waits);
         take_if_unchanged(&mut self.latest_calls, &base.latest_calls, &theirs.latest_calls);
         take_if_unchanged(&mut self.looping, &base.looping, &theirs.looping);
         let [base, theirs] = [base, theirs].map(|it| &it.failed_inputs);
@@ -174,6 +193,10 @@ impl Evidence {
 impl FailedInputs {
     pub(crate) fn get(&self, input: Digest) -> Option<FailedInput> {
         self.each.get(&input.short()).map(|entry| entry.failed)
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = FailedInput> {
+        self.each.values().map(|entry| entry.failed)
     }
 
     pub(crate) fn insert(&mut self, input: Digest, failed: FailedInput) {
