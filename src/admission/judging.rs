@@ -58,9 +58,9 @@ impl Core {
         };
         let Judgement { slows_down_for, was_expected, may_be_its_input, deserves_requeue } =
             queue.judge.failed(this, error, around, now.wall);
-        // Where most tenants are broken, most calls fail. So that alone doesn't slow a group that was failing already.
-        let was_failing = task.lane.is_some_and(|group| matches!(queue.groups.health(group), Health::Failing { .. }));
-        let rejection = slows_down_for.filter(|sign| !was_failing || *sign == OverloadSign::RetriesSucceed).map(|_| {
+        // Where most tenants are broken, most calls fail. So that alone slows only a group that has been succeeding.
+        let is_sound = task.lane.is_none_or(|group| queue.groups.health(group) == Health::Sound);
+        let rejection = slows_down_for.filter(|sign| is_sound || *sign == OverloadSign::RetriesSucceed).map(|_| {
             // It was the worker that cut the call short, so the API has not rejected it.
             let was_cut_short = *fault == Fault::OutOfTime;
             Outcome::Overloaded { tests_pace: !was_cut_short && !may_be_its_input }

@@ -112,6 +112,12 @@ async fn nor_do_nine_in_ten() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn nor_are_many_revoked_keys_taken_for_an_overload_that_all_share() {
+    let burst = Burst { healthy: (10, 20), broken: (90, 20), is_mixed: true };
+    assert_healthy_tenants_run(&[burst], &TROUBLES[..1], 120).await;
+}
+
+#[tokio::test(start_paused = true)]
 #[ignore = "takes minutes, and gives the figures of docs/reference/measurements.md"]
 async fn nor_does_any_share_of_any_number() {
     let mut bursts = Vec::new();

@@ -196,7 +196,7 @@ async fn largest_item_with(groups: usize) -> usize {
 #[tokio::test(start_paused = true)]
 async fn past_the_most_groups_the_item_stops_growing_and_nothing_is_lost() {
     let largest = largest_item_with(2_000).await;
-    assert!(largest < 220_000, "{largest}");
+    assert!(largest < 200_000, "{largest}");
 }
 
 #[tokio::test(start_paused = true)]
