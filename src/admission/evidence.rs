@@ -231,7 +231,9 @@ impl Judge {
         }
         let fails_with_others = self.is_all_failing() || failing.iter().any(|input| *input != this.input);
         let is_lone_execution = self.calls.count_since(now.saturating_sub(LONGEST_REFUSAL)) <= failures.into();
-        if !fails_with_others && (is_singled_out || is_lone_execution) {
+        // Calls can reach the API out of order, so the one that is over a quota may have been singled out too.
+        let is_bad_among_good = is_singled_out && self.calls.has_unfailed_call_beside(this.call);
+        if !fails_with_others && (is_bad_among_good || is_lone_execution) {
             return false;
         }
         let begins_wait = self.evidence.wait_once(this.input, now + LONGEST_REFUSAL, now);

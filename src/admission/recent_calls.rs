@@ -17,6 +17,8 @@ const CLEAR_MARGIN: usize = 4;
 /// An overloaded API may fail in several ways. An error that makes less than one in this many of the failures may just be
 /// a bad input's.
 const MOST_FAILURES_PER_ERROR: usize = 3;
+/// Half of the recommended rule's first wait, so that the calls beside an input's first try are not beside its second.
+const JUST_BEFORE: Millis = 5_000;
 
 /// Oldest first.
 #[derive(Default)]
@@ -130,6 +132,12 @@ impl RecentCalls {
     /// Whether one of the last few calls up to this one has not failed, which shows that the API takes calls.
     pub(super) fn is_api_answering(&self, call: CallSeq) -> bool {
         self.0.iter().rev().skip_while(|it| it.call > call).take(FEWEST_CALLS).any(|it| it.error().is_none())
+    }
+
+    /// Whether a call that started just before this one, or later, has succeeded or may yet do so.
+    pub(super) fn has_unfailed_call_beside(&self, call: CallSeq) -> bool {
+        let mut beside = self.0.iter().rev().take_while(|it| it.call.started() + JUST_BEFORE >= call.started());
+        beside.any(|it| it.error().is_none())
     }
 
     /// The calls of earlier invocations count too, since their times are not known.

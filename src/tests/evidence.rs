@@ -107,6 +107,20 @@ async fn a_backlog_that_is_just_over_a_quota_loses_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn nor_does_a_call_that_is_overtaken_by_the_last_ones_of_the_quota() {
+    let (backlog, remote) = (Backlog::of(11), Remote::new(quota_of(10), 1));
+    let worker = backlog.worker().handler(move |input: Value, _| {
+        let remote = remote.clone();
+        async move {
+            sleep(secs(if input["number"] == 5 { 0.5 } else { 0.0 })).await;
+            remote.call(None).await
+        }
+    });
+    backlog.drain(&worker, HOUR).await;
+    assert_eq!(backlog.not_succeeded(), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn nor_does_one_execution_that_comes_just_after_the_quota_is_used_up() {
     let mut backlog = Backlog::of(5);
     let worker = Remote::new(quota_of(5), 1).serve(backlog.worker());
@@ -138,9 +152,15 @@ async fn tenants_with_one_task_each_lose_nothing_to_a_limit_that_they_share() {
 
 #[tokio::test(start_paused = true)]
 async fn one_bad_input_among_good_ones_fails_after_its_own_retries() {
-    let backlog = Backlog::on(STARTER, [json!({"too_large": 1})].into_iter().chain(numbered(0..50)));
+    let backlog = Backlog::on(STARTER, [json!({"too_large": 1})]);
     let remote = Remote::new(Habits::new(NO_LIMIT, Signal::Unknown), 1);
-    backlog.drain(&remote.serve(backlog.worker()), HOUR).await;
+    let good_ones = async {
+        for input in numbered(0..60) {
+            backlog.rig.start_after(2, input).await;
+        }
+    };
+    let worker = remote.serve(backlog.worker());
+    tokio::join!(good_ones, backlog.drain(&worker, HOUR));
     assert!(last_failure(&backlog, &[0]) < secs(130));
     assert_eq!((most_calls_of_a_bad_input(&remote), backlog.requeues().1), (3, 0));
 }
