@@ -138,6 +138,8 @@ impl Judge {
     }
 
     pub(super) fn failed(&mut self, this: Try, error: &str, around: Circumstances, now: Millis) -> Judgement {
+        // If the call is of a failing group, `started` has not done this.
+        self.calls.begin_with(&self.evidence.latest_calls);
         let tag = self.remember_error(error, now);
         let majority =
             if around.has_call_failed { self.count_failed_call(this.call, tag, now) } else { Majority::None };
@@ -230,7 +232,8 @@ impl Judge {
             return false;
         }
         let fails_with_others = self.is_all_failing() || failing.iter().any(|input| *input != this.input);
-        let is_lone_execution = self.calls.count_since(now.saturating_sub(LONGEST_REFUSAL)) <= failures.into();
+        let is_lone_execution =
+            self.calls.are_only_failures_since(now.saturating_sub(LONGEST_REFUSAL), failures.into());
         // Calls can reach the API out of order, so the one that is over a quota may have been singled out too.
         let is_bad_among_good = is_singled_out && self.calls.has_unfailed_call_beside(this.call);
         if !fails_with_others && (is_bad_among_good || is_lone_execution) {

@@ -140,9 +140,11 @@ impl RecentCalls {
         beside.any(|it| it.error().is_none())
     }
 
-    /// The calls of earlier invocations count too, since their times are not known.
-    pub(super) fn count_since(&self, since: Millis) -> usize {
-        self.0.iter().filter(|it| it.input.is_none() || it.call.started() >= since).count()
+    /// Whether there has been no call but this many failures, or fewer. The calls of earlier invocations count too, since
+    /// their times are not known.
+    pub(super) fn are_only_failures_since(&self, since: Millis, failures: usize) -> bool {
+        let calls = || self.0.iter().filter(|it| it.input.is_none() || it.call.started() >= since);
+        calls().count() <= failures && calls().all(|it| it.error().is_some())
     }
 
     pub(super) fn failures_in_a_row(&self) -> usize {

@@ -21,7 +21,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "NAME")]
     activity: Option<String>,
     /// Watch the worker find the rate limit of an API, which answers with this HTTP status when it gets too many calls.
-    /// The worker knows 429, and has to work out what 503 means. This takes a little over a minute
+    /// The worker knows 429, and has to work out what 503 means. This takes about a minute and a half
     #[arg(long, value_name = "STATUS", num_args = 0..=1, default_missing_value = "429", conflicts_with = "groups")]
     vendor: Option<super::demo_vendor::Status>,
     /// Watch a small tenant's tasks overtake a large tenant's backlog

@@ -81,11 +81,20 @@ impl Backlog {
 
     /// Whether or not there is work.
     pub(super) async fn tick_until(&self, worker: &Builder, is_enough: impl Fn() -> bool) {
+        self.tick_every(secs(60), worker, is_enough).await;
+    }
+
+    /// Each retry is taken as soon as it is due, as by a worker that is always running.
+    pub(super) async fn drain_promptly(&self, worker: &Builder, longest: Duration) {
+        self.tick_every(secs(2), worker, || self.rig.elapsed() >= longest || !self.is_running()).await;
+    }
+
+    async fn tick_every(&self, period: Duration, worker: &Builder, is_enough: impl Fn() -> bool) {
         let mut invocations = JoinSet::new();
         while !is_enough() {
             let (rig, worker) = (self.rig.clone(), worker.clone());
             invocations.spawn(async move { rig.invoke(worker).await.unwrap() });
-            sleep(secs(60)).await;
+            sleep(period).await;
         }
         invocations.join_all().await;
     }

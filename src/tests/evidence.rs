@@ -97,11 +97,11 @@ fn quota_of(calls: usize) -> Habits {
 #[tokio::test(start_paused = true)]
 async fn a_backlog_that_is_just_over_a_quota_loses_nothing() {
     let by_tenant: fn(Builder) -> Builder = |worker| worker.group_key("/number");
-    for (quota, over) in [1, 3, 10, 60].into_iter().flat_map(|quota| (2..6).map(move |over| (quota, over))) {
-        for settings in [|worker| worker, by_tenant] {
+    for (quota, over) in [1, 3, 10, 60].into_iter().flat_map(|quota| (1..6).map(move |over| (quota, over))) {
+        for (name, settings) in [("by tenant", by_tenant), ("no groups", |worker| worker)] {
             let backlog = Backlog::of(quota + over);
-            backlog.drain(&Remote::new(quota_of(quota), 1).serve(settings(backlog.worker())), HOUR).await;
-            assert_eq!(backlog.not_succeeded(), 0, "{over} over a quota of {quota}");
+            backlog.drain_promptly(&Remote::new(quota_of(quota), 1).serve(settings(backlog.worker())), HOUR).await;
+            assert_eq!(backlog.not_succeeded(), 0, "{over} over a quota of {quota}, {name}");
         }
     }
 }
@@ -116,7 +116,7 @@ async fn nor_does_a_call_that_is_overtaken_by_the_last_ones_of_the_quota() {
             remote.call(None).await
         }
     });
-    backlog.drain(&worker, HOUR).await;
+    backlog.drain_promptly(&worker, HOUR).await;
     assert_eq!(backlog.not_succeeded(), 0);
 }
 
@@ -126,10 +126,10 @@ async fn nor_does_one_execution_that_comes_just_after_the_quota_is_used_up() {
     let worker = Remote::new(quota_of(5), 1).serve(backlog.worker());
     let rig = backlog.rig.clone();
     let late = async {
-        sleep(secs(2)).await;
+        sleep(secs(0.5)).await;
         rig.start(json!({"number": 5}))
     };
-    let (late, ()) = tokio::join!(late, backlog.tick_until(&worker, || rig.elapsed() > secs(900)));
+    let (late, ()) = tokio::join!(late, backlog.drain_promptly(&worker, HOUR));
     backlog.executions.push(late);
     assert_eq!(backlog.not_succeeded(), 0);
 }
@@ -138,7 +138,7 @@ async fn nor_does_one_execution_that_comes_just_after_the_quota_is_used_up() {
 async fn nor_do_tenants_that_are_each_just_over_a_quota_of_their_own() {
     let tenants = Tenants::new(10, 7);
     let tenants = Tenants { vendors: Vec::from_iter((0..10).map(|seed| Remote::new(quota_of(5), seed))), ..tenants };
-    tenants.backlog.drain(&tenants.worker(), HOUR).await;
+    tenants.backlog.drain_promptly(&tenants.worker(), HOUR).await;
     assert_eq!(tenants.backlog.not_succeeded(), 0);
 }
 
