@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use super::contrast::TOGETHER;
 use super::groups::Groups;
 use super::lanes::Health;
 use super::limiter::{Call, Limiter};
@@ -15,12 +16,8 @@ use crate::lease::{CallSeq, Digest, Failing, Millis, Now, PauseKind};
 
 /// A wait up to this long is about a rate. A longer one is about a quota, which is usually one tenant's.
 const SHORT_WAIT: Duration = Duration::from_secs(10);
-/// Throttles further apart than this have nothing to do with each other. With slow work, ten take several invocations.
-const TOGETHER: Millis = 300_000;
 /// With nine tenants in ten broken, a run of ten is common and a run of a hundred is not.
 const MOST_TIMES_THE_THRESHOLD: usize = 10;
-/// Under a shared limit that rejects half of all calls, this many succeed in a row once in 1,000 times.
-const CLEAR_CONTRAST: usize = 10;
 
 /// What the wider scopes know of the API as a call ends.
 #[derive(Clone, Copy)]
@@ -31,36 +28,6 @@ pub(super) struct ApiHealth {
     last_success: CallSeq,
     /// A failure is often quicker than a success, so an earlier call that is still running may yet be one.
     last_possible_success: CallSeq,
-}
-
-/// Whether the API throttles only some tenants. A limit that all share would throttle the sound groups too.
-#[derive(Default)]
-pub(super) struct Contrast {
-    /// The latest call of a group that nothing was known of was throttled.
-    is_last_unknown_group_throttled: bool,
-    /// The calls of sound groups that have succeeded while that was so. A throttle of a sound group resets it.
-    sound_successes: usize,
-    /// When the last of them did.
-    latest: Millis,
-}
-
-impl Contrast {
-    /// `health` is what was known of the call's group before this outcome.
-    fn record(&mut self, health: Health, outcome: &Outcome, call: Call, now: Millis) {
-        let is_throttled = matches!(outcome, Outcome::Throttled { .. } | Outcome::Overloaded { .. });
-        match health {
-            Health::Unknown => self.is_last_unknown_group_throttled = is_throttled,
-            Health::Sound if is_throttled && !call.was_busy => self.sound_successes = 0,
-            Health::Sound if outcome.is_success() && self.is_last_unknown_group_throttled => {
-                (self.sound_successes, self.latest) = (self.sound_successes + 1, now);
-            }
-            Health::Sound | Health::Failing { .. } => {}
-        }
-    }
-
-    fn is_clear(&self, now: Millis) -> bool {
-        self.sound_successes >= CLEAR_CONTRAST && now < self.latest + TOGETHER
-    }
 }
 
 /// What one outcome means for the group, and for the activity and its named limit.

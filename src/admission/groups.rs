@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::blame::Contrast;
 use super::blocked::Scope;
+use super::contrast::Contrast;
 use super::lanes::Health;
 use super::limiter::Limiter;
 use super::rate::Rate;

@@ -10,6 +10,7 @@ mod blocked;
 mod budget;
 mod calls;
 mod claim_quota;
+mod contrast;
 mod core;
 mod evidence;
 mod fair_share;
