@@ -70,6 +70,8 @@ pub(super) struct Circumstances {
     pub(super) is_input_shared: bool,
     /// Most tasks of the call have failed. A bad item in a batch says nothing about the API.
     pub(super) has_call_failed: bool,
+    /// The error itself says that the input is not at fault, so even a lone task is worth a requeue.
+    pub(super) has_api_taken_blame: bool,
     /// It took longer to fail than calls take to succeed.
     pub(super) looks_like_timeout: bool,
 }
@@ -159,7 +161,8 @@ impl Judge {
         // A few executions give too few calls for a majority. Their last retry is kept until the earlier call has ended.
         let is_too_early_to_tell = around.is_beside_earlier_call && !is_singled_out && earlier.failures > 0;
         let was_expected = self.is_failure_expected(earlier);
-        let deserves_requeue = if overload.is_some() || (is_too_early_to_tell && !was_expected) {
+        let is_api_at_fault = overload.is_some() || around.has_api_taken_blame;
+        let deserves_requeue = if is_api_at_fault || (is_too_early_to_tell && !was_expected) {
             failures <= if history == History::Blamed { MOST_REQUEUES_IF_BLAMED } else { MOST_REQUEUES }
         } else {
             // An API that turns calls away under one name may well let others time out under another.

@@ -49,6 +49,7 @@ impl Core {
 
         let around = Circumstances {
             has_call_failed,
+            has_api_taken_blame: *fault == Fault::ApiUnavailable && !is_caught,
             looks_like_timeout: queue.limiter.looks_like_timeout(call, now),
             is_beside_earlier_call: queue.limiter.latest_running_before(call).is_some(),
             is_input_shared: queue

@@ -49,6 +49,8 @@ pub(crate) enum Fault {
     OutOfTime,
     /// It opens a breaker even where that is off, and no task is to blame for it.
     NoCredit,
+    /// The API has said that the fault is its own.
+    ApiUnavailable,
     Other,
 }
 

@@ -16,8 +16,8 @@ use super::queue::Views;
 use super::status::too_many_groups;
 use crate::config::{ActivitySpec, Limits, Policy, PollMode};
 use crate::lease::{
-    BackPressure, CallSeq, Digest, GroupKey, GroupSlots, Item, MOST_GROUPS, Needs, Now, ScopeState, Standing, millis,
-    take_if_unchanged,
+    BackPressure, CallSeq, Digest, GroupKey, GroupSlots, HeldTasks, Item, MOST_GROUPS, Needs, Now, ScopeState,
+    Standing, millis, take_if_unchanged,
 };
 use crate::model::Lifetime;
 
@@ -189,6 +189,8 @@ impl Core {
     fn add_needs_of_activity(&self, id: QueueId, needs: &mut Needs) {
         let (queue, total) = (self.queue(id), self.queue(id).lanes.total());
         needs.slots = queue.polls + total.tasks;
+        let not_started = total.queued + total.unstarted;
+        needs.held_tasks = HeldTasks { running: total.with_slot - total.unstarted, not_started };
         needs.running_inputs = queue.running_inputs();
         needs.cleared_suspects.clone_from(&queue.inputs.cleared);
         if queue.spec.groups.is_none() {

@@ -29,6 +29,7 @@ use references::References;
 use target::Target;
 use text::{child, value_at_mut};
 use worker::Template;
+pub(crate) use worker::WORKERS_TEMPLATE;
 
 const PLACEHOLDER: &str = "${ActivityArn}";
 

@@ -22,7 +22,8 @@ const LONGEST_CALL: u64 = 760;
 const MAX_NAME_BYTES: usize = 30;
 /// An entry takes about 250 of the 2,500 characters that the worker's variables leave, and users add limits to them.
 const MOST_ACTIVITIES: usize = 8;
-const WORKERS_TEMPLATE: &str = "worker/template.yaml";
+/// Where the worker's template goes, beside the user's.
+pub(crate) const WORKERS_TEMPLATE: &str = "worker/template.yaml";
 
 const ABOUT_A_QUEUE: &str =
     "Each activity is a queue. It is never deleted with the stack, since executions may be waiting in it.";
@@ -68,6 +69,10 @@ fn activities_of(parameters: &Value) -> Value {
     Document::new(text, Syntax::Json).value().unwrap_or_default()
 }
 
+fn has_logical_id(template: &Value, id: &str) -> bool {
+    ["Resources", "Parameters"].iter().any(|section| template[section].get(id).is_some())
+}
+
 /// `stem`, with a number if that is taken.
 fn unused(stem: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let numbered = (2..).map(|number: u32| format!("{stem}{number}"));
@@ -96,8 +101,7 @@ impl Template<'_> {
         let words = Vec::from_iter(words);
         let stem = String::from_iter(words.iter().map(|word| word[..1].to_uppercase() + &word[1..]));
         let id = unused(&format!("{}Queue", cut(&stem, MAX_NAME_BYTES)), |id| {
-            ["Resources", "Parameters"].iter().any(|section| template[section].get(id).is_some())
-                || setting.placeholders.contains_key(id)
+            has_logical_id(&template, id) || setting.placeholders.contains_key(id)
         });
         let name = if words.is_empty() { "queue".to_owned() } else { words.join("-").to_lowercase() };
         let name = unused(cut(&name, MAX_NAME_BYTES), |name| {
@@ -184,7 +188,7 @@ impl Template<'_> {
         if let Some(condition) = template["Resources"][machine].get("Condition") {
             worker["Condition"] = condition.clone();
         }
-        let id = unused("Worker", |id| ["Resources", "Parameters"].iter().any(|it| template[it].get(id).is_some()));
+        let id = unused("Worker", |id| has_logical_id(template, id));
         self.set(&["Resources", &id], worker)?;
         self.file.set_off(&path(&["Resources", &id]), Some(ABOUT_THE_WORKER))
     }

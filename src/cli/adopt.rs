@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use super::check::{MAX_MIB, assignment};
 use super::error::CliResult;
 use super::output::{one_line, print, print_error};
+use super::progress::Progress;
 use super::{files, transaction, worker_folder};
-use crate::adopt::{Adopted, Wanted, adopt};
+use crate::adopt::{Adopted, WORKERS_TEMPLATE, Wanted, adopt};
 use crate::model::{Arn, Resource};
 
 /// The file is read again for each, to see that it says what it should.
@@ -71,7 +72,9 @@ pub(super) fn run(options: &Options) -> CliResult {
     };
     let read_file = |path: &Path| files::text(path, MAX_MIB).map_err(|error| error.to_string());
     let outcome = if options.write { ". No file was changed" } else { "" };
+    let progress = Progress::waiting("Converting");
     let adopted = adopt(&options.file, &read_file, &wanted).map_err(|why| format!("{}{outcome}", one_line(&why)))?;
+    drop(progress);
     if !wanted.is_whole_project {
         adopted.files.iter().try_for_each(|(_, text)| print(text.strip_suffix('\n').unwrap_or(text)))?;
         adopted.notes.iter().for_each(|(_, note)| print_error(one_line(note)));
@@ -110,7 +113,7 @@ fn change_project(adopted: &Adopted, folder: &Path, writes: bool) -> CliResult {
 
 /// A file that is there already stays, since the user may have changed it.
 fn missing_from_worker_folder(folder: &Path) -> CliResult<Vec<(PathBuf, Vec<u8>)>> {
-    let template = folder.join(worker_folder::TEMPLATE);
+    let template = folder.join(WORKERS_TEMPLATE);
     if template.exists() && !files::text(&template, MAX_MIB)?.contains("WORKER_ACTIVITIES") {
         return Err(format!(
             "{template:?} exists, and is not a worker's template that can serve several activities. Move its folder \

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::check_settings::AssumedSettings;
 use super::error::CliResult;
 use super::output::{one_line, print, print_error};
+use super::progress::Progress;
 use super::{files, search};
 use crate::check::finding::{Finding, Severity};
 use crate::check::rules::Rules;
@@ -77,8 +78,9 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     if options.machines.is_empty() {
         reports = check_account(&given, |user| check(user.arn.as_str(), &user.machine, &given)).await?;
     }
+    let progress = Progress::counting("Checking", options.machines.len());
     for source in &options.machines {
-        let found = machines::find(source.trim(), &reader).await;
+        let found = progress.count(machines::find(source.trim(), &reader)).await;
         let functions = reader.functions.take();
         let by_template = if given.knows_arns { None } else { AssumedSettings::by_template(builder, &functions) };
         let assumed = by_template.as_ref().unwrap_or(&given);
@@ -91,6 +93,7 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
         own[0].findings.extend(by_template.into_iter().flat_map(|assumed| assumed.findings));
         reports.extend(own);
     }
+    drop(progress);
     add_disputes(&mut reports);
     reports[0].findings.extend(given.findings);
     reports[0].findings.extend(reader.unused_names().map(Finding::unused_value));

@@ -7,7 +7,7 @@ use super::error::CliResult;
 use super::invoke::invoke_for_demo;
 use super::local_run::{JOB_SECONDS, LocalRun, stop_reason};
 use super::output::print;
-use crate::model::Stopped;
+use crate::model::{Error, Stopped, Summary};
 use crate::telemetry::init_quiet_logging;
 use crate::worker::Builder;
 
@@ -39,15 +39,20 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
     }
     let local_run = LocalRun::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
     print(local_run.introduction())?;
+    let result = local_run.with_progress(invoke_until_done(&local_run)).await;
+    print(local_run.report(stop_reason(&result)))?;
+    Ok(result.map(drop)?)
+}
+
+async fn invoke_until_done(local_run: &LocalRun) -> Result<Summary, Error> {
     let mut result = invoke_for_demo(&local_run.worker).await;
     // Jobs outlast an invocation, so more invocations follow, as they would on a schedule.
     while local_run.starts_jobs
         && result.as_ref().is_ok_and(|summary| summary.stopped != Stopped::Shutdown)
-        && local_run.has_unanswered_task()
+        && local_run.unanswered_tasks() > 0
     {
         tokio::time::sleep(Duration::from_secs(JOB_SECONDS.into())).await;
         result = invoke_for_demo(&local_run.worker).await;
     }
-    print(local_run.report(stop_reason(&result)))?;
-    Ok(result.map(drop)?)
+    result
 }

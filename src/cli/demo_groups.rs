@@ -11,6 +11,7 @@ use super::invoke::invoke_for_demo;
 use super::local::{Stack, sample_state};
 use super::local_run::connect;
 use super::output::print;
+use super::progress::Progress;
 use crate::stand_in::http::Server;
 use crate::worker::Worker;
 
@@ -43,7 +44,9 @@ async fn drain(group_key: &str) -> CliResult {
     });
     let builder =
         builder.requeue(true).group_key(group_key).tasks_per_second(PER_SECOND).poll_time(Duration::from_millis(300));
+    let progress = Progress::waiting("Running the tasks");
     invoke_for_demo(&connect(builder, &[stack], &server).build()?).await?;
+    drop(progress);
 
     let starts = starts.lock();
     print(String::from_iter(starts.iter().map(|(is_small, _)| if *is_small { 'S' } else { '.' })))?;

@@ -74,7 +74,7 @@ async fn invoke_locally(builder: Builder, options: Options) -> CliResult {
     init_quiet_logging();
     let local_run = LocalRun::new(builder, options.tasks.as_deref(), options.activity.as_deref()).await?;
     print_error(local_run.introduction());
-    let result = drain(&local_run.worker, event, Some(options.timeout)).await;
+    let result = local_run.with_progress(drain(&local_run.worker, event, Some(options.timeout))).await;
     print_error(local_run.report(stop_reason(&result)));
     print_summary(result).await
 }

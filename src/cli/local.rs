@@ -148,7 +148,7 @@ pub(super) async fn run(mut builder: Builder, options: Options) -> CliResult {
     if let Some(path) = &options.job {
         let added = stack.stand_in.add_definition("job", &files::text(path, 1)?);
         let job = added.map_err(|error| format!("{path:?}: {error}"))?;
-        for_jobs = format!("WORKER_STATE_MACHINE={job}\nWORKER_TABLE=local\n");
+        for_jobs = format!("WORKER_STATE_MACHINE={job}\n");
     }
     let tasks = options.tasks.as_deref().map(files::tasks).transpose()?.unwrap_or_default();
     let tasks: Vec<Arc<str>> = tasks.into_iter().map(Arc::from).collect();
@@ -164,9 +164,11 @@ pub(super) async fn run(mut builder: Builder, options: Options) -> CliResult {
     let server = server.map_err(|error| format!("can't listen on 127.0.0.1:{port}: {error}. Choose another --port"))?;
     let (machine, endpoint) = (&stack.machine, server.endpoint());
     let for_aws = String::from_iter(aws_variables(&endpoint).map(|(name, value)| format!("{name}={value}\n")));
+    // `pause` and `limit` need a table, but a program that was built without DynamoDB would refuse one.
+    let table = if cfg!(feature = "dynamodb") || options.job.is_some() { "WORKER_TABLE=local\n" } else { "" };
     print(format_args!(
         "{for_aws}WORKER_ACTIVITY_ARN={activities}\n\
-         WORKER_RELEASE_ARN={releases}\nWORKER_ECHO=true\n{for_jobs}STATE_MACHINE_ARN={machine}"
+         WORKER_RELEASE_ARN={releases}\nWORKER_ECHO=true\n{table}{for_jobs}STATE_MACHINE_ARN={machine}"
     ))?;
     print_error(format_args!(
         "The stand-in serves {endpoint} with {queued} in its queue. Press Ctrl-C to stop it. It saves nothing."

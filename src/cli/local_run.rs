@@ -3,14 +3,18 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use tokio::time::sleep;
+
 use super::error::CliResult;
 use super::files;
 use super::local::{Stack, without_deployment};
 use super::output::{one_line, print_error};
+use super::progress::{Progress, REDRAW_INTERVAL};
 use crate::config::{ActivitySpec, settings};
 use crate::model::{Error, Stopped, Summary, cut};
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
+use crate::stand_in::model::Model;
 use crate::stand_in::plain_state;
 use crate::worker::{Activity, Builder, Worker};
 
@@ -19,6 +23,8 @@ pub(super) const JOB_SECONDS: u32 = 1;
 /// The file that `init` writes.
 const PROJECTS_TASKS: &str = "tasks.jsonl";
 const SHOWN_INPUT_BYTES: usize = 100;
+/// Most runs are over by then.
+const QUIET_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct LocalRun {
     pub(super) worker: Worker,
@@ -88,9 +94,26 @@ impl LocalRun {
         format!("Queued {} in a stand-in for Step Functions. The worker starts now.\n", tasks(self.executions.len()))
     }
 
-    pub(super) fn has_unanswered_task(&self) -> bool {
+    pub(super) fn unanswered_tasks(&self) -> usize {
         let is_unanswered = |execution: &Execution| matches!(execution.stage, Stage::Queued | Stage::Started { .. });
-        self.stack.stand_in.with(|model, _| self.executions.iter().any(|id| is_unanswered(&model.executions[*id])))
+        let count = |model: &Model| self.executions.iter().filter(|id| is_unanswered(&model.executions[**id])).count();
+        self.stack.stand_in.with(|model, _| count(model))
+    }
+
+    /// Shows how many tasks have been answered, for as long as `run` takes.
+    pub(super) async fn with_progress<T>(&self, run: impl Future<Output = T>) -> T {
+        let show = async {
+            sleep(QUIET_TIME).await;
+            let progress = Progress::counting("Tasks done", self.executions.len());
+            loop {
+                progress.set(self.executions.len() - self.unanswered_tasks());
+                sleep(REDRAW_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            result = run => result,
+            never = show => never,
+        }
     }
 
     /// What became of each task, and then of all. `stopped` is why the last invocation ended.

@@ -1,7 +1,6 @@
 //! The command line, of our own binary and of a user's.
 
 mod adopt;
-mod blocked;
 mod check;
 mod check_settings;
 mod demo;
@@ -10,10 +9,9 @@ mod demo_vendor;
 #[cfg_attr(not(feature = "functions"), path = "deployed_without_sdk.rs")]
 mod deployed;
 mod error;
+mod failures;
 mod files;
 mod fleet;
-mod forecast;
-mod in_force;
 #[cfg(feature = "cli")]
 mod init;
 mod invoke;
@@ -24,12 +22,11 @@ mod local_run;
 mod output;
 mod parse;
 mod pause;
+mod progress;
 mod redrive;
 mod search;
 mod source;
-mod status;
-mod status_report;
-mod status_text;
+pub(crate) mod status;
 mod transaction;
 mod worker_folder;
 mod worker_function;
@@ -73,7 +70,7 @@ enum Command {
     Run,
     /// Check state machines for timeouts and Retry rules that could lose a task
     Check(check::Options),
-    /// Show how many tasks are waiting, when they will be done, and what holds them up
+    /// Show whether each queue is healthy, when it will be done, and which executions are stuck
     Status(status::Options),
     /// Stop taking tasks from the queue, on all workers. Running tasks finish
     Pause {

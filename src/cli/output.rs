@@ -22,7 +22,9 @@ pub(super) fn print_error(line: impl std::fmt::Display) {
     }
 }
 
-/// Replaces line ends and other control characters with spaces, so that a user's text can't garble the terminal.
+/// Replaces line ends and other control characters with spaces, so that a user's text can't garble the terminal. That
+/// includes the marks that would show the rest of the line from right to left.
 pub(super) fn one_line(text: &str) -> String {
-    text.trim().replace(char::is_control, " ")
+    let sets_direction = |it: char| matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.trim().replace(|it: char| it.is_control() || sets_direction(it), " ")
 }

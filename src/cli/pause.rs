@@ -53,16 +53,34 @@ pub(super) async fn resume(builder: Builder, activities: &Activities, force: boo
     })
     .await?;
     for fleet in changed {
-        wake(fleet).await?;
+        name_paused_limits(fleet, activities).await?;
+        wake(fleet, fleets.len() > 1).await?;
     }
     Ok(())
 }
 
-async fn wake(fleet: &Fleet) -> CliResult {
+/// Resuming one activity leaves its named limit as it is, since other activities share that.
+async fn name_paused_limits(fleet: &Fleet, activities: &Activities) -> CliResult {
+    let Some(name) = &activities.name else { return Ok(()) };
+    for spec in fleet.config.activities.iter().filter(|spec| spec.is_called(name.trim())) {
+        for limit in fleet.config.limits.iter().filter(|limit| limit.covers(spec)) {
+            if fleet.item(Target::Limit(limit)).await?.back_pressure.scope.pause_at(Clock::System.now()).is_some() {
+                print(format_args!(
+                    "{0}: its limit {1} is still paused. `resume {1}` ends that",
+                    spec.name, limit.name
+                ))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn wake(fleet: &Fleet, has_others: bool) -> CliResult {
     let Some(function) = &fleet.function else {
         return print("The next scheduled invocation or wake-up will drain the queue.");
     };
     match deployed::wake(function).await {
+        Ok(()) if has_others => print(format_args!("Woke the worker of {}.", fleet.config.activities[0].arn.name())),
         Ok(()) => print("Woke the worker."),
         Err(error) => print(format_args!(
             "The next scheduled invocation will drain the queue, because the worker couldn't be woken now: {error}"

@@ -1,23 +1,24 @@
 //! `redrive`: lists the failed executions of the worker's machines by error, asks, and runs them again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use super::error::{CliResult, failed};
+use super::failures::{self, Cause, Failed, Problems};
 use super::fleet::Fleet;
-use super::output::{one_line, print, print_error};
-use super::search;
+use super::output::{one_line, print};
+use super::progress::Progress;
 use super::source::Source;
-use crate::config::settings::WATCH_ARNS;
 use crate::model::is_same_error;
 use crate::service::aws::Aws;
-use crate::service::redrive::{Ending, Execution, HISTORIES, REDRIVES};
+use crate::service::redrive::{Execution, REDRIVES};
 use crate::worker::Builder;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Redrive only the executions that failed with this error (may be repeated)
+    /// Redrive only the executions that failed with this error, even if their state blames it on the input (may be
+    /// repeated)
     #[arg(long, value_name = "NAME")]
     error: Vec<String>,
     /// Redrive only the executions that failed within this time, such as 2h. Step Functions can't redrive an execution
@@ -37,18 +38,20 @@ pub(super) struct Options {
     source: Source,
 }
 
-/// By their error, and by why a redrive would be futile.
-type Failures = BTreeMap<(String, Option<&'static str>), Vec<Execution>>;
-
-/// What went wrong, and how often.
-type Problems = BTreeMap<String, usize>;
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verdict {
+    Redrive,
+    BadInput,
+    Objection(&'static str),
+    NotNamed,
+}
 
 pub(super) async fn run(builder: Builder, options: &Options) -> CliResult {
     let fleets = Fleet::find(builder, &options.source).await?;
     let service = Aws::new(fleets[0].sdk.clone());
     let mut problems = Problems::new();
-    let failures = find(&fleets, &service, options, &mut problems).await?;
-    let executions = show(failures, options)?;
+    let found = failures::find(&fleets, &service, options.since, options.no_search, &mut problems).await?;
+    let executions = show(found, &options.error)?;
     if executions.is_empty() {
         print("There is nothing to redrive.")?;
     } else if options.dry_run {
@@ -66,49 +69,47 @@ pub(super) async fn run(builder: Builder, options: &Options) -> CliResult {
     }
 }
 
-async fn find(fleets: &[Fleet], service: &Aws, options: &Options, problems: &mut Problems) -> CliResult<Failures> {
-    let search = search::for_fleets(fleets, options.no_search).await;
-    search.unread.iter().for_each(|what| print_error(format_args!("warning: can't read {what}")));
-    let machines = search.with_watched(fleets);
-    if machines.is_empty() {
-        return Err(format!(
-            "the worker's state machines are not known. Set {WATCH_ARNS}, or pass --worker or --stack"
-        )
-        .into());
-    }
-    let mut note = |error| *problems.entry(failed(error).to_string()).or_default() += 1;
-    let since = SystemTime::now().checked_sub(options.since).unwrap_or(UNIX_EPOCH);
-    let listed = service.failed_since(&machines, since).await;
-    let listed = Vec::from_iter(listed.into_iter().filter_map(|listed| listed.map_err(&mut note).ok()));
-    if let seconds @ 5.. = HISTORIES.time_for(listed.len()).as_secs() {
-        print_error(format_args!(
-            "Reading the errors of {} executions will take {seconds} s, to stay within the Step Functions quota.",
-            listed.len()
-        ));
-    }
-    let endings = HISTORIES.for_each(&listed, async |execution| service.ending_of(execution).await).await;
-    let mut failures = Failures::new();
-    for (execution, ending) in listed.into_iter().zip(endings) {
-        if let Ok(Some(Ending { error, futility })) = ending.map_err(&mut note) {
-            failures.entry((error, futility)).or_default().push(execution);
-        }
-    }
-    Ok(failures)
+/// A distributed Map's children can only be redriven together. So one child that is worth it decides for its parent.
+fn judge(failed: &Failed, named: &[String]) -> Verdict {
+    let is_named = |cause: &Cause| named.iter().any(|name| is_same_error(name.trim(), &cause.error));
+    let names_parent = is_named(&failed.own);
+    let of_cause = |cause: &Cause| match cause.objection {
+        _ if !named.is_empty() && !names_parent && !is_named(cause) => Verdict::NotNamed,
+        Some(why) => Verdict::Objection(why),
+        None if cause.blames_input && named.is_empty() => Verdict::BadInput,
+        None => Verdict::Redrive,
+    };
+    failed.children.iter().map(of_cause).min().unwrap_or_else(|| of_cause(&failed.own))
 }
 
-/// Returns those to redrive, the oldest first.
-fn show(failures: Failures, options: &Options) -> CliResult<Vec<Execution>> {
+fn errors_of(failed: &Failed) -> String {
+    let name = |cause: &Cause| if cause.error.is_empty() { "(no name)".to_owned() } else { one_line(&cause.error) };
+    match Vec::from_iter(BTreeSet::from_iter(failed.children.iter().map(name))).join(", ") {
+        of_children if of_children.is_empty() => name(&failed.own),
+        of_children => format!("{of_children}, in the children of a distributed Map"),
+    }
+}
+
+/// Returns those to redrive. For each error, the oldest come first.
+fn show(found: Vec<Failed>, named: &[String]) -> CliResult<Vec<Execution>> {
+    let mut alike = BTreeMap::<_, Vec<Execution>>::new();
+    for failed in found {
+        alike.entry((errors_of(&failed), judge(&failed, named))).or_default().push(failed.execution);
+    }
     let mut chosen = Vec::new();
-    for ((error, futility), executions) in failures {
-        let is_wanted = options.error.is_empty() || options.error.iter().any(|name| is_same_error(name.trim(), &error));
-        let verdict = match futility {
-            _ if !is_wanted => "skipped, because --error doesn't name this error".to_owned(),
-            Some(why) => format!("skipped, because {why}. Start a new execution with the same input instead"),
-            None => "to be redriven".to_owned(),
+    for ((errors, verdict), executions) in alike {
+        let words = match verdict {
+            Verdict::Redrive => "to be redriven".to_owned(),
+            Verdict::BadInput => {
+                "skipped, because the state blames this error on the input. To redrive anyway, name it with --error"
+                    .to_owned()
+            }
+            Verdict::Objection(why) => format!("skipped, because {why}. Fix the cause, and start a new execution"),
+            Verdict::NotNamed => "skipped, because --error doesn't name this error".to_owned(),
         };
-        let error = if error.is_empty() { "(no name)".to_owned() } else { one_line(&error) };
-        print(format_args!("{:>6}  {error}: {verdict}\n        such as {}", executions.len(), executions[0].arn))?;
-        if is_wanted && futility.is_none() {
+        let example = one_line(&executions[0].arn);
+        print(format_args!("{:>6}  {errors}: {words}\n        such as {example}", executions.len()))?;
+        if verdict == Verdict::Redrive {
             chosen.extend(executions.into_iter().rev());
         }
     }
@@ -123,14 +124,16 @@ fn is_agreed(executions: usize) -> io::Result<bool> {
 }
 
 async fn redrive(service: &Aws, executions: &[Execution], problems: &mut Problems) -> CliResult {
-    let results = REDRIVES.for_each(executions, async |execution| service.redrive(execution).await).await;
+    let progress = Progress::counting("Redriving", executions.len());
+    let results = REDRIVES.for_each(executions, async |it| progress.count(service.redrive(it)).await).await;
+    drop(progress);
     let mut redriven = 0;
     for (execution, result) in executions.iter().zip(results) {
         let Err((action, error)) = result else {
             redriven += 1;
             continue;
         };
-        print(format_args!("refused: {}", execution.arn))?;
+        print(format_args!("refused: {}", one_line(&execution.arn)))?;
         let problem = match error.code.as_deref() {
             Some("ExecutionNotRedrivable") => {
                 "Step Functions can't redrive an execution that is running, that ended over 14 days ago, or whose \

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::error::failed;
 use super::fleet::Fleet;
 use super::output::print_error;
+use super::progress::Progress;
 use crate::check::machines::Machine;
 use crate::check::tasks;
 use crate::config::Config;
@@ -51,12 +52,14 @@ pub(super) async fn for_fleets(fleets: &[Fleet], is_declined: bool) -> Search {
 pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
     let mut search = Search::default();
     let mut machines = Vec::new();
+    let listing = Progress::waiting("Listing the state machines");
     for region in BTreeSet::from_iter(config.activities.iter().map(|spec| spec.arn.region())) {
         match service.standard_machines(region).await {
             Ok(listed) => machines.extend(listed),
             Err(error) => search.unread.push(format!("the state machines in {region}: {}", failed(error))),
         }
     }
+    drop(listing);
     machines.retain(|machine| config.own_machines().all(|own| own != machine));
     if let seconds @ 1.. = DESCRIBES.time_for(machines.len()).as_secs() {
         print_error(format_args!(
@@ -65,7 +68,12 @@ pub(super) async fn find_users(service: &Aws, config: &Config) -> Search {
         ));
     }
     let mut errors = Vec::new();
-    for read in service.read_definitions(&machines, |arn, definition| match_machine(arn, definition, config)).await {
+    let progress = Progress::counting("Reading the state machines", machines.len());
+    let keep = |arn: &Arn, definition: &str| {
+        progress.advance();
+        match_machine(arn, definition, config)
+    };
+    for read in service.read_definitions(&machines, keep).await {
         match read {
             Ok(user) => search.users.extend(user),
             Err((_, error)) if error.code.as_deref() == Some("StateMachineDoesNotExist") => {}

@@ -2,11 +2,12 @@
 
 use super::deployed;
 use super::error::CliResult;
+use super::progress::Progress;
 use super::worker_function::Function;
 use crate::config::{ActivitySpec, Config, Echo};
 use crate::worker::{Builder, settings_machine};
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[group(multiple = false)]
 pub(super) struct Source {
     /// Read the settings from this deployed worker (its Lambda function's name or ARN) instead of the environment
@@ -18,9 +19,22 @@ pub(super) struct Source {
 }
 
 impl Source {
+    #[cfg(test)]
+    pub(super) fn of_worker(function: &str) -> Self {
+        Self { worker: Some(function.to_owned()), stack: None }
+    }
+
+    /// What to add to a suggested command, so that it acts on the same workers. It is empty or begins with a space.
+    pub(super) fn as_option(&self) -> String {
+        let given = [("--worker", &self.worker), ("--stack", &self.stack)].into_iter();
+        let words = given.filter_map(|(option, value)| shlex::try_join([option, value.as_ref()?.trim()]).ok());
+        words.map(|words| format!(" {words}")).collect()
+    }
+
     /// For each worker, of which there is at least one: the builder with the variables that are in force, and the deployed
     /// function that they came from, if any.
     pub(super) async fn read(&self, builder: Builder) -> CliResult<Vec<(Builder, Option<Function>)>> {
+        let _progress = Progress::waiting("Reading the worker's settings");
         let found = match (&self.worker, &self.stack) {
             (Some(function), _) => vec![Some(deployed::worker(function.trim()).await?)],
             (_, Some(stack)) => deployed::workers_in(stack.trim()).await?.into_iter().map(Some).collect(),

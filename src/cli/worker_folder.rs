@@ -4,15 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::error::CliResult;
+use crate::adopt::WORKERS_TEMPLATE;
 
-pub(super) const TEMPLATE: &str = "worker/template.yaml";
 pub(super) const ZIP: &str = "worker/function.zip";
 
 /// Each file's place in the project, and its content. The zip is among them only if this binary came with it.
 pub(super) fn files() -> CliResult<Vec<(&'static str, Vec<u8>)>> {
     let template = without_build_steps(include_str!("../../template.yaml"));
     let texts = [
-        (TEMPLATE, template.as_str()),
+        (WORKERS_TEMPLATE, template.as_str()),
         ("worker/deploy/sam/monitoring.yaml", include_str!("../../deploy/sam/monitoring.yaml")),
         ("worker/statemachines/job.asl.json", include_str!("../../statemachines/job.asl.json")),
         ("worker/statemachines/release.asl.json", include_str!("../../statemachines/release.asl.json")),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::entry::Entry;
-use super::kinds::Text;
+use super::kinds::{BreakerSetting, Text};
 use super::reader::Reader;
 use super::settings::*;
 use super::{Limits, PollMode};
@@ -63,7 +63,7 @@ pub(crate) struct ActivitySpec {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Given {
     pub(crate) requeues: Option<bool>,
-    pub(crate) breaker_failures: Option<Option<usize>>,
+    pub(crate) breaker_failures: Option<BreakerSetting>,
     pub(crate) heartbeat: Option<Option<Duration>>,
     pub(crate) breaker_ignore: Vec<String>,
 }
@@ -180,7 +180,7 @@ impl ActivitySpec {
             log_key: reader.optional(&LOG_KEY),
             given: Given {
                 requeues: reader.optional(&REQUEUE),
-                breaker_failures: reader.optional(&BREAKER_FAILURES).map(unless_zero),
+                breaker_failures: reader.optional(&BREAKER_FAILURES),
                 heartbeat: reader.optional(&HEARTBEAT_SECONDS),
                 breaker_ignore: reader.optional(&BREAKER_IGNORE).unwrap_or_default(),
             },

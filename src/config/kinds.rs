@@ -59,6 +59,33 @@ impl Kind for Count {
     }
 }
 
+/// When the circuit breaker opens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum BreakerSetting {
+    Off,
+    AfterFailures(usize),
+    /// After the usual number of failures, unless the states show that it would stall a Map.
+    On,
+}
+
+/// A number of failures, or `on`.
+pub(crate) struct CountOrOn {
+    pub(super) most: usize,
+}
+
+impl Kind for CountOrOn {
+    type Value = BreakerSetting;
+
+    fn parse(&self, text: &str) -> Result<BreakerSetting, String> {
+        match (Count { least: 0, most: self.most }).parse(text) {
+            Ok(0) => Ok(BreakerSetting::Off),
+            Ok(failures) => Ok(BreakerSetting::AfterFailures(failures)),
+            Err(_) if text.eq_ignore_ascii_case("on") => Ok(BreakerSetting::On),
+            Err(fix) => Err(format!("{fix}, or the word on")),
+        }
+    }
+}
+
 /// A limit that may be a fraction.
 pub(crate) struct Amount {
     pub(super) least: f64,

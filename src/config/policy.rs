@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::contract::COMPUTED_SECONDS;
-use super::kinds::Kind;
+use super::kinds::{BreakerSetting, Kind};
 use super::settings::HEARTBEAT_SECONDS;
 use super::{ActivitySpec, Contract, LONGEST_WAIT_FOR_TURN};
 use crate::model::is_same_error;
@@ -36,8 +36,15 @@ impl Policy {
         let (given, contract) = (&spec.given, contract.cloned().unwrap_or_default());
         let requeues = given.requeues.unwrap_or(contract.requeues);
         // The failures that open a breaker keep their own names, so they need a retry.
-        let suits_a_breaker =
-            requeues && contract.requeues && contract.retries_any_error && !contract.passes_over_bad_rows;
+        let suits_a_breaker = requeues && contract.requeues && contract.retries_any_error;
+        let breaker_failures = match given.breaker_failures {
+            Some(BreakerSetting::AfterFailures(failures)) => Some(failures),
+            Some(BreakerSetting::Off) => None,
+            // The bad items that it held in the queue could fill the Map for good.
+            Some(BreakerSetting::On) | None if contract.passes_over_bad_rows => None,
+            Some(BreakerSetting::On) => Some(USUAL_BREAKER_FAILURES),
+            None => suits_a_breaker.then_some(USUAL_BREAKER_FAILURES),
+        };
         let usual_heartbeat = HEARTBEAT_SECONDS.kind.parse(HEARTBEAT_SECONDS.declared.default).ok().flatten();
         let needed_heartbeat =
             contract.heartbeat_seconds.map(|it| Duration::from_secs(it.into()) / HEARTBEATS_PER_TIMEOUT);
@@ -46,7 +53,7 @@ impl Policy {
         Self {
             requeues,
             claims_ahead: given.requeues.unwrap_or(contract.requeues && contract.retries_timeouts),
-            breaker_failures: given.breaker_failures.unwrap_or(suits_a_breaker.then_some(USUAL_BREAKER_FAILURES)),
+            breaker_failures,
             heartbeat: given.heartbeat.unwrap_or(usual_heartbeat.into_iter().chain(needed_heartbeat).min()),
             input_errors,
             contract,

@@ -61,7 +61,7 @@ declare! {
     GROUP_TASKS_PER_SECOND: Activity, Amount { least: 0.0001, most: 100_000.0 };
     REQUEUE: Activity, Flag, default "false";
     THROTTLE_ERRORS: Activity, ErrorNames;
-    BREAKER_FAILURES: Activity, Count { least: 0, most: 1_000_000 }, default "0";
+    BREAKER_FAILURES: Activity, CountOrOn { most: 1_000_000 }, default "0";
     BREAKER_IGNORE: Activity, ErrorNames;
     TASK_SECONDS: Activity, Seconds { least: 0.01 }, default "30";
     TASK_TIMEOUT_SECONDS: Activity, Seconds { least: 0.01 };

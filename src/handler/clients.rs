@@ -23,6 +23,8 @@ pub(crate) enum Sign {
     NoCredit,
     /// The request is larger than the API's limit, so no wait would help.
     TooLarge,
+    /// The API says that it can serve nobody for now. That may be an overload or an outage.
+    Unavailable,
 }
 
 /// A client's error, with what stands before and after the HTTP status at the start of its message.
@@ -53,6 +55,8 @@ const BEFORE_TEXT_IN_BODY: &str = "'message': ";
 const AROUND_LITELLM: (&str, &str) = ("litellm.", " - ");
 /// Too many requests, and overloaded.
 const THROTTLE_STATUSES: [&str; 2] = ["429", "529"];
+/// Of the statuses for a server's errors, this is the only one that a bad request is not supposed to cause.
+const UNAVAILABLE_STATUS: &str = "503";
 const THROTTLE_NAMES: [&str; 2] = ["RateLimitError", "OverloadedError"];
 /// The codes that botocore retries as throttles, without those that a wait may not fix. Other SDKs use them as error
 /// names.
@@ -97,8 +101,10 @@ pub(super) fn classify(name: &str, message: &str, trace: &str) -> Option<Sign> {
         Some(Sign::NoCredit)
     } else if is_throttle && text.starts_with("Request too large") {
         Some(Sign::TooLarge)
+    } else if is_throttle {
+        Some(Sign::Throttle { wait: wait::advised_in(text) })
     } else {
-        is_throttle.then(|| Sign::Throttle { wait: wait::advised_in(text) })
+        (status == UNAVAILABLE_STATUS).then_some(Sign::Unavailable)
     }
 }
 

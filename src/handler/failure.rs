@@ -11,6 +11,7 @@ use tracing::warn;
 use super::clients::{self, Sign};
 use super::names;
 use super::wait;
+use crate::model::states::NOT_CALLED;
 use crate::model::{MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, cut, is_same_error};
 
 /// Long enough to wait for a daily quota, even on the day that the clocks go back.
@@ -149,7 +150,7 @@ impl Failure {
     }
 
     pub(crate) fn not_started(why: &str) -> Self {
-        Self::retryable(format!("the handler was not called, because {why}")).of_nature(Nature::NotStarted)
+        Self::retryable(format!("{NOT_CALLED} {why}")).of_nature(Nature::NotStarted)
     }
 
     pub(crate) fn of_nature(self, nature: Nature) -> Self {

@@ -15,7 +15,8 @@ const MAX_WHY_BYTES: usize = 400;
 impl Failure {
     pub(crate) fn outcome(&self, spec: &ActivitySpec, policy: &Policy) -> Outcome {
         let name = self.error();
-        match (self.nature(), self.sign().filter(|_| spec.knows_clients)) {
+        let sign = self.sign().filter(|_| spec.knows_clients);
+        match (self.nature(), sign) {
             (Nature::NotStarted | Nature::Requeued, _) => Outcome::NotStarted,
             // This cause is Lambda's or the worker's own, and holds no payload.
             (Nature::NotCalled, _) => Outcome::Unavailable { why: cut(&self.to_string(), MAX_WHY_BYTES).to_owned() },
@@ -31,7 +32,11 @@ impl Failure {
             _ => match self.treatment(spec, policy) {
                 None => Outcome::Declined,
                 Some(treatment) => {
-                    let fault = if name == names::DEADLINE_EXCEEDED { Fault::OutOfTime } else { Fault::Other };
+                    let fault = match sign {
+                        _ if name == names::DEADLINE_EXCEEDED => Fault::OutOfTime,
+                        Some(Sign::Unavailable) => Fault::ApiUnavailable,
+                        _ => Fault::Other,
+                    };
                     Outcome::Failed { error: name.to_owned(), fault, treatment }
                 }
             },

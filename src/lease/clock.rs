@@ -16,8 +16,9 @@ pub(super) fn is_zero(time: &Millis) -> bool {
     *time == 0
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) enum Clock {
+    #[default]
     System,
     /// Follows Tokio's clock, which a test may pause. It read this at that instant.
     #[cfg(feature = "stand-in")]

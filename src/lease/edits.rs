@@ -7,6 +7,7 @@ use super::claim::{CLOCK_MARGIN, Claim, STANDBY_WINDOW, Tenure, Terms};
 use super::clock::Millis;
 use super::item::Item;
 use super::needs::Needs;
+use super::recent::HeldTasks;
 
 /// Wake-ups come often, so they wait only briefly.
 const WAKE_UP_STANDBY_WINDOW: Millis = 5_000;
@@ -88,6 +89,9 @@ pub(super) fn set_recent(item: &mut Item, needs: &Needs) {
     if let Some(recent) = &needs.recent {
         item.recent = recent.clone();
     }
+    // Once the lease is free, the worker's finishing claim says how many tasks it has.
+    let held_tasks = if item.holder.is_some() { needs.held_tasks } else { HeldTasks::default() };
+    Arc::make_mut(&mut item.recent).held_tasks = held_tasks;
     // Only a holder counts tasks, so one that frees the lease counts those that it still has.
     if item.holder.is_none() && item.recent.timed_until.is_some() {
         Arc::make_mut(&mut item.recent).add_tasks(needs.slots);

@@ -269,6 +269,7 @@ mod tests {
             include_str!("../../tests/stored/lease-item-1-more-inputs.json"),
             include_str!("../../tests/stored/lease-item-1-many-groups.json"),
             include_str!("../../tests/stored/lease-item-1-recent.json"),
+            include_str!("../../tests/stored/lease-item-1-held-tasks.json"),
             include_str!("../../tests/stored/lease-item-1-overloaded.json"),
             include_str!("../../tests/stored/lease-item-1-in-doubt.json"),
         ] {

@@ -27,7 +27,7 @@ pub(crate) use elector::{Lease, News, Request, Step};
 pub(crate) use item::{BlockedReason, Item, MOST_GROUP_STARTS};
 pub(crate) use memory::MemoryTable;
 pub(crate) use needs::{GroupSlots, Holding, Needs, SlotsElsewhere, Standing};
-pub(crate) use recent::{NOT_HELD, Recent};
+pub(crate) use recent::{HeldTasks, NOT_HELD, Recent};
 pub(crate) use state::*;
 pub(crate) use stay_record::StayRecord;
 #[cfg(feature = "stand-in")]

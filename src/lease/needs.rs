@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::clock::Millis;
 use super::digest::Digest;
 use super::item::BlockedReason;
-use super::recent::Recent;
+use super::recent::{HeldTasks, Recent};
 use super::stay_record::StayRecord;
 
 /// What the lease has to cover, and what the item should say of this worker.
@@ -27,9 +27,10 @@ pub(crate) struct Needs {
     pub(crate) next_start: Option<Millis>,
     /// Its state has changed in a way that others must see soon, such as by a new pause.
     pub(crate) has_urgent_state: bool,
-    /// For `status`: why it takes no tasks, and what it has done lately.
+    /// For `status`: why it takes no tasks, what it has done lately, and the tasks that it has.
     pub(crate) blocked: Option<BlockedReason>,
     pub(crate) recent: Option<Arc<Recent>>,
+    pub(crate) held_tasks: HeldTasks,
     /// During a crash watch: the inputs that it may be running, and the suspects that have run and killed nothing.
     pub(crate) running_inputs: BTreeSet<Digest>,
     pub(crate) cleared_suspects: BTreeSet<Digest>,

@@ -11,8 +11,11 @@ use crate::model::cut;
 
 /// A stretch ends once it has lasted this long and has this many tasks, or else after the longest time.
 const STRETCH: Millis = 120_000;
-const TASKS_FOR_A_RATE: u64 = 10;
+const TASKS_IN_A_STRETCH: u64 = 50;
 const LONGEST_STRETCH: Millis = 3_600_000;
+/// Fewer tasks than this can't show that the rate has changed.
+#[cfg(feature = "main")]
+const TASKS_FOR_A_RATE: u64 = 10;
 /// A write is billed by the item's size.
 const MOST_NAMES: usize = 5;
 const MAX_NAME_BYTES: usize = 60;
@@ -27,6 +30,22 @@ pub(crate) struct Recent {
     pub(crate) timed_until: Option<Millis>,
     earlier: Stretch,
     latest: Stretch,
+    #[serde(skip_serializing_if = "HeldTasks::is_empty")]
+    pub(crate) held_tasks: HeldTasks,
+}
+
+/// The tasks that the holder had at its last write. A history shows that a task was taken, but not whether it runs.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct HeldTasks {
+    pub(crate) running: usize,
+    pub(crate) not_started: usize,
+}
+
+impl HeldTasks {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
@@ -59,7 +78,7 @@ impl Recent {
     /// Counts the time up to now. A task that is requeued adds only that.
     pub(crate) fn advance(&mut self, now: Millis) {
         let age = now.saturating_sub(self.latest.since);
-        let is_full = self.latest.tasks >= TASKS_FOR_A_RATE || self.timed_until.is_none();
+        let is_full = self.latest.tasks >= TASKS_IN_A_STRETCH || self.timed_until.is_none();
         if age >= LONGEST_STRETCH || (age >= STRETCH && is_full) {
             self.earlier = std::mem::replace(&mut self.latest, Stretch { since: now, ..Stretch::default() });
             if age >= LONGEST_STRETCH && self.timed_until.is_none() {
@@ -87,10 +106,13 @@ impl Recent {
 /// What `status` reads.
 #[cfg(feature = "main")]
 impl Recent {
-    /// The latest alone once it is long enough, so that a change shows soon.
+    /// Both, since more tasks give a better rate. But if the rate has changed by more than chance, only the latest.
     fn stretches(&self) -> impl Iterator<Item = &Stretch> + Clone {
-        let is_enough = 2 * self.latest.time >= STRETCH && self.latest.tasks >= TASKS_FOR_A_RATE;
-        [&self.latest].into_iter().chain((!is_enough).then_some(&self.earlier))
+        let (earlier, latest) = (&self.earlier, &self.latest);
+        let is_enough = 2 * latest.time >= STRETCH && latest.tasks >= TASKS_FOR_A_RATE;
+        let at_earlier_rate = earlier.tasks as f64 * latest.time as f64 / earlier.time.max(1) as f64;
+        let has_changed = is_enough && (latest.tasks as f64 - at_earlier_rate).abs() > at_earlier_rate.sqrt();
+        [latest].into_iter().chain((!has_changed).then_some(earlier))
     }
 
     fn time(&self) -> Millis {

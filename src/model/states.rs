@@ -3,6 +3,8 @@
 use serde_json::Value;
 
 pub(crate) const REQUEUED: &str = "Worker.Requeued";
+/// How the cause of a failure begins if the task never reached its handler. `status` finds this in histories.
+pub(crate) const NOT_CALLED: &str = "the handler was not called, because";
 pub(crate) const TIMEOUT: &str = "States.Timeout";
 /// In a state's `Comment`, this declares that the state only sends a release marker.
 const RELEASE_MARK: &str = "sfn-activity-worker:release";

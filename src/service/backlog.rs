@@ -1,27 +1,31 @@
-//! How many tasks wait. AWS has no call for that, so it is read from the histories of running executions: from all of
-//! them if they are few, and otherwise from an even sample.
+//! The tasks that wait, and those that have come and gone lately. AWS has no call for that, so it is read from the
+//! histories of executions: from all of them if they are few, and otherwise from a sample.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use aws_sdk_sfn::types::ExecutionStatus;
+use aws_sdk_sfn::types::{ExecutionListItem, ExecutionStatus};
+use futures_util::future::join;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
 use super::aws::Aws;
-use super::histories::PAGE;
-use super::waiting::{self, Waits};
+use super::histories::{PAGE, latest_change};
+use super::sample::{self, Stratum};
+use super::task_history::{self, History, Stage, TaskRecord};
 use super::{Read, ServiceError};
 use crate::model::Arn;
 
 /// Where quotas are smallest, an account may make 100 ListExecutions calls at once, and 400 for histories. Each
-/// machine gets one page in any case.
-const MOST_PAGES: usize = 55;
+/// listing gets one page in any case.
+const MOST_PAGES_OF_RUNNING: usize = 55;
+const MOST_PAGES_OF_ENDED: usize = 15;
 const OF_MACHINES: Round =
-    Round { histories: 200, listed_by: Duration::from_secs(8), read_by: Duration::from_secs(11) };
+    Round { running: 200, ended: 40, listed_by: Duration::from_secs(8), read_by: Duration::from_secs(11) };
 const OF_MAP_RUNS: Round =
-    Round { histories: 100, listed_by: Duration::from_secs(12), read_by: Duration::from_secs(13) };
+    Round { running: 100, ended: 10, listed_by: Duration::from_secs(12), read_by: Duration::from_secs(13) };
 const MOST_MAP_RUNS: usize = 10;
 const LISTS_AT_ONCE: usize = 8;
 const HISTORIES_AT_ONCE: usize = 20;
@@ -32,18 +36,22 @@ const TIME_PER_MAP_RUN: Duration = Duration::from_secs(2);
 
 /// What one round of reading may take. Its times count from the start of the first.
 struct Round {
-    histories: usize,
+    /// The histories to read of running executions, and of those that have just ended.
+    running: usize,
+    ended: usize,
     listed_by: Duration,
     read_by: Duration,
 }
 
 #[derive(Default)]
 pub(crate) struct Backlog {
-    /// By activity ARN.
-    pub(crate) waiting: BTreeMap<String, Count>,
+    pub(crate) tasks: Vec<SampledTask>,
+    /// Only a sample of the running executions was read.
     pub(crate) is_estimate: bool,
-    /// Some executions or events went unread, so there may be more.
+    /// Some running executions or their events went unread, so more tasks may wait.
     pub(crate) is_partial: bool,
+    /// Some executions that have just ended went unread, so more tasks may have come and gone.
+    pub(crate) lacks_ended: bool,
     /// Whether anything could be read.
     pub(crate) is_known: bool,
     /// For each machine that met one, an error with its action.
@@ -52,45 +60,63 @@ pub(crate) struct Backlog {
     pub(crate) rest: Duration,
 }
 
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Count {
-    pub(crate) tasks: f64,
-    /// Of the task that has waited longest among those that were seen, in seconds since 1970.
-    pub(crate) since: Option<f64>,
+pub(crate) struct SampledTask {
+    pub(crate) record: TaskRecord,
+    pub(crate) execution: Arc<str>,
+    /// When the execution was started or redriven, in milliseconds since 1970. It is 0 for one that has ended.
+    pub(crate) execution_started: u64,
+    /// How many executions its own stands for.
+    pub(crate) weight: f64,
 }
 
-/// Executions that are listed together: a machine's, or those of one run of its distributed Map.
+/// Executions that are listed together: a machine's, or the children of one run of its distributed Map.
 #[derive(Clone)]
 struct Source {
     machine: Arn,
-    map_run: Option<String>,
+    map_run: Option<OpenMapRun>,
     /// How many such sources it stands for.
     weight: f64,
 }
 
+#[derive(Clone)]
+struct OpenMapRun {
+    arn: String,
+    parent: Arc<str>,
+    started: u64,
+}
+
+/// Both lists are newest first.
 struct Listed {
     source: Source,
-    /// Newest first.
-    running: Vec<String>,
+    running: Vec<ExecutionListItem>,
+    ended: Vec<ExecutionListItem>,
+    /// The children that a distributed Map has yet to start.
     pending: usize,
-    is_whole: bool,
+    has_all_running: bool,
+    has_all_ended: bool,
 }
 
 struct Census<'a> {
     service: &'a Aws,
     began: Instant,
-    pages: Cell<usize>,
+    /// Arrivals and departures are wanted from this time on, in milliseconds since 1970.
+    since: u64,
+    pages_of_running: Cell<usize>,
+    pages_of_ended: Cell<usize>,
     histories: Cell<usize>,
 }
 
 impl Aws {
-    pub(crate) async fn backlog(&self, machines: &[Arn]) -> Backlog {
-        let census = Census { service: self, began: Instant::now(), pages: Cell::new(0), histories: Cell::new(0) };
+    /// It includes the tasks that have ended since this time, in milliseconds since 1970.
+    pub(crate) async fn backlog(&self, machines: &[Arn], since: u64) -> Backlog {
+        let [pages_of_running, pages_of_ended, histories] = Default::default();
+        let census =
+            Census { service: self, began: Instant::now(), since, pages_of_running, pages_of_ended, histories };
         let mut backlog = Backlog::default();
         let sources = machines.iter().map(|machine| Source { machine: machine.clone(), map_run: None, weight: 1.0 });
         let open_runs = census.count(sources.collect(), &OF_MACHINES, &mut backlog).await;
 
-        let mut map_runs = Vec::from_iter(evenly(&open_runs, MOST_MAP_RUNS).cloned());
+        let mut map_runs = Vec::from_iter(sample::evenly(&open_runs, MOST_MAP_RUNS).cloned());
         let weight = |sources: &[Source]| sources.iter().map(|source| source.weight).sum::<f64>();
         let scale = weight(&open_runs) / weight(&map_runs);
         map_runs.iter_mut().for_each(|source| source.weight *= scale);
@@ -99,8 +125,8 @@ impl Aws {
         let nested_runs = census.count(map_runs, &OF_MAP_RUNS, &mut backlog).await;
         backlog.is_partial |= !nested_runs.is_empty();
 
-        let [pages, histories] = [census.pages, census.histories].map(|calls| calls.get() as u32);
-        backlog.rest = backlog.rest.max(TIME_PER_PAGE * pages).max(TIME_PER_HISTORY * histories);
+        let pages = (census.pages_of_running.get() + census.pages_of_ended.get()) as u32;
+        backlog.rest = backlog.rest.max(TIME_PER_PAGE * pages).max(TIME_PER_HISTORY * census.histories.get() as u32);
         backlog
     }
 }
@@ -111,56 +137,96 @@ impl Census<'_> {
         let listing = stream::iter(&sources).map(|source| self.list(source, self.began + round.listed_by));
         let mut lists = Vec::new();
         for (source, listed) in sources.iter().zip(listing.buffered(LISTS_AT_ONCE).collect::<Vec<_>>().await) {
+            backlog.is_partial |= !listed.as_ref().is_ok_and(|listed| listed.has_all_running);
+            backlog.lacks_ended |= !listed.as_ref().is_ok_and(|listed| listed.has_all_ended);
+            backlog.is_known |= listed.as_ref().is_ok_and(|listed| listed.running.is_empty());
             lists.extend(backlog.unless_unread(source, listed));
         }
 
         // Each source gets its share of the histories, and with few executions a long history gets further pages.
         let running: usize = lists.iter().map(|listed| listed.running.len()).sum();
-        let share = |listed: &Listed| (round.histories * listed.running.len()).div_ceil(running.max(1));
-        let pages_each = (round.histories / running.max(1)).max(1);
-        let sample = lists.iter().enumerate().flat_map(|(place, listed)| {
-            evenly(&listed.running, share(listed)).map(move |execution| (place, &listed.source, execution))
-        });
-        let reading = stream::iter(sample).map(async |(place, source, execution)| {
-            let read = self.history(source.machine.region(), execution, pages_each);
-            (place, in_time("states:GetExecutionHistory", self.began + round.read_by, read).await)
-        });
-        let mut read = Vec::from_iter(lists.iter().map(|_| Vec::new()));
-        for (place, history) in reading.buffer_unordered(HISTORIES_AT_ONCE).collect::<Vec<_>>().await {
-            if let Some((waits, is_whole)) = backlog.unless_unread(&lists[place].source, history) {
-                backlog.is_partial |= !is_whole;
-                read[place].push(waits);
-            }
+        let ended: usize = lists.iter().map(|listed| listed.ended.len()).sum();
+        let pages_each = (round.running / running.max(1)).max(1);
+        let mut strata = Vec::new();
+        for (position, listed) in lists.iter().enumerate() {
+            let of_running = sample::share(round.running, listed.running.len(), running);
+            let of_ended = sample::share(round.ended, listed.ended.len(), ended);
+            let own = sample::of_running(&listed.running, of_running, self.since);
+            strata.extend(own.into_iter().chain([Stratum::of(&listed.ended, of_ended)]).map(|it| (position, it)));
         }
-        lists.iter().zip(read).flat_map(|(listed, read)| backlog.add(listed, read)).collect()
+        let chosen = strata.iter().enumerate().flat_map(|(index, (position, stratum))| {
+            stratum.chosen.iter().map(move |execution| (index, *position, *execution))
+        });
+        let reading = stream::iter(chosen).map(async |(index, position, execution)| {
+            let pages = if is_running(execution) { pages_each } else { 1 };
+            let read = self.history(lists[position].source.machine.region(), &execution.execution_arn, pages);
+            (index, execution, in_time("states:GetExecutionHistory", self.began + round.read_by, read).await)
+        });
+        let mut read = Vec::from_iter(strata.iter().map(|_| Vec::new()));
+        for (index, execution, history) in reading.buffer_unordered(HISTORIES_AT_ONCE).collect::<Vec<_>>().await {
+            backlog.is_partial |= is_running(execution) && !matches!(history, Ok((_, true)));
+            backlog.lacks_ended |= history.is_err();
+            let history = backlog.unless_unread(&lists[strata[index].0].source, history);
+            read[index].extend(history.map(|(history, _)| (execution, history)));
+        }
+
+        let mut map_runs = Vec::new();
+        let mut activities = vec![BTreeSet::new(); lists.len()];
+        for ((position, stratum), histories) in strata.iter().zip(read) {
+            let tasks = histories.iter().flat_map(|(_, history)| &history.tasks);
+            activities[*position].extend(tasks.map(|task| task.activity.clone()));
+            map_runs.extend(backlog.add(&lists[*position].source, stratum.size, histories));
+        }
+        lists.iter().zip(activities).for_each(|(listed, activities)| backlog.add_pending(listed, &activities));
+        map_runs
     }
 
     async fn list(&self, source: &Source, end: Instant) -> Read<Listed> {
-        let Source { machine, map_run, .. } = source;
-        let mut listed = Listed { source: source.clone(), running: Vec::new(), pending: 0, is_whole: false };
-        if let Some(map_run) = map_run {
-            listed.pending =
-                in_time("states:DescribeMapRun", end, self.service.pending_in(machine.region(), map_run)).await?;
+        let mut pending = 0;
+        if let Some(run) = &source.map_run {
+            let describe = self.service.pending_in(source.machine.region(), &run.arn);
+            pending = in_time("states:DescribeMapRun", end, describe).await?;
         }
-        let mut next = None;
+        let running = self.pages(source, Some(ExecutionStatus::Running), end);
+        let (running, recent) = join(running, self.pages(source, None, end)).await;
+        let ((running, has_all_running), (mut ended, has_all_ended)) = (running?, recent.unwrap_or_default());
+        // An execution that ended between the two listings is in both.
+        let listed_as_running = BTreeSet::from_iter(running.iter().map(|it| &it.execution_arn));
+        ended.retain(|it| !is_running(it) && !listed_as_running.contains(&it.execution_arn));
+        Ok(Listed { source: source.clone(), running, ended, pending, has_all_running, has_all_ended })
+    }
+
+    /// Those that have this status, or else those that have started or ended lately. Also says whether that is all.
+    async fn pages(
+        &self,
+        source: &Source,
+        status: Option<ExecutionStatus>,
+        end: Instant,
+    ) -> Read<(Vec<ExecutionListItem>, bool)> {
+        let (pages, most_pages, since) = match status {
+            Some(_) => (&self.pages_of_running, MOST_PAGES_OF_RUNNING, 0),
+            None => (&self.pages_of_ended, MOST_PAGES_OF_ENDED, self.since),
+        };
+        let map_run = source.map_run.as_ref().map(|run| run.arn.as_str());
+        let (mut found, mut next) = (Vec::new(), None);
         loop {
-            self.pages.update(|pages| pages + 1);
-            let page = self.service.executions(machine, map_run.as_deref(), ExecutionStatus::Running, next);
+            pages.update(|pages| pages + 1);
+            let page = self.service.executions(&source.machine, map_run, status.clone(), next);
             let page = match in_time("states:ListExecutions", end, page).await {
-                Err(_) if !listed.running.is_empty() => return Ok(listed),
+                Err(_) if !found.is_empty() => return Ok((found, false)),
                 page => page?,
             };
-            listed.running.extend(page.items.into_iter().map(|item| item.execution_arn));
-            listed.is_whole = page.next.is_none();
-            if listed.is_whole || self.pages.get() >= MOST_PAGES {
-                return Ok(listed);
+            let is_whole = page.next.is_none() || page.items.last().is_some_and(|last| latest_change(last) < since);
+            found.extend(page.items.into_iter().filter(|item| latest_change(item) >= since));
+            if is_whole || pages.get() >= most_pages {
+                return Ok((found, is_whole));
             }
             next = page.next;
         }
     }
 
     /// With whether these pages held all of it.
-    async fn history(&self, region: &str, execution: &str, most_pages: usize) -> Read<(Waits, bool)> {
+    async fn history(&self, region: &str, execution: &str, most_pages: usize) -> Read<(History, bool)> {
         let (mut events, mut next) = (Vec::new(), None);
         for _ in 0..most_pages {
             self.histories.update(|histories| histories + 1);
@@ -172,7 +238,7 @@ impl Census<'_> {
             }
         }
         events.sort_by_key(|event| event.id);
-        Ok((waiting::read(&events), next.is_none()))
+        Ok((task_history::read(&events), next.is_none()))
     }
 }
 
@@ -182,44 +248,53 @@ impl Backlog {
             Ok(value) => return Some(value),
             Err(error) => error,
         };
-        self.is_partial = true;
         self.unread.entry(source.machine.clone()).or_insert(error);
         None
     }
 
-    /// Lets the histories that were read stand for all that were listed. Returns the runs that they wait for.
-    fn add(&mut self, listed: &Listed, read: Vec<Waits>) -> Vec<Source> {
-        let Listed { source, running, pending, is_whole } = listed;
-        self.is_known |= running.is_empty() || !read.is_empty();
-        self.is_estimate |= read.len() < running.len() || *pending > 0;
-        let activities = BTreeSet::from_iter(read.iter().flat_map(|waits| &waits.activities));
-        self.is_partial |= !is_whole || (*pending > 0 && activities.is_empty());
-        for activity in activities {
-            self.waiting.entry(activity.clone()).or_default().tasks += source.weight * *pending as f64;
-        }
-        let weight = source.weight * running.len() as f64 / read.len().max(1) as f64;
+    /// Lets these histories stand for `size` executions. Returns the runs of distributed Maps that they wait for.
+    fn add(&mut self, source: &Source, size: usize, histories: Vec<(&ExecutionListItem, History)>) -> Vec<Source> {
+        let (weight, is_sample) = (source.weight * size as f64 / histories.len() as f64, histories.len() < size);
         let mut map_runs = Vec::new();
-        for waits in read {
-            for (activity, since) in waits.tasks {
-                let count = self.waiting.entry(activity).or_default();
-                count.tasks += weight;
-                count.since = Some(count.since.map_or(since, |oldest| oldest.min(since)));
+        for (listed, history) in histories {
+            self.is_known |= is_running(listed);
+            self.is_estimate |= is_running(listed) && is_sample;
+            let execution: Arc<str> = listed.execution_arn.as_str().into();
+            let execution_started = if is_running(listed) { latest_change(listed) } else { 0 };
+            for mut record in history.tasks {
+                record.arrived = source.map_run.as_ref().map_or(record.arrived, |run| run.started);
+                self.tasks.push(SampledTask { record, execution: execution.clone(), execution_started, weight });
             }
-            self.is_estimate |= !waits.later_tasks.is_empty();
-            for (activity, tasks) in waits.later_tasks {
-                self.waiting.entry(activity).or_default().tasks += weight * tasks as f64;
+            for run in history.map_runs {
+                let run = OpenMapRun { arn: run.arn, parent: execution.clone(), started: run.started };
+                map_runs.push(Source { machine: source.machine.clone(), map_run: Some(run), weight });
             }
-            let source = |map_run| Source { machine: source.machine.clone(), map_run: Some(map_run), weight };
-            map_runs.extend(waits.map_runs.into_iter().map(source));
         }
         map_runs
     }
+
+    /// We assume that a Map's later children will use the `activities` that its other children have used.
+    fn add_pending(&mut self, listed: &Listed, activities: &BTreeSet<String>) {
+        let Some(run) = listed.source.map_run.as_ref().filter(|_| listed.pending > 0) else { return };
+        self.is_partial |= activities.is_empty();
+        self.tasks.extend(activities.iter().map(|activity| SampledTask {
+            record: TaskRecord::new(activity, listed.pending, Stage::NotScheduled, run.started),
+            execution: run.parent.clone(),
+            execution_started: run.started,
+            weight: listed.source.weight,
+        }));
+    }
 }
 
-/// At most this many, evenly spaced. The last is among them, which of executions is the oldest.
-fn evenly<T>(items: &[T], most: usize) -> impl Iterator<Item = &T> {
-    let count = most.min(items.len());
-    (0..count).map(move |place| &items[items.len() - 1 - place * items.len() / count])
+impl SampledTask {
+    /// How many tasks it stands for.
+    pub(crate) fn tasks(&self) -> f64 {
+        self.weight * self.record.count as f64
+    }
+}
+
+fn is_running(execution: &ExecutionListItem) -> bool {
+    execution.status == ExecutionStatus::Running
 }
 
 async fn in_time<T>(action: &'static str, end: Instant, read: impl Future<Output = Read<T>>) -> Read<T> {

@@ -21,17 +21,23 @@ impl<T> Page<T> {
     }
 }
 
+/// When it ended, or else when it was last started or redriven, in milliseconds since 1970. AWS lists by this time.
+pub(super) fn latest_change(execution: &ExecutionListItem) -> u64 {
+    let dates = [Some(execution.start_date), execution.redrive_date, execution.stop_date].into_iter().flatten();
+    dates.map(|date| (date.as_secs_f64() * 1_000.0) as u64).max().unwrap_or_default()
+}
+
 impl Aws {
     /// A machine's own, or else those that one run of its distributed Map has started.
     pub(super) async fn executions(
         &self,
         machine: &Arn,
         map_run: Option<&str>,
-        status: ExecutionStatus,
+        status: Option<ExecutionStatus>,
         page: Option<String>,
     ) -> Read<Page<ExecutionListItem>> {
         let list = || -> Call<_> {
-            let request = self.clients.get(machine.region()).list_executions().status_filter(status.clone());
+            let request = self.clients.get(machine.region()).list_executions().set_status_filter(status.clone());
             let request = match map_run {
                 Some(map_run) => request.map_run_arn(map_run),
                 None => request.state_machine_arn(machine.as_str()),

@@ -5,6 +5,8 @@ mod backends;
 #[cfg(feature = "main")]
 pub(crate) mod backlog;
 mod calls;
+#[cfg(feature = "main")]
+pub(crate) mod ending;
 mod error;
 mod executions;
 #[cfg(feature = "functions")]
@@ -17,6 +19,8 @@ mod invoke_client;
 mod lean;
 #[cfg(feature = "main")]
 pub(crate) mod machines;
+#[cfg(feature = "main")]
+mod nesting;
 mod outage;
 #[cfg(feature = "main")]
 mod quota;
@@ -25,11 +29,15 @@ pub(crate) mod redrive;
 mod retry;
 #[cfg(feature = "s3")]
 mod s3;
+#[cfg(feature = "main")]
+mod sample;
+#[cfg(all(test, feature = "main"))]
+mod sample_histories;
 mod sdk;
 #[cfg(feature = "stacks")]
 pub(crate) mod stacks;
 #[cfg(feature = "main")]
-mod waiting;
+pub(crate) mod task_history;
 
 use std::future::Future;
 use std::pin::Pin;

@@ -1,11 +1,14 @@
 //! Finding the executions that have failed, and running them again from where they did.
 
-use std::time::{Duration, SystemTime};
+use std::cell::Cell;
+use std::time::Duration;
 
-use aws_sdk_sfn::types::{ExecutionListItem, ExecutionStatus, HistoryEvent, HistoryEventType};
+use aws_sdk_sfn::types::{ExecutionListItem, ExecutionStatus};
 use tokio::time::{Instant, sleep_until};
 
 use super::aws::Aws;
+use super::ending::{self, Ending};
+use super::histories::latest_change;
 use super::{Call, Quota, Read, retry_briefly};
 use crate::model::Arn;
 
@@ -16,55 +19,58 @@ pub(crate) const HISTORIES: Quota = Quota { burst: 300, gap: Duration::from_mill
 pub(crate) const REDRIVES: Quota = Quota { burst: 1, gap: Duration::from_millis(20) };
 /// Room for the aborted branches between an execution's end and its cause.
 const LAST_EVENTS: i32 = 200;
-/// What this calls an execution that has passed its machine's `TimeoutSeconds`.
-const TIMED_OUT: &str = "States.Timeout";
 
 pub(crate) struct Execution {
     pub(crate) machine: Arn,
     pub(crate) arn: String,
 }
 
-pub(crate) struct Ending {
-    pub(crate) error: String,
-    /// Why a redrive would only fail again, if it would.
-    pub(crate) futility: Option<&'static str>,
+/// Lists failed executions, and keeps all its listings together within the quota.
+pub(crate) struct FailureLister<'a> {
+    service: &'a Aws,
+    began: Instant,
+    calls: Cell<usize>,
 }
 
-impl Aws {
-    /// Those that have failed or timed out since then. A machine that can't be listed is left out, with its error.
-    pub(crate) async fn failed_since(&self, machines: &[Arn], since: SystemTime) -> Vec<Read<Execution>> {
-        let is_recent = |item: &ExecutionListItem| {
-            item.stop_date.and_then(|ended| SystemTime::try_from(ended).ok()).is_none_or(|ended| ended >= since)
-        };
-        let (began, mut calls, mut found) = (Instant::now(), 0, Vec::new());
-        for machine in machines {
-            let mut pages = vec![(ExecutionStatus::TimedOut, None), (ExecutionStatus::Failed, None)];
-            while let Some((status, token)) = pages.pop() {
-                calls += 1;
-                sleep_until(began + LISTS.time_for(calls)).await;
-                let page = match self.executions(machine, None, status.clone(), token).await {
-                    Ok(page) => page,
-                    Err(error) => {
-                        found.push(Err(error));
-                        break;
-                    }
-                };
-                // They come by their ends, the latest first.
-                if page.next.is_some() && (page.items.is_empty() || page.items.iter().any(is_recent)) {
-                    pages.push((status, page.next));
+impl<'a> FailureLister<'a> {
+    pub(crate) fn new(service: &'a Aws) -> Self {
+        Self { service, began: Instant::now(), calls: Cell::new(0) }
+    }
+
+    /// Those that have failed or timed out since this time, in milliseconds since 1970. They are the machine's own, or
+    /// else the children of one run of its distributed Map. If the listing fails, its error comes last.
+    pub(crate) async fn list(&self, machine: &Arn, map_run: Option<&str>, since: u64) -> Vec<Read<Execution>> {
+        let is_recent = |item: &ExecutionListItem| latest_change(item) >= since;
+        let mut found = Vec::new();
+        let mut pages = vec![(ExecutionStatus::TimedOut, None), (ExecutionStatus::Failed, None)];
+        while let Some((status, token)) = pages.pop() {
+            self.calls.update(|calls| calls + 1);
+            sleep_until(self.began + LISTS.time_for(self.calls.get())).await;
+            let page = match self.service.executions(machine, map_run, Some(status.clone()), token).await {
+                Ok(page) => page,
+                Err(error) => {
+                    found.push(Err(error));
+                    break;
                 }
-                let recent = page.items.into_iter().filter(is_recent);
-                found.extend(recent.map(|item| Ok(Execution { machine: machine.clone(), arn: item.execution_arn })));
+            };
+            // They come by their ends, the latest first.
+            if page.next.is_some() && (page.items.is_empty() || page.items.iter().any(is_recent)) {
+                pages.push((status, page.next));
             }
+            // The child of an Express Map has no history.
+            let recent = page.items.into_iter().filter(|it| is_recent(it) && !it.execution_arn.contains(":express:"));
+            found.extend(recent.map(|item| Ok(Execution { machine: machine.clone(), arn: item.execution_arn })));
         }
         found
     }
+}
 
+impl Aws {
     /// Nothing, if it has been redriven since it was listed.
     pub(crate) async fn ending_of(&self, execution: &Execution) -> Read<Option<Ending>> {
         let mut events = self.events(execution.machine.region(), &execution.arn, LAST_EVENTS, None).await?.items;
         events.sort_by_key(|event| -event.id);
-        Ok(ending(&events))
+        Ok(ending::read(&events))
     }
 
     pub(crate) async fn redrive(&self, execution: &Execution) -> Read<()> {
@@ -77,27 +83,4 @@ impl Aws {
         };
         retry_briefly("states:RedriveExecution", redrive).await
     }
-}
-
-/// `events` are newest first.
-fn ending(events: &[HistoryEvent]) -> Option<Ending> {
-    use HistoryEventType::*;
-    let (last, earlier) = events.split_first()?;
-    let error = match last.r#type {
-        ExecutionTimedOut => return Some(Ending { error: TIMED_OUT.to_owned(), futility: None }),
-        ExecutionFailed => last.execution_failed_event_details.as_ref().and_then(|details| details.error.clone()),
-        _ => return None,
-    };
-    let only_passes_it_on = |event: &&HistoryEvent| {
-        matches!(event.r#type, MapIterationFailed | MapStateFailed | ParallelStateFailed)
-            || event.r#type.as_str().ends_with("Aborted")
-    };
-    let futility = match earlier.iter().find(|event| !only_passes_it_on(event)).map(|event| &event.r#type) {
-        Some(FailStateEntered) => Some("a redrive would enter the same Fail state"),
-        _ if error.as_deref() == Some("States.Runtime") => {
-            Some("a redrive would use the same definition and data that caused the failure")
-        }
-        _ => None,
-    };
-    Some(Ending { error: error.unwrap_or_default(), futility })
 }

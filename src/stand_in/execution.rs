@@ -89,6 +89,10 @@ impl Execution {
         }
     }
 
+    pub(super) fn latest_change(&self) -> Instant {
+        if let Stage::Ended { at, .. } = self.stage { at } else { self.began }
+    }
+
     /// When the started task times out, unless a heartbeat comes first.
     pub(super) fn expiry(&self) -> Option<Instant> {
         let (Stage::Started { at, last_heartbeat }, Some(task)) = (&self.stage, &self.machine.definition.task) else {

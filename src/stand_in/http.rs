@@ -27,6 +27,8 @@ use crate::model::MAX_STORED_BYTES;
 
 /// Room for the largest payload with every character escaped.
 const MAX_BODY_BYTES: usize = 2 << 20;
+/// The header that names the operation.
+pub(crate) const TARGET: &str = "x-amz-target";
 
 /// Serves until it is dropped, which also closes its connections.
 pub(crate) struct Server {
@@ -97,15 +99,25 @@ async fn respond(
         travel().await;
         return Ok(response);
     }
-    let (status, body) = match call(&stand_in, request).await {
+    let (head, body) = request.into_parts();
+    let target = head.headers.get(TARGET).and_then(|target| target.to_str().ok()).unwrap_or_default();
+    let reply = match Limited::new(body, MAX_BODY_BYTES).collect().await {
+        Ok(body) => call(&stand_in, target, &body.to_bytes()).await,
+        Err(error) => Err(Refusal::new("ValidationException", format!("the request's body: {error}"))),
+    };
+    travel().await;
+    Ok(response_of(reply))
+}
+
+pub(crate) fn response_of(reply: Result<Value, Refusal>) -> Response<String> {
+    let (status, body) = match reply {
         Ok(reply) => (StatusCode::OK, reply),
         Err(Refusal { code, message }) => (StatusCode::BAD_REQUEST, json!({"__type": code, "message": message})),
     };
-    travel().await;
     let mut response = Response::new(body.to_string());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
-    Ok(response)
+    response
 }
 
 fn no_such_function() -> Response<String> {
@@ -138,12 +150,8 @@ async fn serve_object(stand_in: &StandIn, request: Request<Incoming>) -> Respons
     })
 }
 
-async fn call(stand_in: &StandIn, request: Request<Incoming>) -> Result<Value, Refusal> {
-    let (head, body) = request.into_parts();
-    let target = head.headers.get("x-amz-target").and_then(|target| target.to_str().ok()).unwrap_or_default();
-    let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
-    let body = body.map_err(|error| Refusal::new("ValidationException", format!("the request's body: {error}")))?;
-    let fields = serde_json::from_slice(&body.to_bytes()).map_err(|error| {
+pub(crate) async fn call(stand_in: &StandIn, target: &str, body: &[u8]) -> Result<Value, Refusal> {
+    let fields = serde_json::from_slice(body).map_err(|error| {
         Refusal::new("SerializationException", format!("the request is not a JSON object: {error}"))
     })?;
     if let Some(operation) = target.strip_prefix("DynamoDB_20120810.") {

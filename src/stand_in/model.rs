@@ -14,6 +14,7 @@ use super::execution::{Ending, Execution, Machine, Stage, Step};
 use super::flow::Reached;
 use super::items::Items;
 use super::refusal::Refusal;
+use crate::lease::Clock;
 use crate::model::states::TIMEOUT;
 use crate::model::{
     Arn, MAX_CAUSE_BYTES, MAX_ERROR_BYTES, MAX_PAYLOAD_BYTES, MAX_TOKEN_BYTES, MAX_WORKER_NAME_BYTES, TaskToken,
@@ -39,6 +40,8 @@ pub(crate) struct Model {
     pub(crate) jitter: Option<fastrand::Rng>,
     /// A listing may give fewer executions at a time than its caller asks for.
     pub(crate) longest_page: Option<usize>,
+    /// For the dates in its replies.
+    pub(crate) clock: Clock,
     ids: HashMap<String, usize>,
     timers: BinaryHeap<Reverse<(Instant, Timer)>>,
 }
@@ -155,13 +158,17 @@ impl Model {
         wanted: impl Fn(&Execution) -> bool,
     ) -> Result<(Vec<&Execution>, Option<String>), Refusal> {
         self.machine(machine)?;
-        let newest = page.map_or(Ok(usize::MAX), str::parse);
-        let newest = newest.map_err(|_| Refusal::new("InvalidToken", "not a page token"))?;
-        let older = self.executions.iter().enumerate().take(newest.saturating_add(1)).rev();
-        let mut found = older.filter(|(_, execution)| execution.machine.arn == *machine && wanted(execution));
+        let first = page.map_or(Ok((u128::MAX, 0)), serde_json::from_str::<(u128, usize)>);
+        let first = first.map_err(|_| Refusal::new("InvalidToken", "not a page token"))?;
+        let found = self.executions.iter().enumerate().filter(|(_, it)| it.machine.arn == *machine && wanted(it));
+        // As on AWS, an execution's place is set by its end, or else by its start.
+        let places = found.map(|(id, it)| ((it.latest_change() - self.executions[0].began).as_nanos(), id));
+        let mut places = Vec::from_iter(places.filter(|place| *place <= first));
+        places.sort_unstable();
+        let mut newest_first = places.into_iter().rev();
         let size = size.min(self.longest_page.unwrap_or(MAX_PAGE));
-        let page = found.by_ref().take(size).map(|(_, execution)| execution).collect();
-        Ok((page, found.next().map(|(id, _)| id.to_string())))
+        let page = newest_first.by_ref().take(size).map(|(_, id)| &self.executions[id]).collect();
+        Ok((page, newest_first.next().map(|(time, id)| format!("[{time},{id}]"))))
     }
 
     pub(crate) fn execution_id(&self, arn: &str) -> Result<usize, Refusal> {

@@ -1,7 +1,5 @@
 //! The Step Functions operations that the HTTP front serves, as JSON in and JSON out.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
@@ -9,6 +7,7 @@ use super::execution::{Ending, Execution, Stage, Step};
 use super::model::Model;
 use super::refusal::Refusal;
 use super::{StandIn, arn};
+use crate::lease::Clock;
 use crate::model::{Arn, Resource};
 use crate::service::Report;
 
@@ -44,7 +43,8 @@ pub(super) async fn call(stand_in: &StandIn, operation: &str, fields: Map<String
 }
 
 fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fields) -> Result<Value, Refusal> {
-    let date = epoch(now);
+    let clock = model.clock;
+    let date = epoch(clock, now);
     let execution_id = |model: &Model| model.execution_id(fields.text("executionArn")?);
     Ok(match operation {
         "SendTaskHeartbeat" => model.heartbeat(now, fields.text("taskToken")?).map(|()| json!({}))?,
@@ -92,7 +92,7 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
         "DescribeStateMachineForExecution" => {
             let machine = &model.executions[execution_id(model)?].machine;
             json!({"stateMachineArn": machine.arn.as_str(), "name": machine.arn.name(), "definition": machine.source,
-                "roleArn": ROLE, "updateDate": epoch(machine.updated), "revisionId": machine.revision_id()})
+                "roleArn": ROLE, "updateDate": epoch(clock, machine.updated), "revisionId": machine.revision_id()})
         }
         "ListStateMachines" => {
             let machines = model.machines.keys().map(|arn| describe(arn, Resource::StateMachine, date));
@@ -108,10 +108,10 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
             json!({"stopDate": date})
         }
         "RedriveExecution" => model.redrive(now, execution_id(model)?).map(|()| json!({"redriveDate": date}))?,
-        "DescribeExecution" => describe_execution(&model.executions[execution_id(model)?]),
+        "DescribeExecution" => describe_execution(clock, &model.executions[execution_id(model)?]),
         "ListExecutions" => list_executions(model, fields)?,
         "GetExecutionHistory" => {
-            history(&model.executions[execution_id(model)?], fields.0.get("reverseOrder") == Some(&json!(true)))
+            history(clock, &model.executions[execution_id(model)?], fields.0.get("reverseOrder") == Some(&json!(true)))
         }
         _ => {
             let message = format!("the stand-in has no operation {operation:?}; use LocalStack for more");
@@ -120,8 +120,8 @@ fn answer_at_once(model: &mut Model, now: Instant, operation: &str, fields: &Fie
     })
 }
 
-fn epoch(at: Instant) -> f64 {
-    (SystemTime::now() - at.elapsed()).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+fn epoch(clock: Clock, at: Instant) -> f64 {
+    clock.now() as f64 / 1_000.0 - at.elapsed().as_secs_f64()
 }
 
 fn describe(arn: &Arn, resource: Resource, date: f64) -> Value {
@@ -144,22 +144,22 @@ fn status(execution: &Execution) -> (&'static str, &'static str) {
     }
 }
 
-fn list_item(execution: &Execution) -> Value {
+fn list_item(clock: Clock, execution: &Execution) -> Value {
     let mut item = json!({
         "executionArn": execution.arn,
         "stateMachineArn": execution.machine.arn.as_str(),
         "name": execution.arn.rsplit(':').next(),
         "status": status(execution).0,
-        "startDate": epoch(execution.began),
+        "startDate": epoch(clock, execution.began),
     });
     if let Stage::Ended { at, .. } = execution.stage {
-        item["stopDate"] = json!(epoch(at));
+        item["stopDate"] = json!(epoch(clock, at));
     }
     item
 }
 
-fn describe_execution(execution: &Execution) -> Value {
-    let mut description = list_item(execution);
+fn describe_execution(clock: Clock, execution: &Execution) -> Value {
+    let mut description = list_item(clock, execution);
     description["input"] = json!(*execution.input);
     match execution.ending() {
         Some(Ending::Succeeded { output }) => description["output"] = json!(output),
@@ -177,10 +177,10 @@ fn list_executions(model: &Model, fields: &Fields) -> Result<Value, Refusal> {
     let is_wanted = |execution: &Execution| filter.is_none_or(|wanted| wanted == status(execution).0);
     let (page, next) =
         model.list(&fields.arn(Resource::StateMachine)?, fields.optional("nextToken"), size as usize, is_wanted)?;
-    Ok(json!({"executions": Vec::from_iter(page.into_iter().map(list_item)), "nextToken": next}))
+    Ok(json!({"executions": Vec::from_iter(page.into_iter().map(|it| list_item(model.clock, it))), "nextToken": next}))
 }
 
-fn history(execution: &Execution, newest_first: bool) -> Value {
+fn history(clock: Clock, execution: &Execution, newest_first: bool) -> Value {
     let steps = execution.history.iter().map(|(at, step)| {
         let event = match step {
             Step::Scheduled => {
@@ -209,7 +209,7 @@ fn history(execution: &Execution, newest_first: bool) -> Value {
     }
     let events = [(execution.began, json!({"type": "ExecutionStarted"}))].into_iter().chain(steps).chain(end);
     let events = events.zip(1..).map(|((at, mut event), id)| {
-        (event["id"], event["timestamp"]) = (json!(id), json!(epoch(at)));
+        (event["id"], event["timestamp"]) = (json!(id), json!(epoch(clock, at)));
         event["previousEventId"] = json!(id - 1);
         event
     });

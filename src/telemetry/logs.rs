@@ -1,6 +1,8 @@
 //! Logs that follow Lambda's log level and format, and `RUST_LOG`.
 
 use std::env;
+#[cfg(any(feature = "main", feature = "runtimes"))]
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -20,6 +22,9 @@ pub(crate) const COMMAND_TARGET: &str = "command";
 /// The target of the lines that answer Ctrl-C. Even a quiet command shows them, or it would seem to hang.
 pub(crate) const SIGNALS_TARGET: &str = "signals";
 
+#[cfg(any(feature = "main", feature = "runtimes"))]
+static IS_READ_BY_PEOPLE: AtomicBool = AtomicBool::new(false);
+
 /// Installs a `tracing` subscriber that follows `AWS_LAMBDA_LOG_LEVEL`, `RUST_LOG` and `AWS_LAMBDA_LOG_FORMAT`.
 ///
 /// It writes to standard output inside Lambda and to standard error elsewhere, and does nothing if
@@ -31,7 +36,18 @@ pub fn init_logging() {
 /// For commands that show each task's result themselves. By default only the handler's lines and errors are logged.
 #[cfg(feature = "main")]
 pub(crate) fn init_quiet_logging() {
+    IS_READ_BY_PEOPLE.store(!is_json(), Ordering::Relaxed);
     init_logging_at(LevelFilter::ERROR);
+}
+
+/// Whether a handler's lines are shown as it wrote them, and not as fields that a program can search.
+#[cfg(feature = "runtimes")]
+pub(crate) fn is_read_by_people() -> bool {
+    IS_READ_BY_PEOPLE.load(Ordering::Relaxed)
+}
+
+fn is_json() -> bool {
+    variable("AWS_LAMBDA_LOG_FORMAT") == "JSON"
 }
 
 /// `default` is the level of the worker's own lines and its dependencies', unless the environment chooses one.
@@ -40,7 +56,7 @@ fn init_logging_at(default: LevelFilter) {
     let directives = Vec::from_iter(rust_log.split(',').map(str::trim).filter(|it| !it.is_empty()));
     let wanted = if directives.is_empty() { Ok(Targets::new()) } else { directives.join(",").parse() };
     let filter = filter(wanted.as_ref().unwrap_or(&Targets::new()), default);
-    let lines = if variable("AWS_LAMBDA_LOG_FORMAT") == "JSON" {
+    let lines = if is_json() {
         json_layer(|| Output).boxed()
     } else {
         tracing_subscriber::fmt::layer().with_target(false).with_writer(|| Output).boxed()

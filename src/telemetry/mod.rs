@@ -19,6 +19,8 @@ pub use logs::init_logging;
 #[cfg(feature = "main")]
 pub(crate) use logs::init_quiet_logging;
 #[cfg(feature = "runtimes")]
+pub(crate) use logs::is_read_by_people;
+#[cfg(feature = "runtimes")]
 pub(crate) use metrics::write_metrics;
 pub(crate) use metrics::{Metrics, MetricsSink};
 pub(crate) use output::{NonBlockingLogs, flush_logs, write_line};

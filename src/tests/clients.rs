@@ -1,5 +1,6 @@
 //! Throttles as real clients throw them, and as a handler passes them on.
 
+use std::future::ready;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -47,6 +48,19 @@ fn each_clients_error_means_what_its_line_says_unless_the_table_is_off() {
         if means != "nothing" {
             assert_eq!(meaning(&failure, &[("THROTTLE_ERRORS", name), ("BREAKER_IGNORE", name)]), means, "{line}");
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_execution_outlasts_an_outage_that_its_client_reports_as_503() {
+    for (status, survives) in [(503, true), (500, false)] {
+        let (backlog, recovery) = (Backlog::of(1), Instant::now() + secs(3 * 3_600));
+        let message = format!("{status} Server Error: No for url: https://vendor.test/");
+        let worker = backlog.worker().handler(move |_: Value, _| {
+            ready(if Instant::now() < recovery { Err(thrown("HTTPError", &message)) } else { Ok(()) })
+        });
+        backlog.drain(&worker, secs(4 * 3_600)).await;
+        assert_eq!(backlog.has_succeeded(backlog.executions[0]), survives, "{status}");
     }
 }
 

@@ -87,6 +87,15 @@ fn a_setting_comes_first() {
 }
 
 #[test]
+fn the_breaker_that_terraform_and_the_cdk_turn_on_stays_out_of_a_map_that_passes_over_bad_items() {
+    let tolerant_map = [with(in_map(protected()), "ToleratedFailurePercentage", json!(5))];
+    let failures = |states, setting| policy(states, &[("BREAKER_FAILURES", setting)]).breaker_failures;
+    assert_eq!(failures(&[], "on"), Some(10));
+    assert_eq!(failures(&tolerant_map, "On"), None);
+    assert_eq!(failures(&tolerant_map, "10"), Some(10));
+}
+
+#[test]
 fn an_input_is_blamed_for_what_one_state_catches_or_gives_no_attempt_unless_another_retries_that() {
     let retry = json!([rule("Busy"), with(rule("Invalid"), "MaxAttempts", json!(0)), rule("States.ALL")]);
     let one = task(retry, json!([rule("Busy"), rule("BadAddress"), rule("States.Timeout")]));
@@ -157,7 +166,6 @@ async fn bad_rows_that_a_map_catches_are_not_requeued_past_its_catch() {
     rig.stack.machine = stand_in.add_machine("map", &rig.stack.activity, json!({"Retry": state["Retry"]})).unwrap();
     stand_in.with(|model, _| model.describe_as(&rig.stack.machine, definition.to_string(), Value::Null));
     let rows = Vec::from_iter((0..30).map(|row| rig.start(row)));
-    // Terraform and the CDK set this breaker.
     let worker = rig.watching_worker().table("limits").breaker_failures(10).handler(async |row: u32, _| {
         if row < 25 { Err(Failure::thrown("com.maps.BadAddress", "", "")) } else { Ok(()) }
     });

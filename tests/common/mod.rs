@@ -121,10 +121,13 @@ impl Local {
         Self { settings, _process: process }
     }
 
-    /// The binary, set up for this stand-in and quick to go idle.
+    /// The binary, set up for this stand-in and quick to go idle. It has a table only if it needs one for jobs.
     pub fn worker(&self, arguments: &[&str]) -> Command {
         let mut command = binary(arguments);
         command.envs(&self.settings).env("WORKER_POLL_SECONDS", "0.3");
+        if !self.settings.contains_key("WORKER_STATE_MACHINE") {
+            command.env_remove("WORKER_TABLE");
+        }
         command
     }
 

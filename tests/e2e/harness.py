@@ -148,6 +148,8 @@ class StandIn(StepFunctions):
 
     def __init__(self, printed: str) -> None:
         settings = dict(line.split("=", 1) for line in printed.splitlines() if "=" in line)
+        # A test that wants a table says so.
+        del settings["WORKER_TABLE"]
         super().__init__(int(settings["AWS_ENDPOINT_URL"].rpartition(":")[2]))
         self.machine = settings["STATE_MACHINE_ARN"]
         self.environment |= {**settings, "WORKER_POLL_SECONDS": "0.2"}

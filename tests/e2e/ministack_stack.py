@@ -1,6 +1,7 @@
 """ministack, and the scenario that each way of deploying must pass on it."""
 
 import json
+import re
 import threading
 import uuid
 import zipfile
@@ -99,6 +100,13 @@ class Ministack(StepFunctions):
     def operate(self, *arguments: str) -> str:
         return run([WORKER, *arguments], {**self.environment, "AWS_ACCESS_KEY_ID": "operator"})
 
+    def wait_for_free_leases(self, *source: str) -> None:
+        def holders() -> list[Any]:
+            status = json.loads(self.operate("status", "--json", "--no-search", *source))
+            return [activity["holder"] for activity in status["activities"]]
+
+        wait_until(lambda: not any(holders()), 120)
+
     def worker_calls(self) -> list[tuple[float, str, str | None]]:
         """When the worker called which action, and on what if the call says."""
         calls = []
@@ -194,7 +202,7 @@ class Ministack(StepFunctions):
         wait_until(lambda: self.tick(worker) or open_jobs(), 120)
         [job] = open_jobs()
         self.operate("pause", "--worker", worker)
-        wait_until(lambda: "lease:   free" in self.operate("status", "--no-search", "--worker", worker), 120)
+        self.wait_for_free_leases("--worker", worker)
         queued = self.start(machine, {"seconds": 1})
         activities = self.client.list_activities()["activities"]
 
@@ -240,16 +248,18 @@ class Ministack(StepFunctions):
         events = self.client.get_execution_history(executionArn=execution)["events"]
         at = {event["type"]: event["timestamp"] for event in events}
         assert (at["ActivityStarted"] - at["ActivityScheduled"]).total_seconds() < 3
-        wait_until(lambda: "lease:   free" in self.operate("status", "--no-search", "--worker", worker), 120)
+        self.wait_for_free_leases("--worker", worker)
 
     def play_scenario(self, machine: str, worker: str, update: Callable[[], Any], destroy: Callable[[], Any]) -> None:
         """`update` lowers the concurrency from 3 to 1, and adds the bucket for large payloads."""
         self.operate("pause", "--worker", worker)
         # An invocation that is already running learns of the pause within 10 s.
-        wait_until(lambda: "lease:   free" in self.operate("status", "--worker", worker), 120)
+        self.wait_for_free_leases("--worker", worker)
         executions = [self.start(machine, {"items": items}) for items in range(1, 51)]
         assert self.invoke(worker)["stopped"] == "paused"
-        assert "an operator paused it" in self.operate("status", "--worker", worker)
+        status = self.operate("status", "--worker", worker)
+        assert re.search(r" ~?50 .* paused by an operator\n", status), status
+        assert f"--worker {worker}`" in status
         assert all(map(self.is_running, executions))
 
         self.operate("resume", "--worker", worker)
@@ -259,7 +269,7 @@ class Ministack(StepFunctions):
         assert_rate([began for began, _ in (result["span"] for result in results)])
 
         # An invocation from before the update would keep the old limit.
-        wait_until(lambda: "lease:   free" in self.operate("status", "--worker", worker), 120)
+        self.wait_for_free_leases("--worker", worker)
         update()
         results = self.drain(worker, [self.start(machine, {"items": 40}) for _ in range(3)])
         assert most_at_once([result["span"] for result in results]) == 1

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from deploying import (
     DIST,
@@ -89,15 +90,20 @@ def test_sam_updates_a_stack_of_the_last_release_and_both_commands_find_an_unlis
         ministack.client.stop_execution(executionArn=running["executionArn"])
 
     ministack.operate("pause", "--worker", worker)
-    wait_until(lambda: "lease:   free" in ministack.operate("status", "--worker", worker), 120)
+    ministack.wait_for_free_leases("--worker", worker)
     unlisted = ministack.create_machine(
         Template(ActivityArn=outputs["ActivityArn"], CountDeferred="true").definition("JobSampleMachine")
     )
     ministack.create_machine(json.dumps({"StartAt": "A", "States": {"A": {"Type": "Succeed"}}}))
     ministack.start(unlisted, {})
-    wait_until(lambda: "waiting: 1 task(s)" in ministack.operate("status", "--worker", worker))
-    assert f"unwatched: {unlisted}" in ministack.operate("status", "--worker", worker)
-    assert "waiting: no task" in ministack.operate("status", "--no-search", "--worker", worker)
+
+    def waiting(*options: str) -> Any:
+        status = json.loads(ministack.operate("status", "--json", *options, "--worker", worker))
+        return status["activities"][0]["waiting"]["tasks"]
+
+    wait_until(lambda: waiting() == 1)
+    assert f"{unlisted} is not watched" in ministack.operate("status", "--worker", worker)
+    assert waiting("--no-search") == 0
     checked = subprocess.run(
         [WORKER, "check", "--json", "--worker", worker], env=ministack.environment, capture_output=True
     )
@@ -140,7 +146,7 @@ def test_the_documented_step_upgrades_a_project_of_the_last_release(ministack: M
     item = {"id": {"S": "kept"}}
     dynamodb.put_item(TableName=before["WORKER_TABLE"], Item=item)
     ministack.operate("pause", "--worker", worker)
-    wait_until(lambda: "lease:   free" in ministack.operate("status", "--no-search", "--worker", worker), 120)
+    ministack.wait_for_free_leases("--worker", worker)
     waiting = ministack.start(outputs["MachineArn"], {"items": 2})
 
     run(documented("--worker-only"), user, project)

@@ -110,8 +110,9 @@ def test_deploying_with_sam_and_operating(language: str, in_clone: Reader, tmp_p
     # Nothing but the stack's own rules invokes the worker.
     in_clone.repeat(result, seconds=180)
     in_clone.follow(check)
-    status, *steering = steps("docs/guides/operate.md")
+    status, details, *steering = steps("docs/guides/operate.md")
     in_clone.repeat(status, seconds=120)
+    in_clone.repeat(details, seconds=120)
     in_clone.follow(*steering)
 
 
@@ -122,7 +123,7 @@ def test_deploying_with_cargo_lambda(in_clone: Reader, ministack: Ministack, tmp
     in_clone.follow(*deploy_and_start)
     in_clone.repeat(result, seconds=180)
     # Unlike Lambda, ministack kills an invocation that is running when the code is updated.
-    wait_until(lambda: "lease:   free" in ministack.operate("status", "--no-search", "--worker", "quotes-worker"), 120)
+    ministack.wait_for_free_leases("--worker", "quotes-worker")
     in_clone.follow(deploy_again)
 
     assert_prices_an_order(ministack, in_clone.run('echo "$machine"').strip(), "quotes-worker")

@@ -70,7 +70,7 @@ class Stack:
     def wait_for_the_worker_to_leave(self) -> None:
         """Its last poll has ended, and it holds no lease."""
         wait_until(lambda: time.monotonic() - times_of(self.aws, "states:GetActivityTask")[-1] > POLL_SECONDS + 1, 200)
-        wait_until(lambda: self.operate("status", "--no-search").count("lease:   free") == 3)
+        self.aws.wait_for_free_leases("--stack", self.name)
 
 
 def times_of(aws: Ministack, action: str) -> list[float]:
@@ -226,7 +226,7 @@ def test_the_worker_stays_for_a_last_step_that_is_the_only_one_converted(minista
     print(f"The task waited for {waited:.2f} s.")
     assert waited <= MOST_SECONDS_ADDED
     # It leaves once nothing is running, and doesn't wait for its poll to end.
-    wait_until(lambda: "lease:   free" in ministack.operate("status", "--no-search", "--stack", "pipeline"), 30)
+    ministack.wait_for_free_leases("--stack", "pipeline")
 
     missing = subprocess.run([WORKER, "status", "--stack", "other"], env=ministack.environment, capture_output=True)
     assert missing.returncode == 1

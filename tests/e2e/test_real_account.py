@@ -23,7 +23,7 @@ def test_it_asks_first_tries_each_undocumented_fact_and_removes_its_stack(minist
 
     results = dict(re.findall(r"^\| (\w+) \| (holds|differs|seen|not tried|error) \|", answer("Yes\r\n"), re.MULTILINE))
     facts = re.findall(
-        r"^\| .+ \| ([DRS?][^|]*) \| ?(?:`(\w+)`)? \|$", (ROOT / "docs/aws.md").read_text(), re.MULTILINE
+        r"^\| .+ \| ([DHRS?][^|]*) \| ?(?:`(\w+)`)? \|$", (ROOT / "docs/aws.md").read_text(), re.MULTILINE
     )
     assert len(facts) > 20
     assert all(trial for grade, trial in facts if re.search(r"\bR\b|\?", grade) or not grade.startswith("D"))

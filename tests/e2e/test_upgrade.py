@@ -23,6 +23,8 @@ def build_last_release(folder: Path) -> Path:
     (source / "Cargo.toml").write_text(manifest.replace('name = "bare-loop"', 'name = "released-loop"'))
     # An example brings in the development dependencies, and with them the features that the tests are built with.
     build = "cargo build --offline --bin released --example released-loop"
+    # Optimising it would take minutes, and this test needs no speed.
+    build += " --config profile.dev.package.sfn-activity-worker.opt-level=0"
     with building():
         run(build, {**os.environ, "CARGO_TARGET_DIR": target}, source)
     return Path(target, "debug/released")

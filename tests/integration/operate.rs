@@ -1,6 +1,6 @@
 //! `status`, `pause` and `resume`, against `local`.
 
-use crate::common::{Finished, Local, Process, run, shell, wait_until};
+use crate::common::{Finished, Local, Process, binary, run, shell, wait_until};
 use serde_json::json;
 
 fn operate(local: &Local, arguments: &[&str]) -> Finished {
@@ -21,11 +21,16 @@ fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
     let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
     operate(&local, &["pause", "sample"]).assert_prints(&["sample: paused until `resume`"]);
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["stopped"], "paused");
-    operate(&local, &["status"]).assert_prints(&[
-        "lease:   free",
-        "blocked: paused: an operator paused it",
-        "waiting: 6 task(s)",
+    let status = operate(&local, &["status"]);
+    status.assert_prints(&[
+        "QUEUE   WAITING  OLDEST  RUNNING  IN/s  OUT/s  STATE\nsample        6 ",
+        "paused by an operator\n\nsample: paused",
+        "run `resume sample`",
+        "console.aws.amazon.com/states/home?region=us-east-1#/v2/executions/details/arn:aws:states:",
+        "--details shows 3 more",
     ]);
+    assert!(!status.stdout.contains("lease"), "{status:?}");
+    operate(&local, &["status", "--details"]).assert_prints(&["lease:   free", "blocked: paused"]);
     operate(&local, &["resume"]).assert_prints(&["resumed: ended the pause", "next scheduled invocation"]);
     operate(&local, &["resume"]).assert_prints(&["it was not paused"]);
     assert_eq!(operate(&local, &["invoke", "-"]).summary()["received"], 6);
@@ -37,12 +42,27 @@ fn a_pause_shows_in_the_status_with_what_waits_and_lasts_until_resume() {
 }
 
 #[test]
+fn a_worker_that_was_just_deployed_reads_as_healthy_in_one_line() {
+    let status = operate(&Local::start(&[]), &["status"]).stdout;
+    assert_eq!(Vec::from_iter(status.lines().skip(1)), ["sample        0       -     0/64   0.0    0.0  ok"]);
+}
+
+#[test]
+fn the_settings_that_local_prints_are_enough_to_pause() {
+    let local = Local::start(&[]);
+    run(binary(&["pause"]).envs(&local.settings), "").assert_prints(&["sample: paused"]);
+    run(binary(&["status"]).envs(&local.settings), "").assert_prints(&["paused by an operator"]);
+    run(binary(&["resume"]).envs(&local.settings), "").assert_prints(&["ended the pause"]);
+    run(binary(&["status"]).envs(&local.settings), "").assert_prints(&["can't be counted", "Set WORKER_WATCH_ARNS"]);
+}
+
+#[test]
 fn status_names_the_holder_counts_no_task_in_hand_and_marks_an_estimate() {
     let local = Local::start(&[]);
     let _worker = start_busy_holder(&local);
-    operate(&local, &["status"]).assert_prints(&["held by ", "waiting: no task"]);
+    operate(&local, &["status", "--details"]).assert_prints(&["held by ", "sample        0       -     1/64"]);
     (0..250).for_each(|_| drop(local.start_execution(json!({}))));
-    operate(&local, &["status"]).assert_prints(&["about 250 task(s)"]);
+    operate(&local, &["status"]).assert_prints(&["sample     ~2"]);
 }
 
 #[test]
@@ -52,7 +72,7 @@ fn a_command_that_is_told_to_wait_pauses_the_fleet() {
     worker.envs([("WORKER_TABLE", "limits"), ("WORKER_CONCURRENCY", "1")]);
     let summary = run(worker.env("WORKER_COMMAND", shell(r#"echo '{"retry_after": 300}'; exit 75"#)), "{}").summary();
     assert_eq!([&summary["stopped"], &summary["failed"]], [&json!("paused"), &json!(1)]);
-    operate(&local, &["status"]).assert_prints(&["told to wait for 300 s"]);
+    operate(&local, &["status"]).assert_prints(&["paused for 5m more: the API asked for a wait"]);
 }
 
 #[test]
@@ -83,8 +103,7 @@ fn status_gives_the_error_that_the_last_holder_stopped_with() {
     let local = Local::start(&[]);
     let mut worker = local.worker(&["invoke", "-"]);
     run(worker.env("WORKER_TABLE", "limits").env("WORKER_RUNTIME", "true"), "{}").assert_fails(&["runtime client"]);
-    operate(&local, &["status"])
-        .assert_prints(&["blocked: error: the last worker that held the lease stopped", "runtime client"]);
+    operate(&local, &["status"]).assert_prints(&["the worker has stopped with an error", "runtime client"]);
 }
 
 #[test]
@@ -116,7 +135,7 @@ fn status_shows_the_vendors_pace_and_resume_forgets_it() {
     let command = shell(r#"grep -q fine || { echo '{"retry_after": "6m0s"}'; exit 75; }"#);
     let summary = run(worker.env("WORKER_COMMAND", command), "{}").summary();
     assert_eq!([&summary["succeeded"], &summary["failed"], &summary["requeued"]], [1, 1, 1]);
-    operate(&local, &["status"]).assert_prints(&["told to wait for 360 s", "calls a second", "1 set aside"]);
+    operate(&local, &["status"]).assert_prints(&["paused for 6m more", "calls a second", "1 set aside"]);
     operate(&local, &["resume"]).assert_prints(&["ended the pause, reset the learned rate, ended the waits"]);
     assert!(operate(&local, &["status", "--json"]).summary()["activities"][0]["pace"].is_null());
 }
@@ -135,7 +154,7 @@ fn a_limit_shows_beside_the_deployed_value_outlasts_resume_and_ends_with_reset()
     let both = "concurrency 2 (deployed: 64), until `limit --reset`; tasks_per_second 50 (deployed: none), until";
     operate(&local, &["limit", "sample", "--tasks-per-second", "50", "--seconds", "600"]).assert_prints(&[both]);
     operate(&local, &["resume"]);
-    operate(&local, &["status"]).assert_prints(&[&format!("limit:   {both} 2")]);
+    operate(&local, &["status", "--details"]).assert_prints(&[&format!("limit:   {both} 2")]);
     let drained = operate(&local, &["invoke", "-"]);
     assert!(
         drained.summary()["received"] == 6 && drained.stderr.contains("concurrency 2 (deployed: 64)"),
@@ -174,7 +193,9 @@ fn limit_pause_and_resume_take_a_named_limit() {
     operate(&["limit", "Vendor", "--concurrency", "1"]).assert_prints(&["vendor: concurrency 1 (deployed: 3)"]);
     operate(&["pause", "vendor"]).assert_prints(&["vendor: paused"]);
     assert_eq!(operate(&["invoke", "-"]).summary()["stopped"], "paused");
-    operate(&["status"]).assert_prints(&["blocked: paused", "vendor, a named limit", "concurrency 1 (deployed: 3)"]);
+    operate(&["status"]).assert_prints(&["its limit vendor is paused by an operator", "`resume vendor`"]);
+    operate(&["status", "--details"]).assert_prints(&["vendor, a named limit", "concurrency 1 (deployed: 3)"]);
+    operate(&["resume", "sample"]).assert_prints(&["its limit vendor is still paused"]);
     operate(&["resume"]).assert_prints(&["vendor: resumed"]);
     assert_eq!(operate(&["invoke", "-"]).summary()["received"], 6);
     operate(&["pause", "other"]).assert_fails(&["no activity or limit", "It has sample, vendor"]);
@@ -190,8 +211,8 @@ fn status_lists_open_jobs_without_their_tokens_and_their_number_bounds_a_limit()
     let operate = |arguments: &[&str]| run(local.worker(arguments).env("WORKER_CONCURRENCY", "2"), "{}");
     let drained = operate(&["invoke", "-"]);
     assert_eq!([&drained.summary()["stopped"], &drained.summary()["deferred"]], [&json!("jobs_running"), &json!(2)]);
-    let [text, as_json] = [operate(&["status"]), operate(&["status", "--json"])];
-    text.assert_prints(&["2 open jobs are using all the slots", "jobs:    2 open", ":execution:job:"]);
+    let [text, as_json] = [operate(&["status", "--details"]), operate(&["status", "--json"])];
+    text.assert_prints(&["2 open jobs are using all the slots", "2/2 ", ":execution:job:"]);
     assert_eq!(as_json.summary()["activities"][0]["jobs"].as_array().unwrap().len(), 2);
     assert!(!format!("{drained:?}{text:?}{as_json:?}").contains("AAAA"));
     operate(&["limit", "--concurrency", "1001"]).assert_fails(&["1000 open jobs", "Nothing was changed"]);
@@ -202,10 +223,10 @@ fn status_shows_the_lease_and_the_pause_and_says_what_it_could_not_read() {
     let local = Local::start(&[]);
     operate(&local, &["pause"]);
     let gone = format!("{}-gone", local.settings["STATE_MACHINE_ARN"]);
-    let status = run(local.worker(&["status"]).env("WORKER_TABLE", "limits").env("WORKER_WATCH_ARNS", gone), "");
+    let status =
+        run(local.worker(&["status", "--details"]).env("WORKER_TABLE", "limits").env("WORKER_WATCH_ARNS", gone), "");
     status.assert_fails(&["states:ListExecutions"]);
-    for part in ["lease:   free", "an operator paused it", "waiting: not known", "can't read what waits in sample-gone"]
-    {
+    for part in ["lease:   free", "an operator paused it", "sample        ?", "can't read what waits in sample-gone"] {
         assert!(status.stdout.contains(part), "{part} in {status:?}");
     }
 }
@@ -244,25 +265,24 @@ fn a_group_is_paused_limited_and_resumed_alone_and_its_value_stays_text() {
     assert_eq!([&drained["succeeded"], &drained["requeued"]], [1, 1]);
     let status = with_groups(&["status"]);
     status.assert_prints(&[
-        "groups:  2 held back",
-        &format!("{odd:?}: paused"),
+        &format!("tenant {odd:?} is paused by an operator"),
+        "`resume sample --group VALUE`",
         "\"42\": concurrency 2",
-        "pause:   none",
     ]);
     assert!(!status.stdout.contains('\u{1b}'));
     with_groups(&["resume", "--group", odd]).assert_prints(&["ended the pause"]);
     with_groups(&["pause", "--group", odd]).assert_prints(&["paused"]);
     with_groups(&["resume"]).assert_prints(&[&format!("That ended `pause --group` for {odd:?}.")]);
     with_groups(&["limit", "--group", "42", "--reset"]).assert_prints(&["apply again"]);
-    with_groups(&["status"]).assert_prints(&["groups:  0 held back"]);
+    assert_eq!(with_groups(&["status", "--json"]).summary()["activities"][0]["groups"], json!([]));
     operate(&local, &["pause", "--group", "42"]).assert_fails(&["WORKER_GROUP_KEY", "Nothing was changed"]);
 }
 
 #[test]
 fn status_says_what_the_worker_has_taken_from_its_machine() {
     let local = Local::start(&["--tasks", "events/tasks.jsonl"]);
-    operate(&local, &["status"]).assert_prints(&["requeue: off, by default", "when the first task comes"]);
+    operate(&local, &["status", "--details"]).assert_prints(&["requeue: off, by default", "when the first task comes"]);
     operate(&local, &["invoke", "-"]);
-    operate(&local, &["status"])
+    operate(&local, &["status", "--details"])
         .assert_prints(&["requeue: on, from the watched state machines", "rule for States.TaskFailed"]);
 }

@@ -13,6 +13,10 @@ fn client() -> String {
 async fn handle(LambdaEvent { payload, .. }: LambdaEvent<Value>) -> Result<Value, Diagnostic> {
     match payload.as_str() {
         Some("throw") => Err(Diagnostic { error_type: "Mine".to_owned(), error_message: "why".to_owned() }),
+        Some("traceback") => {
+            println!("[ERROR] KeyError: 'a'\rTraceback:\r\u{a0}\u{a0}File \"app.py\"\u{1b}[2J\r");
+            Ok(json!(null))
+        }
         Some("crash") => std::process::exit(3),
         Some("hang") => {
             std::fs::write(std::env::var("FILE").unwrap(), format!("{}\n", std::process::id())).unwrap();
@@ -51,6 +55,14 @@ fn answers_throws_and_crashes_each_end_one_task_and_lines_keep_their_fields() {
 }
 
 #[test]
+fn the_demo_shows_a_traceback_line_by_line() {
+    let demo = run(binary(&["demo", "-"]).env("WORKER_RUNTIME", client()), "\"traceback\"");
+    let errors = demo.stderr.lines().filter(|line| line.contains(" ERROR "));
+    let lines = Vec::from_iter(errors.map(|line| line.split_once("}: ").unwrap().1));
+    assert_eq!(lines, ["[ERROR] KeyError: 'a'", "Traceback:", "  File \"app.py\" [2J"], "{demo:?}");
+}
+
+#[test]
 fn cancelling_a_task_kills_its_process() {
     let (local, file) = (Local::start(&[]), tempfile::NamedTempFile::new().unwrap());
     let execution = local.start_execution(json!("hang"));
@@ -84,7 +96,7 @@ fn status_names_the_call_that_holds_the_only_process() {
     let mut worker = local.worker(&["run"]);
     let _worker =
         Process::start(worker.env("WORKER_RUNTIME", client()).env("FILE", file.path()).env("WORKER_TABLE", "limits"));
-    let status = || run(local.worker(&["status"]).env("WORKER_TABLE", "limits"), "").stdout;
+    let status = || run(local.worker(&["status", "--details"]).env("WORKER_TABLE", "limits"), "").stdout;
     wait_until(|| status().contains("The oldest call has been running since"));
     assert!(status().contains("If calls can hang, set WORKER_TASK_TIMEOUT_SECONDS"));
 }

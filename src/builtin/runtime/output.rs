@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tracing::{debug, error, info, trace, warn};
 
 use crate::model::Fields;
-use crate::telemetry::{COMMAND_TARGET, write_metrics};
+use crate::telemetry::{COMMAND_TARGET, is_read_by_people, write_metrics};
 
 /// CloudWatch's limit on an event. A longer line is split.
 const MAX_LINE_BYTES: usize = 256 << 10;
@@ -51,6 +51,9 @@ pub(super) fn forward(line: &str) {
         };
     }
     if !line.trim_start().starts_with('{') || serde_json::from_str::<IgnoredAny>(line).is_err() {
+        if is_read_by_people() {
+            return lines_of_event(line).for_each(|part| at_level!(level_of_text(line), "{part}"));
+        }
         return at_level!(level_of_text(line), line, "output");
     }
     let fields = Fields::of(line);
@@ -62,6 +65,13 @@ pub(super) fn forward(line: &str) {
     // In valid JSON a carriage return is only white space, and in a log it would start a line.
     let json = line.replace('\r', " ");
     at_level!(fields.text("level").unwrap_or_default(), fields = %json);
+}
+
+/// Lambda's clients keep a traceback in one log event by ending its lines with carriage returns. Python's also indents
+/// them with no-break spaces.
+fn lines_of_event(event: &str) -> impl Iterator<Item = String> {
+    let lines = event.split('\r').filter(|line| !line.trim().is_empty());
+    lines.map(|line| line.replace(|it: char| it.is_control() || it == '\u{a0}', " "))
 }
 
 /// Python's client starts a line with `[LEVEL]`. Node's has the time, the request id and the level, with tabs.

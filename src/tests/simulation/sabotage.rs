@@ -97,7 +97,7 @@ impl Sabotage {
         for spec in &mut plan.config.activities {
             match self {
                 Self::NeverRequeue => spec.given.requeues = Some(false),
-                Self::NeverOpenBreaker => spec.given.breaker_failures = Some(None),
+                Self::NeverOpenBreaker => spec.given.breaker_failures = Some(crate::config::BreakerSetting::Off),
                 _ => {}
             }
         }

@@ -87,7 +87,7 @@ def remove_activity(arn: str, _properties: dict[str, Any]) -> None:
 
 
 def execute_task_of(state: dict[str, Any], task: Any, execution: dict[str, Any], context: Any) -> Any:
-    running.execution = execution
+    running.execution, running.events = execution, []
     return execute_task(state, task, execution, context)
 
 
@@ -101,21 +101,25 @@ def apply_even_empty_parameters(state: dict[str, Any], data: Any, context: Any =
 
 
 def add_activity_event(execution: dict[str, Any], kind: str, details: Any = None) -> Any:
-    """An activity's task is `ActivityScheduled`, and not `TaskScheduled`."""
-    resource = (details or {}).get("taskScheduledEventDetails", {}).get("resource", "")
-    if ":activity:" not in resource:
+    """An activity's task is `ActivityScheduled`, and not `TaskScheduled`. Each of its events links to the one before."""
+    own = (details or {}).get(f"task{kind.removeprefix('Task')}EventDetails", {})
+    if ":activity:" not in own.get("resource", ""):
         return add_event(execution, kind, details)
-    running.scheduled = add_event(
-        execution, "ActivityScheduled", {"activityScheduledEventDetails": {"resource": resource}}
-    )
-    return running.scheduled
+    step = kind.removeprefix("Task")
+    return add_to_task(execution, running.events, step, {f"activity{step}EventDetails": own})
+
+
+def add_to_task(execution: dict[str, Any], events: list[Any], step: str, details: dict[str, Any]) -> Any:
+    link = {"previousEventId": events[-1]["id"] if events else 0}
+    events.append(add_event(execution, f"Activity{step}", details | link))
+    return events[-1]
 
 
 class Tokens(dict[str, Any]):
     """Remembers whose task each token is."""
 
     def __setitem__(self, token: str, task: dict[str, Any]) -> None:
-        whose = {"execution": getattr(running, "execution", None), "scheduled": getattr(running, "scheduled", None)}
+        whose = {"execution": getattr(running, "execution", None), "events": getattr(running, "events", None)}
         super().__setitem__(token, task | whose)
 
 
@@ -128,8 +132,8 @@ async def get_and_record_task(request: dict[str, Any]) -> Any:
         await asyncio.sleep(0.05)
     response = await get_activity_task(request)
     task = stepfunctions._task_tokens.get(json.loads(response[2]).get("taskToken"))
-    if task and task["scheduled"]:
-        add_event(task["execution"], "ActivityStarted", {"previousEventId": task["scheduled"]["id"]})
+    if task and task["events"]:
+        add_to_task(task["execution"], task["events"], "Started", {})
     return response
 
 

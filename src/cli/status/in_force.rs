@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::config::settings::THROTTLE_ERRORS;
-use crate::config::{ActivitySpec, Config, Contract, Policy, dispute};
+use crate::config::{ActivitySpec, BreakerSetting, Config, Contract, Policy, dispute};
 use crate::invocation::{Mark, Reading};
 use crate::lease::Millis;
 
@@ -17,6 +17,9 @@ pub(super) struct InForce {
     pub(super) input_errors: Vec<Sourced<String>>,
     /// Why the state machines' definitions were not used, or did not turn a feature on.
     pub(super) note: Option<String>,
+    /// The part of the note that calls for a change.
+    #[serde(skip)]
+    pub(super) warning: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -57,17 +60,16 @@ pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Readin
              {THROTTLE_ERRORS}"
         )
     });
-    let note = note
-        .into_iter()
-        .chain(for_groups.map(str::to_owned))
-        .chain(disagreement)
-        .chain(own_loops)
-        .reduce(|one, other| format!("{one}; {other}"));
+    let join = |one: String, other: String| format!("{one}; {other}");
+    let warning = for_groups.map(str::to_owned).into_iter().chain(disagreement).reduce(join);
+    let note = note.into_iter().chain(warning.clone()).chain(own_loops).reduce(join);
+    // The states can turn off a circuit breaker that is only set to `on`.
+    let is_breaker_set = given.breaker_failures.is_some() && policy.breaker_failures == without.breaker_failures;
     InForce {
         requeue: Sourced { value: policy.requeues, source: source(given.requeues.is_some(), contract.is_some()) },
         breaker_failures: Sourced {
             value: policy.breaker_failures.unwrap_or(0),
-            source: source(given.breaker_failures.is_some(), contract.is_some()),
+            source: source(is_breaker_set, contract.is_some()),
         },
         heartbeat_seconds: Sourced {
             value: policy.heartbeat.unwrap_or_default().as_secs_f64(),
@@ -75,8 +77,12 @@ pub(super) fn find(spec: &ActivitySpec, config: &Config, stored: Option<&(Readin
         },
         input_errors: policy.input_errors.iter().map(input_error).collect(),
         note,
+        warning,
     }
 }
+
+const IN_A_TOLERANT_MAP: &str = "the circuit breaker is off because every state is inside a Map that continues after \
+                                 any error, where bad items would keep the circuit breaker open";
 
 fn contract_of<'a>(
     spec: &ActivitySpec,
@@ -111,6 +117,9 @@ fn contract_of<'a>(
         return without("no watched state machine uses the activity");
     };
     let why_less = match contract {
+        Contract { passes_over_bad_rows: true, .. } if spec.given.breaker_failures == Some(BreakerSetting::On) => {
+            Some(IN_A_TOLERANT_MAP)
+        }
         _ if spec.given.requeues.is_some() => None,
         _ if reading.held_back.contains(spec.arn.as_str()) => Some(
             "requeue stays off until the worker knows that every running execution has the Retry rule for \
@@ -123,10 +132,7 @@ fn contract_of<'a>(
         Contract { retries_any_error: false, .. } => {
             Some("the circuit breaker needs a Retry rule for States.TaskFailed in every state that uses the activity")
         }
-        Contract { passes_over_bad_rows: true, .. } => Some(
-            "the circuit breaker is off because every state is inside a Map that continues after any error, where bad \
-             items would keep the circuit breaker open",
-        ),
+        Contract { passes_over_bad_rows: true, .. } => Some(IN_A_TOLERANT_MAP),
         _ => None,
     };
     (Some(contract), unread.or(why_less.map(str::to_owned)))
