@@ -40,8 +40,7 @@ locals {
 
   given = { for name, it in var.activities : name => merge(local.unset_activity, it) }
   activities = { for name, it in local.given : name => merge(it, {
-    breaker_failures = coalesce(it.breaker_failures, 10)
-    poll_mode        = coalesce(it.poll_mode, "release")
+    poll_mode = coalesce(it.poll_mode, "release")
   }) }
   limits = { for name, it in var.limits : name => merge(local.unset_limit, it) }
 

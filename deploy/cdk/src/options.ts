@@ -125,7 +125,7 @@ export interface ActivityOptions {
   /**
    * After this many failures in a row, the circuit breaker pauses the activity until a trial task (a probe) succeeds.
    * Zero turns it off.
-   * @default 10
+   * @default - 10, unless every watched state is in a Map that carries on after any error
    */
   readonly breakerFailures?: number;
   /**
@@ -233,7 +233,7 @@ export function settingsOf(options: ActivityOptions): Record<string, unknown> {
     task_timeout_seconds: seconds(options.taskTimeout),
     requeue: options.requeue,
     throttle_errors: options.throttleErrors,
-    breaker_failures: options.breakerFailures ?? 10,
+    breaker_failures: options.breakerFailures,
     breaker_ignore: options.breakerIgnore,
     batch_size: options.batchSize,
     batch_seconds: seconds(options.batchTime),

@@ -285,6 +285,7 @@ export class ActivityWorker extends Construct implements iam.IGrantable {
       arn: activity.activity.activityArn,
       release_arn: releaseArn,
       ...settingsOf(options),
+      breaker_failures: options.breakerFailures ?? "on",
     }));
     this.setLists({
       WORKER_ACTIVITIES: this.props.environment?.WORKER_ACTIVITIES === undefined ? entries : undefined,
