@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from commands import commands
 from confined import large_inputs, large_payloads, rates, small_function
 from floor import client_microseconds
 from overload import overload
@@ -206,7 +207,7 @@ def idle() -> None:
 
 
 def main() -> None:
-    timed = [peers, baseline, headers, handlers, first, scale, throughput, idle, overload]
+    timed = [peers, baseline, headers, handlers, first, scale, throughput, idle, overload, commands]
     confined = [small_function, large_payloads, large_inputs, rates]
     parts: dict[str, Callable[[], None]] = {part.__name__: part for part in timed + confined}
     if unknown := set(sys.argv[1:]) - parts.keys():

@@ -104,6 +104,8 @@ def service(task: Any, count: int, latency_ms: int = 0, more_options: Sequence[s
                 assert "=" in line, f"the stand-in did not start: {line}"
                 name, value = line.split("=")
                 settings[name] = value
+            # A part that wants a table says so.
+            del settings["WORKER_TABLE"]
             yield settings
 
 
