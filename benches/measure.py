@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from commands import commands
+from command_times import commands
 from confined import large_inputs, large_payloads, rates, small_function
 from floor import client_microseconds
 from overload import overload

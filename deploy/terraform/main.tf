@@ -9,8 +9,8 @@ locals {
       kms_key_arn = null
       # coalesce would turn a number into a string.
       breaker_failures = [for value in [it.breaker_failures, "on"] : value if value != null][0]
-      arn         = local.activity_arns[name]
-      release_arn = try(aws_sfn_state_machine.release[name].arn, null)
+      arn              = local.activity_arns[name]
+      release_arn      = try(aws_sfn_state_machine.release[name].arn, null)
     }) : key => value if value != null
   }]
   lists = merge(

@@ -111,7 +111,7 @@ impl Recent {
         let (earlier, latest) = (&self.earlier, &self.latest);
         let is_enough = 2 * latest.time >= STRETCH && latest.tasks >= TASKS_FOR_A_RATE;
         let at_earlier_rate = earlier.tasks as f64 * latest.time as f64 / earlier.time.max(1) as f64;
-        let has_changed = is_enough && (latest.tasks as f64 - at_earlier_rate).abs() > at_earlier_rate.sqrt();
+        let has_changed = is_enough && (latest.tasks as f64 - at_earlier_rate).abs() > 2.0 * at_earlier_rate.sqrt();
         [latest].into_iter().chain((!has_changed).then_some(earlier))
     }
 
@@ -119,9 +119,14 @@ impl Recent {
         self.stretches().map(|it| it.time).sum()
     }
 
+    /// How many tasks the rate rests on.
+    pub(crate) fn tasks(&self) -> u64 {
+        self.stretches().map(|it| it.tasks).sum()
+    }
+
     /// Tasks a second under the backlog. There is none once a task is long overdue.
     pub(crate) fn rate(&self, now: Millis) -> Option<f64> {
-        let tasks: u64 = self.stretches().map(|it| it.tasks).sum();
+        let tasks = self.tasks();
         let gap = self.time().checked_div(tasks).filter(|_| tasks > 1 && self.time() > 0)?;
         let is_current = now.saturating_sub(self.timed_until?) < STRETCH.max(gap.saturating_mul(TASKS_FOR_A_RATE));
         is_current.then(|| tasks as f64 * 1_000.0 / self.time() as f64)

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::arrivals::Arrivals;
 use super::count::{Count, total};
 use super::queue::Queue;
 use crate::lease::Millis;
@@ -10,15 +11,10 @@ use crate::service::task_history::Stage;
 
 const MINUTE: Millis = 60_000;
 const HOUR: Millis = 3_600_000;
-/// A stream that is fast enough to build a backlog has no gap this long.
-const LULL: Millis = 5_000;
 /// With this many tasks in the window, one more or less changes a rate by only 3%.
 const TASKS_IN_WINDOW: f64 = 30.0;
-/// The time left is the backlog over the difference of two rates. If that is a smaller part of them, a small error in
-/// either would make it far too long or too short.
+/// Rates that differ by a smaller part than this count as the same.
 const SMALLEST_DIFFERENCE: f64 = 0.1;
-/// Fewer gaps between arrivals could be alike by chance.
-const FEWEST_GAPS: usize = 5;
 /// Fewer failures than this could be a few bad inputs.
 const FAILURES_OF_A_PROBLEM: f64 = 3.0;
 
@@ -35,7 +31,8 @@ pub(super) struct Flow {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Trend {
     Shrinks {
-        per_second: f64,
+        /// If it is known well enough to give a time.
+        per_second: Option<f64>,
     },
     Grows,
     /// Many tasks came at once, too lately to tell whether more will follow.
@@ -57,15 +54,7 @@ impl Flow {
     pub(super) fn new(queue: &Queue, backlog: &Backlog, tasks: &[&SampledTask], now: Millis) -> Self {
         let window = window(queue);
         let (seconds, times) = (window as f64 / 1_000.0, now.saturating_sub(window)..=now);
-        let arrived = Vec::from_iter(tasks.iter().copied().filter(|task| times.contains(&task.record.arrived)));
-        let mut arrival_times = Vec::from_iter(arrived.iter().map(|task| task.record.arrived));
-        arrival_times.sort_unstable();
-        let gaps = Vec::from_iter(arrival_times.windows(2).map(|pair| pair[1] - pair[0]));
-        // A burst would look like a steady stream, if we didn't notice that it has stopped.
-        let has_stopped_for = |time: Millis| {
-            gaps.iter().max().zip(arrival_times.last()).is_some_and(|(gap, last)| now - last > time.max(3 * gap))
-        };
-        let arrivals = if has_stopped_for(MINUTE) { 0.0 } else { total(arrived.iter().copied()) };
+        let arrivals = Arrivals::within(&times, tasks);
         let has_left = |task: &&SampledTask| matches!(task.record.stage, Stage::Succeeded | Stage::Failed);
         let left = Vec::from_iter(tasks.iter().copied().filter(has_left).filter(|it| times.contains(&it.record.since)));
         let departures = total(left.iter().copied());
@@ -73,19 +62,22 @@ impl Flow {
         // The worker's own rate is over more tasks. It has none unless it has had a backlog to take them from.
         let has_left_all_along = left.iter().any(|task| task.record.since + window / 2 < now);
         let rate = queue.item.recent.rate(queue.now).or(has_left_all_along.then_some(departures / seconds));
-        // The number of arrivals varies by its square root, times how irregular they are. Twice that is rare.
-        let noise = 2.0 * arrivals.sqrt() * irregularity(&gaps) + unseen_arrivals(tasks);
         let can_leave = rate.map_or(departures, |rate| rate * seconds);
-        let margin = noise.max(SMALLEST_DIFFERENCE * can_leave);
-        let trend = match can_leave - arrivals {
-            difference if difference < -margin && has_stopped_for(LULL) => Trend::Burst,
+        let margin = arrivals.noise.max(SMALLEST_DIFFERENCE * can_leave);
+        // A rate over n tasks is off by about half of 1/√n. The time left is within a quarter only if the difference is
+        // four times that.
+        let margin_for_a_time = 2.0 * can_leave / departures.max(queue.item.recent.tasks() as f64).sqrt();
+        let trend = match can_leave - arrivals.tasks {
+            difference if difference < -margin && arrivals.have_paused => Trend::Burst,
             difference if difference < -margin => Trend::Grows,
             _ if rate.is_none() || backlog.lacks_ended => Trend::Unknown,
-            difference if difference > margin => Trend::Shrinks { per_second: difference / seconds },
+            difference if difference > margin => {
+                Trend::Shrinks { per_second: (difference > margin_for_a_time).then_some(difference / seconds) }
+            }
             _ => Trend::Level,
         };
         Self {
-            arrivals: arrivals / seconds,
+            arrivals: arrivals.tasks / seconds,
             departures: departures / seconds,
             trend,
             failing_with: failing_with(&left),
@@ -95,28 +87,10 @@ impl Flow {
     /// If the backlog shrinks. A task in a `Retry` wait can't be taken sooner, so the last ones add half of that wait
     /// on average. Once the wait is the longer part, we can't tell.
     pub(super) fn seconds_left(&self, count: &Count) -> Option<u64> {
-        let Trend::Shrinks { per_second } = self.trend else { return None };
+        let Trend::Shrinks { per_second: Some(per_second) } = self.trend else { return None };
         let (for_tasks, retry_wait) = (count.waiting.tasks as f64 / per_second, count.longest_retry_wait as f64 / 1e3);
         (for_tasks >= retry_wait).then(|| (for_tasks + retry_wait / 2.0).ceil() as u64)
     }
-}
-
-/// The coefficient of variation of the gaps between arrivals: 0 if they come by the clock, and 1 if by chance.
-fn irregularity(gaps: &[Millis]) -> f64 {
-    let mean = gaps.iter().sum::<Millis>() as f64 / gaps.len() as f64;
-    if gaps.len() < FEWEST_GAPS || mean == 0.0 {
-        return 1.0;
-    }
-    let variance = gaps.iter().map(|gap| (*gap as f64 - mean).powi(2)).sum::<f64>() / gaps.len() as f64;
-    (variance.sqrt() / mean).min(1.0)
-}
-
-/// How many arrivals a sample could miss. It has enough of the newest executions, but a later step of a workflow gets
-/// its tasks from older ones, of which each stands for many.
-fn unseen_arrivals(tasks: &[&SampledTask]) -> f64 {
-    let is_later_step =
-        |task: &&&SampledTask| task.execution_started > 0 && task.record.arrived > task.execution_started + MINUTE;
-    tasks.iter().filter(is_later_step).map(|task| task.weight - 1.0).fold(0.0, f64::max)
 }
 
 fn failing_with(left: &[&SampledTask]) -> Option<String> {

@@ -1,6 +1,7 @@
 //! `status`: whether each queue is healthy, when it will be done, and which executions are stuck. It shows whatever it
 //! can read.
 
+mod arrivals;
 mod blocked;
 mod console;
 mod count;

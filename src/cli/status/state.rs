@@ -203,9 +203,7 @@ fn moving(queue: &Queue, blocked: Option<&Blocked>, count: &Count, flow: &Flow) 
         Trend::Grows | Trend::Burst => State::problem("growing", and("the backlog is growing"), next),
         _ if !is_overdue => State::healthy("ok", "ok"),
         Trend::Level => State::problem("level", and("tasks come about as fast as they leave"), next),
-        Trend::Shrinks { .. } => {
-            State::healthy("shrinking", and("the backlog is shrinking, and retries will decide its end"))
-        }
+        Trend::Shrinks { .. } => State::healthy("shrinking", and("the backlog is shrinking, but its end is uncertain")),
         Trend::Unknown => State::problem(
             "no_estimate",
             and("there is no rate yet to tell how long"),

@@ -101,7 +101,7 @@ def apply_even_empty_parameters(state: dict[str, Any], data: Any, context: Any =
 
 
 def add_activity_event(execution: dict[str, Any], kind: str, details: Any = None) -> Any:
-    """An activity's task is `ActivityScheduled`, and not `TaskScheduled`. Each of its events links to the one before."""
+    """An activity's task is `ActivityScheduled`, and not `TaskScheduled`. Each event links to the one before."""
     own = (details or {}).get(f"task{kind.removeprefix('Task')}EventDetails", {})
     if ":activity:" not in own.get("resource", ""):
         return add_event(execution, kind, details)
