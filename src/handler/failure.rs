@@ -77,6 +77,8 @@ pub(crate) enum Nature {
     NotCalled,
     /// The worker did not let the task start, so its handler never ran.
     NotStarted,
+    /// The invocation ended under a task that had started late in it. An earlier start might have been enough.
+    StartedLate,
     /// The task is being requeued. The cause holds the name and cause of the original failure.
     Requeued,
 }

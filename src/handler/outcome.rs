@@ -67,7 +67,9 @@ impl Failure {
     pub(crate) fn after(self, verdict: Verdict, spec: &ActivitySpec, policy: &Policy) -> Self {
         let name = self.error();
         let has_fallback = policy.is_caught(name) && clients::can_only_be_throttle(name) && !spec.is_throttle(name);
-        if verdict == Verdict::Requeue && !has_fallback { self.requeued() } else { self }
+        // The worker chose when the task started, so that must not use up one of its retries.
+        let was_unlucky = self.nature() == Nature::StartedLate && policy.may_judge(name);
+        if (verdict == Verdict::Requeue || was_unlucky) && !has_fallback { self.requeued() } else { self }
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::failure::Nature;
 use super::{Context, Failure, names};
 use crate::admission::{Refusal, Started};
 use crate::config::settings::{TASK_SECONDS, TASK_TIMEOUT_SECONDS};
@@ -51,7 +52,8 @@ impl Context {
 
     /// The failure of a task that has reached its cutoff.
     pub(crate) fn out_of_time(&self) -> Failure {
-        let seconds = self.started().unwrap_or(self.received()).elapsed().as_secs_f64();
+        let started = self.started().unwrap_or(self.received());
+        let seconds = started.elapsed().as_secs_f64();
         let cancelled = format!("the handler was cancelled after {seconds:.1} s");
         let fix = format!("raise {TASK_SECONDS} if tasks need longer");
         match self.cutoff().map(|(_, why)| why) {
@@ -70,7 +72,10 @@ impl Context {
                 format!("{cancelled}, just before its state's timeout; raise TimeoutSeconds if tasks need longer"),
             ),
             Some(Cutoff::Deadline) | None => {
-                Failure::new(names::DEADLINE_EXCEEDED, format!("{cancelled} at the invocation's deadline; {fix}"))
+                let cause = format!("{cancelled} at the invocation's deadline; {fix}");
+                let nature =
+                    if self.scope().deadlines.is_late_start(started) { Nature::StartedLate } else { Nature::Chosen };
+                Failure::new(names::DEADLINE_EXCEEDED, cause).of_nature(nature)
             }
         }
     }

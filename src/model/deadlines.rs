@@ -14,6 +14,9 @@ pub(crate) const REPLY_MARGIN: Duration = Duration::from_millis(500);
 /// What converting between the wall clock and the monotonic one may shift a moment by.
 const CLOCK_JITTER: Duration = Duration::from_millis(50);
 
+/// A start in the first third of an invocation is early. A smaller part would let a task that hangs run many times.
+const EARLY_PART: u32 = 3;
+
 /// How long the host lets a drain run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Lifetime {
@@ -82,13 +85,19 @@ pub(crate) struct Deadlines {
     /// What a task needs from its receipt: the longest wait for its start, and its guaranteed time.
     pub(crate) time_per_task: Duration,
     reserve: Duration,
+    began: Instant,
     /// With a table: when its claim on the lease ends, unless it is renewed.
     lease_end: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Deadlines {
     pub(crate) fn new(lifetime: Lifetime, stop: Stop, time_per_task: Duration, reserve: Duration) -> Self {
-        Self { lifetime, stop, time_per_task, reserve, lease_end: Arc::default() }
+        Self { lifetime, stop, time_per_task, reserve, began: Instant::now(), lease_end: Arc::default() }
+    }
+
+    /// Whether a task that started then would have had much longer if it had started early in the invocation.
+    pub(crate) fn is_late_start(&self, started: Instant) -> bool {
+        self.lifetime.deadline().is_some_and(|deadline| started - self.began > (deadline - self.began) / EARLY_PART)
     }
 
     /// A claim that lasts to the deadline is no further bound.

@@ -19,7 +19,7 @@ fn assert_shown(page: &str, heading: &str, look: &Look) {
     let section = page.split_once(&format!("# {heading}\n")).unwrap().1.split("\n## ").next().unwrap();
     let sample = section.split_once("```text\n").expect(heading).1.split("```").next().unwrap();
     let words = |text: &str| {
-        let without_figures = text.replace(|it: char| it.is_ascii_digit(), "");
+        let without_figures = text.replace(|it: char| it.is_ascii_digit() || it == '~', "");
         Vec::from_iter(without_figures.split_whitespace().map(str::to_owned))
     };
     let (mut printed, shown) = (words(&look.text), words(sample.trim_end().trim_end_matches("...")));

@@ -36,13 +36,26 @@ async fn calls_that_are_cut_at_the_deadline_go_on_and_the_log_names_the_setting_
     let worker = backlog.worker().handler(takes_150_seconds);
     backlog.drain(&worker, secs(7_200)).await;
     assert!(!backlog.is_running());
-    // One that is unlucky at each try uses up its state's retries, as docs/runbook.md says.
-    assert!(backlog.not_succeeded() <= 640 / 100, "{}", backlog.not_succeeded());
+    assert_eq!(backlog.not_succeeded(), 0);
+    assert!(backlog.requeues().1 > 100, "only {} were requeued", backlog.requeues().1);
     assert!(!logs.with("at the invocation's deadline; raise WORKER_TASK_SECONDS").is_empty());
 
     let backlog = Backlog::of(640);
     backlog.drain(&backlog.worker().task_time(secs(151)).handler(takes_150_seconds), secs(3_600)).await;
     assert_eq!(backlog.not_succeeded(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_input_that_no_invocation_is_long_enough_for_still_fails() {
+    let backlog = Backlog::of(2_000);
+    let worker = backlog.worker().concurrency(10).handler(async |input: Value, _| {
+        sleep(secs(if input["number"].as_u64().unwrap() % 500 == 7 { 800 } else { 20 })).await;
+        Ok(())
+    });
+    backlog.drain(&worker, secs(6 * 3_600)).await;
+    println!("all ended after {:?}, with {:?} requeues", backlog.rig.elapsed(), backlog.requeues());
+    assert_eq!(backlog.not_succeeded(), 4);
+    assert_eq!(backlog.rig.failure(backlog.executions[7]).0, "Worker.DeadlineExceeded");
 }
 
 #[tokio::test(start_paused = true)]

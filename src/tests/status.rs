@@ -101,7 +101,7 @@ async fn failures_are_told_apart_by_what_becomes_of_them() {
     let failing = |error: &'static str| (0..).map(move |number| json!({"number": number, "error": error}));
     let queue = Observed::new([], 1, |worker| worker);
     let (looks, _) = queue.observe((2.0, failing("InvalidOrder")), [100], || true).await;
-    looks[0].assert_state("failing", &["InvalidOrder", "`redrive --worker shop-worker`"]);
+    looks[0].assert_state("failing", &["InvalidOrder", "`redrive --error InvalidOrder --worker shop-worker`"]);
 
     let queue = Observed::new(failing("KeyError").take(100), 1, |worker| worker.concurrency(4));
     queue.looks([20, 400]).await.iter().for_each(|look| look.assert_state("breaker", &["KeyError", "`resume sample "]));

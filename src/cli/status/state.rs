@@ -152,7 +152,7 @@ fn not_counted(queue: &Queue) -> State {
 
 fn failing(queue: &Queue, flow: &Flow) -> Option<State> {
     let error = flow.failing_with.as_ref()?;
-    let [pause, redrive] = [queue.command(&["pause", queue.name]), queue.command(&["redrive"])];
+    let [pause, redrive] = [queue.command(&["pause", queue.name]), queue.command(&["redrive", "--error", error])];
     let next = format!("If that is unexpected, run {pause} and fix the cause. Then resume, and run {redrive}.");
     Some(State::problem("failing", format!("most tasks are failing, with {error}"), next))
 }
@@ -218,7 +218,7 @@ fn with_warnings(queue: &Queue, state: State) -> State {
         (Some(machine), _) => (
             "unwatched",
             format!("the state machine {} is not watched", machine.name()),
-            format!("Add it to {WATCH_ARNS} and deploy, or its tasks can wait an hour."),
+            format!("Add it to {WATCH_ARNS} and deploy. Its tasks can wait an hour, and they turn requeues off."),
         ),
         (None, Some(warning)) => ("warning", "its set-up has a problem".to_owned(), format!("Fix this: {warning}")),
         (None, None) => return state,
