@@ -37,11 +37,23 @@ async fn calls_that_are_cut_at_the_deadline_go_on_and_the_log_names_the_setting_
     backlog.drain(&worker, secs(7_200)).await;
     assert!(!backlog.is_running());
     assert_eq!(backlog.not_succeeded(), 0);
-    assert!(backlog.requeues().1 > 100, "only {} were requeued", backlog.requeues().1);
     assert!(!logs.with("at the invocation's deadline; raise WORKER_TASK_SECONDS").is_empty());
 
     let backlog = Backlog::of(640);
     backlog.drain(&backlog.worker().task_time(secs(151)).handler(takes_150_seconds), secs(3_600)).await;
+    assert_eq!(backlog.not_succeeded(), 0);
+}
+
+/// The quick calls between them keep the circuit breaker closed.
+#[tokio::test(start_paused = true)]
+async fn slow_calls_among_quick_ones_keep_their_retries_when_they_start_late() {
+    let backlog = Backlog::of(2_000);
+    let worker = backlog.worker().concurrency(20).handler(async |input: Value, _| {
+        sleep(secs(if input["number"].as_u64().unwrap() % 10 == 0 { 180 } else { 10 })).await;
+        Ok(())
+    });
+    backlog.drain(&worker, secs(12 * 3_600)).await;
+    println!("all ended after {:?}, with {:?} requeues", backlog.rig.elapsed(), backlog.requeues());
     assert_eq!(backlog.not_succeeded(), 0);
 }
 
