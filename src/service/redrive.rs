@@ -14,9 +14,9 @@ use crate::model::Arn;
 
 /// Where quotas are smallest, these allow 100 and 2 a second, 400 and 20, and 800 and 150.
 const LISTS: Quota = Quota { burst: 60, gap: Duration::from_secs(1) };
-pub(crate) const HISTORIES: Quota = Quota { burst: 300, gap: Duration::from_millis(67) };
+pub(crate) const HISTORIES: Quota = Quota { burst: 360, gap: Duration::from_millis(55) };
 /// With no burst, since each redrive also wakes the worker.
-pub(crate) const REDRIVES: Quota = Quota { burst: 1, gap: Duration::from_millis(20) };
+pub(crate) const REDRIVES: Quota = Quota { burst: 1, gap: Duration::from_millis(8) };
 /// Room for the aborted branches between an execution's end and its cause.
 const LAST_EVENTS: i32 = 200;
 

@@ -49,7 +49,7 @@ async fn calls_that_are_cut_at_the_deadline_go_on_and_the_log_names_the_setting_
 async fn slow_calls_among_quick_ones_keep_their_retries_when_they_start_late() {
     let backlog = Backlog::of(2_000);
     let worker = backlog.worker().concurrency(20).handler(async |input: Value, _| {
-        sleep(secs(if input["number"].as_u64().unwrap() % 10 == 0 { 180 } else { 10 })).await;
+        sleep(secs(if input["number"].as_u64().unwrap().is_multiple_of(10) { 180 } else { 10 })).await;
         Ok(())
     });
     backlog.drain(&worker, secs(12 * 3_600)).await;

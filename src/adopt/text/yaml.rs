@@ -6,9 +6,8 @@ use super::tree::{Entry, Layout, Node, Shape};
 
 /// The text has been read as a value before, which bounds its depth.
 pub(super) fn tree(text: &str) -> Result<Node, String> {
-    let events: Result<Vec<_>, _> = Parser::new_from_str(text).collect();
-    let mut events = events.map_err(|error| format!("it can't be read as YAML: {error}"))?;
-    events.retain(|(event, _)| {
+    // An error ends the events early, which leaves the tree unfinished.
+    let events = Parser::new_from_str(text).map_while(Result::ok).filter(|(event, _)| {
         use Event::*;
         matches!(
             event,
@@ -20,20 +19,20 @@ pub(super) fn tree(text: &str) -> Result<Node, String> {
                 | MappingEnd { .. }
         )
     });
-    let mut reader = Reader { text, events: events.into_iter().peekable() };
-    reader.node(0).map(|(node, _)| node).ok_or_else(|| "it holds no YAML value".to_owned())
+    let mut reader = Reader { text, events: events.peekable() };
+    reader.node(0).map(|(node, _)| node).ok_or_else(|| "it can't be read as YAML".to_owned())
 }
 
-struct Reader<'a> {
+struct Reader<'a, Events: Iterator> {
     text: &'a str,
-    events: std::iter::Peekable<std::vec::IntoIter<(Event<'a>, Span)>>,
+    events: std::iter::Peekable<Events>,
 }
 
 fn offset(marker: Marker) -> usize {
     marker.byte_offset().expect("a parser of a str should know byte offsets")
 }
 
-impl Reader<'_> {
+impl<'a, Events: Iterator<Item = (Event<'a>, Span)>> Reader<'a, Events> {
     /// The next value, which begins no sooner than `from`, and its text if it is a scalar.
     fn node(&mut self, from: usize) -> Option<(Node, String)> {
         let (event, span) = self.events.next()?;
