@@ -8,6 +8,7 @@ use super::blocked::Reason;
 use super::core::{Core, QueueId};
 use super::lanes::Stage;
 use super::limiter::{Demand, Limiter};
+use crate::config::Limits;
 use crate::config::settings::GROUP_TASKS_PER_SECOND;
 use crate::lease::{BlockedReason, Digest, MOST_GROUP_STARTS, Millis, Now, Pause, Window, time_of};
 
@@ -35,6 +36,9 @@ pub(crate) struct QueueState {
     pub(crate) rate_gap_end: Option<Instant>,
     pub(crate) has_no_units: bool,
     pub(crate) has_too_many_groups: bool,
+    /// Its own limits, with an operator's overrides.
+    pub(crate) limits: Limits,
+    pub(crate) resumed_at: Millis,
 }
 
 impl Core {
@@ -52,6 +56,8 @@ impl Core {
             rate_gap_end: with_set_rate.filter_map(Limiter::successors_first_start).max(),
             has_no_units: queue.limiter.state.units.are_never_found(pointers) && self.counts_units(id),
             has_too_many_groups: queue.groups.has_too_many_starts(),
+            limits: queue.limiter.limits(),
+            resumed_at: queue.limiter.state.operator.resumed_at,
         }
     }
 

@@ -9,7 +9,7 @@ use super::parse::seconds;
 use super::pause::Activities;
 use crate::config::Limits;
 use crate::config::settings::UNITS_KEY;
-use crate::lease::{Clock, Overrides, ScopeState, millis, time_of};
+use crate::lease::{Clock, Item, Overrides, ScopeState, millis, time_of};
 use crate::worker::Builder;
 
 #[derive(clap::Args)]
@@ -49,7 +49,11 @@ pub(super) async fn run(builder: Builder, options: &Options) -> CliResult {
         let change = |state: &mut ScopeState| {
             if options.reset { reset(state) } else { set(state, wanted, options.seconds, target) }
         };
-        print(format_args!("{target}: {}", fleet.edit(target, |item| target.edit(item, change)).await?))?;
+        let edit = |item: &mut Item| {
+            item.forget_rate();
+            target.edit(item, change)
+        };
+        print(format_args!("{target}: {}", fleet.edit(target, edit).await?))?;
     }
     Ok(())
 }

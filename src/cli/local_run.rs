@@ -185,11 +185,19 @@ impl Verdict {
 fn judge(execution: &Execution) -> (Verdict, String) {
     match (execution.ending(), &execution.stage) {
         (Some(Ending::Succeeded { output }), _) => (Verdict::Succeeded, one_line(output)),
-        (Some(Ending::Failed { error, cause }), _) => (Verdict::Failed, one_line(&format!("{error}: {cause}"))),
+        (Some(Ending::Failed { error, cause }), _) => {
+            (Verdict::Failed, one_line(&format!("{error}: {}", message_of(cause))))
+        }
         (_, Stage::Started { .. }) => (Verdict::Open, "its job is still running, or it was deferred".to_owned()),
         (_, Stage::AwaitingRetry) => (Verdict::Requeued, "its state's Retry rule will queue it again".to_owned()),
         _ => (Verdict::NotRun, "it is still in the queue".to_owned()),
     }
+}
+
+/// A runtime client's cause is JSON with the stack trace, which the client has already printed in a readable form.
+fn message_of(cause: &str) -> String {
+    let thrown: serde_json::Value = serde_json::from_str(cause).unwrap_or_default();
+    thrown["errorMessage"].as_str().unwrap_or(cause).to_owned()
 }
 
 fn show(number: usize, execution: &Execution, verdict: Verdict, result: &str) -> String {

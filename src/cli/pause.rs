@@ -48,6 +48,7 @@ pub(super) async fn resume(builder: Builder, activities: &Activities, force: boo
         let resumed = what_resume_ends(&item.back_pressure, target.group(), now);
         item.back_pressure.resume(target.group(), now);
         item.crashes.suspects.clear();
+        item.forget_rate();
         let lease = if force { Some(free_lease(item, now)) } else { describe_lease(item, now) };
         format!("{resumed}{}", lease.map(|lease| format!(". {lease}")).unwrap_or_default())
     })
@@ -77,7 +78,9 @@ async fn name_paused_limits(fleet: &Fleet, activities: &Activities) -> CliResult
 
 async fn wake(fleet: &Fleet, has_others: bool) -> CliResult {
     let Some(function) = &fleet.function else {
-        return print("The next scheduled invocation or wake-up will drain the queue.");
+        return print(
+            "A running worker goes on within 10 s. Otherwise the next scheduled invocation or wake-up will drain the queue.",
+        );
     };
     match deployed::wake(function).await {
         Ok(()) if has_others => print(format_args!("Woke the worker of {}.", fleet.config.activities[0].arn.name())),
@@ -150,7 +153,7 @@ fn describe_lease(item: &Item, now: Millis) -> Option<String> {
     }
     let holder = item.live_holder(now)?;
     Some(format!(
-        "{:?} holds the lease until {}, and no other worker polls while it does. If that worker is dead, \
+        "{:?} holds the lease until {}, and is renewing it as a healthy worker does. If you know that it has just died, \
          `resume --force` frees the lease",
         holder.owner,
         time_of(holder.expires)

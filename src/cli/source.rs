@@ -19,7 +19,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    #[cfg(test)]
+    #[cfg(all(test, feature = "cli"))]
     pub(super) fn of_worker(function: &str) -> Self {
         Self { worker: Some(function.to_owned()), stack: None }
     }

@@ -68,7 +68,7 @@ pub(crate) enum BreakerSetting {
     On,
 }
 
-/// A number of failures, or `on`.
+/// A number of failures, `on` or `off`.
 pub(crate) struct CountOrOn {
     pub(super) most: usize,
 }
@@ -81,7 +81,8 @@ impl Kind for CountOrOn {
             Ok(0) => Ok(BreakerSetting::Off),
             Ok(failures) => Ok(BreakerSetting::AfterFailures(failures)),
             Err(_) if text.eq_ignore_ascii_case("on") => Ok(BreakerSetting::On),
-            Err(fix) => Err(format!("{fix}, or the word on")),
+            Err(_) if text.eq_ignore_ascii_case("off") => Ok(BreakerSetting::Off),
+            Err(fix) => Err(format!("{fix}, or on or off")),
         }
     }
 }

@@ -25,6 +25,7 @@ pub(crate) use activity::{ActivitySpec, Batch, Program, ProgramKind};
 pub(crate) use contract::{Contract, Contracts};
 pub(crate) use echo::Echo;
 pub(crate) use entries::Override;
+#[cfg(feature = "main")]
 pub(crate) use kinds::BreakerSetting;
 pub(crate) use limits::{LONGEST_WAIT_FOR_TURN, Limits};
 pub(crate) use live::{LivePolicies, LivePolicy, Policies};

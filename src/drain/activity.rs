@@ -23,7 +23,7 @@ use crate::config::ActivitySpec;
 use crate::config::settings::UNITS_KEY;
 use crate::handler::Scope;
 use crate::jobs::{OpenJobs, counted};
-use crate::lease::{Now, PauseKind};
+use crate::lease::Now;
 use crate::model::{Deadlines, Error, ErrorKind};
 use crate::service::{ServiceFault, Task};
 use crate::task::{Ended, TaskRunner};
@@ -150,9 +150,7 @@ impl ActivityDrain {
             false => self.polling.end(drain, &self.runner),
         };
         self.progress.set_blocked_by(slots_blocked_by.or(self.blocked.current()), now.instant);
-        if state.pause.as_ref().is_some_and(|pause| pause.kind == PauseKind::Operator) {
-            self.progress.ran_dry();
-        }
+        self.progress.apply_state(&state);
         // Just after its last poll, a holder has a lease to hand over and a standby no more reason to wait.
         let last_poll = budget.last_poll().filter(|at| *at >= now.instant && drain.host.has_leases());
         let for_hand_over = last_poll.map(|at| at + Duration::from_millis(1));

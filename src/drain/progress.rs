@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::admission::Reason;
-use crate::lease::{NOT_HELD, Now, Recent};
+use crate::admission::{QueueState, Reason};
+use crate::config::Limits;
+use crate::lease::{Millis, NOT_HELD, Now, PauseKind, Recent};
 use crate::task::report::Delivery;
 
 /// Under a backlog, a poll brings its task sooner.
@@ -18,11 +19,13 @@ pub(super) struct Progress {
     blocked_by: (Option<Reason>, Instant),
     /// The time before that which `recent` has yet to get.
     held: Vec<(Option<Reason>, Duration)>,
+    /// The limits that the rate is measured under, and the time of the last `resume` before it.
+    conditions: Option<(Limits, Millis)>,
 }
 
 impl Progress {
     pub(super) fn new(now: Instant) -> Self {
-        Self { recent: None, blocked_by: (None, now), held: Vec::new() }
+        Self { recent: None, blocked_by: (None, now), held: Vec::new(), conditions: None }
     }
 
     /// `stored` is there while this worker is the holder.
@@ -44,7 +47,17 @@ impl Progress {
         }
     }
 
-    /// No task waits or is held, or an operator has stopped the work.
+    /// The rate so far says nothing about the rate after a stop, or under other limits. The API's own pauses are part
+    /// of the rate.
+    pub(super) fn apply_state(&mut self, state: &QueueState) {
+        let conditions = (state.limits, state.resumed_at);
+        let has_changed = self.conditions.replace(conditions).is_some_and(|before| before != conditions);
+        if has_changed || state.pause.as_ref().is_some_and(|pause| pause.kind != PauseKind::Api) {
+            self.ran_dry();
+        }
+    }
+
+    /// No task waits or is held, so the measurement starts again with the next one.
     pub(super) fn ran_dry(&mut self) {
         if let Some(recent) = self.recent.as_mut().filter(|recent| recent.timed_until.is_some()) {
             Arc::make_mut(recent).ran_dry();

@@ -16,6 +16,9 @@ const LONGEST_STRETCH: Millis = 3_600_000;
 /// Fewer tasks than this can't show that the rate has changed.
 #[cfg(feature = "main")]
 const TASKS_FOR_A_RATE: u64 = 10;
+/// After a pause, the worker takes about a quarter of this to speed up.
+#[cfg(feature = "main")]
+const TIME_TO_SETTLE: Millis = 20_000;
 /// A write is billed by the item's size.
 const MOST_NAMES: usize = 5;
 const MAX_NAME_BYTES: usize = 60;
@@ -103,6 +106,14 @@ impl Recent {
     }
 }
 
+#[cfg(feature = "main")]
+impl super::Item {
+    /// For an operator's change, after which tasks leave at another rate.
+    pub(crate) fn forget_rate(&mut self) {
+        std::sync::Arc::make_mut(&mut self.recent).ran_dry();
+    }
+}
+
 /// What `status` reads.
 #[cfg(feature = "main")]
 impl Recent {
@@ -119,8 +130,12 @@ impl Recent {
         self.stretches().map(|it| it.time).sum()
     }
 
-    /// How many tasks the rate rests on.
-    pub(crate) fn tasks(&self) -> u64 {
+    /// How many tasks the rate rests on. None count until the worker has had time to speed up.
+    pub(crate) fn tasks_of_settled_rate(&self) -> u64 {
+        if self.time() < TIME_TO_SETTLE { 0 } else { self.tasks() }
+    }
+
+    fn tasks(&self) -> u64 {
         self.stretches().map(|it| it.tasks).sum()
     }
 

@@ -96,6 +96,23 @@ struct Listed {
     has_all_ended: bool,
 }
 
+/// What the histories of one source show about its next executions.
+#[derive(Default)]
+struct Seen {
+    ended: usize,
+    /// By activity. One that only running executions have used has 0.
+    tasks_of_ended: BTreeMap<String, usize>,
+}
+
+impl Seen {
+    fn add(&mut self, history: &History, has_ended: bool) {
+        self.ended += usize::from(has_ended);
+        for task in &history.tasks {
+            *self.tasks_of_ended.entry(task.activity.clone()).or_default() += usize::from(has_ended);
+        }
+    }
+}
+
 struct Census<'a> {
     service: &'a Aws,
     began: Instant,
@@ -171,13 +188,12 @@ impl Census<'_> {
         }
 
         let mut map_runs = Vec::new();
-        let mut activities = vec![BTreeSet::new(); lists.len()];
+        let mut seen = Vec::from_iter(lists.iter().map(|_| Seen::default()));
         for ((position, stratum), histories) in strata.iter().zip(read) {
-            let tasks = histories.iter().flat_map(|(_, history)| &history.tasks);
-            activities[*position].extend(tasks.map(|task| task.activity.clone()));
+            histories.iter().for_each(|(execution, history)| seen[*position].add(history, !is_running(execution)));
             map_runs.extend(backlog.add(&lists[*position].source, stratum.size, histories));
         }
-        lists.iter().zip(activities).for_each(|(listed, activities)| backlog.add_pending(listed, &activities));
+        lists.iter().zip(seen).for_each(|(listed, seen)| backlog.add_pending(listed, &seen));
         map_runs
     }
 
@@ -273,12 +289,13 @@ impl Backlog {
         map_runs
     }
 
-    /// We assume that a Map's later children will use the `activities` that its other children have used.
-    fn add_pending(&mut self, listed: &Listed, activities: &BTreeSet<String>) {
+    /// We assume that a Map's later children will be like those that were `seen`.
+    fn add_pending(&mut self, listed: &Listed, seen: &Seen) {
         let Some(run) = listed.source.map_run.as_ref().filter(|_| listed.pending > 0) else { return };
-        self.is_partial |= activities.is_empty();
-        self.tasks.extend(activities.iter().map(|activity| SampledTask {
-            record: TaskRecord::new(activity, listed.pending, Stage::NotScheduled, run.started),
+        let later = |tasks| task_history::tasks_to_come(listed.pending, tasks, seen.ended);
+        self.is_partial |= seen.tasks_of_ended.is_empty();
+        self.tasks.extend(seen.tasks_of_ended.iter().map(|(activity, tasks)| SampledTask {
+            record: TaskRecord::new(activity, later(*tasks), Stage::NotScheduled, run.started),
             execution: run.parent.clone(),
             execution_started: run.started,
             weight: listed.source.weight,

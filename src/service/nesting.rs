@@ -33,7 +33,10 @@ pub(super) struct Block {
     has_exited: bool,
     /// Of a Map: when it first started, in milliseconds since 1970.
     pub(super) started: Option<u64>,
-    /// Of a Map: the items of its latest attempt that have not begun.
+    /// The id of its latest `…StateStarted` event.
+    pub(super) attempt_started: i64,
+    /// Of a Map: the items of its latest attempt that have begun, and those that have not.
+    pub(super) items_begun: usize,
     items_left: usize,
 }
 
@@ -63,6 +66,7 @@ impl Nesting {
             MapStateEntered | ParallelStateEntered => self.enter(kind, current, event),
             MapStateStarted | ParallelStateStarted => self.start_attempt(kind, current, event),
             MapIterationStarted => {
+                self.blocks[current].items_begun += 1;
                 self.blocks[current].items_left = self.blocks[current].items_left.saturating_sub(1);
                 current
             }
@@ -99,6 +103,7 @@ impl Nesting {
         if block.entered != event.previous_event_id {
             block.abandoned_at = event.id;
         }
+        (block.attempt_started, block.items_begun) = (event.id, 0);
         if let Some(details) = &event.map_state_started_event_details {
             block.items_left = details.length.try_into().unwrap_or(0);
             block.started.get_or_insert(time_of(event));

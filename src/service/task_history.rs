@@ -7,6 +7,9 @@ use aws_sdk_sfn::types::{HistoryEvent, HistoryEventType};
 use super::nesting::{Nesting, time_of};
 use crate::model::states::{NOT_CALLED, REQUEUED, TIMEOUT};
 
+/// With fewer items, the ones that are still running would hide how many tasks each has.
+const FEWEST_ITEMS: usize = 5;
+
 #[derive(Default)]
 pub(super) struct History {
     pub(super) tasks: Vec<TaskRecord>,
@@ -83,8 +86,8 @@ pub(super) fn read(events: &[HistoryEvent]) -> History {
     let items_left = nesting.items_left(events);
 
     let mut history = History::default();
-    // We assume that the items that are left will use the activities that the Map's other items have used.
-    let mut later_tasks = BTreeMap::new();
+    // For each Map and activity: when the Map started, and the tasks of its latest attempt.
+    let mut tasks_of_maps = BTreeMap::new();
     for (mut task, last_event) in follow_tasks(events) {
         task.arrived = map_started(last_event).unwrap_or(task.arrived);
         let is_abandoned = nesting.is_abandoned(last_event);
@@ -93,19 +96,31 @@ pub(super) fn read(events: &[HistoryEvent]) -> History {
             Stage::Queued | Stage::Taken if is_abandoned || followed.contains(&last_event.id) => Stage::Abandoned,
             stage => stage,
         };
-        for (map, items) in nesting.blocks_of(last_event).filter_map(|id| items_left.get_key_value(&id)) {
-            let later = || TaskRecord::new(&task.activity, *items, Stage::NotScheduled, task.arrived);
-            later_tasks.entry((*map, task.activity.clone())).or_insert_with(later);
+        for map in nesting.blocks_of(last_event).filter(|id| items_left.contains_key(id)) {
+            let (_, tasks) = tasks_of_maps.entry((map, task.activity.clone())).or_insert((task.arrived, 0));
+            *tasks += usize::from(last_event.id > nesting.blocks[map].attempt_started);
         }
         history.tasks.push(task);
     }
-    history.tasks.extend(later_tasks.into_values());
+    for ((map, activity), (arrived, tasks)) in tasks_of_maps {
+        let later = tasks_to_come(items_left[&map], tasks, nesting.blocks[map].items_begun);
+        history.tasks.push(TaskRecord::new(&activity, later, Stage::NotScheduled, arrived));
+    }
 
     for event in events.iter().filter(|event| !followed.contains(&event.id) && !nesting.is_abandoned(event)) {
         let run = map_run_of(event).map(|arn| MapRun { arn: arn.to_owned(), started: time_of(event) });
         history.map_runs.extend(run);
     }
     history
+}
+
+/// We assume that a Map's items that are left will have as many tasks each as the `items_seen` had. Until enough have
+/// been seen, we assume the likeliest number, which is one.
+pub(super) fn tasks_to_come(items_left: usize, tasks_seen: usize, items_seen: usize) -> usize {
+    if items_seen < FEWEST_ITEMS {
+        return items_left;
+    }
+    (items_left * tasks_seen.max(1)).div_ceil(items_seen)
 }
 
 /// Each task as its own events leave it, with the last of those.
@@ -196,6 +211,17 @@ mod tests {
         assert_eq!(waiting(&events[..6]), (vec![(Stage::Queued, 5), (Stage::Queued, 6)], ITEMS - 2));
         assert_eq!(waiting(&events), (vec![(Stage::Queued, 12)], ITEMS - 1));
         assert!(read(&events).tasks.iter().all(|task| task.arrived == 2_000));
+    }
+
+    #[test]
+    fn the_items_that_are_left_count_for_as_many_tasks_as_the_others_had() {
+        let item = |number: usize, tasks: usize| {
+            let first = 3 + number * (1 + tasks);
+            format!("MapIterationStarted<2 {}", format!("ActivityScheduled<{first} ").repeat(tasks))
+        };
+        let map = |items: String| history(&format!("MapStateEntered<0 MapStateStarted<1 {items}"));
+        assert_eq!(waiting(&map((0..5).map(|number| item(number, 2)).collect())).1, 2 * (ITEMS - 5));
+        assert_eq!(waiting(&map(item(0, 1) + &"MapIterationStarted<2 ".repeat(4))).1, 1);
     }
 
     #[test]

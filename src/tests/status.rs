@@ -6,6 +6,8 @@ use tokio::time::sleep;
 use super::backlog::numbered;
 use super::observed::{Observed, more_inputs, of_tenant};
 use super::rig::secs;
+use crate::config::Limits;
+use crate::lease::{Pause, ScopeState};
 use crate::worker::Builder;
 
 #[tokio::test(start_paused = true)]
@@ -109,4 +111,48 @@ async fn failures_are_told_apart_by_what_becomes_of_them() {
     let queue = Observed::new(failing("RateLimitError").take(1), 1, |worker| worker);
     let (looks, _) = queue.observe((3.0, more_inputs()), [900], || true).await;
     looks[0].assert_state("retrying", &["1 task is waiting for a retry, after RateLimitError"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_on_top_of_a_stream_is_not_called_growth() {
+    let queue = Observed::new(numbered(0..700), 1, |worker| worker.tasks_per_second(5.0));
+    queue.observe((0.5, more_inputs()), [30, 50], || true).await.0.iter().for_each(|it| it.assert_state("burst", &[]));
+
+    let queue = Observed::new(numbered(0..90), 50, |worker| worker.concurrency(4));
+    let (looks, end) = queue.observe((80.0, more_inputs()), [330], || queue.waiting() <= 1).await;
+    looks[0].assert_ends_at_about(end);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_an_operators_change_the_old_rate_counts_no_longer() {
+    type Change = fn(&mut ScopeState, u64);
+    let changes: [(Change, &str); 3] = [
+        (
+            |scope, now| {
+                scope.operator.overrides.set(Limits { tasks_per_second: Some(1.0), ..Limits::default() }, None, now)
+            },
+            "1 a second",
+        ),
+        (
+            |scope, now| scope.operator.overrides.set(Limits { concurrency: Some(2), ..Limits::default() }, None, now),
+            "2 at once",
+        ),
+        (|scope, now| scope.operator.pause = Some(Pause::by_operator(Some(now + 15_000))), "its limit of 8 a second"),
+    ];
+    for (change, words) in changes {
+        let queue = Observed::new(numbered(0..2_500), 1, |worker| worker.tasks_per_second(8.0));
+        let rig = &queue.backlog.rig;
+        let operate = async {
+            sleep(secs(86)).await;
+            rig.edit_item(rig.stack.activity.as_str(), |item| {
+                change(&mut item.back_pressure.scope, rig.host(None).clock.now());
+                item.forget_rate();
+            });
+        };
+        let observe = queue.observe((1.0, std::iter::empty()), [90, 98, 114, 170], || queue.waiting() == 0);
+        let ((looks, end), ()) = tokio::join!(observe, operate);
+        looks.iter().filter(|it| !it.status["seconds_left"].is_null()).for_each(|it| it.assert_ends_at_about(end));
+        assert!(looks.iter().all(|look| !look.text.contains("the API's pace")));
+        looks[3].assert_state("draining", &[words]);
+    }
 }

@@ -60,6 +60,7 @@ fn the_demo_shows_a_traceback_line_by_line() {
     let errors = demo.stderr.lines().filter(|line| line.contains(" ERROR "));
     let lines = Vec::from_iter(errors.map(|line| line.split_once("}: ").unwrap().1));
     assert_eq!(lines, ["[ERROR] KeyError: 'a'", "Traceback:", "  File \"app.py\" [2J"], "{demo:?}");
+    run(binary(&["demo", "-"]).env("WORKER_RUNTIME", client()), "\"throw\"").assert_prints(&["Mine: why\n"]);
 }
 
 #[test]

@@ -41,9 +41,12 @@ pub(super) fn find(queue: &Queue, is_empty: bool) -> Option<Blocked> {
         return blocked(Reason::Concurrency, format!("{open_jobs} open jobs are using all the slots"), None);
     }
     let as_stored = |BlockedReason { reason, detail }| Some(Blocked { reason, detail, until: None });
+    // A holder may have stored these while it was waiting for the lease, or before a pause ended.
+    let is_over = |stored: &BlockedReason| {
+        [Reason::NotHolder, Reason::Paused, Reason::Breaker].iter().any(|reason| stored.reason == reason.name())
+    };
     match item.blocked.clone() {
-        // A holder may have stored this while it was waiting for the lease.
-        stored if queue.has_holder() => as_stored(stored.filter(|it| it.reason != Reason::NotHolder.name())?),
+        stored if queue.has_holder() => as_stored(stored.filter(|stored| !is_over(stored))?),
         Some(stored) if stored.reason == BlockedReason::ERROR => {
             let detail = format!("the last worker that held the lease stopped: {}", stored.detail);
             as_stored(BlockedReason { detail, ..stored })

@@ -60,7 +60,7 @@ pub(super) fn of_queue(status: &Status, depth: Depth) -> Vec<String> {
         let mut failures = Vec::from_iter(&status.failures);
         failures.sort_by_key(|(_, count)| Reverse(**count));
         let each = Vec::from_iter(failures.iter().map(|(name, count)| format!("{count} with {name}")));
-        lines.add("failed", format!("{}, since {since}", each.join(", ")));
+        lines.add("failed", format!("{} since {since}, counting each try but no requeue", each.join(", ")));
     }
     if depth == Depth::Everything || !status.state.is_held {
         lines.add_list("errors", &status.conclusions, |conclusion| vec![conclusion.clone()]);
@@ -113,7 +113,7 @@ fn group(GroupStatus { value, limits, pause, breaker_open, pace, window }: &Grou
 }
 
 fn learned_rate(per_second: f64) -> String {
-    format!("{per_second:.2} calls a second, learned from throttles")
+    format!("{per_second:.2} calls a second, learned from the calls that failed")
 }
 
 fn add_lease(lines: &mut Lines, status: &Status) {

@@ -35,7 +35,7 @@ pub(super) fn find(queue: &Queue, blocked: Option<&Blocked>, count: &Count) -> L
     if (is(Reason::Rate) && is_rate_learned)
         || (is(Reason::Concurrency) && is_concurrency_learned)
         || (is(Reason::NamedLimit) && is_share_learned)
-        || is(Reason::Paused)
+        || (is(Reason::Paused) && (scope.has_learned_limit() || queue.pause().is_some()))
     {
         return limiting("at the API's pace", "Start fewer executions, or have the API's own limit raised.");
     }
@@ -76,6 +76,9 @@ pub(super) fn find(queue: &Queue, blocked: Option<&Blocked>, count: &Count) -> L
                 "at a tenant's limit",
                 format!("If the API allows more, raise that tenant's limit with {command}."),
             )
+        }
+        _ if is(Reason::NotHolder) => {
+            limiting("no worker is running just now", "The next scheduled invocation should start one within a minute.")
         }
         _ => Limiting {
             text: None,

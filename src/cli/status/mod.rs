@@ -74,7 +74,16 @@ pub(super) async fn run(builder: Builder, options: Options) -> CliResult {
 
 fn show(report: &Report, options: &Options) -> CliResult {
     let depth = if options.details { Depth::Everything } else { Depth::Problem };
-    print(if options.json { serde_json::to_string(report)? } else { as_text(report, depth) })
+    print(if options.json { in_ascii(&serde_json::to_string(report)?) } else { as_text(report, depth) })
+}
+
+/// JSON allows characters that a terminal would act on, such as those that turn the direction of the text.
+fn in_ascii(json: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii() && !byte.is_ascii_control() => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escape).collect()
 }
 
 fn as_text(report: &Report, depth: Depth) -> String {
@@ -92,10 +101,21 @@ fn as_text(report: &Report, depth: Depth) -> String {
 }
 
 /// What `status --worker shop-worker` would print on this clock, with `--json` and without.
-#[cfg(test)]
+#[cfg(all(test, feature = "cli"))]
 pub(crate) async fn printed(builder: Builder, clock: Clock) -> (serde_json::Value, String) {
     let fleets = Fleet::find(builder, &Source::default()).await.unwrap();
     let search = search::find_users(&crate::service::aws::Aws::new(fleets[0].sdk.clone()), &fleets[0].config).await;
     let report = reading::read(&fleets, &search, &Source::of_worker("shop-worker"), clock).await;
     (serde_json::to_value(&report).unwrap(), as_text(&report, Depth::Problem))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escaped_json_reads_the_same() {
+        let value = serde_json::json!({"é": "\u{9b}\u{202e}\u{7f}\\😀"});
+        let json = super::in_ascii(&value.to_string());
+        assert!(json.bytes().all(|byte| byte.is_ascii_graphic()), "{json}");
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), value);
+    }
 }

@@ -125,6 +125,7 @@ fn stopped_tenants(queue: &Queue) -> Option<State> {
     let can_be_typed = !name.ends_with('…') && name.chars().all(|it| it.escape_debug().len() <= 2 && !it.is_control());
     let value = if can_be_typed { name } else { "VALUE" };
     let (_, why, next) = why_stopped(queue, state, &queue.command(&["resume", queue.name, "--group", value]))?;
+    let next = if can_be_typed { next } else { format!("{next} For VALUE, put the tenant's whole key.") };
     let text = match stopped.len() {
         1 => format!("tenant {name:?} is paused{why}"),
         count => format!("{count} tenants are paused, such as {name:?}{why}"),
@@ -204,11 +205,9 @@ fn moving(queue: &Queue, blocked: Option<&Blocked>, count: &Count, flow: &Flow) 
         _ if !is_overdue => State::healthy("ok", "ok"),
         Trend::Level => State::problem("level", and("tasks come about as fast as they leave"), next),
         Trend::Shrinks { .. } => State::healthy("shrinking", and("the backlog is shrinking, but its end is uncertain")),
-        Trend::Unknown => State::problem(
-            "no_estimate",
-            and("there is no rate yet to tell how long"),
-            "Run this again in a few minutes.",
-        ),
+        Trend::Unknown => {
+            State::problem("no_estimate", and("there is no rate yet to tell how long"), "Run this again in a minute.")
+        }
     }
 }
 

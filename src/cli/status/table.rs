@@ -24,11 +24,13 @@ fn row(status: &Status) -> [String; 7] {
         format!("{about}{}{or_more}", number(waiting.tasks))
     });
     let oldest = status.waiting.map(|_| status.oldest.first().map_or("-".to_owned(), |it| span(it.seconds)));
+    // Both counts are uncertain together, since a task that the worker has taken belongs to one or the other.
+    let about = if status.waiting.is_some_and(|waiting| waiting.estimate) { "~" } else { "" };
     [
         one_line(status.label),
         or_unknown(waiting),
         or_unknown(oldest),
-        format!("{}/{}", or_unknown(status.running.map(number)), status.slots),
+        format!("{about}{}/{}", or_unknown(status.running.map(number)), status.slots),
         or_unknown(status.arrivals_per_second.map(rate)),
         or_unknown(status.departures_per_second.map(rate)),
         one_line(&status.state.text),

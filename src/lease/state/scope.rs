@@ -35,7 +35,7 @@ pub(crate) struct Operator {
     pub(crate) overrides: Overrides,
     /// When `resume` last ran. That can clear only what is stored, so this tells a running worker to drop the rest.
     #[serde(skip_serializing_if = "is_default")]
-    pub(super) resumed_at: Millis,
+    pub(crate) resumed_at: Millis,
 }
 
 impl Operator {
