@@ -107,6 +107,12 @@ impl Item {
         stored::read(attributes)
     }
 
+    /// For an operator's change, after which tasks leave at another rate.
+    #[cfg(feature = "main")]
+    pub(crate) fn forget_rate(&mut self) {
+        Arc::make_mut(&mut self.recent).ran_dry();
+    }
+
     /// What a write of this item sets.
     pub(crate) fn next_revision(&self) -> Attributes {
         self.after(self.revision)

@@ -106,14 +106,6 @@ impl Recent {
     }
 }
 
-#[cfg(feature = "main")]
-impl super::Item {
-    /// For an operator's change, after which tasks leave at another rate.
-    pub(crate) fn forget_rate(&mut self) {
-        std::sync::Arc::make_mut(&mut self.recent).ran_dry();
-    }
-}
-
 /// What `status` reads.
 #[cfg(feature = "main")]
 impl Recent {

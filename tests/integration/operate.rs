@@ -135,7 +135,7 @@ fn status_shows_the_vendors_pace_and_resume_forgets_it() {
     let command = shell(r#"grep -q fine || { echo '{"retry_after": "6m0s"}'; exit 75; }"#);
     let summary = run(worker.env("WORKER_COMMAND", command), "{}").summary();
     assert_eq!([&summary["succeeded"], &summary["failed"], &summary["requeued"]], [1, 1, 1]);
-    operate(&local, &["status"]).assert_prints(&["paused for 6m more", "calls a second", "1 set aside"]);
+    operate(&local, &["status", "--details"]).assert_prints(&["paused for 6m more", "calls a second", "1 set aside"]);
     operate(&local, &["resume"]).assert_prints(&["ended the pause, reset the learned rate, ended the waits"]);
     assert!(operate(&local, &["status", "--json"]).summary()["activities"][0]["pace"].is_null());
 }
