@@ -11,6 +11,7 @@ use super::local::{Stack, without_deployment};
 use super::output::{one_line, print_error};
 use super::progress::{Progress, REDRAW_INTERVAL};
 use crate::config::{ActivitySpec, settings};
+use crate::model::states::items;
 use crate::model::{Error, Stopped, Summary, cut};
 use crate::stand_in::execution::{Ending, Execution, Stage};
 use crate::stand_in::http::Server;
@@ -185,19 +186,21 @@ impl Verdict {
 fn judge(execution: &Execution) -> (Verdict, String) {
     match (execution.ending(), &execution.stage) {
         (Some(Ending::Succeeded { output }), _) => (Verdict::Succeeded, one_line(output)),
-        (Some(Ending::Failed { error, cause }), _) => {
-            (Verdict::Failed, one_line(&format!("{error}: {}", message_of(cause))))
-        }
+        (Some(Ending::Failed { error, cause }), _) => (Verdict::Failed, describe_failure(error, cause)),
         (_, Stage::Started { .. }) => (Verdict::Open, "its job is still running, or it was deferred".to_owned()),
         (_, Stage::AwaitingRetry) => (Verdict::Requeued, "its state's Retry rule will queue it again".to_owned()),
         _ => (Verdict::NotRun, "it is still in the queue".to_owned()),
     }
 }
 
-/// A runtime client's cause is JSON with the stack trace, which the client has already printed in a readable form.
-fn message_of(cause: &str) -> String {
+/// A runtime client's cause is JSON with a message and a stack trace. Each line of the trace gets a line of its own.
+fn describe_failure(error: &str, cause: &str) -> String {
     let thrown: serde_json::Value = serde_json::from_str(cause).unwrap_or_default();
-    thrown["errorMessage"].as_str().unwrap_or(cause).to_owned()
+    let Some(message) = thrown["errorMessage"].as_str() else { return one_line(&format!("{error}: {cause}")) };
+    // Python's client has the first name for it, and Node's the second.
+    let frames = items(&thrown["stackTrace"]).chain(items(&thrown["trace"])).filter_map(|frame| frame.as_str());
+    let trace = frames.flat_map(str::lines).map(|line| format!("\n{:18}{}", "", one_line(line)));
+    one_line(&format!("{error}: {message}")) + &String::from_iter(trace)
 }
 
 fn show(number: usize, execution: &Execution, verdict: Verdict, result: &str) -> String {

@@ -257,9 +257,9 @@ class Ministack(StepFunctions):
         self.wait_for_free_leases("--worker", worker)
         executions = [self.start(machine, {"items": items}) for items in range(1, 51)]
         assert self.invoke(worker)["stopped"] == "paused"
-        status = self.operate("status", "--worker", worker)
-        assert re.search(r" ~?50 .* paused by an operator\n", status), status
-        assert f"--worker {worker}`" in status
+        # The emulator may take a moment to schedule the last execution's task.
+        expected = rf"(?s) ~?50 [^\n]* paused by an operator\n.*--worker {worker}`"
+        wait_until(lambda: re.search(expected, self.operate("status", "--worker", worker)))
         assert all(map(self.is_running, executions))
 
         self.operate("resume", "--worker", worker)

@@ -43,7 +43,7 @@ def handler(event, context):
     token = len(context.client_context.custom)
     return [open("data.txt").read(), Decimal("1.5"), context.function_name, token, event["x"]]
 """,
-        'app.py\\", line 6',
+        'app.py", line 6',
     ),
     "node": (
         "handler/app.mjs",
